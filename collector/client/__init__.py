@@ -1,0 +1,1 @@
+"""The actor's side: recording, the byte budget, and sending."""

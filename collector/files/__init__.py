@@ -1,0 +1,1 @@
+"""The file formats that sinks and stages write."""

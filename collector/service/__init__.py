@@ -1,0 +1,1 @@
+"""The collector itself: ingest, lanes, drain and health."""

@@ -1,0 +1,1 @@
+"""Where trajectories go. `base` has the one interface."""

@@ -1,0 +1,70 @@
+"""The one interface between a lane and a destination.
+
+A sink is one coroutine that takes records from its outbox and settles them. It never retries: when
+it raises, the lane takes back every record that is not settled, waits, and runs it again.
+
+- `Unavailable`, a timeout, a connection error or a full disk is a passing failure.
+- Any other error marks the sink as broken in health. The data is kept, and the lane keeps probing.
+- A record that this destination can never take goes to `reject`, and the sink carries on.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Protocol, TypeAlias
+
+from collector.wire.record import Record
+
+Key: TypeAlias = tuple[bytes, int]  # a record's writer and number
+Progress: TypeAlias = Mapping[bytes, int]  # writer -> the number through which all is settled
+
+
+def key_of(record: Record) -> Key:
+    return record.writer, record.seq
+
+
+class Outbox(Protocol):
+    """A lane, as its sink sees it. Call it from the event loop only."""
+
+    @property
+    def finished(self) -> bool:
+        """Nothing more will come: settle what you hold, without delay, and return."""
+
+    async def take(self, count: int, size: int, timeout: float | None = None) -> list[Record]:
+        """The best-ranked records, each writer's in order: ask only for what you can send now.
+
+        Gives at most `count`, and stops after the one that reaches `size` bytes on the wire. It
+        waits for the first, and gives none after `timeout` seconds or once `finished`. Cancelling
+        it loses nothing.
+        """
+
+    def delivered(self, keys: Iterable[Key]) -> None:
+        """The destination has these for good. Any order will do, and a repeat is ignored."""
+
+    async def reject(self, key: Key, reason: str) -> None:
+        """Make a record a dead letter. Returns once that is durable."""
+
+    def progress(self, keys: Iterable[Key]) -> Progress:
+        """What to store atomically with a commit of `keys`, to be exactly-once.
+
+        `keys` must be all that was taken and is not yet settled. The map also covers the earlier
+        commits that the lane's own checkpoint does not, so it replaces the stored one.
+        """
+
+    def resume(self, progress: Progress) -> None:
+        """Before the first `take` of a run: the destination already holds all of this."""
+
+    def report(self, problem: str | None) -> None:
+        """For health: `None` once the destination is reached, or what the sink is waiting for."""
+
+    def count(self, event: str, amount: int = 1) -> None:
+        """Add to one of this sink's own counters. `event` is a constant, never users' text."""
+
+
+class Sink(Protocol):
+    def prepare(self) -> None:
+        """Once, before any run: refuse a mistake that waiting cannot mend. May block on disk."""
+
+    async def run(self, outbox: Outbox) -> None:
+        """Deliver until `outbox.finished`. Cancellation must end it promptly."""
+
+    def close(self) -> None:
+        """Once, after the last run: release what `prepare` took. Must not block."""

@@ -1,0 +1,1 @@
+"""Where learners and stages get trajectories: folders and live feeds."""

@@ -1,0 +1,1 @@
+"""The durable log that every sink is fed from."""

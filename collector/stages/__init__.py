@@ -1,0 +1,1 @@
+"""Downstream consumers: shards, the frame cache, tensors and the view."""

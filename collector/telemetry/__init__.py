@@ -1,0 +1,1 @@
+"""What operators and researchers see: logs, metrics and Rerun."""

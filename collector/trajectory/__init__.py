@@ -1,0 +1,19 @@
+"""The data model: a trajectory, the columns that it holds, and its parts."""
+
+from collector.trajectory.model import Trajectory
+from collector.trajectory.parts import join, split
+from collector.trajectory.ragged import Array, Column, Ragged
+from collector.trajectory.tree import FieldPath, flatten, nest, path_name
+
+__all__ = [
+    "Array",
+    "Column",
+    "FieldPath",
+    "Ragged",
+    "Trajectory",
+    "flatten",
+    "join",
+    "nest",
+    "path_name",
+    "split",
+]

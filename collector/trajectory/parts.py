@@ -1,0 +1,114 @@
+"""Cutting an episode into parts, and putting parts together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from collector.errors import DamagedData
+from collector.limits import MAX_STEPS, PART_BYTES
+from collector.text import quoted
+from collector.trajectory.dtypes import common_dtype
+from collector.trajectory.model import Trajectory
+from collector.trajectory.ragged import Column, Ragged
+from collector.trajectory.tree import FieldPath, branches, flatten, nest, path_name
+
+
+def is_column(leaf: object) -> bool:
+    """False for the other kind of leaf: an empty dict or tuple."""
+    return isinstance(leaf, np.ndarray | Ragged)
+
+
+def _is_typed(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) or (isinstance(leaf, Ragged) and bool(leaf.present.any()))
+
+
+def cuts(columns: Sequence[Column], steps: int, part_bytes: int) -> Iterator[slice]:
+    """Consecutive runs of steps, each within `part_bytes` unless a single step is larger."""
+    ragged = [column for column in columns if isinstance(column, Ragged)]
+    fixed = sum(c[:1].nbytes for c in columns if isinstance(c, np.ndarray))
+    fixed += sum(8 + 8 * column.shapes.shape[1] for column in ragged)
+    most = min(MAX_STEPS, max(1, part_bytes // max(fixed, 1)))
+    start = 0
+    while True:
+        stop = min(steps, start + most)
+        if ragged and stop > start:
+            sizes = np.arange(stop - start + 1) * fixed
+            for column in ragged:
+                offsets = column.offsets[start : stop + 1]
+                sizes += (offsets - offsets[0]) * column.dtype.itemsize
+            stop = start + max(1, int(np.searchsorted(sizes, part_bytes, "right")) - 1)
+        yield slice(start, stop)
+        if stop == steps:
+            return
+        start = stop
+
+
+def split(whole: Trajectory, part_bytes: int = PART_BYTES) -> Iterator[Trajectory]:
+    """An episode as numbered parts, which share its memory."""
+    leaves = flatten(whole.steps)
+    columns = [leaf for leaf in leaves.values() if is_column(leaf)]
+    for number, cut in enumerate(cuts(columns, len(whole), part_bytes)):
+        end = cut.stop == len(whole)
+        yield replace(
+            whole,
+            steps=nest({p: leaf[cut] if is_column(leaf) else leaf for p, leaf in leaves.items()}),
+            final=whole.final if end else {},
+            part=whole.part + number,
+            first_step=whole.first_step + cut.start,
+            last=whole.last and end,
+            interrupted=whole.interrupted and end,
+            length=cut.stop - cut.start,
+        )
+
+
+def join(parts: Sequence[Trajectory]) -> Trajectory:
+    """One episode from its parts, in order. It is `interrupted` if one is missing in between."""
+    if len(parts) == 1 and parts[0].part == 0:
+        return parts[0]
+    flat = [flatten(part.steps) for part in parts]
+    lengths = [len(part) for part in parts]
+    paths = dict.fromkeys(path for leaves in flat for path in leaves)
+    above = branches(paths)
+    joined = {}
+    for path in paths:
+        pieces = [leaves.get(path) for leaves in flat]
+        if any(map(_is_typed, pieces)):
+            joined[path] = _concatenate(path, pieces, lengths)
+        elif path not in above:  # an early `None` or `{}` gives way to the fields that follow
+            empty = [piece for piece in pieces if isinstance(piece, dict | tuple)]
+            joined[path] = empty[0] if empty else Ragged.absent(sum(lengths))
+    gap = any(part.part != number for number, part in enumerate(parts))
+    return replace(
+        parts[-1],
+        steps=nest(joined),
+        part=0,
+        first_step=0,
+        interrupted=gap or any(part.interrupted for part in parts),
+        length=sum(lengths),
+    )
+
+
+def _concatenate(path: FieldPath, pieces: list[Any], lengths: list[int]) -> Column:
+    typed = [piece for piece in pieces if _is_typed(piece)]
+    typed = [piece for piece in typed if len(piece)] or typed[:1]
+    dtype = common_dtype([p.values if isinstance(p, Ragged) else p for p in typed])
+    if (
+        dtype is not None
+        and sum(map(len, typed)) == sum(lengths)
+        and all(isinstance(p, np.ndarray) and p.shape[1:] == typed[0].shape[1:] for p in typed)
+    ):
+        return np.concatenate([piece.astype(dtype, copy=False) for piece in typed])
+    ragged = [Ragged.of(piece) for piece in typed]
+    forms = {(piece.kind, piece.shapes.shape[1]) for piece in ragged}
+    if dtype is None or len(forms) > 1:
+        raise DamagedData(f"the parts disagree on the type of field {quoted(path_name(path))}")
+    kind, dimensions = forms.pop()
+    shapes = np.zeros((sum(lengths), dimensions), np.int64)
+    present = np.zeros(sum(lengths), bool)
+    filled = np.repeat([_is_typed(piece) for piece in pieces], lengths)
+    shapes[filled] = np.concatenate([piece.shapes for piece in ragged])
+    present[filled] = np.concatenate([piece.present for piece in ragged])
+    values = np.concatenate([piece.values.astype(dtype, copy=False) for piece in ragged])
+    return Ragged(kind, values, shapes, present)

@@ -1,0 +1,1 @@
+"""Sockets: ZMQ and NATS, behind the interfaces in `base`."""

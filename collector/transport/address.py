@@ -1,0 +1,99 @@
+"""A URL with its options: `tcp://host:7776?key=actor.key`, `ipc:///run/c.sock`, `nats://host`."""
+
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from urllib.parse import unquote, urlsplit
+
+from collector.errors import UsageError
+from collector.text import quoted
+
+DEFAULT_URL = "tcp://127.0.0.1:7776"
+SCHEMES = ("tcp", "ipc", "nats")
+_NATS_PORT = 4222
+
+
+def redact(url: str) -> str:
+    """A URL, valid or not, without the two places where a secret may stand."""
+    return re.sub(r"(?s)^([A-Za-z]+:/*)?.*@", r"\1", url).partition("?")[0]
+
+
+def split_options(text: str) -> tuple[str, dict[str, str]]:
+    """`a?b=1&c` as `a` and its options. A bare option is "true"; `_` in a name stands for `-`."""
+    base, _, query = text.partition("?")
+    pairs = (item.partition("=") for item in query.split("&") if item)
+    return base, {k.replace("_", "-"): unquote(v) if given else "true" for k, given, v in pairs}
+
+
+def check_options(where: object, options: Collection[str], known: Collection[str]) -> None:
+    for name in options:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = (
+                f"did you mean {close[0]}?" if close else f"it takes {', '.join(known) or 'none'}"
+            )
+            raise UsageError(f"{where} has the unknown option {quoted(name)}: {hint}")
+
+
+def flag(options: Mapping[str, str], name: str) -> bool:
+    value = options.get(name, "false").lower()
+    if value not in ("true", "false", "1", "0"):
+        raise UsageError(f"the option {name} is true or false")
+    return value in ("true", "1")
+
+
+@dataclass(frozen=True)
+class Address:
+    """`str` and `repr` show neither credentials nor options, so both are safe to log."""
+
+    scheme: str
+    servers: tuple[tuple[str, int], ...] = ()  # one for tcp; any number, by commas, for nats
+    path: str = ""  # for ipc
+    options: Mapping[str, str] = field(default_factory=dict, repr=False)
+    user: str | None = field(default=None, repr=False)  # alone, it is a token
+    password: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        base, options = split_options(str(url))
+        scheme, separator, rest = base.partition("://")
+        shown = quoted(redact(str(url)))
+        if not separator or scheme not in SCHEMES or not rest:
+            raise UsageError(f"{shown} is not tcp://HOST:PORT, ipc://PATH or nats://HOST:PORT")
+        if scheme == "ipc":
+            return cls(scheme, path=rest, options=options)
+        credentials, _, hosts = rest.removesuffix("/").rpartition("@")
+        servers = tuple(_server(host, scheme, shown) for host in hosts.split(","))
+        if scheme == "tcp" and (credentials or len(servers) > 1):
+            raise UsageError(f"{shown}: a tcp address is one HOST:PORT, with no user or password")
+        user, _, password = (unquote(piece) or None for piece in credentials.partition(":"))
+        return cls(scheme, servers, "", options, user, password)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this machine can reach it."""
+        return all(is_loopback(host) for host, _ in self.servers)
+
+    def __str__(self) -> str:
+        hosts = (f"[{h}]:{port}" if ":" in h else f"{h}:{port}" for h, port in self.servers)
+        return f"{self.scheme}://{self.path or ','.join(hosts)}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _server(text: str, scheme: str, shown: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{text}")
+        port = _NATS_PORT if parts.port is None and scheme == "nats" else parts.port
+        if parts.hostname and port and parts.netloc == text:
+            return parts.hostname, port
+    except ValueError:
+        pass
+    raise UsageError(f"{shown} needs a host and a port from 1 to 65535")

@@ -1,0 +1,66 @@
+"""What a transport gives the layers above. All of it runs on one event loop, and none blocks.
+
+A transport moves whole frames. It may lose or repeat them: the link protocol in `wire` recovers.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from collector.filesystem import Buffer
+from collector.wire.record import Record
+
+Peer: TypeAlias = Hashable
+
+
+class Channel(Protocol):
+    """The sending end: a client's way to its collector, or a collector's way to a learner."""
+
+    def open(
+        self, on_frame: Callable[[Buffer], None], on_state: Callable[[str | None], None]
+    ) -> None:
+        """Start connecting, and reconnect for ever.
+
+        `on_state` gets `None` on each new connection, and the reason whenever there is none.
+        """
+
+    def send(self, frame: bytes) -> None:
+        """Queue a frame, or drop it if there is no connection or no room."""
+
+    async def close(self) -> None:
+        """Give queued frames a short, bounded time to leave."""
+
+
+class Listener(Protocol):
+    """The receiving end, which many senders reach."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why no sender can reach it now, if so."""
+
+    def open(self, on_frame: Callable[[Peer, Buffer], None]) -> None:
+        """Start listening. Raises `CollectorError` for what waiting cannot mend."""
+
+    def send(self, peer: Peer, frame: bytes) -> None:
+        """Queue a small frame, or drop it if the peer is gone or not reading."""
+
+    async def close(self) -> None:
+        """Give queued frames a short, bounded time to leave."""
+
+
+class Inlet(Protocol):
+    """Where a feed's records come from. Each comes with a ticket, which the feed hands back."""
+
+    @property
+    def problem(self) -> str | None:
+        """`None` while a collector or broker is there; else the reason. Read from any thread."""
+
+    def open(self, deliver: Callable[[Sequence[tuple[Record, Any]]], None]) -> None:
+        """Start delivering, with a bounded number of bytes delivered and not yet taken."""
+
+    def update(
+        self, taken: Sequence[Any], acked: Sequence[Any], refused: Sequence[tuple[Any, str]]
+    ) -> None:
+        """Each ticket is taken once, which returns its credit; then acked or refused, or never."""
+
+    async def close(self) -> None:
+        """Send the acks given so far, within a bounded time, and let the rest come again."""

@@ -1,0 +1,1 @@
+"""The bytes that travel, and the rules of the exchange. Nothing here does I/O."""

@@ -1,0 +1,217 @@
+"""Between a trajectory's columns and a record's buffers."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any, cast
+
+import numpy as np
+
+from collector.errors import BadMessage, InvalidValue
+from collector.filesystem import Buffer
+from collector.limits import MAX_DIMENSIONS, MAX_RAW_BYTES
+from collector.text import quoted
+from collector.trajectory import Array, FieldPath, Ragged, Trajectory, flatten, nest, path_name
+from collector.trajectory.dtypes import NAMES
+from collector.trajectory.ragged import Kind
+from collector.wire import compression
+from collector.wire.metadata import pack_metadata, parse_metadata
+from collector.wire.record import PADDING, WRITER_BYTES, Record, assemble
+from collector.wire.schema import Field, pack_schema
+
+_DEFAULTS = {
+    "part": 0,
+    "first_step": 0,
+    "last": True,
+    "interrupted": False,
+    "policy_version": None,
+    "group_id": None,
+    "group_size": None,
+    "task_id": None,
+}
+
+
+class Columns:
+    """A part's fields and buffers on their way into a record. Add the steps before the finals."""
+
+    __slots__ = ("buffers", "fields", "size")
+
+    def __init__(self) -> None:
+        self.fields: list[Any] = []  # each has the items of a `Field`
+        self.buffers: list[tuple[tuple[int, ...], Buffer]] = []
+        self.size = 0
+
+    def add(self, section: str, leaves: Mapping[FieldPath, Any], *, copy: bool = False) -> None:
+        """Add columns, and empty dicts and tuples. A final column has one step."""
+        for path, leaf in leaves.items():
+            if isinstance(leaf, np.ndarray):
+                self.fields.append((section, path, "dense", _dtype_name(path, leaf)))
+                self._add_buffer(leaf, copy)
+            elif isinstance(leaf, Ragged):
+                typed = ("ragged", _dtype_name(path, leaf.values))
+                form = typed if leaf.kind == "array" else (leaf.kind, None)
+                self.fields.append((section, path, *form))
+                shapes = leaf.shapes * leaf.present[:, None]
+                self._add_buffer(np.column_stack([leaf.present, shapes]).astype(np.int64), False)
+                self._add_buffer(leaf.values, copy)
+            elif isinstance(leaf, dict | tuple):
+                self.fields.append((section, path, "dict" if leaf == {} else "tuple", None))
+            else:
+                raise InvalidValue(f"field {quoted(path_name(path))} is not an array or a Ragged")
+
+    def _add_buffer(self, array: Array, copy: bool) -> None:
+        data: Buffer
+        if copy or array.nbytes < compression.MIN_BYTES or not array.flags.c_contiguous:
+            data = array.tobytes()
+        else:
+            data = array.reshape(-1).view(np.uint8).data
+        self.buffers.append((array.shape, data))
+        self.size += len(data)
+
+    def pack(self, header: dict[str, Any], compress: bool) -> bytes:
+        """The record, once `header` has gained the keys that describe these columns."""
+        entries = []
+        body = []
+        for shape, data in self.buffers:
+            if compress and len(data) >= compression.MIN_BYTES:
+                data = compression.shrink(data)
+            entries.append((len(data), *shape))
+            body.append(data)
+            if len(data) & 7:
+                body.append(PADDING[len(data) & 7])
+        header["schema"] = pack_schema(tuple(self.fields))
+        header["buffers"] = entries
+        return assemble(header, body)
+
+
+def _dtype_name(path: FieldPath, array: Array) -> str:
+    if array.dtype not in NAMES:
+        raise InvalidValue(f"field {quoted(path_name(path))} has unsupported dtype {array.dtype}")
+    return NAMES[array.dtype]
+
+
+def as_column(value: Any) -> Any:
+    """A value of `final` as a column of one step."""
+    if value is None:
+        return Ragged.absent(1)
+    if isinstance(value, str):
+        return Ragged.of_strings("text", [value.encode()])
+    if isinstance(value, bytes):
+        return Ragged.of_strings("bytes", [value])
+    return value if isinstance(value, dict | tuple) else np.asarray(value)[None]
+
+
+def header_of(trajectory: Trajectory) -> dict[str, Any]:
+    """The keys of a record's header that a trajectory decides."""
+    header = {key: getattr(trajectory, key) for key in ("id", "actor_id", "created_ns", "length")}
+    for key, default in _DEFAULTS.items():
+        if (value := getattr(trajectory, key)) != default:
+            header[key] = value
+    if trajectory.metadata:
+        header["metadata"] = pack_metadata(trajectory.metadata)
+    return header
+
+
+def encode(
+    trajectory: Trajectory,
+    writer: bytes = bytes(WRITER_BYTES),
+    seq: int = 1,
+    *,
+    compress: bool = True,
+) -> bytes:
+    """One record from a trajectory in the form that `decode` gives. `split` a long one first."""
+    columns = Columns()
+    columns.add("steps", flatten(trajectory.steps))
+    columns.add("final", {path: as_column(v) for path, v in flatten(trajectory.final).items()})
+    if columns.size > MAX_RAW_BYTES:
+        raise InvalidValue(f"a part takes {columns.size} bytes; the limit is {MAX_RAW_BYTES}")
+    return columns.pack({"writer": writer, "seq": seq} | header_of(trajectory), compress)
+
+
+def decode(record: Record) -> Trajectory:
+    """A trajectory whose arrays are aligned, writable and its own. Raises `BadMessage`."""
+    header, schema = record.header, record.schema
+    arrays = _arrays(record)
+    if schema.names is not None:
+        count = schema.step_fields
+        steps = dict(zip(schema.names[:count], arrays, strict=False))
+        final = {schema.names[i]: arrays[i][0] for i in range(count, len(arrays))}
+    else:
+        steps, final = _nested(schema.fields, arrays)
+    get = header.get
+    return Trajectory(
+        id=header["id"],
+        actor_id=record.actor_id,
+        steps=steps,
+        final=final,
+        metadata=parse_metadata(header["metadata"]) if "metadata" in header else {},
+        policy_version=get("policy_version"),
+        group_id=get("group_id"),
+        group_size=get("group_size"),
+        task_id=get("task_id"),
+        part=get("part", 0),
+        first_step=get("first_step", 0),
+        last=get("last", True),
+        interrupted=get("interrupted", False),
+        created_ns=header["created_ns"],
+        length=header["length"],
+    )
+
+
+def _arrays(record: Record) -> list[Array]:
+    body = bytearray(memoryview(record.data)[record.body_start :])
+    arrays: list[Array] = []
+    offset = 0
+    for entry, (dtype, _) in zip(record.header["buffers"], record.schema.buffers, strict=True):
+        stored, *shape = entry
+        if stored == (size := prod(shape) * dtype.itemsize):
+            arrays.append(np.ndarray(shape, dtype, body, offset))
+        else:
+            raw = compression.inflate(memoryview(body)[offset : offset + stored], size)
+            arrays.append(np.ndarray(shape, dtype, raw))
+        offset += stored + 7 & ~7
+    return arrays
+
+
+def _nested(fields: tuple[Field, ...], arrays: list[Array]) -> tuple[dict[str, Any], ...]:
+    remaining = iter(arrays)
+    sections: dict[str, dict[FieldPath, Any]] = {"steps": {}, "final": {}}
+    for field in fields:
+        leaf: Any
+        if field.kind in ("dict", "tuple"):
+            leaf = {} if field.kind == "dict" else ()
+        else:
+            leaf = next(remaining)
+            if field.kind != "dense":
+                leaf = _ragged(field, leaf, next(remaining))
+            if field.section == "final":
+                leaf = leaf[0]
+        sections[field.section][field.path] = leaf
+    return nest(sections["steps"]), nest(sections["final"])
+
+
+def _ragged(field: Field, index: Array, values: Array) -> Ragged:
+    """`index` has a row for each step: 1 and the step's shape, or all zeros if it is absent."""
+    name = quoted(path_name(field.path))
+    widths = range(1, MAX_DIMENSIONS + 2) if field.kind == "ragged" else (2,)
+    if index.ndim != 2 or index.shape[1] not in widths or (index < 0).any():
+        raise BadMessage(f"field {name} has an invalid index")
+    present, shapes = index[:, 0] == 1, index[:, 1:]
+    # In floats, because a hostile product wraps around in integers.
+    spans = np.maximum(shapes, 1).prod(axis=1, dtype=np.float64)
+    counted = spans[present & shapes.all(axis=1)].sum()
+    if index[~present].any() or spans.max(initial=0) > 1 << 40 or counted != len(values):
+        raise BadMessage(f"the shapes of field {name} do not add up to its {len(values)} values")
+    kind = cast(Kind, "array" if field.kind == "ragged" else field.kind)
+    column = Ragged(kind, values, shapes, present)
+    if kind == "text" and not _is_text(column):
+        raise BadMessage(f"field {name} is not valid UTF-8")
+    return column
+
+
+def _is_text(column: Ragged) -> bool:
+    try:
+        str(column.values.data, "utf-8")
+    except UnicodeDecodeError:
+        return False
+    starts = column.offsets[column.offsets < len(column.values)]
+    return not (column.values[starts] & 0xC0 == 0x80).any()  # no step starts inside a character

@@ -1,0 +1,195 @@
+"""A record: one trajectory part as self-contained bytes. `proto/README.md` is the specification.
+
+    0  "RLTR"  version u16  zero u16  |  8  xxh3-64 of all that follows  |  16  header size u32,
+    body size u32  |  24  msgpack header  |  the buffers; each, like the header, padded to 8 bytes
+
+The sender makes these bytes, and the spool and every transport pass them on untouched. `parse`
+checks all that can be checked without looking inside a buffer; `codec` looks inside.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from collector.errors import BadMessage
+from collector.filesystem import Buffer
+from collector.limits import (
+    MAX_FIELDS,
+    MAX_HEADER_BYTES,
+    MAX_INTEGER,
+    MAX_NAME_CHARS,
+    MAX_RAW_BYTES,
+    MAX_STEPS,
+)
+from collector.text import quoted
+from collector.wire.metadata import parse_metadata
+from collector.wire.schema import MAX_BUFFER_ENTRY, Schema, is_name, parse_schema, unpack
+
+VERSION = 1
+MAGIC = b"RLTR"
+PREFIX = struct.Struct("<4sHHQII")
+PADDING = [bytes(-size % 8) for size in range(8)]  # by size modulo 8
+WRITER_BYTES = 16
+
+_LEAD = struct.Struct("<4sHHQ")
+_SIZES = struct.Struct("<II")
+_MAX_EMPTY_ELEMENTS = 1 << 48  # an array with a zero in its shape must still fit numpy's index
+
+
+def _is_count(value: object, least: int = 0) -> bool:
+    return type(value) is int and least <= value <= MAX_INTEGER
+
+
+_REQUIRED = ("writer", "seq", "id", "actor_id", "created_ns", "length", "schema", "buffers")
+_OPTIONAL = {
+    "part": _is_count,
+    "first_step": _is_count,
+    "last": lambda value: type(value) is bool,
+    "interrupted": lambda value: type(value) is bool,
+    "policy_version": lambda value: _is_count(value, -MAX_INTEGER - 1),
+    "group_id": is_name,
+    "group_size": lambda value: _is_count(value, 1),
+    "task_id": is_name,
+    "metadata": lambda value: type(value) is bytes and parse_metadata(value) is not None,
+}
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """Checked bytes, with their header at hand."""
+
+    data: Buffer
+    writer: bytes
+    seq: int
+    actor_id: str
+    header: dict[str, Any]
+    schema: Schema
+    body_start: int
+    raw_bytes: int  # of its buffers, once inflated
+
+    @property
+    def id(self) -> str:
+        return str(self.header["id"])
+
+    @property
+    def part(self) -> int:
+        return int(self.header.get("part", 0))
+
+    @property
+    def group_id(self) -> str | None:
+        return self.header.get("group_id")
+
+
+def assemble(header: dict[str, Any], body: Sequence[Buffer]) -> bytes:
+    """A record from its header and its body's pieces, which are already padded."""
+    packed = msgpack.packb(header)
+    head = _SIZES.pack(len(packed), sum(map(len, body))) + packed + PADDING[len(packed) & 7]
+    checksum = xxh3_64(head)
+    for piece in body:
+        checksum.update(piece)
+    return b"".join((_LEAD.pack(MAGIC, VERSION, 0, checksum.intdigest()), head, *body))
+
+
+def renumber(record: Record, writer: bytes, seq: int) -> bytes:
+    """The same trajectory part as another writer's record."""
+    body = memoryview(record.data)[record.body_start :]
+    return assemble(record.header | {"writer": writer, "seq": seq}, [body])
+
+
+def is_intact(data: Buffer) -> bool:
+    """Whether the bytes match their own checksum."""
+    view = memoryview(data)
+    return len(view) >= PREFIX.size and _LEAD.unpack_from(view)[3] == xxh3_64_intdigest(view[16:])
+
+
+def parse(data: Buffer) -> Record:
+    """Check a record's checksum, header and declared sizes. Raises `BadMessage`."""
+    size = len(data)
+    if size < PREFIX.size:
+        raise BadMessage(f"a record of {size} bytes is shorter than its prefix")
+    magic, version, zero, checksum, header_size, body_size = PREFIX.unpack_from(data)
+    if magic != MAGIC:
+        raise BadMessage("a record does not start with RLTR")
+    if version != VERSION or zero:
+        raise BadMessage(
+            f"a record has format version {version | zero << 16}, and this release reads {VERSION}",
+            "version",
+        )
+    view = memoryview(data)
+    if xxh3_64_intdigest(view[16:]) != checksum:
+        raise BadMessage("a record does not match its checksum", "corrupt")
+    if header_size > MAX_HEADER_BYTES:
+        raise BadMessage(f"a record's header is over {MAX_HEADER_BYTES} bytes", "too_large")
+    body_start = PREFIX.size + (header_size + 7 & ~7)
+    if body_start + body_size != size:
+        raise BadMessage(f"a record of {size} bytes declares {body_start + body_size}")
+    header = unpack(view[PREFIX.size : PREFIX.size + header_size], "header", 2 * MAX_FIELDS)
+    _check_header(header)
+    schema = parse_schema(header["schema"])
+    raw = _check_buffers(header["buffers"], schema, header["length"], body_size)
+    return Record(
+        data, header["writer"], header["seq"], header["actor_id"], header, schema, body_start, raw
+    )
+
+
+def _check_header(header: Any) -> None:
+    # This runs for every record on every hop, so the required keys are checked in line.
+    try:
+        writer, seq, created = header["writer"], header["seq"], header["created_ns"]
+        name, actor, length = header["id"], header["actor_id"], header["length"]
+        valid = (
+            type(writer) is bytes and len(writer) == WRITER_BYTES,
+            type(seq) is int and 0 < seq <= MAX_INTEGER,
+            type(name) is str and 0 < len(name) <= MAX_NAME_CHARS,
+            type(actor) is str and 0 < len(actor) <= MAX_NAME_CHARS,
+            type(created) is int and 0 <= created <= MAX_INTEGER,
+            type(length) is int and length >= 0,
+            type(header["schema"]) is bytes,
+            type(header["buffers"]) is list,
+        )
+    except KeyError as error:
+        raise BadMessage(f"a record's header lacks {error}") from None
+    except TypeError:
+        raise BadMessage("a record's header is not a map") from None
+    if False in valid:
+        raise _invalid(header, _REQUIRED[valid.index(False)])
+    if length > MAX_STEPS:
+        raise BadMessage(f"a part has {length} steps; the limit is {MAX_STEPS}", "too_large")
+    if len(header) > len(_REQUIRED):
+        for key, value in header.items():
+            if key in _OPTIONAL and not _OPTIONAL[key](value):
+                raise _invalid(header, key)
+
+
+def _invalid(header: dict[str, Any], key: str) -> BadMessage:
+    return BadMessage(f"a record's header has an invalid {key}: {quoted(header[key])}")
+
+
+def _check_buffers(entries: list[Any], schema: Schema, length: int, body_size: int) -> int:
+    """Returns the bytes that the buffers take once inflated."""
+    if len(entries) != len(schema.buffers):
+        raise BadMessage(f"{len(entries)} buffers for a schema that needs {len(schema.buffers)}")
+    raw_total = stored_total = 0
+    for entry, (dtype, role) in zip(entries, schema.buffers, strict=True):
+        if type(entry) is not list or not 2 <= len(entry) <= MAX_BUFFER_ENTRY:
+            raise BadMessage(f"invalid buffer {quoted(entry)}")
+        stored, *shape = entry
+        raw = span = dtype.itemsize
+        for extent in shape:
+            if type(extent) is not int or extent < 0:
+                raise BadMessage(f"invalid buffer {quoted(entry)}")
+            raw *= extent
+            span *= extent or 1
+        if span > _MAX_EMPTY_ELEMENTS or (raw_total := raw_total + raw) > MAX_RAW_BYTES:
+            raise BadMessage(f"a part declares more than {MAX_RAW_BYTES} bytes", "too_large")
+        fits = len(shape) == 1 if role == "values" else shape[0] == (role == "final" or length)
+        if not fits or type(stored) is not int or not (0 < stored <= raw or stored == raw):
+            raise BadMessage(f"buffer {quoted(entry)} does not fit a part of {length} steps")
+        stored_total += stored + 7 & ~7
+    if stored_total != body_size:
+        raise BadMessage(f"buffers of {stored_total} bytes in a body of {body_size}")
+    return raw_total

@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.processes import Collector
+
+os.environ["CI"] = "true"  # Rerun sends analytics otherwise
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public test files, which are not part of the repository."""
+    folder = os.environ.get("COLLECTOR_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("COLLECTOR_TEST_DATA does not name the folder of public test files")
+    return Path(folder)
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """`serve(*sinks, args=[...])` starts a real collector, which ends with the test."""
+    made = []
+
+    def start(*sinks, **options):
+        made.append(Collector(tmp_path / f"collector-{len(made)}", *sinks, **options))
+        return made[-1].start()
+
+    yield start
+    for collector in made:
+        collector.kill()
