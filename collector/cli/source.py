@@ -1,0 +1,72 @@
+"""SOURCE and its options, the same for every command that takes one."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from collector.stages.source import EPISODE_TIMEOUT, IDLE_TIMEOUT, Source
+from collector.text import printable
+
+_HELP = "A folder of trajectories or shards, or a live tcp://, ipc:// or nats:// URL."
+
+
+def _options(
+    *,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep taking from SOURCE until SIGTERM or Ctrl-C.")
+    ] = False,
+    name: Annotated[
+        str, typer.Option(help="A NATS feed resumes where this name left off.")
+    ] = "default",
+    feed_worker: Annotated[int, typer.Option(help="Which of --feed-workers this is, from 0.")] = 0,
+    feed_workers: Annotated[
+        int, typer.Option(help="How many processes divide a NATS feed under one --name.")
+    ] = 1,
+    episode_timeout: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS", help="Take an episode as interrupted if its next part is this late."
+        ),
+    ] = EPISODE_TIMEOUT,
+    idle_timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help=f"End after this long without data. A feed that is not followed ends "
+            f"{IDLE_TIMEOUT:g} s after its last trajectory by default.",
+        ),
+    ] = None,
+    max_episodes: Annotated[
+        int | None, typer.Option(metavar="N", help="End after this many new episodes.")
+    ] = None,
+) -> None:
+    """Only this signature is used."""
+
+
+def _notify(message: str) -> None:
+    print(f"collector: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def takes_source(command: Callable[..., None]) -> Callable[..., None]:
+    """Fill a command's first parameter, `source: Source` or `Source | None`, from the flags."""
+    first, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_options).parameters
+    argument = typer.Argument(metavar="SOURCE", help=_HELP, show_default=False)
+    if first.annotation is Source:
+        first = first.replace(annotation=Annotated[str, argument])
+    else:
+        first = first.replace(annotation=Annotated[str | None, argument], default=None)
+
+    @functools.wraps(command)
+    def run(source: str | None, **given: Any) -> None:
+        options = {name.removeprefix("feed_"): given.pop(name) for name in shared}
+        command(None if source is None else Source(source, notify=_notify, **options), **given)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (first, *own, *shared.values())]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

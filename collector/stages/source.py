@@ -1,0 +1,98 @@
+"""SOURCE, as every stage takes it: a folder or shards, followed or not, or a live feed.
+
+A stage that needs all of its input first calls `gather`, and reads the folder that it returns. One
+that only looks calls `episodes`. One that keeps durable state of its own drives an `Intake`.
+"""
+
+import logging
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from collector.errors import UsageError
+from collector.transport.address import Address
+
+if TYPE_CHECKING:
+    from collector.trajectory import Trajectory
+
+EPISODE_TIMEOUT = 300.0
+IDLE_TIMEOUT = 10.0
+
+
+@dataclass(frozen=True, repr=False)
+class Source:
+    """Where episodes come from, and when to stop taking them.
+
+    A live or followed source ends on SIGTERM or SIGINT, when `stop` is set, after `max_episodes`,
+    or after `idle_timeout` seconds without data. With no `follow` and neither limit, a feed ends
+    `IDLE_TIMEOUT` seconds after its last trajectory. An episode whose last part is
+    `episode_timeout` seconds late is taken as it stands, marked `interrupted`.
+    """
+
+    location: str | os.PathLike[str]
+    _: KW_ONLY
+    follow: bool = False
+    name: str = "default"  # with `worker` and `workers`, as `subscribe` takes them
+    worker: int = 0
+    workers: int = 1
+    episode_timeout: float = EPISODE_TIMEOUT
+    idle_timeout: float | None = None
+    max_episodes: int | None = None
+    stop: threading.Event = field(default_factory=threading.Event)
+    notify: Callable[[str], None] = logging.getLogger("collector").info
+
+    def __post_init__(self) -> None:
+        for option in ("episode_timeout", "idle_timeout", "max_episodes"):
+            if (value := getattr(self, option)) is not None and not value > 0:
+                raise UsageError(f"--{option.replace('_', '-')} must be above 0, not {value}")
+        if not 0 <= self.worker < self.workers:
+            raise UsageError(
+                f"--feed-worker counts from 0 and stays below --feed-workers: "
+                f"{self.worker} of {self.workers} does not"
+            )
+        if self.is_live:
+            Address.parse(str(self.location))
+        elif self.workers > 1:
+            raise UsageError(f"--feed-workers divides a NATS feed, and {self} is not one")
+        elif not os.fspath(self.location):
+            raise UsageError("SOURCE is empty: give a folder or a URL")
+
+    @classmethod
+    def of(cls, source: "Source | str | os.PathLike[str]") -> "Source":
+        return source if isinstance(source, Source) else cls(source)
+
+    @property
+    def is_live(self) -> bool:
+        return isinstance(self.location, str) and bool(re.match(r"[A-Za-z]+://", self.location))
+
+    @property
+    def waits(self) -> bool:
+        """Whether more may come once all that is there has been taken."""
+        return self.follow or self.is_live
+
+    def __repr__(self) -> str:
+        """Without a URL's secrets."""
+        return str(Address.parse(str(self.location)) if self.is_live else self.location)
+
+    def gather(self, spill: Path) -> Path:
+        """A path that `read` takes, with this source's episodes.
+
+        That is the source itself if it stands still. Otherwise it is the Arrow folder `spill`,
+        which also holds what earlier runs received, and is the only copy of what a feed sent.
+        """
+        if not self.waits and self.max_episodes is None:
+            return Path(self.location)
+        from collector.stages.spill import receive
+
+        receive(self, spill)
+        return spill
+
+    def episodes(self) -> Iterator["Trajectory"]:
+        """Whole episodes as they come, for a consumer that keeps nothing from run to run."""
+        from collector.stages.intake import stream
+
+        return stream(self)
