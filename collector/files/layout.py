@@ -1,0 +1,169 @@
+"""What the parts in one file have in common, and the names of their columns.
+
+A layout holds each field's path, element type and number of dimensions. It leaves out shapes,
+lengths and whether a field is dense or ragged, so that those never start a new file.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from collector.errors import DamagedData, InvalidValue
+from collector.limits import MAX_DIMENSIONS
+from collector.text import quoted
+from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
+from collector.trajectory.dtypes import BOOL, BY_NAME, NAMES
+from collector.wire.codec import as_column
+
+# A trajectory's attributes that are stored as they are, in a column each.
+LABELS = (
+    "id",
+    "actor_id",
+    "part",
+    "first_step",
+    "length",
+    "last",
+    "interrupted",
+    "created_ns",
+    "policy_version",
+    "group_id",
+    "group_size",
+    "task_id",
+)
+STRINGS = ("text", "bytes")
+EMPTY = ("dict", "tuple")
+_TYPES = frozenset((*BY_NAME, *STRINGS, *EMPTY, "none"))
+_OURS = frozenset((*LABELS, "metadata", "ragged", "arrival", "step", "steps", "final", "collector"))
+# Our own separators, and what Polars takes for a pattern.
+_SPECIAL = re.compile(r"[%.:~\[\]*^]")
+_CACHED_FIELDS = 64  # with the cache's length, this bounds its memory
+
+
+class Field(NamedTuple):
+    section: str  # "steps" or "final"
+    path: FieldPath
+    type: str  # a dtype, "text", "bytes", "none" if never present, or an empty "dict" or "tuple"
+    rank: int  # the dimensions of one step's array
+
+
+class Layout:
+    def __init__(self, fields: tuple[Field, ...]) -> None:
+        self.fields = fields
+        self.stored = tuple(field for field in fields if field.type not in EMPTY)
+        self.names = _column_names(self.stored)
+        self.json = json.dumps(fields, separators=(",", ":"))
+        self.digest = xxh3_64_hexdigest(self.json.encode())[:8]
+        self._flat = all(len(field.path) == 1 for field in fields)
+
+    def __hash__(self) -> int:
+        return hash(self.json)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self.json == other.json
+
+    @classmethod
+    def parse(cls, entries: Any) -> "Layout":
+        """From the value of `json`."""
+        fields = tuple(Field(section, tuple(path), *rest) for section, path, *rest in entries)
+        for field in fields:
+            known = field.section in ("steps", "final") and field.type in _TYPES
+            if not known or not field.path or field.rank not in range(MAX_DIMENSIONS + 1):
+                raise DamagedData(f"invalid field {quoted(field)}")
+        return _layout(fields)
+
+    def trees(self, columns: Iterable[Column]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`steps` and `final` from a column for each stored field."""
+        remaining = iter(columns)
+        steps: dict[Any, Any] = {}
+        final: dict[Any, Any] = {}
+        for section, path, type_, _ in self.fields:
+            leaf: Any
+            if type_ in EMPTY:
+                leaf = {} if type_ == "dict" else ()
+            else:
+                leaf = next(remaining) if section == "steps" else next(remaining)[0]
+            (steps if section == "steps" else final)[path[0] if self._flat else path] = leaf
+        return (steps, final) if self._flat else (nest(steps), nest(final))
+
+
+@lru_cache(maxsize=256)
+def _cached_layout(fields: tuple[Any, ...]) -> Layout:
+    return Layout(tuple(map(Field._make, fields)))
+
+
+def _layout(fields: tuple[Any, ...]) -> Layout:
+    return (_cached_layout if len(fields) <= _CACHED_FIELDS else _cached_layout.__wrapped__)(fields)
+
+
+def _escape(key: str | int) -> str:
+    text = _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", str(key))
+    return text if text.isprintable() else "".join(c if c.isprintable() else quote(c) for c in text)
+
+
+def _column_names(fields: tuple[Field, ...]) -> tuple[str, ...]:
+    names = []
+    uses: dict[str, int] = {}
+    for field in fields:
+        keys = [_escape(key) for key in field.path]
+        # pyarrow keeps `__` for itself, and a spreadsheet runs a header that starts with a sign.
+        plain = keys[0][0].isalpha() and keys[0].casefold() not in _OURS
+        name = ".".join(keys if plain and field.section == "steps" else [field.section, *keys])
+        folded = name.casefold()  # SQL does not tell `a` from `A`
+        uses[folded] = uses.get(folded, 0) + 1
+        names.append(name if uses[folded] == 1 else f"{name}~{uses[folded]}")
+    return tuple(names)
+
+
+@dataclass(slots=True)
+class Row:
+    """A part on its way into a file."""
+
+    part: Trajectory
+    layout: Layout
+    columns: list[Column]  # for each stored field; a final field has one step
+    size: int  # about what it takes in memory as a row
+    arrival: int = 0  # its place among the parts of its commit
+
+    @classmethod
+    def of(cls, part: Trajectory) -> "Row":
+        fields: list[tuple[str, FieldPath, str, int]] = []
+        columns: list[Column] = []
+        size = 256
+        for section, tree, steps in (("steps", part.steps, part.length), ("final", part.final, 1)):
+            for path, leaf in flatten(tree).items():
+                column = leaf if section == "steps" else as_column(leaf)
+                type_, rank = _describe(path, column)
+                fields.append((section, path, type_, rank))
+                if type_ in EMPTY:
+                    continue
+                if len(column) != steps:
+                    name = quoted(path_name(path))
+                    raise InvalidValue(f"field {name} has {len(column)} steps, and not {steps}")
+                columns.append(column)
+                size += 128 + column.nbytes + (8 * steps if rank else 0)
+        return cls(part, _layout(tuple(fields)), columns, size)
+
+
+def _describe(path: FieldPath, leaf: Any) -> tuple[str, int]:
+    if isinstance(leaf, np.ndarray) and leaf.ndim and (name := NAMES.get(leaf.dtype)):
+        return name, leaf.ndim - 1
+    if isinstance(leaf, Ragged) and leaf.dtype in NAMES:
+        if leaf.kind != "array":
+            return leaf.kind, 0
+        rank = leaf.shapes.shape[1]
+        untyped = not rank and leaf.dtype == BOOL and not len(leaf.values)
+        return "none" if untyped else NAMES[leaf.dtype], rank
+    if isinstance(leaf, dict | tuple):
+        return "dict" if isinstance(leaf, dict) else "tuple", 0
+    raise InvalidValue(f"field {quoted(path_name(path))} is not a numeric array or a Ragged")
+
+
+def layout_of(trajectory: Trajectory) -> Layout:
+    return Row.of(trajectory).layout
