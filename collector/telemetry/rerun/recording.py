@@ -144,16 +144,10 @@ class Recording:
         finally:
             self.stream.disconnect()
             if self._viewer:
-                self._close_viewer(self._viewer)
-
-    def _close_viewer(self, viewer: ViewerLink) -> None:
-        try:
-            viewer.wait(0, self._viewer_timeout)
-        finally:
-            viewer.close()
-        if self.dropped_bytes:
+                self._viewer.close(self._viewer_timeout)
+        if self._viewer and self.dropped_bytes:
             size = format_size(self.dropped_bytes)
-            self._warn(f"the viewer at {viewer} is absent or too slow, and missed {size}")
+            self._warn(f"the viewer at {self._viewer} is absent or too slow, and missed {size}")
 
     def _check_open(self) -> None:
         if os.getpid() != self._pid:

@@ -42,6 +42,7 @@ def main(url: str, application_id: str, recording_id: str, parent: str) -> None:
     with suppress(OSError):  # the parent has gone
         while os.write(1, b".") and (length := source.read(8)):
             _deliver(stream, url, source.read(int.from_bytes(length, "little")))
+        stream.disconnect()  # or the viewer reports a broken connection
     os._exit(0)  # Rerun's exit handler would wait for the viewer
 
 

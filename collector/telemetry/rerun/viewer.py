@@ -81,12 +81,19 @@ class ViewerLink:
             self._started.wait(_START_SECONDS) and self._backlog.wait(size, patience)
         )
 
-    def close(self) -> None:
-        self._backlog.close()
-        self._child.kill()
-        self._child.wait()
-        self._thread.join()
-        self._socket.close()
+    def close(self, patience: float) -> None:
+        """Deliver the rest, for as long as the viewer takes any."""
+        try:
+            if self.wait(0, patience):
+                self._socket.shutdown(socket.SHUT_WR)
+                with suppress(subprocess.TimeoutExpired):
+                    self._child.wait(patience)
+        finally:
+            self._backlog.close()
+            self._child.kill()
+            self._child.wait()
+            self._thread.join()
+            self._socket.close()
 
     def _feed(self) -> None:
         with suppress(OSError):

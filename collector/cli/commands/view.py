@@ -1,0 +1,68 @@
+"""`collector view`."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from collector.cli.output import JsonFlag, progress, show, warn
+from collector.cli.source import takes_source
+from collector.errors import UsageError
+from collector.stages.source import Source
+
+app = typer.Typer()
+
+
+@app.command("view")
+@takes_source
+def view_command(
+    source: Source,
+    save: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE.rrd", help="Write a recording.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the recording if it exists.")
+    ] = False,
+    connect: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Send to the viewer at HOST:PORT or a URL."),
+    ] = None,
+    spawn: Annotated[bool, typer.Option("--spawn", help="Open a viewer.")] = False,
+    actor: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Only this actor. Repeatable.")
+    ] = None,
+    episode: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Only this episode. Repeatable.")
+    ] = None,
+    reward: Annotated[
+        str, typer.Option(metavar="FIELD", help="The field whose sum is the return.")
+    ] = "reward",
+    as_json: JsonFlag = False,
+) -> None:
+    """Show episodes and returns in Rerun."""
+    if not (save or connect or spawn):
+        raise UsageError("view needs --save FILE.rrd, --connect ADDRESS or --spawn")
+    from collector.stages.view import open_source, view
+    from collector.telemetry.rerun.recording import Recording
+
+    viewer_only = not (save or source.is_live)  # neither a file nor a collector waits for it
+    episodes = open_source(source)
+    recording = Recording(
+        "collector", save=save or (), overwrite=overwrite, connect=connect, spawn=spawn, warn=warn
+    )
+    with closing(recording), progress("episodes") as update:
+        report = view(
+            episodes,
+            recording,
+            actors=set(actor or ()),
+            ids=set(episode or ()),
+            reward=reward,
+            paced=viewer_only,
+            progress=update,
+        )
+    if report["filtered_out"] and not report["episodes"]:
+        warn("no episode matches --actor and --episode")
+    show(report | {"viewer_missed_bytes": recording.dropped_bytes}, as_json)
+    if viewer_only and recording.dropped_bytes:
+        raise typer.Exit(1)
