@@ -84,7 +84,9 @@ class Source:
         That is the source itself if it stands still. Otherwise it is the Arrow folder `spill`,
         which also holds what earlier runs received, and is the only copy of what a feed sent.
         """
-        if not self.waits and self.max_episodes is None:
+        if not self.waits:
+            if self.max_episodes is not None:
+                raise UsageError("--max-episodes ends a live or followed SOURCE, and no other")
             return Path(self.location)
         from collector.stages.spill import receive
 

@@ -1,0 +1,15 @@
+"""The files of a sharded dataset. `docs/shards.md` describes them for other readers.
+
+    manifest.json                           the one file that is replaced; it names all below
+    shards/shard_000000.parquet             never changes once the manifest names it
+    growing/shard_000001.000007.parquet     the last shard of a running writer, at version 7
+    indexes/groups.000007.jsonl             a block of rows for each shard, at version 7
+    indexes/records.000007.jsonl
+    side/short_000000.parquet               what was set aside, and `side/report.jsonl`
+
+A later version only ever appends, to an index and to the growing shard. So a reader whose files
+are gone finds the same rows, at the same places, in the files of the newest manifest.
+"""
+
+SCHEMA_VERSION = 1
+FORMATS = ("parquet", "jsonl")

@@ -1,0 +1,127 @@
+"""Whole episodes from any source, exactly once, inside the stage's own transactions.
+
+    with Intake(source, db) as intake:
+        while not intake.ended:
+            for episode in intake.batch():
+                ...  # write to db
+            intake.commit()
+
+A commit covers what the stage wrote and the note that it took those episodes, and only then is a
+feed acknowledged. After a kill, an episode is therefore either in the stage's state or comes again.
+"""
+
+import math
+import signal
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any, Self
+
+from collector.stages.assembly import Episodes
+from collector.stages.source import IDLE_TIMEOUT, Source
+from collector.stages.suppliers import FeedSupplier, FolderSupplier, Supplier
+from collector.trajectory import Trajectory
+
+_BATCH_SECONDS = 0.5  # how long an acknowledgement waits, and how much work a kill undoes
+
+
+class Intake:
+    def __init__(self, source: Source, db: sqlite3.Connection) -> None:
+        self._source = source
+        self._db = db
+        self._handlers: dict[int, Any] = {}
+        self._signalled = False
+        self._idle_seconds = source.idle_timeout or math.inf
+        self._active: float | None = time.monotonic()
+        if source.is_live and not (source.follow or source.idle_timeout or source.max_episodes):
+            self._idle_seconds, self._active = IDLE_TIMEOUT, None
+        self.episodes = Episodes(db, time.monotonic())
+        self.count = 0  # of the episodes handed over in this run
+        self.exhausted = False  # the input is at its end, as opposed to the run being stopped
+
+    def __enter__(self) -> Self:
+        source = self._source
+        self._supplier: Supplier = (
+            FeedSupplier(source) if source.is_live else FolderSupplier(source, self._db)
+        )
+        if source.waits:
+            if threading.current_thread() is threading.main_thread():
+                numbers = (signal.SIGTERM, signal.SIGINT)
+                self._handlers = {n: signal.signal(n, self._on_signal) for n in numbers}
+            source.notify(f"taking from {source} until {self._endings()}")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._restore_signals()
+        self._supplier.close()
+
+    def _on_signal(self, *_: object) -> None:
+        self._signalled = True  # not `stop.set()`, whose lock the interrupted code may hold
+        self._restore_signals()  # a second signal ends the process at once, as safely
+
+    def _restore_signals(self) -> None:
+        while self._handlers:
+            number, handler = self._handlers.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _endings(self) -> str:
+        endings = ["SIGTERM or Ctrl-C"]
+        if self._source.max_episodes:
+            endings.append(f"{self._source.max_episodes} episodes")
+        if self._idle_seconds < math.inf:
+            endings.append(f"{self._idle_seconds:g} s without data")
+        return ", or ".join(endings)
+
+    @property
+    def ended(self) -> bool:
+        return self.exhausted or self._signalled or self._source.stop.is_set()
+
+    @property
+    def caught_up(self) -> bool:
+        """Whether timeouts may run: in a backlog or an outage, nothing counts as late."""
+        return self._source.waits and self._supplier.caught_up
+
+    def batch(self) -> Iterator[Trajectory]:
+        """The episodes of the next moment, which may be none. Take them all, then `commit`."""
+        for episode in self._arrivals():
+            self.count += 1
+            yield episode
+            if self.count == self._source.max_episodes:
+                self.exhausted = True
+                return
+
+    def _arrivals(self) -> Iterator[Trajectory]:
+        deadline = time.monotonic() + _BATCH_SECONDS
+        while not self.ended and time.monotonic() < deadline:
+            if (part := self._supplier.get()) is None:
+                self.exhausted = not self._source.waits or self._is_idle()
+                continue
+            self._active = time.monotonic()
+            if episode := self.episodes.add(part, self._active):
+                yield episode
+        if self.exhausted:
+            yield from self.episodes.with_gaps()
+        if self.caught_up:
+            yield from self.episodes.overdue(time.monotonic() - self._source.episode_timeout)
+
+    def _is_idle(self) -> bool:
+        now = time.monotonic()
+        # A broker hands over its backlog at once. A collector may well connect before its actors.
+        if self._active is None and str(self._source).startswith("nats") and self.caught_up:
+            self._active = now
+        return self._active is not None and now - self._active >= self._idle_seconds
+
+    def commit(self) -> None:
+        self._db.commit()
+        self._supplier.settle()
+
+
+def stream(source: Source) -> Iterator[Trajectory]:
+    """`Source.episodes`. A database with no name is a temporary file that SQLite removes."""
+    db = sqlite3.connect("", check_same_thread=False)
+    with closing(db), Intake(source, db) as intake:
+        while not intake.ended:
+            yield from intake.batch()
+            intake.commit()

@@ -1,0 +1,113 @@
+"""What a stage remembers from run to run: one SQLite database in `.state/`, beside its output.
+
+    state.sqlite   holds data that a feed was told is safe, so every commit is synced
+    checksum       of that file, from the end of one run to the start of the next
+    lock           empty; held by the one run that may write the output
+
+SQLite has no checksums. The trajectories in it carry their own, and `checksum` covers the rest.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from collector.errors import CollectorError, DamagedData, NewerFormat, UsageError
+from collector.files.npy import digest_file
+from collector.filesystem import LOCAL, Closable, make_directories, replace_file
+from collector.limits import MAX_RAW_BYTES
+from collector.trajectory import Trajectory, join, split
+from collector.wire.codec import decode, encode
+from collector.wire.record import parse
+
+VERSION = 1
+FOLDER = ".state"
+_DATABASE, _JOURNAL, _CHECKSUM = "state.sqlite", "state.sqlite-journal", "checksum"
+# A rollback journal skips new and reused pages, so a payload is written once, and not twice.
+_SETTINGS = """
+    PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL;
+    PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF; PRAGMA cache_size = -8192;
+"""
+
+
+def to_records(trajectory: Trajectory) -> Iterator[bytes]:
+    """Wire records, nearly always one, that each fit in a row of the database."""
+    try:
+        yield encode(trajectory)
+    except UsageError:
+        yield from map(encode, split(trajectory, MAX_RAW_BYTES // 2))
+
+
+def from_records(records: Iterable[bytes]) -> Trajectory:
+    parts = [decode(parse(record)) for record in records]
+    return parts[0] if len(parts) == 1 else join(parts)
+
+
+def lock(out: Path) -> Closable:
+    """Make the output folder, and be its only writer until the result is closed."""
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"{out} is a file, and the output is a folder")
+    make_directories(LOCAL, out / FOLDER)
+    try:
+        return LOCAL.lock(out / FOLDER / "lock")
+    except BlockingIOError:
+        raise CollectorError(f"another run is writing to {out}") from None
+
+
+def exists(out: Path) -> bool:
+    return (out / FOLDER / _DATABASE).is_file()
+
+
+def remove(out: Path) -> None:
+    for name in (_CHECKSUM, _JOURNAL, _DATABASE):
+        (out / FOLDER / name).unlink(missing_ok=True)
+    LOCAL.sync_directory(out / FOLDER)
+
+
+def verify(out: Path) -> list[str]:
+    """One line if the state of a finished run is damaged. That of a running one is not judged."""
+    database, checksum = out / FOLDER / _DATABASE, out / FOLDER / _CHECKSUM
+    with suppress(FileNotFoundError):
+        stored = checksum.read_bytes()
+        sound = database.exists() and stored == digest_file(database).encode()
+        if not sound and stored == checksum.read_bytes():  # else a run started meanwhile
+            return [f"{database} is damaged: it does not match {checksum}"]
+    return []
+
+
+class State:
+    """`with State(out) as db`, while holding the `lock`. What was not committed is undone."""
+
+    def __init__(self, out: Path) -> None:
+        self._out = out
+        self._path = out / FOLDER / _DATABASE
+
+    def __enter__(self) -> sqlite3.Connection:
+        for damage in verify(self._out):
+            raise DamagedData(damage)
+        with ExitStack() as failure:
+            try:
+                self._db = sqlite3.connect(self._path, check_same_thread=False)
+                failure.enter_context(closing(self._db))
+                (version,) = self._db.execute("PRAGMA user_version").fetchone()
+                if version > VERSION:
+                    raise NewerFormat(self._path, version, VERSION)
+                self._path.with_name(_CHECKSUM).unlink(missing_ok=True)
+                LOCAL.sync_directory(self._path.parent)
+                self._db.executescript(f"{_SETTINGS} PRAGMA user_version = {VERSION};")
+            except sqlite3.Error as error:
+                raise CollectorError(f"{self._path}: {error}") from None
+            failure.pop_all()
+        return self._db
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            with closing(self._db):
+                if isinstance(error, sqlite3.DatabaseError):
+                    raise error
+                self._db.rollback()
+                self._db.executescript("PRAGMA incremental_vacuum;")
+        except sqlite3.DatabaseError as failure:  # a full disk, as a rule
+            raise CollectorError(f"{self._path}: {failure}") from None
+        self._path.with_name(_JOURNAL).unlink(missing_ok=True)
+        replace_file(LOCAL, self._path.with_name(_CHECKSUM), digest_file(self._path).encode())
