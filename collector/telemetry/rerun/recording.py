@@ -76,7 +76,7 @@ class Recording:
         url = None if connect is None else viewer_url(connect)
         self.stream = _new_stream(application_id, recording_id)
         if spawn:
-            url = spawn_viewer(self.stream)
+            url = spawn_viewer(self.stream, warn)
         files = _create(save, overwrite)
         self._memory = rr.binary_stream(self.stream) if url or not files else None
         self.stream.set_sinks(*files, *filter(None, [self._memory]))
@@ -188,4 +188,4 @@ def _flush(stream: rr.RecordingStream) -> None:
     try:
         stream.flush()
     except RuntimeError as error:
-        raise CollectorError(f"cannot write the recording: {error}") from error
+        raise CollectorError(f"cannot write the recording (is the disk full?): {error}") from error

@@ -37,11 +37,13 @@ def _deliver(stream: rr.RecordingStream, url: str, piece: bytes) -> None:
 def main(url: str, application_id: str, recording_id: str, parent: str) -> None:
     threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
     stream = rr.RecordingStream(application_id, recording_id=recording_id, send_properties=False)
-    stream.connect_grpc(url)
     source = sys.stdin.buffer
     with suppress(OSError):  # the parent has gone
-        while os.write(1, b".") and (length := source.read(8)):
+        os.write(1, b".")
+        stream.connect_grpc(url)  # with no viewer there, this alone takes 5 s
+        while length := source.read(8):
             _deliver(stream, url, source.read(int.from_bytes(length, "little")))
+            os.write(1, b".")
         stream.disconnect()  # or the viewer reports a broken connection
     os._exit(0)  # Rerun's exit handler would wait for the viewer
 

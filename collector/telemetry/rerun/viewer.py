@@ -7,10 +7,13 @@ thread feeds it from a bounded backlog, and giving up is killing it.
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +25,7 @@ from collector.text import quoted
 from collector.transport.address import redact
 
 _SPAWN_PORT = 9876  # Rerun's default
+_DISPLAYS = ("DISPLAY", "WAYLAND_DISPLAY", "WAYLAND_SOCKET")
 _START_SECONDS = 30  # for the child to load Rerun; a second, unless the machine is overloaded
 
 
@@ -41,12 +45,24 @@ def viewer_url(address: str) -> str:
     )
 
 
-def spawn_viewer(stream: rr.RecordingStream) -> str:
+def spawn_viewer(stream: rr.RecordingStream, warn: Callable[[str], None]) -> str:
     """Open a viewer that outlives this process, unless one is open, and return its URL."""
-    try:
-        rr.spawn(port=_SPAWN_PORT, connect=False, hide_welcome_screen=True, recording=stream)
-    except RuntimeError as error:
-        raise CollectorError(f"cannot start the Rerun viewer: {error}") from error
+    # Rerun looks only on PATH, which lacks an environment that was not activated.
+    program = shutil.which("rerun", path=sysconfig.get_path("scripts"))
+    if sys.platform == "linux" and not any(map(os.environ.get, _DISPLAYS)):
+        warn("there is no display on which to open a viewer")  # and Rerun would wait for it
+    else:
+        try:
+            rr.spawn(
+                port=_SPAWN_PORT,
+                connect=False,
+                hide_welcome_screen=True,
+                executable_path=program,
+                recording=stream,
+            )
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise CollectorError(f"cannot start the Rerun viewer: {reason}") from error
     return viewer_url(f"127.0.0.1:{_SPAWN_PORT}")
 
 
