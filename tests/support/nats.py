@@ -1,9 +1,4 @@
-"""Real `nats-server` processes on loopback.
-
-A test module that wants the fixtures imports them:
-
-    from tests.support.nats import broker, cluster  # noqa: F401
-"""
+"""Real `nats-server` processes on loopback, and the fixtures `broker` and `cluster`."""
 
 import asyncio
 import json

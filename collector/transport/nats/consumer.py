@@ -1,0 +1,116 @@
+"""A throwaway JetStream consumer: a stream's messages in order, from a given one, with no gap.
+
+nats-py's `fetch` has no limit in bytes, so this makes the pull requests itself.
+"""
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from nats.aio.msg import Msg
+
+from collector.errors import Unavailable
+from collector.transport.nats.connection import REQUEST_SECONDS, Connection, status_of, wait
+from collector.transport.nats.stream import checked
+
+IDLE_SECONDS = 60  # without a pull, after which the broker removes a consumer
+
+_PULL_SECONDS = 2
+_PULL_MESSAGES = 1024
+_NANOSECONDS = 10**9
+
+
+class Consumer:
+    def __init__(self, connection: Connection, stream: str, pull_bytes: int) -> None:
+        self._connection = connection
+        self._stream = stream
+        self._name = f"feed-{os.urandom(8).hex()}"
+        self._path = f"{stream}.{self._name}"
+        self._inbox = connection.new_inbox()
+        self._pull_bytes = pull_bytes
+        self._wanted = 0  # messages that the open pull may still bring
+        self._singly = False
+        self._count = 0  # of messages received, which the broker numbers too
+        self._arrived: list[Msg] = []
+        self._arrival = asyncio.Event()
+
+    @asynccontextmanager
+    async def reading(self, subject: str | None, start: int) -> AsyncIterator[None]:
+        config = {
+            "name": self._name,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": start,
+            "ack_policy": "none",
+            "filter_subject": subject or "",
+            "inactive_threshold": IDLE_SECONDS * _NANOSECONDS,
+            "mem_storage": True,
+            "num_replicas": 1,
+        }
+        subscription = await self._connection.subscribe(self._inbox, self._on_message)
+        request = {"stream_name": self._stream, "config": config}
+        answer = await self._connection.api(f"CONSUMER.CREATE.{self._path}", request)
+        checked(answer, f"read the stream {self._stream}")
+        yield
+        # After a failure the connection goes, and the broker removes the consumer in time.
+        await subscription.unsubscribe()
+        await self.remove()
+
+    async def remove(self) -> None:
+        subject = f"$JS.API.CONSUMER.DELETE.{self._path}"
+        await self._connection.publish(subject, b"", self._connection.new_inbox())
+
+    async def next(self) -> list[tuple[int, Msg]]:
+        """Some messages with their sequence numbers, or none after a short while."""
+        if not self._wanted:
+            await self._pull()
+        while not self._arrived:
+            if not await wait(self._arrival, _PULL_SECONDS + REQUEST_SECONDS):
+                raise Unavailable(f"the stream {self._stream} does not answer")
+        arrived, self._arrived = self._arrived, []
+        messages = []
+        for message in arrived:
+            if message.reply.startswith("$JS.ACK."):
+                messages.append((self._number(message), message))
+            else:
+                await self._end_pull(status_of(message))
+        return messages
+
+    def _on_message(self, message: Msg) -> None:
+        self._arrived.append(message)
+        self._arrival.set()
+
+    async def _pull(self) -> None:
+        self._wanted = 1 if self._singly else _PULL_MESSAGES
+        request = {
+            "batch": self._wanted,
+            "max_bytes": 0 if self._singly else self._pull_bytes,
+            "expires": _PULL_SECONDS * _NANOSECONDS,
+        }
+        self._singly = False
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._path}"
+        await self._connection.publish(subject, json.dumps(request).encode(), self._inbox)
+
+    def _number(self, message: Msg) -> int:
+        tokens = message.reply.split(".")
+        seq, count = tokens[5:7] if len(tokens) == 9 else tokens[7:9]  # the latter has a domain
+        self._expect(int(count), self._count + 1)
+        self._count += 1
+        self._wanted = max(self._wanted - 1, 0)
+        return int(seq)
+
+    async def _end_pull(self, status: str | None) -> None:
+        brought_nothing, self._wanted = self._wanted == _PULL_MESSAGES, 0
+        if status == "409" and not brought_nothing:
+            return  # it reached its bytes
+        self._singly = status == "409"  # the next message alone is over the bytes of a pull
+        # No later message may come to reveal that the last ones were lost on the way.
+        answer = await self._connection.api(f"CONSUMER.INFO.{self._path}")
+        if "error" in answer:
+            raise Unavailable(f"the broker lost our place in the stream {self._stream}")
+        self._expect(answer["delivered"]["consumer_seq"], self._count)
+
+    def _expect(self, count: int, expected: int) -> None:
+        if count != expected:
+            raise Unavailable(f"messages of the stream {self._stream} were lost on the way")

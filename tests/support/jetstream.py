@@ -1,0 +1,74 @@
+"""The NATS sink and inlet alone, with no lane before the one and no feed behind the other."""
+
+import asyncio
+
+import numpy as np
+
+from collector.sinks.nats import NatsSink
+from collector.sources.nats import NatsInlet
+from collector.trajectory import Trajectory
+from collector.transport.address import Address
+from collector.wire.codec import encode
+from collector.wire.record import parse
+from tests.support.outbox import MemoryOutbox, until
+
+
+def noise(number, size=10, **labels):
+    """A record of `size` bytes that do not compress, and a little header."""
+    data = np.frombuffer(np.random.default_rng(number).bytes(size), np.uint8)
+    labels = {"id": f"t{number}", "actor_id": "actor", "created_ns": 1} | labels
+    trajectory = Trajectory(steps={"noise": data[None]}, **labels)
+    return parse(encode(trajectory, seq=number + 1, compress=False))
+
+
+class Backlog(MemoryOutbox):
+    def __init__(self, records):
+        super().__init__(records, closed=True)
+
+    async def drain_into(self, url):
+        """One run of a sink, with all that earlier runs left unsettled."""
+        try:
+            await NatsSink(Address.parse(url)).run(self)
+        finally:
+            self.take_back()
+
+
+async def store(url, records):
+    backlog = Backlog(records)
+    await backlog.drain_into(url)
+    assert not backlog.waiting
+    assert not backlog.rejected
+    return backlog
+
+
+class Reader:
+    """An inlet, and all that it has delivered, repeats included."""
+
+    def __init__(self, url, name="default", worker=0, workers=1, take=True):
+        self.inlet = NatsInlet(Address.parse(url), name, worker, workers)
+        self.got = []
+        self._take = take
+
+    @property
+    def ids(self):
+        return [record.id for record, _ in self.got]
+
+    async def through(self, last_id):
+        await until(lambda: last_id in self.ids)
+        return self.ids
+
+    def ack(self, ids=None):
+        self.inlet.update([], [t for r, t in self.got if ids is None or r.id in ids], [])
+
+    def _deliver(self, pairs):
+        self.got += pairs
+        if self._take:
+            tickets = [ticket for _, ticket in pairs]
+            asyncio.get_running_loop().call_soon(self.inlet.update, tickets, [], [])
+
+    async def __aenter__(self):
+        self.inlet.open(self._deliver)
+        return self
+
+    async def __aexit__(self, *_):
+        await self.inlet.close()
