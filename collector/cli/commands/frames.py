@@ -1,0 +1,136 @@
+"""`collector frames`: causal frame histories from videos or from episodes."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from collector.cli.output import JsonFlag, progress, show, warn
+from collector.cli.source import takes_source
+from collector.errors import UsageError
+from collector.stages.source import Source
+from collector.text import quoted
+
+app = typer.Typer()
+
+
+@app.command()
+@takes_source
+def frames(
+    source: Source | None,
+    out: Annotated[Path, Option(metavar="DIR", help="The cache's folder.")],
+    field: Annotated[
+        str | None, Option(metavar="NAME", help="SOURCE's image field, such as obs.image.")
+    ] = None,
+    channels: Annotated[
+        str | None, Option(metavar="first|last", help="The field's layout, if it is ambiguous.")
+    ] = None,
+    samples: Annotated[
+        Path | None,
+        Option(metavar="TABLE", help="A video and a time a row: CSV, JSONL, Parquet or Arrow."),
+    ] = None,
+    videos: Annotated[
+        Path | None, Option(metavar="DIR", help="The folder that TABLE's videos are under.")
+    ] = None,
+    video_column: Annotated[
+        str | None, Option(metavar="NAME", help="TABLE's column of paths.  [default: video]")
+    ] = None,
+    time_column: Annotated[
+        str | None, Option(metavar="NAME", help="TABLE's column of seconds.  [default: time]")
+    ] = None,
+    cell_seconds: Annotated[
+        float | None, Option(metavar="SECONDS", help="The length of a cell.  [default: 0.25]")
+    ] = None,
+    frame_in_cell: Annotated[
+        str | None, Option(metavar="LIST", help="Quarters of each cell, 0 to 3.  [default: 2]")
+    ] = None,
+    offsets: Annotated[
+        str, Option(metavar="LIST", help="How many cells back, or for SOURCE how many steps.")
+    ] = "-8,-4,-2,-1",
+    allow_current_frame: Annotated[
+        bool, Option("--allow-current-frame", help="Admit offset 0, the sample's own moment.")
+    ] = False,
+    size: Annotated[str, Option(metavar="HxW", help="The stored frames' size.")] = "192x336",
+    where: Annotated[
+        list[str] | None, Option(metavar="COLUMN=VALUE", help="Only these samples. Repeatable.")
+    ] = None,
+    max_samples: Annotated[int | None, Option(metavar="N", help="Draw this many samples.")] = None,
+    balance_by: Annotated[
+        str | None, Option(metavar="COLUMN", help="Draw equally from each value of this column.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="Of the draw.")] = 0,
+    strict: Annotated[bool, Option("--strict", help="Fail instead of skipping a sample.")] = False,
+    workers: Annotated[int, Option(metavar="N", min=1, help="Videos decoded at a time.")] = 1,
+    as_json: JsonFlag = False,
+) -> None:
+    """Cache the frames that came before each sample, for collector.FrameCache.
+
+    Give either SOURCE and --field, or --samples and --videos.
+    """
+    from collector.stages.frames.settings import EpisodeSettings, VideoSettings
+
+    shared: dict[str, Any] = {
+        "offsets": _integers("--offsets", offsets),
+        "allow_current_frame": allow_current_frame,
+        "size": _size(size),
+        "where": tuple(map(_condition, where or ())),
+        "max_samples": max_samples,
+        "balance_by": balance_by,
+        "seed": seed,
+        "strict": strict,
+    }
+    for_videos = _given(
+        video_column=video_column,
+        time_column=time_column,
+        cell_seconds=cell_seconds,
+        frame_in_cell=frame_in_cell and _integers("--frame-in-cell", frame_in_cell),
+    )
+    with progress("frames") as update:
+        if source is not None and field is not None:
+            _refuse(for_videos | _given(samples=samples, videos=videos), "SOURCE")
+            from collector.stages.frames.from_episodes import from_episodes
+
+            of_episodes = EpisodeSettings(field=field, channels=channels, **shared)
+            audit = from_episodes(source, out, of_episodes, progress=update)
+        elif source is None and samples is not None and videos is not None:
+            _refuse(_given(field=field, channels=channels), "--samples")
+            of_videos = VideoSettings(**for_videos, **shared)
+            from collector.stages.frames.from_videos import from_videos
+
+            audit = from_videos(samples, videos, out, of_videos, workers=workers, progress=update)
+        else:
+            raise UsageError("give either SOURCE and --field, or --samples and --videos")
+    show(audit, as_json)
+    if skipped := sum(audit["missing"].values()):
+        warn(f"skipped {skipped} of {audit['requested']} samples: {', '.join(audit['missing'])}")
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _refuse(options: dict[str, Any], other: str) -> None:
+    for name in options:
+        raise UsageError(f"--{name.replace('_', '-')} does not go with {other}")
+
+
+def _integers(flag: str, text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise UsageError(f"{flag} takes whole numbers and commas, not {quoted(text)}") from None
+
+
+def _size(text: str) -> tuple[int, int]:
+    if match := re.fullmatch(r"\s*([0-9]{1,9})\s*[xX]\s*([0-9]{1,9})\s*", text):
+        return int(match[1]), int(match[2])
+    raise UsageError(f"--size is a height and a width such as 192x336, not {quoted(text)}")
+
+
+def _condition(text: str) -> tuple[str, str]:
+    column, equals, value = text.partition("=")
+    if not (column and equals):
+        raise UsageError(f"--where takes COLUMN=VALUE, not {quoted(text)}")
+    return column, value

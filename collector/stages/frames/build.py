@@ -1,0 +1,137 @@
+"""What every build does: reuse an unchanged cache, or turn a plan and its pieces into a new one.
+
+Work happens in a hidden folder inside the cache. An earlier cache stays valid until the new files
+are complete, so a build that fails or is killed before then takes nothing away.
+"""
+
+import shutil
+import sqlite3
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from collector.errors import CollectorError, UsageError
+from collector.files.npy import ArrayWriter, digest_json
+from collector.stages.frames import cache, pieces
+from collector.stages.frames.cache import FILES, FORMAT
+from collector.stages.frames.labels import Distribution, unpack
+from collector.stages.frames.plan import Plan
+from collector.stages.frames.settings import Settings
+
+Progress: TypeAlias = Callable[[int, int | None], None]
+Fingerprints: TypeAlias = dict[str, dict[str, str] | None]  # None for a file that cannot be read
+
+
+@dataclass(frozen=True)
+class Extracted:
+    pieces: Sequence[pieces.Piece]
+    inputs: Fingerprints
+    audit: dict[str, Any]
+
+
+class Input(Protocol):
+    def fingerprints(self, known: Fingerprints) -> Fingerprints:
+        """How the files stand now, given how an earlier build found them."""
+
+    def extract(self, plan: Plan, work: Path) -> Extracted:
+        """Fill the plan, and store the frames that it needs as pieces under `work`."""
+
+
+class Span:
+    """The least and the greatest of the numbers seen."""
+
+    def __init__(self) -> None:
+        self.ends: list[int] = []
+
+    def add(self, numbers: Any) -> None:
+        if len(numbers):
+            seen = [*self.ends, int(numbers.min()), int(numbers.max())]
+            self.ends = [min(seen), max(seen)]
+
+
+def check_output(out: Path) -> None:
+    taken = [name for name in FILES if (out / name).exists()]
+    if taken and not FORMAT.recognises(out):
+        raise UsageError(f"--out: {out} is not a frame cache, and its {taken[0]} would be replaced")
+
+
+def build(source: Input, out: Path, settings: Settings) -> dict[str, Any]:
+    """Returns the audit, and as `reused` whether the cache was there already."""
+    check_output(out)
+    key = digest_json(settings.report())
+    with FORMAT.locked(out):
+        earlier = FORMAT.intact(out)
+        if earlier and earlier["key"] == key:
+            inputs = earlier["inputs"]
+            if digests(source.fingerprints(inputs)) == digests(inputs):
+                return {"reused": True, **earlier["audit"]}
+        work = out / ".building"
+        work.mkdir(exist_ok=True)
+        try:
+            with closing(Plan(work, settings)) as plan:
+                extracted = source.extract(plan, work)
+                audit = _write(plan, extracted, work)
+        except sqlite3.Error as error:
+            raise CollectorError(f"cannot sort the samples in {work}: {error}") from error
+        FORMAT.unseal(out)
+        for name in FILES:
+            (work / name).replace(out / name)
+        shutil.rmtree(work)
+        sealed = FORMAT.seal(out, FILES, {"key": key, "audit": audit, "inputs": extracted.inputs})
+        return {"reused": False, **sealed["audit"]}
+
+
+def digests(inputs: Mapping[str, Mapping[str, str] | None]) -> dict[str, str | None]:
+    return {name: found["digest"] if found else None for name, found in inputs.items()}
+
+
+def _write(plan: Plan, extracted: Extracted, work: Path) -> dict[str, Any]:
+    distribution, frame_range, masked = Distribution(), Span(), 0
+    slot_shape = (plan.settings.slots,)
+    with ExitStack() as stack:
+        writers = slots, frame_index, labels, label_ends = [
+            stack.enter_context(closing(ArrayWriter(work / name, dtype, shape)))
+            for name, dtype, shape in (
+                (cache.SLOTS, "int64", slot_shape),
+                (cache.FRAME_INDEX, "int64", slot_shape),
+                (cache.LABELS, "uint8", ()),
+                (cache.LABEL_ENDS, "int64", ()),
+            )
+        ]
+        for rows, places, records in plan.kept():
+            slots.append(rows)
+            frame_index.append(places)
+            label_ends.append(labels.rows + np.cumsum(list(map(len, records))))
+            labels.append(np.frombuffer(b"".join(records), np.uint8))
+            frame_range.add(places[places >= 0])
+            masked += int((rows < 0).sum())
+            for record in records:
+                distribution.add(unpack(record)[0])
+        for writer in writers:
+            writer.finish()
+    if not slots.rows:
+        raise CollectorError(f"no sample was kept: {_why_none(plan)}")
+    return {
+        "requested": plan.requested,
+        "kept": slots.rows,
+        "missing": dict(sorted(plan.missing.items())),
+        "not_selected": dict(+plan.not_selected),
+        "slots": slots.rows * plan.settings.slots,
+        "masked_slots": masked,
+        "stored_frames": pieces.join(extracted.pieces, work / cache.FRAMES),
+        "frame_range": frame_range.ends,
+        **extracted.audit,
+        "labels": distribution.report(),
+        "settings": plan.settings.report(),
+    }
+
+
+def _why_none(plan: Plan) -> str:
+    causes = [f"{reason}: {count}" for reason, count in plan.missing.items()]
+    causes += [f"left out ({why}): {count}" for why, count in (+plan.not_selected).items()]
+    example = f" (the first: {plan.first_problem})" if plan.first_problem else ""
+    return "; ".join(causes) + example if causes else "the input has none"

@@ -1,0 +1,98 @@
+"""The stored cache, and its reader.
+
+frames.npy        uint8 [frames, 3, H, W]   each distinct frame, once
+slots.npy         int64 [samples, K]        rows of frames.npy, or -1 where masked
+frame_index.npy   int64 [samples, K]        places in the video or episode, or -1
+labels.npy        uint8 [bytes]             for each sample, msgpack of [labels, origin]
+label_ends.npy    int64 [samples]           where each of those ends
+frames.json       the version, the audit, and the checksums of the files above
+"""
+
+import operator
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from collector.errors import CollectorError
+from collector.files.npy import FolderFormat, open_array
+from collector.stages.frames.labels import unpack
+
+FORMAT = FolderFormat("frames", 1)
+FILES = FRAMES, SLOTS, FRAME_INDEX, LABELS, LABEL_ENDS = (
+    "frames.npy",
+    "slots.npy",
+    "frame_index.npy",
+    "labels.npy",
+    "label_ends.npy",
+)
+
+
+class FrameCache:
+    """The samples of a cache that `collector frames` built, in the order of its input.
+
+        cache = collector.FrameCache("cache")
+        for batch in torch.utils.data.DataLoader(cache, batch_size=32, num_workers=4):
+            batch["rgb"], batch["mask"], batch["frame_index"], batch["labels"]
+
+    It needs neither torch nor PyAV. `audit` is the report of the build.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        description = FORMAT.read(self.path)
+        self.audit: dict[str, Any] = description["audit"]
+        self._files = description["files"]
+        self._frames, self._slots, self._frame_index, self._labels, self._label_ends = (
+            open_array(self.path / name) for name in FILES
+        )
+        self._require(FORMAT.read(self.path)["files"])  # or the maps might be of two builds
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """`rgb` uint8 [K, 3, H, W], `mask` bool [K], `frame_index` int64 [K] and `labels`."""
+        index = self._position(index)
+        slots = self._slots[index]
+        rgb = np.empty((len(slots), *self._frames.shape[1:]), np.uint8)
+        for slot, row in enumerate(slots.tolist()):
+            rgb[slot] = self._frames[row] if row >= 0 else 0
+        return {
+            "rgb": rgb,
+            "mask": slots >= 0,
+            "frame_index": self._frame_index[index].copy(),
+            "labels": self._record(index)[0],
+        }
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def origin(self, index: int) -> dict[str, Any]:
+        """A sample's `video` and `time`, or its `trajectory_id` and `step`."""
+        return self._record(self._position(index))[1]
+
+    def __repr__(self) -> str:
+        return f"FrameCache({str(self.path)!r}, {len(self)} samples)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loader's workers map the files again, instead of being sent a copy of them."""
+        return FrameCache, (self.path,), {"files": self._files}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._require(state["files"])
+
+    def _require(self, files: dict[str, Any]) -> None:
+        if files != self._files:
+            raise CollectorError(f"{self.path} was rebuilt while in use: open it again")
+
+    def _position(self, index: int) -> int:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"there is no sample {index} among {len(self)}")
+        return operator.index(index) % len(self)
+
+    def _record(self, index: int) -> list[dict[str, Any]]:
+        start = self._label_ends[index - 1] if index else 0
+        return unpack(self._labels[start : self._label_ends[index]].data)

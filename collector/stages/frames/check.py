@@ -1,0 +1,22 @@
+"""What `collector inspect` and `collector verify` do with a frame cache."""
+
+from pathlib import Path
+from typing import Any
+
+from collector.stages.frames.cache import FORMAT
+from collector.stages.frames.contact_sheet import contact_sheet
+
+__all__ = ["contact_sheet", "inspect", "recognises", "verify"]
+
+recognises = FORMAT.recognises
+verify = FORMAT.verify
+
+
+def inspect(path: Path) -> dict[str, Any]:
+    description = FORMAT.read(path)
+    return {
+        "format": description["format"],
+        "version": description["version"],
+        "bytes": sum(file["bytes"] for file in description["files"].values()),
+        **description["audit"],
+    }

@@ -1,0 +1,134 @@
+"""The work on one video, and spreading that work over processes."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from collector.errors import CollectorError
+from collector.files.npy import digest_json, fingerprint
+from collector.stages.frames.cells import Timeline, frames_for
+from collector.stages.frames.container import UNREADABLE, BadVideo, check_whole
+from collector.stages.frames.pieces import Piece
+from collector.stages.frames.plan import times_of
+from collector.stages.frames.settings import VideoSettings
+from collector.stages.frames.video import Misled, Video
+from collector.trajectory import Array
+
+_QUEUED_PER_WORKER = 16  # results are used in order, so this many may wait behind a long video
+
+
+@dataclass(frozen=True)
+class Job:
+    clip: int
+    path: Path
+    plan_path: Path
+    settings: VideoSettings
+    decode: bool = True  # or only find the timeline
+
+
+@dataclass
+class Outcome:
+    """Either `problem`, a reason and its detail, or a timeline and the frames that were stored."""
+
+    fingerprint: dict[str, str] | None = None
+    problem: tuple[str, str] | None = None
+    timeline: Timeline = field(default_factory=lambda: Timeline(np.zeros(0), 0))
+    facts: dict[str, Any] = field(default_factory=dict)
+    frames: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    piece: Piece | None = None
+
+
+def run(job: Job, advance: Callable[[float], None] = lambda share: None) -> Outcome:
+    outcome = Outcome()
+    try:
+        try:
+            outcome.fingerprint = fingerprint(job.path)
+            check_whole(job.path)
+        except OSError as error:  # not around the rest: a full disk is no fault of the video
+            raise BadVideo(UNREADABLE, error.strerror or str(error)) from None
+        try:
+            _extract(job, Video.listed(job.path), outcome, advance)
+        except Misled:
+            _extract(job, Video.scanned(job.path), outcome, advance)
+    except BadVideo as error:
+        return Outcome(outcome.fingerprint, (error.reason, str(error)))
+    return outcome
+
+
+def _extract(job: Job, video: Video, outcome: Outcome, advance: Callable[[float], None]) -> None:
+    video.orient()
+    outcome.timeline, outcome.facts = video.timeline, video.facts
+    if not job.decode:
+        return
+    frames = outcome.frames = _wanted(job, video.timeline)
+    content = [xxhash.xxh3_128_hexdigest(each.data) for each in (frames, video.timeline.starts)]
+    digest = outcome.fingerprint and outcome.fingerprint["digest"]
+    name = digest_json([str(job.path), digest, job.settings.size, video.is_scanned, content])
+    piece = outcome.piece = Piece(job.plan_path.with_name(f"{name}.npy"), job.settings.size)
+    stored = piece.recover()
+    if stored == len(frames):
+        return
+
+    def reported(pictures: Iterable[Array]) -> Iterator[Array]:
+        for done, picture in enumerate(pictures, stored):
+            advance(done / len(frames))
+            yield picture
+
+    with closing(video.pictures(frames[stored:], job.settings.size)) as pictures:
+        piece.extend(reported(pictures))
+
+
+def _wanted(job: Job, timeline: Timeline) -> Array:
+    wanted = np.zeros(len(timeline.starts), bool)
+    for _, times, tolerances in times_of(job.plan_path, job.clip):
+        inside = timeline.covers(times, tolerances)
+        frames = frames_for(times[inside], tolerances[inside], timeline, job.settings)
+        wanted[frames[frames >= 0]] = True
+    return np.flatnonzero(wanted)
+
+
+def run_all(
+    jobs: list[Job], workers: int, advance: Callable[[float], None]
+) -> Generator[Outcome, None, None]:
+    """Outcomes in the order of the jobs. Only a lone worker reports from within a video."""
+    workers = min(workers, len(jobs))
+    if workers <= 1:
+        yield from (run(job, advance) for job in jobs)
+        return
+    context = multiprocessing.get_context("spawn")  # a fork would inherit FFmpeg's dead threads
+    lifeline, held = context.Pipe(duplex=False)
+    queued: deque[Future[Outcome]] = deque()
+    with lifeline, ProcessPoolExecutor(workers, context, _follow, (lifeline,)) as pool, held:
+        try:
+            for job in jobs:
+                queued.append(pool.submit(run, job))
+                if len(queued) >= workers * _QUEUED_PER_WORKER:
+                    yield queued.popleft().result()
+            while queued:
+                yield queued.popleft().result()
+        except BrokenProcessPool:
+            raise CollectorError("a worker process died: run the command again to resume") from None
+
+
+def _follow(lifeline: Connection) -> None:
+    """End this worker as soon as the parent lets go of the pipe, even by being killed."""
+
+    def wait() -> None:
+        lifeline.poll(None)
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,228 @@
+"""A cache from an image field of collected episodes. Each step is a sample.
+
+The source is read twice, a part at a time: to list the steps, and then for the frames that the
+chosen samples need. A step's id is its episode's number and its place in that episode, so the
+step at an offset is found by addition, whichever part holds it and even if a part was lost.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from collector.errors import DamagedData, UsageError
+from collector.files.npy import digest_json, fingerprint
+from collector.limits import KIB, MAX_FIELDS
+from collector.sources import shards
+from collector.sources.episodes import files_of
+from collector.sources.read import read_parts
+from collector.stages.frames import images, labels
+from collector.stages.frames.build import (
+    Extracted,
+    Fingerprints,
+    Progress,
+    build,
+    check_output,
+    digests,
+)
+from collector.stages.frames.pieces import Piece
+from collector.stages.frames.plan import Plan, Sample, chunks
+from collector.stages.frames.settings import EpisodeSettings
+from collector.stages.source import Source
+from collector.text import quoted
+from collector.trajectory import Column, Ragged, Trajectory, flatten, path_name
+from collector.trajectory.parts import is_column
+
+MAX_LABEL_BYTES = 4 * KIB  # on one step; a larger field is another image, not a label
+_STEP_BITS = 36
+_STEP_MASK = (1 << _STEP_BITS) - 1
+
+_SCHEMA = """
+    CREATE TABLE episodes (clip INTEGER PRIMARY KEY, name TEXT UNIQUE, finished INTEGER DEFAULT 0);
+    CREATE TABLE images (arrival INTEGER PRIMARY KEY, id INTEGER UNIQUE);
+    CREATE TABLE frames (number INTEGER PRIMARY KEY, id INTEGER UNIQUE);
+    CREATE TABLE offsets (slot INTEGER PRIMARY KEY, steps INTEGER);
+"""
+_UNFINISHED = "DELETE FROM samples WHERE clip IN (SELECT clip FROM episodes WHERE NOT finished)"
+# Numbered from 1, in the order in which the second reading meets them.
+_WANTED = """
+    INSERT INTO frames (id) SELECT id FROM images
+    WHERE id IN (SELECT id + steps FROM samples, offsets) ORDER BY arrival
+"""
+_SLOTS = """
+    SELECT coalesce(number - 1, -1) FROM samples CROSS JOIN offsets
+    LEFT JOIN frames ON frames.id = samples.id + steps
+    WHERE samples.id BETWEEN ? AND ? ORDER BY samples.id, slot
+"""
+_FRAMES_OF_PART = f"""
+    SELECT id & {_STEP_MASK} FROM episodes JOIN frames
+    ON id BETWEEN (clip << {_STEP_BITS}) + :first AND (clip << {_STEP_BITS}) + :last
+    WHERE name = :name AND +number > :stored ORDER BY id
+"""
+
+
+def from_episodes(
+    source: Source,
+    out: Path,
+    settings: EpisodeSettings,
+    *,
+    progress: Progress = lambda done, total: None,
+) -> dict[str, Any]:
+    check_output(out)  # before a feed is told that anything has been received
+    return build(_Episodes(source.gather(out / "received"), settings, progress), out, settings)
+
+
+class _Episodes:
+    def __init__(self, path: Path, settings: EpisodeSettings, progress: Progress) -> None:
+        self._path = path
+        self._files = shards.ShardReader(path).files if shards.is_dataset(path) else files_of(path)
+        self._settings = settings
+        self._progress = progress
+        self._filter = labels.Filter(settings.where)
+        self._fields: set[str] = set()
+        self._choosable: set[str] = set()
+        self._left_out: set[str] = set()
+
+    def fingerprints(self, known: Fingerprints) -> Fingerprints:
+        return {file.name: fingerprint(file, known.get(file.name)) for file in self._files}
+
+    def extract(self, plan: Plan, work: Path) -> Extracted:
+        inputs, database = self.fingerprints({}), plan.database
+        database.executescript(_SCHEMA)
+        for part in read_parts(self._path):
+            self._list(plan, part)
+            self._progress(plan.requested, None)
+        if plan.requested:
+            self._check_names()
+        plan.not_selected["unfinished episode"] += database.execute(_UNFINISHED).rowcount
+        plan.draw()
+        database.executemany("INSERT INTO offsets VALUES (?, ?)", enumerate(self._settings.offsets))
+        total = database.execute(_WANTED).rowcount
+        self._assign(plan)
+        piece = Piece(work / f"{self._piece_name(plan, inputs)}.npy", self._settings.size)
+        if (stored := piece.recover()) < total:
+            piece.extend(self._frames(plan, stored, total))
+        (episodes,) = database.execute("SELECT count(DISTINCT clip) FROM samples").fetchone()
+        audit = {"episodes": episodes, "fields_left_out": sorted(self._left_out)}
+        return Extracted([piece], inputs, audit)
+
+    def _list(self, plan: Plan, part: Trajectory) -> None:
+        plan.requested += len(part)
+        clip = _number(plan, part)
+        first_id = (clip << _STEP_BITS) + part.first_step
+        columns = _columns(part)
+        self._fields.update(list(columns)[: MAX_FIELDS - len(self._fields)])
+        field = columns.pop(self._settings.field, None)
+        shown = [] if field is None else self._steps_with_images(part, field)
+        plan.database.executemany(
+            "INSERT OR IGNORE INTO images (id) VALUES (?)", ([first_id + step] for step in shown)
+        )
+        plan.add(self._samples(plan, part, columns, first_id))
+
+    def _steps_with_images(self, part: Trajectory, field: Column) -> list[int]:
+        steps = np.flatnonzero(field.present if isinstance(field, Ragged) else np.ones(len(field)))
+        for step in steps if isinstance(field, Ragged) else steps[:1]:
+            self._channel_axis(part, field[step])  # so that a bad layout is refused before any work
+        shown: list[int] = steps.tolist()
+        return shown
+
+    def _channel_axis(self, part: Trajectory, image: Any) -> int | None:
+        what = f"field {quoted(self._settings.field)} of episode {quoted(part.id)}"
+        return images.channel_axis(np.asarray(image), self._settings.channels, what)
+
+    def _samples(
+        self, plan: Plan, part: Trajectory, columns: dict[str, Column], first_id: int
+    ) -> Iterator[Sample]:
+        fields = {name: column for name, column in columns.items() if _is_label(column)}
+        self._left_out |= columns.keys() - fields.keys()
+        episode = {path_name(("metadata", *p)): v for p, v in flatten(part.metadata).items()}
+        episode |= {name: getattr(part, name) for name in ("group_id", "task_id", "policy_version")}
+        for step in range(len(part)):
+            origin = {"trajectory_id": part.id, "step": part.first_step + step}
+            values = origin | {"actor_id": part.actor_id}
+            values |= {name: _label(column, step) for name, column in fields.items()}
+            choosable = episode | values
+            if not step:
+                self._choosable |= self._chosen_by() & choosable.keys()
+            if not self._filter.passes(choosable):
+                plan.not_selected["--where"] += 1
+                continue
+            stratum = labels.as_text(choosable.get(self._settings.balance_by or ""))
+            record = labels.pack(values, origin)
+            yield Sample(first_id + step, first_id >> _STEP_BITS, 0, 0, stratum, record)
+
+    def _chosen_by(self) -> set[str]:
+        return {name for name, _ in self._settings.where} | {self._settings.balance_by or ""} - {""}
+
+    def _check_names(self) -> None:
+        unknown = [self._settings.field] if self._settings.field not in self._fields else []
+        for name in unknown + sorted(self._chosen_by() - self._choosable):
+            fields = quoted(sorted(self._fields))
+            raise UsageError(f"no episode in {self._path} has {quoted(name)}; they have {fields}")
+
+    def _assign(self, plan: Plan) -> None:
+        offsets = np.array(self._settings.offsets)
+        for (ids,) in chunks(plan.database.execute("SELECT id FROM samples ORDER BY id")):
+            found = plan.database.execute(_SLOTS, [ids[0], ids[-1]]).fetchall()
+            rows = np.array(found).reshape(len(ids), len(offsets))
+            steps = (np.array(ids) & _STEP_MASK)[:, None] + offsets
+            plan.assign(ids, rows, np.where(rows < 0, -1, steps))
+
+    def _piece_name(self, plan: Plan, inputs: Fingerprints) -> str:
+        wanted = xxhash.xxh3_128()
+        for (ids,) in chunks(plan.database.execute("SELECT id FROM frames ORDER BY number")):
+            wanted.update(np.array(ids).data)
+        return digest_json([digests(inputs), self._settings.report(), wanted.hexdigest()])
+
+    def _frames(self, plan: Plan, stored: int, total: int) -> Iterator[Any]:
+        for part in read_parts(self._path):
+            first, field = part.first_step, _columns(part).get(self._settings.field)
+            span = {"name": part.id, "first": first, "last": first + len(part) - 1}
+            steps = plan.database.execute(_FRAMES_OF_PART, span | {"stored": stored}).fetchall()
+            for image in (field[step - first] for (step,) in steps if field is not None):
+                yield images.as_frame(image, self._channel_axis(part, image), self._settings.size)
+                stored += 1
+                self._progress(stored, total)
+            if stored == total:
+                return
+        raise DamagedData(f"{self._path} lost some episodes while it was being read")
+
+
+def _number(plan: Plan, part: Trajectory) -> int:
+    """The episode's number, in the order of first appearance."""
+    if part.first_step + len(part) > _STEP_MASK // 2:  # the other half keeps episodes apart
+        raise UsageError(f"episode {quoted(part.id)} has over {_STEP_MASK // 2:,} steps")
+    database = plan.database
+    database.execute("INSERT OR IGNORE INTO episodes (name) VALUES (?)", [part.id])
+    if part.last:
+        database.execute("UPDATE episodes SET finished = 1 WHERE name = ?", [part.id])
+    return int(
+        database.execute("SELECT clip FROM episodes WHERE name = ?", [part.id]).fetchone()[0]
+    )
+
+
+def _columns(part: Trajectory) -> dict[str, Column]:
+    return {path_name(path): leaf for path, leaf in flatten(part.steps).items() if is_column(leaf)}
+
+
+def _is_label(column: Column) -> bool:
+    """Text, numbers and small arrays of one shape: what torch's default collate can stack."""
+    if column.dtype.kind == "c":
+        return False
+    if isinstance(column, Ragged):
+        return column.kind == "text" or not column.shapes.shape[1]
+    return column[:1].nbytes <= MAX_LABEL_BYTES
+
+
+def _label(column: Column, step: int) -> Any:
+    value = column[step]
+    if value is None:
+        return "" if isinstance(column, Ragged) and column.kind == "text" else math.nan
+    if isinstance(value, str):
+        return value
+    if value.dtype.type.__module__ != "numpy":  # bfloat16 and its kin, which float32 holds exactly
+        value = value.astype(np.float32)
+    return value if value.ndim else value.item()

@@ -1,0 +1,90 @@
+"""Everything that decides a cache's content, checked before any work starts."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from collector.errors import UsageError
+from collector.text import quoted
+
+MAX_SIDE = 8192
+MAX_SLOTS = 1024
+MAX_OFFSET = 10**9
+CELL_SECONDS_RANGE = (0.001, 86_400)
+CHANNEL_AXES = {"first": 0, "last": 2}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    offsets: tuple[int, ...] = (-8, -4, -2, -1)
+    allow_current_frame: bool = False
+    size: tuple[int, int] = (192, 336)
+    where: tuple[tuple[str, str], ...] = ()
+    max_samples: int | None = None
+    balance_by: str | None = None
+    seed: int = 0
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.slots <= MAX_SLOTS:
+            raise UsageError(f"--offsets gives {self.slots} slots; the range is 1 to {MAX_SLOTS}")
+        if max(self.offsets) > 0:
+            raise UsageError(
+                f"--offsets has {max(self.offsets)}, which is after the sample: "
+                "offsets must be negative"
+            )
+        if 0 in self.offsets and not self.allow_current_frame:
+            raise UsageError(
+                "--offsets has 0, the sample's own moment: offsets must be negative, "
+                "unless you pass --allow-current-frame"
+            )
+        if min(self.offsets) < -MAX_OFFSET:
+            raise UsageError(f"--offsets reaches back at most {MAX_OFFSET:,}")
+        if not all(1 <= side <= MAX_SIDE for side in self.size):
+            raise UsageError(f"--size takes a height and a width from 1 to {MAX_SIDE}")
+        if self.max_samples is not None and not 1 <= self.max_samples < 1 << 63:
+            raise UsageError(f"--max-samples must be a count from 1, not {self.max_samples}")
+        if self.balance_by is not None and self.max_samples is None:
+            raise UsageError("--balance-by needs --max-samples")
+
+    @property
+    def slots(self) -> int:
+        return len(self.offsets)
+
+    def report(self) -> dict[str, Any]:
+        return asdict(self) | {
+            "size": "{}x{}".format(*self.size),
+            "where": ["=".join(condition) for condition in self.where],
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoSettings(Settings):
+    cell_seconds: float = 0.25
+    frame_in_cell: tuple[int, ...] = (2,)
+    video_column: str = "video"
+    time_column: str = "time"
+
+    def __post_init__(self) -> None:
+        if not self.frame_in_cell or not set(self.frame_in_cell) <= {0, 1, 2, 3}:
+            raise UsageError("--frame-in-cell takes quarters from 0 to 3")
+        low, high = CELL_SECONDS_RANGE
+        if not low <= self.cell_seconds <= high:
+            raise UsageError(
+                f"--cell-seconds must be from {low} to {high}, not {self.cell_seconds}"
+            )
+        super().__post_init__()
+
+    @property
+    def slots(self) -> int:
+        return len(self.offsets) * len(self.frame_in_cell)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeSettings(Settings):
+    field: str
+    channels: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.channels is not None and self.channels not in CHANNEL_AXES:
+            raise UsageError(f"--channels is first or last, not {quoted(self.channels)}")
+        super().__post_init__()

@@ -1,0 +1,206 @@
+"""The table of samples, streamed from CSV, JSON Lines, Parquet or Arrow.
+
+Every row has every label. An absent number is NaN and absent text is "", because torch's default
+collate refuses None.
+"""
+
+import codecs
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from collector.errors import UsageError
+from collector.files.spreadsheet import MAX_LINE_CHARS, Row, Sheet, column_key
+from collector.limits import MAX_FIELDS
+from collector.text import quoted
+
+_BATCH_ROWS = 1024
+_INTEGER = re.compile(r"-?(0|[1-9][0-9]*)")  # so 007 stays text
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,17})([.,][0-9]+)?(e[+-]?[0-9]{1,3})?|nan|-?inf", re.I)
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    columns: list[str]
+    rows: Iterator[tuple[int, dict[str, Any]]]  # a row's number as its user sees it, and its values
+    time_type: type[np.floating[Any]] = np.float64
+
+    def column(self, name: str) -> str:
+        return _find(self.path, self.columns, name)
+
+
+def open_table(path: Path, video_column: str, time_column: str) -> Table:
+    """The format is told by the content, as extensions are often wrong."""
+    with open(path, "rb") as file:
+        start = file.read(4096)
+    if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        return _arrow_table(path, start, time_column)
+    if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
+        return _json_table(path)
+    return _csv_table(path, column_key(video_column), column_key(time_column))
+
+
+def seconds(value: Any) -> float | None:
+    """A cell of the time column: NaN if it is empty, and None if it is not a number."""
+    if value is None or value == "":
+        return math.nan
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    with suppress(TypeError, ValueError, OverflowError):
+        return None if isinstance(value, bool) else float(value)
+    return None
+
+
+def _find(path: Path, columns: list[str], name: str) -> str:
+    alike = [column for column in columns if column_key(column) == column_key(name)]
+    if name in alike:
+        return name
+    if len(alike) == 1:
+        return alike[0]
+    problem = "more than one column" if alike else "no column"
+    raise UsageError(f"{path} has {problem} {quoted(name)}; it has {quoted(columns)}")
+
+
+def _filled(values: dict[str, Any], blanks: dict[str, Any]) -> dict[str, Any]:
+    return {
+        column: blank if (value := values.get(column)) is None else value
+        for column, blank in blanks.items()
+    }
+
+
+def _csv_table(path: Path, video: str, time: str) -> Table:
+    sheet = Sheet(path, required=[video, time])
+    # "1,2" in a label is a number only where the times have decimal commas too.
+    commas = sheet.is_decimal_mark(",", time)
+    readers: dict[str, set[Callable[[Row, str], Any]]] = {name: set() for name in sheet.columns}
+    for row in sheet:
+        for column, text in row.cells.items():
+            if text and _text not in readers[column]:
+                readers[column].add(_reader_for(text, commas))
+    reader = {column: _widest(seen) for column, seen in readers.items()}
+    reader |= {video: Row.__getitem__, time: _time}
+    rows = ((row.position, {c: read(row, c) for c, read in reader.items()}) for row in sheet)
+    return Table(path, sheet.columns, rows)
+
+
+def _reader_for(text: str, commas: bool) -> Callable[[Row, str], Any]:
+    if _INTEGER.fullmatch(text):
+        return _integer if len(text) <= 20 and -(1 << 63) <= int(text) < 1 << 63 else _text
+    if _DECIMAL.fullmatch(text) and (commas or "," not in text):
+        return _decimal
+    return _flag if text.lower() in ("true", "false") else _text
+
+
+def _widest(readers: set[Callable[[Row, str], Any]]) -> Callable[[Row, str], Any]:
+    if readers == {_integer, _decimal}:
+        return _decimal
+    return next(iter(readers)) if len(readers) == 1 else _text
+
+
+def _text(row: Row, column: str) -> str:
+    return unicodedata.normalize("NFC", row[column])
+
+
+def _integer(row: Row, column: str) -> float:
+    return int(row[column]) if row[column] else math.nan
+
+
+def _decimal(row: Row, column: str) -> float | None:
+    return row.number(column) if row[column] else math.nan
+
+
+def _flag(row: Row, column: str) -> float:
+    return row[column].lower() == "true" if row[column] else math.nan
+
+
+def _time(row: Row, column: str) -> float | str:
+    number = row.number(column)
+    return row[column] if number is None else number
+
+
+def _json_table(path: Path) -> Table:
+    blanks: dict[str, Any] = {}
+    for number, values in _json_rows(path):
+        for column, value in values.items():
+            if isinstance(value, str):
+                blanks[column] = ""
+            elif blanks.get(column) is None:
+                blanks[column] = math.nan if isinstance(value, int | float) else None
+        if len(blanks) > MAX_FIELDS:
+            raise UsageError(f"{path}, row {number}: there are over {MAX_FIELDS} columns")
+    rows = ((number, _filled(values, blanks)) for number, values in _json_rows(path))
+    return Table(path, list(blanks), rows)
+
+
+def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    with open(path, "rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), b""), 1):
+            if not line.removeprefix(codecs.BOM_UTF8).strip():
+                continue
+            try:
+                values = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise UsageError(f"{path}, row {number} is not a line of JSON: {error}") from None
+            if not isinstance(values, dict):
+                raise UsageError(f"{path}, row {number} is not a JSON object")
+            yield number, values
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
+        raise UsageError(f"{path} cannot be read as a table: {error}") from None
+
+
+def _arrow_table(path: Path, start: bytes, time_column: str) -> Table:
+    with _reading(path):
+        schema, batches = _arrow_batches(path, start)
+    if len(set(schema.names)) < len(schema.names):
+        raise UsageError(f"{path} has two columns of one name: {quoted(schema.names)}")
+    blanks = {field.name: _arrow_blank(field.type) for field in schema}
+    time_type = schema.field(_find(path, schema.names, time_column)).type
+    narrow: dict[Any, Any] = {pa.float16(): np.float16, pa.float32(): np.float32}
+
+    def rows() -> Iterator[dict[str, Any]]:
+        with _reading(path):
+            for batch in batches:
+                batch.validate(full=True)
+                for first in range(0, len(batch), _BATCH_ROWS):
+                    for values in batch.slice(first, _BATCH_ROWS).to_pylist():
+                        yield _filled(values, blanks)
+
+    return Table(path, schema.names, enumerate(rows(), 1), narrow.get(time_type, np.float64))
+
+
+def _arrow_batches(path: Path, start: bytes) -> tuple[Any, Iterator[Any]]:
+    file = pa.memory_map(str(path))
+    if start.startswith(b"PAR1"):
+        parquet = pq.ParquetFile(file, pre_buffer=False)
+        return parquet.schema_arrow, parquet.iter_batches(_BATCH_ROWS, use_threads=False)
+    if start.startswith(b"ARROW1"):
+        reader = pa.ipc.open_file(file)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    stream = pa.ipc.open_stream(file)
+    return stream.schema, iter(stream)
+
+
+def _arrow_blank(kind: Any) -> Any:
+    if pa.types.is_dictionary(kind):
+        return _arrow_blank(kind.value_type)
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return math.nan
+    return None if pa.types.is_nested(kind) else ""
