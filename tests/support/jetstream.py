@@ -1,15 +1,18 @@
 """The NATS sink and inlet alone, with no lane before the one and no feed behind the other."""
 
 import asyncio
+from contextlib import contextmanager
 
 import numpy as np
 
 from collector.sinks.nats import NatsSink
+from collector.sources.feed import subscribe
 from collector.sources.nats import NatsInlet
 from collector.trajectory import Trajectory
 from collector.transport.address import Address
 from collector.wire.codec import encode
 from collector.wire.record import parse
+from tests.support.nats import Broker
 from tests.support.outbox import MemoryOutbox, until
 
 
@@ -39,6 +42,19 @@ async def store(url, records):
     assert not backlog.waiting
     assert not backlog.rejected
     return backlog
+
+
+@contextmanager
+def nats_destination(folder):
+    """A sink on a broker of its own, and a function that gives what a feed has got from it."""
+    with Broker(folder) as broker, subscribe(broker.url) as feed:
+        got = []
+
+        def arrived():
+            got.extend(iter(lambda: feed.get(timeout=0), None))
+            return got
+
+        yield NatsSink(Address.parse(broker.url)), arrived
 
 
 class Reader:
