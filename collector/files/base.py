@@ -6,7 +6,7 @@ Formats make and take bytes. Opening, syncing and naming files is for the module
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import pyarrow as pa
 
@@ -37,6 +37,25 @@ class Encoder(Protocol):
     def encode(self, rows: Sequence[Row]) -> list[Buffer]: ...
 
     def finish(self) -> list[Buffer]: ...
+
+
+class Partition(Protocol):
+    """What the parts in one file share. It is hashable."""
+
+    @property
+    def digest(self) -> str: ...
+
+    @property
+    def left_out(self) -> Sequence[str]: ...
+
+
+class Format(Protocol):
+    kind: str
+
+    def partition(self, row: Row) -> Partition:
+        """Raises `InvalidValue` if this format cannot hold the row."""
+
+    def encoder(self, partition: Any) -> Encoder: ...
 
 
 class Parts(Protocol):

@@ -6,16 +6,29 @@ number is a struct, and a float of under 32 bits is the float32 of the same valu
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from collector.trajectory import Array
 from collector.trajectory.dtypes import BY_NAME, DType
 
+_ZERO = np.zeros(1, np.int64)
 _QUIET_NAN = 0x7FC00000
 _NARROW = frozenset(d for name, d in BY_NAME.items() if "float" in name and d.itemsize < 4)
 
 
 def bitmap(flags: Array | None) -> pa.Buffer | None:
     return None if flags is None else pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def offsets(counts: ArrayLike) -> Array:
+    """Where each of some runs starts, and where the last ends."""
+    return np.concatenate([_ZERO, np.cumsum(counts, dtype=np.int64)])
+
+
+def lists(starts: Array, items: pa.Array, present: Array | None = None) -> pa.Array:
+    buffers = [bitmap(present), pa.py_buffer(starts)]
+    type_ = pa.large_list(items.type)
+    return pa.Array.from_buffers(type_, len(starts) - 1, buffers, children=[items])
 
 
 def to_arrow(values: Array, present: Array | None = None) -> pa.Array:

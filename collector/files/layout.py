@@ -20,7 +20,8 @@ from collector.limits import MAX_DIMENSIONS
 from collector.text import quoted
 from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
 from collector.trajectory.dtypes import BOOL, BY_NAME, NAMES
-from collector.wire.codec import as_column
+from collector.wire.codec import as_column, decode
+from collector.wire.record import Record
 
 # A trajectory's attributes that are stored as they are, in a column each.
 LABELS = (
@@ -40,10 +41,13 @@ LABELS = (
 STRINGS = ("text", "bytes")
 EMPTY = ("dict", "tuple")
 _TYPES = frozenset((*BY_NAME, *STRINGS, *EMPTY, "none"))
-_OURS = frozenset((*LABELS, "metadata", "ragged", "arrival", "step", "steps", "final", "collector"))
+_NOTES = ("metadata", "ragged", "arrival", "step", "part_info", "file_info")
+_OURS = frozenset((*LABELS, *_NOTES, "steps", "final"))
 # Our own separators, and what Polars takes for a pattern.
 _SPECIAL = re.compile(r"[%.:~\[\]*^]")
 _CACHED_FIELDS = 64  # with the cache's length, this bounds its memory
+
+compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class Field(NamedTuple):
@@ -54,6 +58,8 @@ class Field(NamedTuple):
 
 
 class Layout:
+    left_out: tuple[str, ...] = ()  # as the partition of an Arrow file, it keeps every field
+
     def __init__(self, fields: tuple[Field, ...]) -> None:
         self.fields = fields
         self.stored = tuple(field for field in fields if field.type not in EMPTY)
@@ -130,6 +136,10 @@ class Row:
     columns: list[Column]  # for each stored field; a final field has one step
     size: int  # about what it takes in memory as a row
     arrival: int = 0  # its place among the parts of its commit
+
+    @classmethod
+    def of_record(cls, record: Record) -> "Row":
+        return cls.of(decode(record))
 
     @classmethod
     def of(cls, part: Trajectory) -> "Row":

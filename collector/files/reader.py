@@ -1,15 +1,19 @@
 """One stored file of either format, on disk or in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
 from collector.files.arrow import ArrowDecoder
 from collector.files.base import Block, Decoder, Head, Parts, ReadAt, blaming
+from collector.files.csv import CsvDecoder
 from collector.filesystem import LOCAL
 from collector.trajectory import Trajectory
 
-_DECODERS = {".arrow": ArrowDecoder}
+_DECODERS: dict[str, Callable[[ReadAt, int], Decoder]] = {
+    ".arrow": ArrowDecoder,
+    ".csv": CsvDecoder,
+}
 
 
 def is_data_file(path: Path) -> bool:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from collector.errors import DamagedData, NewerFormat, UsageError
 from collector.files import elements
-from collector.files.layout import LABELS, STRINGS, Field, Layout, Row, layout_of
+from collector.files.layout import LABELS, STRINGS, Field, Layout, Row, compact_json, layout_of
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
 from collector.trajectory.ragged import Kind
@@ -28,7 +28,6 @@ _LABEL_TYPES = dict.fromkeys(LABELS, pa.int64())
 _LABEL_TYPES |= dict.fromkeys(("id", "actor_id", "group_id", "task_id"), _TEXT)
 _LABEL_TYPES |= dict.fromkeys(("last", "interrupted"), pa.bool_())
 _labels_of = attrgetter(*LABELS)
-_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def to_table(trajectories: Iterable[Trajectory]) -> pa.Table:
@@ -49,10 +48,10 @@ def to_batch(rows: Sequence[Row]) -> pa.RecordBatch:
     layout = rows[0].layout
     labels = dict(zip(LABELS, zip(*(_labels_of(r.part) for r in rows), strict=True), strict=True))
     arrays = {name: pa.array(labels[name], type_) for name, type_ in _LABEL_TYPES.items()}
-    metadata = [_json(row.part.metadata) if row.part.metadata else "{}" for row in rows]
+    metadata = [compact_json(row.part.metadata) if row.part.metadata else "{}" for row in rows]
     arrays["metadata"] = pa.array(metadata, _TEXT)
     lengths = np.array(labels["length"], np.int64)
-    starts = _offsets(lengths)
+    starts = elements.offsets(lengths)
     ragged: list[list[str]] = [[] for _ in rows]
     by_field = zip(*(row.columns for row in rows), strict=True)
     for field, name, columns in zip(layout.stored, layout.names, by_field, strict=True):
@@ -62,7 +61,7 @@ def to_batch(rows: Sequence[Row]) -> pa.RecordBatch:
             cells, shapes = _dense_cells(field, columns, counts)
         else:
             cells, shapes = _ragged_cells(field, columns)
-        arrays[name] = _lists(starts, cells) if field.section == "steps" else cells
+        arrays[name] = elements.lists(starts, cells) if field.section == "steps" else cells
         if field.rank:
             arrays[f"{name}:shape"] = shapes
         if not dense and field.type in BY_NAME:
@@ -75,18 +74,6 @@ def to_batch(rows: Sequence[Row]) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays), metadata=stamp)
 
 
-def _offsets(counts: Any) -> Array:
-    offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
-    return offsets
-
-
-def _lists(offsets: Array, items: pa.Array, present: Array | None = None) -> pa.Array:
-    buffers = [elements.bitmap(present), pa.py_buffer(offsets)]
-    type_ = pa.large_list(items.type)
-    return pa.Array.from_buffers(type_, len(offsets) - 1, buffers, children=[items])
-
-
 def _joined(arrays: Sequence[Array]) -> Array:
     return arrays[0].ravel() if len(arrays) == 1 else np.concatenate(arrays, axis=None)
 
@@ -96,9 +83,9 @@ def _dense_cells(field: Field, columns: Sequence[Array], counts: Any) -> tuple[p
     if not field.rank:
         return values, None
     shapes = np.array([column.shape for column in columns], np.int64)[:, 1:]
-    cells = _lists(_offsets(np.repeat(shapes.prod(axis=1), counts)), values)
+    cells = elements.lists(elements.offsets(np.repeat(shapes.prod(axis=1), counts)), values)
     starts = np.arange(len(columns) + 1, dtype=np.int64) * field.rank
-    return cells, _lists(starts, elements.to_arrow(shapes.ravel()))
+    return cells, elements.lists(starts, elements.to_arrow(shapes.ravel()))
 
 
 def _ragged_cells(field: Field, columns: Sequence[Column]) -> tuple[pa.Array, Any]:
@@ -111,15 +98,19 @@ def _ragged_cells(field: Field, columns: Sequence[Column]) -> tuple[pa.Array, An
         spread = np.zeros(len(present), values.dtype)
         spread[present] = values
         return elements.to_arrow(spread, present), None
-    offsets = _offsets(np.concatenate([column.shapes for column in ragged]).prod(axis=1) * present)
+    offsets = elements.offsets(
+        np.concatenate([column.shapes for column in ragged]).prod(axis=1) * present
+    )
     if field.type in STRINGS:
         type_ = _TEXT if field.type == "text" else pa.large_binary()
         buffers = [elements.bitmap(present), pa.py_buffer(offsets), pa.py_buffer(values)]
         return pa.Array.from_buffers(type_, len(present), buffers), None
     shapes = [c.shapes if isinstance(c, Ragged) else np.array(c.shape[1:], INT64) for c in columns]
     return (
-        _lists(offsets, elements.to_arrow(values), present),
-        _lists(_offsets([shape.size for shape in shapes]), elements.to_arrow(_joined(shapes))),
+        elements.lists(offsets, elements.to_arrow(values), present),
+        elements.lists(
+            elements.offsets([shape.size for shape in shapes]), elements.to_arrow(_joined(shapes))
+        ),
     )
 
 
@@ -208,13 +199,17 @@ class _Cells:
             return np.zeros(0, bool), None
         if field.type in STRINGS:
             _, index, data = (cells := cells.cast(pa.large_binary())).buffers()
-            offsets = np.frombuffer(index, np.int64)[cells.offset :] if len(cells) else _offsets(())
+            offsets = (
+                np.frombuffer(index, np.int64)[cells.offset :]
+                if len(cells)
+                else elements.offsets(())
+            )
             return np.frombuffer(data or b"", np.uint8), offsets
         dtype = BY_NAME[field.type]
         if field.rank:
             return elements.to_numpy(_items(cells), dtype), _bounds(cells)
         if cells.null_count:
-            return elements.to_numpy(cells.drop_null(), dtype), _offsets(self._present)
+            return elements.to_numpy(cells.drop_null(), dtype), elements.offsets(self._present)
         return elements.to_numpy(cells, dtype), None
 
     def column(self, row: int, ragged: bool) -> Column:

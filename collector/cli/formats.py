@@ -1,0 +1,42 @@
+"""Finds the module that can inspect and verify a path."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+from collector.errors import UsageError
+
+# By name, so that a command loads only those that it has to ask.
+_CHECKS = (
+    "collector.sources.check",
+    "collector.spool.check",
+    "collector.stages.shard.check",
+    "collector.stages.frames.check",
+    "collector.stages.tensorize.check",
+    "collector.interop.ledger",
+)
+
+
+class Check(Protocol):
+    def recognises(self, path: Path) -> bool: ...
+
+    def inspect(self, path: Path) -> dict[str, Any]: ...
+
+    def verify(self, path: Path) -> list[str]:
+        """One line for each piece of damage."""
+
+
+def _find(path: Path) -> Check | None:
+    checks = (cast(Check, import_module(name)) for name in _CHECKS)
+    return next((check for check in checks if check.recognises(path)), None)
+
+
+def check_for(path: Path) -> Check:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist")
+    if check := _find(path):
+        return check
+    inside = sorted(path.iterdir())[:100] if path.is_dir() else []
+    known = [str(child) for child in inside if child.is_dir() and _find(child)]
+    hint = f": did you mean {' or '.join(known[:4])}?" if known else ""
+    raise UsageError(f"{path} is not a folder or file that collector writes{hint}")

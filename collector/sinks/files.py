@@ -1,0 +1,192 @@
+"""The `arrow:` and `csv:` sinks. They settle records only once a commit has made them durable."""
+
+import asyncio
+import logging
+import math
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from collector.errors import BadMessage, DamagedData, InvalidValue, UsageError
+from collector.files.arrow import ArrowFormat
+from collector.files.base import Format
+from collector.files.commit import Committer
+from collector.files.csv import FIELD_BYTES, CsvFormat
+from collector.files.writer import FILE_BYTES, MAX_OPEN_FILES, Partitions
+from collector.host import Host, T, Ts, Worker
+from collector.limits import MIB
+from collector.sinks.base import Key, Outbox, Progress, key_of
+from collector.text import parse_size, printable, quoted
+from collector.transport.address import check_options
+from collector.wire.record import Record
+
+ROLL_SECONDS = 5.0
+_OPTIONS = {"arrow": "compression", "csv": "max-field-bytes"}
+# One call to the worker: large enough to spread the hand-off, and short enough for a drain.
+_BATCH_RECORDS = 1024
+_BATCH_BYTES = 2 * MIB
+_MAX_UNSETTLED = 1 << 16  # the lane and we keep a key for each
+
+_log = logging.getLogger(__name__)
+
+
+def _size(options: Mapping[str, str], name: str, default: int) -> int:
+    try:
+        size = parse_size(options[name]) if name in options else default
+    except UsageError as error:
+        raise UsageError(f"the option {name}: {error}") from None
+    if not size:
+        raise UsageError(f"the option {name} must be above 0")
+    return size
+
+
+def _seconds(options: Mapping[str, str], name: str, default: float) -> float:
+    try:
+        seconds = float(options.get(name, default))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"the option {name} is a number above 0, and not {quoted(options[name])}")
+    return seconds
+
+
+class _Disk:
+    """One worker for all runs, so a call that outlives a cancelled run ends before the next starts.
+
+    For the same reason `release` waits for the last call: until then the folder must stay locked.
+    """
+
+    def __init__(self, start: Callable[[], Worker], release: Callable[[], None]) -> None:
+        self._start = start
+        self._release = release
+        self._worker: Worker | None = None
+        self._holders = 1  # the sink until it closes, and each call until it ends
+        self._lock = threading.Lock()
+
+    async def run(self, function: Callable[[*Ts], T], *arguments: *Ts) -> T:
+        def call() -> T:
+            try:
+                return function(*arguments)
+            finally:
+                self._hold(-1)
+
+        self._worker = self._worker or self._start()
+        self._hold(1)
+        return await self._worker.run(call)
+
+    def _hold(self, change: int) -> None:
+        with self._lock:
+            self._holders += change
+            if not self._holders:
+                self._release()
+
+    def close(self) -> None:
+        self._hold(-1)
+        if self._worker is not None:
+            self._worker.close()
+
+
+class FileSink:
+    def __init__(self, kind: str, directory: Path, options: Mapping[str, str], host: Host) -> None:
+        known = ("roll-seconds", "roll-bytes", _OPTIONS[kind])
+        check_options(f"the sink {kind}:{directory}", options, known)
+        self._roll_seconds = _seconds(options, "roll-seconds", ROLL_SECONDS)
+        self._roll_bytes = _size(options, "roll-bytes", FILE_BYTES)
+        format_: Format
+        if kind == "arrow":
+            format_ = ArrowFormat(options.get("compression", "auto"))
+        else:
+            format_ = CsvFormat(_size(options, "max-field-bytes", FIELD_BYTES))
+        self._disk = _Disk(lambda: host.worker(kind), self._release)
+        # Once a run has begun, only the worker changes these two.
+        self._committer = Committer(host.fs, directory, kind)
+        self._partitions = Partitions(self._committer, format_, self._roll_bytes)
+
+    def prepare(self) -> None:
+        self._committer.acquire()
+
+    async def run(self, outbox: Outbox) -> None:
+        progress, damage = await self._disk.run(self._recover)
+        if damage:
+            _log.warning("%s; trajectories of its last commit may be stored twice", damage)
+            outbox.count("damaged_commit_records")
+        outbox.resume(progress)
+        outbox.report(None)
+        while not outbox.finished:
+            if keys := await self._fill(outbox):
+                left_out = self._partitions.left_out
+                await self._disk.run(self._partitions.commit, dict(outbox.progress(keys)))
+                outbox.delivered(keys)
+                if left_out:
+                    outbox.count("fields_left_out", left_out)
+
+    async def _fill(self, outbox: Outbox) -> list[Key]:
+        """Write records until it is time to commit them, and return their keys."""
+        keys: list[Key] = []
+        records = await outbox.take(_BATCH_RECORDS, min(_BATCH_BYTES, self._roll_bytes))
+        deadline = asyncio.get_running_loop().time() + self._roll_seconds
+        while await self._gather(outbox, records, deadline):
+            stored, refused = await self._disk.run(self._write, records)
+            keys += stored
+            for key, reason in refused:
+                await outbox.reject(key, reason)
+            if self._is_full():
+                break
+            records = []
+        return keys
+
+    async def _gather(self, outbox: Outbox, records: list[Record], deadline: float) -> list[Record]:
+        """Add to `records` until they are worth a call to the worker."""
+        now = asyncio.get_running_loop().time
+        room = min(_BATCH_BYTES, self._roll_bytes) - sum(len(record.data) for record in records)
+        raw = sum(record.raw_bytes for record in records)
+        while room > 0 and raw < _BATCH_BYTES and len(records) < _BATCH_RECORDS:
+            if outbox.finished or (timeout := deadline - now()) <= 0:
+                break
+            for record in await outbox.take(_BATCH_RECORDS - len(records), room, timeout):
+                records.append(record)
+                room -= len(record.data)
+                raw += record.raw_bytes
+        return records
+
+    def _is_full(self) -> bool:
+        return (
+            self._partitions.size >= self._roll_bytes
+            or self._partitions.rows >= _MAX_UNSETTLED
+            or self._committer.pending_files > MAX_OPEN_FILES
+        )
+
+    def _recover(self) -> tuple[Progress, str | None]:
+        self._partitions.discard()
+        damage = None
+        try:
+            self._committer.recover()
+        except DamagedData as error:
+            # Nothing is lost: a record is settled only when its file has its lasting name.
+            damage = printable(error)
+            self._committer.recover(forget_damaged=True)
+        return _as_progress(self._committer.last.state), damage
+
+    def _write(self, records: list[Record]) -> tuple[list[Key], list[tuple[Key, str]]]:
+        stored, refused = [], []
+        for record in records:
+            try:
+                self._partitions.add(record)
+            except (BadMessage, InvalidValue) as error:
+                refused.append((key_of(record), str(error)))
+            else:
+                stored.append(key_of(record))
+        return stored, refused
+
+    def close(self) -> None:
+        self._disk.close()
+
+    def _release(self) -> None:
+        self._partitions.discard()
+        self._committer.release()
+
+
+def _as_progress(state: object) -> Progress:
+    """A `FolderWriter` may have left a state of another kind."""
+    pairs = state.items() if isinstance(state, dict) else ()
+    return {writer: seq for writer, seq in pairs if type(writer) is bytes and type(seq) is int}

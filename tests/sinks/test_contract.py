@@ -1,0 +1,123 @@
+"""What every sink promises its lane.
+
+To add a sink, write a context manager that yields a `Case`, and list it in `CASES`.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from collector.host import Host
+from collector.sinks.base import Sink, key_of
+from collector.sinks.files import FileSink
+from collector.sinks.null import NullSink
+from collector.sources.read import read_parts
+from collector.trajectory import Trajectory, split
+from tests.support.outbox import MemoryOutbox, records, running, until
+from tests.support.trajectories import assert_same, every_kind, simple
+
+
+@dataclass
+class Case:
+    sink: Sink
+    # The parts that the destination's reader has got so far, in order. None if it keeps nothing.
+    arrived: Callable[[], list[Trajectory]] | None
+
+
+@contextmanager
+def null(folder):
+    yield Case(NullSink(), None)
+
+
+@contextmanager
+def files(kind, folder):
+    sink = FileSink(kind, folder, {"roll-seconds": "0.02"}, Host())
+    yield Case(sink, lambda: list(read_parts(folder)))
+
+
+CASES = {"null": null, "arrow": partial(files, "arrow"), "csv": partial(files, "csv")}
+
+
+@pytest.fixture(params=CASES)
+async def case(request, tmp_path):
+    with CASES[request.param](tmp_path) as made:
+        made.sink.prepare()
+        yield made
+        made.sink.close()
+
+
+async def drain(case, outbox):
+    outbox.close()
+    await asyncio.wait_for(case.sink.run(outbox), 60)
+    assert not outbox.taken
+    assert not outbox.waiting
+
+
+async def assert_arrived(case, sent):
+    """Each part once, intact, and in its actor's order."""
+    if case.arrived is None:
+        return
+    await until(lambda: len(case.arrived()) >= len(sent))
+    by_actor = partial(sorted, key=lambda trajectory: trajectory.actor_id)
+    for got, want in zip(by_actor(case.arrived()), by_actor(sent), strict=True):
+        assert_same(got, want)
+
+
+async def test_it_settles_everything_and_returns_once_finished(case):
+    sent = [simple(0), every_kind(), simple(1, steps=0), *split(simple(2, steps=40), 256)]
+    outbox = MemoryOutbox(given := records(sent))
+    await drain(case, outbox)
+    assert sorted(outbox.settled) == list(map(key_of, given))
+    await assert_arrived(case, sent)
+
+
+async def test_it_returns_when_there_was_nothing_to_do(case):
+    await drain(case, MemoryOutbox())
+
+
+async def test_it_delivers_a_lone_record_without_waiting_for_more(case):
+    outbox = MemoryOutbox()
+    async with running(case.sink, outbox) as task:
+        for seq in (1, 2):
+            outbox.put(records([simple(seq)], first=seq))
+            await until(lambda seq=seq: len(outbox.settled) == seq)
+        assert outbox.problems[-1] is None
+        outbox.close()
+        await asyncio.wait_for(task, 60)
+    await assert_arrived(case, [simple(1), simple(2)])
+
+
+async def test_it_keeps_each_writers_order(case):
+    def episodes(actor):
+        plain = [simple(n, actor_id=actor) for n in range(60)]
+        return [replace(t, final={}) if n % 3 else t for n, t in enumerate(plain)]
+
+    sent = {actor: episodes(actor) for actor in "abc"}
+    queues = [records(sent[actor], actor.encode() * 16) for actor in sent]
+    await drain(case, MemoryOutbox(r for turn in zip(*queues, strict=True) for r in turn))
+    await assert_arrived(case, [t for actor in sent for t in sent[actor]])
+
+
+async def test_a_record_larger_than_any_window_goes_through(case):
+    noise = np.frombuffer(np.random.default_rng(0).bytes(5 << 20), np.int64).reshape(-1, 1024)
+    sent = [simple(0), Trajectory(id="large", actor_id="actor", steps={"x": noise}), simple(1)]
+    await drain(case, MemoryOutbox(records(sent)))
+    await assert_arrived(case, sent)
+
+
+async def test_a_cancelled_run_loses_nothing_and_can_run_again(case):
+    sent = [simple(n) for n in range(40)]
+    given, outbox = records(sent), MemoryOutbox()
+    for start in range(0, 40, 10):
+        async with running(case.sink, outbox):
+            outbox.put(given[start : start + 10])
+            await until(lambda: outbox.taken or not outbox.waiting)
+            await asyncio.sleep(start / 1000)
+    await drain(case, outbox)
+    assert sorted(outbox.settled) == list(map(key_of, given))
+    await assert_arrived(case, sent)
