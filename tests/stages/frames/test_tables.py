@@ -1,0 +1,142 @@
+import json
+import math
+from collections import Counter
+from datetime import date, timedelta
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from collector.errors import CollectorError, UsageError
+from collector.stages.frames.cache import FILES
+
+ROWS = [
+    {"video": "b.mp4", "time": 7.5, "move": "left", "score": 0.5, "count": 3, "code": "007"},
+    {"video": "a.mp4", "time": 2.25, "move": "café", "score": 2.0, "count": -1, "code": "12"},
+    {"video": "b.mp4", "time": 3.0, "move": None, "score": None, "count": 0, "code": "1"},
+]
+CSV = (
+    "video,time,move,score,count,code\n"
+    "b.mp4,7.5,left,0.5,3,007\na.mp4,2.25,café,2,-1,12\nb.mp4,3,,,0,1\n"
+)
+EXCEL = (
+    "Moves, run 4;;\r\n\r\nVideo ;TIME;Move;Score;Count;Code\r\n"
+    "b.mp4;7,5;left;0,5;3;007\r\n;;;\r\na.mp4;2,25;café;2;-1;12\r\nb.mp4;3;;;0;1\r\n"
+)
+
+
+def write_arrow(opener):
+    def write(path):
+        table = pa.Table.from_pylist(ROWS)
+        with opener(str(path), table.schema) as writer:
+            writer.write_table(table, max_chunksize=2)
+
+    return write
+
+
+WRITERS = {
+    "excel": lambda path: path.write_bytes(EXCEL.encode("utf-8-sig")),
+    "jsonl": lambda path: path.write_text("\n\n".join(map(json.dumps, ROWS)), "utf-8-sig"),
+    "parquet": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=2),
+    "arrow file": write_arrow(pa.ipc.new_file),
+    "arrow stream": write_arrow(pa.ipc.new_stream),
+}
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_every_form_of_a_table_gives_the_same_cache(build, tmp_path, form):
+    (tmp_path / "plain.csv").write_text(CSV, "utf-8")
+    WRITERS[form](tmp_path / "other")
+    plain, other = build(tmp_path / "plain.csv"), build(tmp_path / "other", out="second")
+    for name in FILES:
+        assert (plain.path / name).read_bytes() == (other.path / name).read_bytes(), name
+    assert plain.audit == other.audit
+    assert other[0]["labels"] == {"move": "left", "score": 0.5, "count": 3, "code": "007"}
+    assert other[2]["labels"]["move"] == ""
+    assert math.isnan(other[2]["labels"]["score"])
+    assert [other.origin(i)["time"] for i in range(3)] == [7.5, 2.25, 3]
+
+
+def test_labels_that_only_look_like_numbers_stay_text(build):
+    row = ("a.mp4", 2.5, '"1,2"', 2**70, "10.0.0.1", "TRUE")
+    labels = build([row], "video,time,keys,id,host,won")[0]["labels"]
+    assert labels == {"keys": "1,2", "id": str(2**70), "host": "10.0.0.1", "won": True}
+
+
+def test_other_column_names_and_types(build, tmp_path):
+    row = {"Clip": "a.mp4", "t": timedelta(seconds=2.5), "day": date(2020, 1, 2), "xy": [1, 2]}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "t")
+    sample = build(tmp_path / "t", video_column="clip", time_column="t")[0]
+    assert sample["frame_index"].tolist() == [10, 26, 34, 38]
+    assert sample["labels"] == {"day": "2020-01-02", "xy": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"video,when\na.mp4,1\n", "no column 'time'"),
+        (b'{"clip": "a.mp4", "time": 1}', "no column 'video'"),
+        (b'{"video": "a.mp4", "time": 1}\n{"video": ', "row 2 is not a line of JSON"),
+        (b'{"video": "a.mp4", "time": 1}\n[1]', "row 2 is not a JSON object"),
+        (b'{"video": "a.mp4", "time": 1, "say": "\\ud800"}', "row 1"),
+        (b"PAR1 and nothing more", "cannot be read as a table"),
+        (b'video,time\na.mp4,"1,250"\n', "row 2: '1,250' in column 'time' is ambiguous"),
+    ],
+)
+def test_a_bad_table_is_named(build, tmp_path, content, message):
+    (tmp_path / "t").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        build(tmp_path / "t")
+
+
+MOVES = [
+    ("a.mp4" if n % 2 else "b.mp4", n / 10, n, "rare" if n < 4 else "up" if n < 30 else "down")
+    for n in range(100)
+]
+HEADER = "video,time,n,move"
+
+
+def numbers(cache):
+    return [sample["labels"]["n"] for sample in cache]
+
+
+def test_where_takes_any_value_given_for_each_column(build):
+    where = (("Move", "rare"), ("video", "a.mp4"), ("n", "1.0"), ("n", "2"), ("n", "3"), ("n", "5"))
+    cache = build(MOVES, HEADER, where=where)
+    assert numbers(cache) == [1, 3]
+    assert cache.audit["not_selected"] == {"--where": 98}
+    with pytest.raises(UsageError, match="no column 'split'"):
+        build(MOVES, HEADER, where=(("split", "train"),))
+    with pytest.raises(CollectorError, match=r"no sample was kept.*--where"):
+        build(MOVES, HEADER, where=(("move", "left"),))
+
+
+def test_the_draw_is_seeded_balanced_and_among_usable_samples(build):
+    rows = [*MOVES, *[(video, 99, -1, "up") for video in ("a.mp4", "gone.mp4")] * 50]
+    first, again, other = (
+        build(rows, HEADER, out=f"cache-{n}", max_samples=24, balance_by="move", seed=seed)
+        for n, seed in enumerate((1, 1, 2))
+    )
+    assert Counter(s["labels"]["move"] for s in first) == {"rare": 4, "up": 10, "down": 10}
+    assert numbers(first) == numbers(again) == sorted(numbers(first)) != numbers(other)
+    assert first.audit["missing"] == {"missing video": 50, "time past the end": 50}
+    assert first.audit["not_selected"] == {"--max-samples": 76}
+
+
+def test_the_audit_counts_what_was_kept(build):
+    audit = build(MOVES, HEADER).audit
+    assert (audit["requested"], audit["kept"], audit["slots"]) == (100, 100, 400)
+    assert audit["masked_slots"] == 20 + 10 + 5 + 3
+    assert (audit["cell_range"], audit["frame_range"]) == ([0, 39], [2, 154])
+    assert audit["labels"]["move"] == {"down": 70, "up": 26, "rare": 4}
+    assert audit["videos"]["a.mp4"] == {
+        "requested": 50,
+        "kept": 50,
+        "width": 128,
+        "height": 16,
+        "rate": 16,
+        "frames": 160,
+        "seconds": 10,
+        "codec": "h264",
+        "rotation": 0,
+    }
