@@ -22,7 +22,7 @@ def receive(source: Source, folder: Path) -> None:
 def _copy(intake: Intake, writer: FolderWriter) -> None:
     # The folder commits before the intake does, so after a kill between the two its last episodes
     # come again. Each commit of the folder names them.
-    ahead = {id for id in writer.state if not intake.episodes.is_taken(id)}
+    ahead = {name for name in writer.state if not intake.episodes.is_taken(name)}
     while not intake.ended:
         taken = set()
         for episode in intake.batch():

@@ -15,14 +15,16 @@ from pathlib import Path
 from collector.errors import CollectorError, DamagedData, NewerFormat, UsageError
 from collector.files.npy import digest_file
 from collector.filesystem import LOCAL, Closable, make_directories, replace_file
-from collector.limits import MAX_RAW_BYTES
-from collector.trajectory import Trajectory, join, split
+from collector.limits import MAX_STEPS, MIB
+from collector.trajectory import Trajectory, flatten, join, split
+from collector.trajectory.parts import is_column
 from collector.wire.codec import decode, encode
 from collector.wire.record import parse
 
 VERSION = 1
 FOLDER = ".state"
 _DATABASE, _JOURNAL, _CHECKSUM = "state.sqlite", "state.sqlite-journal", "checksum"
+_ROW_BYTES = 64 * MIB
 # A rollback journal skips new and reused pages, so a payload is written once, and not twice.
 _SETTINGS = """
     PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL;
@@ -32,10 +34,10 @@ _SETTINGS = """
 
 def to_records(trajectory: Trajectory) -> Iterator[bytes]:
     """Wire records, nearly always one, that each fit in a row of the database."""
-    try:
-        yield encode(trajectory)
-    except UsageError:
-        yield from map(encode, split(trajectory, MAX_RAW_BYTES // 2))
+    columns = (leaf for leaf in flatten(trajectory.steps).values() if is_column(leaf))
+    if len(trajectory) <= MAX_STEPS and sum(leaf.nbytes for leaf in columns) <= _ROW_BYTES:
+        return iter([encode(trajectory)])
+    return map(encode, split(trajectory, _ROW_BYTES))
 
 
 def from_records(records: Iterable[bytes]) -> Trajectory:

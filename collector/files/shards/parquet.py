@@ -83,7 +83,7 @@ class _Union:
     def table(self, rows: Sequence[Row]) -> pa.Table:
         numbers = np.array([self._numbers[row.layout] for row in rows], np.int32)
         pieces = [
-            self._piece(number, [rows[i] for i in np.flatnonzero(numbers == number)])
+            self._piece(number, [rows[i] for i in np.flatnonzero(numbers == number).tolist()])
             for number in np.unique(numbers)
         ]
         if len(pieces) == 1:

@@ -1,0 +1,92 @@
+"""`collector shard`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from collector.cli.output import JsonFlag, progress, show, warn
+from collector.cli.source import takes_source
+from collector.stages.source import Source
+from collector.text import parse_size
+
+app = typer.Typer()
+
+_FORMATS = "parquet|jsonl"
+
+
+@app.command()
+@takes_source
+def shard(
+    source: Source,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The dataset to make or add to.")],
+    shard_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Records in a shard.  [default: 1024]")
+    ] = None,
+    shard_bytes: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Uncompressed data in a shard.  [default: 256MiB]"),
+    ] = None,
+    shard_format: Annotated[
+        str | None,
+        typer.Option("--format", metavar=_FORMATS, help="Of the shards.  [default: parquet]"),
+    ] = None,
+    index_format: Annotated[
+        str | None, typer.Option(metavar=_FORMATS, help="Of the indexes.  [default: jsonl]")
+    ] = None,
+    group_timeout: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", help="Close a group after this long with no new member."),
+    ] = 300.0,
+    keep_short: Annotated[
+        bool, typer.Option("--keep-short", help="Admit groups that lack members, marked as short.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the dataset, instead of adding to it.")
+    ] = False,
+    dataset_name: Annotated[
+        str | None, typer.Option(help="For the manifest.  [default: the folder's name]")
+    ] = None,
+    backend: Annotated[str | None, typer.Option(help="For the manifest.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For the manifest.")] = None,
+    k: Annotated[
+        int | None, typer.Option("--k", help="For the manifest.  [default: the largest group]")
+    ] = None,
+    task_count: Annotated[
+        int | None, typer.Option(help="For the manifest.  [default: the distinct tasks]")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Pack trajectories into indexed shards of whole groups."""
+    from collector.stages.shard import shard as run
+
+    with progress("episodes") as update:
+        report = run(
+            source,
+            out,
+            keep_short=keep_short,
+            overwrite=overwrite,
+            group_timeout=group_timeout,
+            progress=update,
+            format=shard_format,
+            index_format=index_format,
+            shard_size=shard_size,
+            shard_bytes=None if shard_bytes is None else parse_size(shard_bytes),
+            dataset_name=dataset_name,
+            backend=backend,
+            seed=seed,
+            k=k,
+            task_count=task_count,
+        )
+    show(report, as_json)
+    _warn_about(report, out)
+
+
+def _warn_about(report: dict[str, Any], out: Path) -> None:
+    if aside := {reason: n for reason, n in report["records_set_aside"].items() if n}:
+        counts = ", ".join(f"{count} {reason}" for reason, count in aside.items())
+        warn(f"records set aside ({counts}): see {out / 'side' / 'report.jsonl'}")
+    if not report["num_records"]:
+        waiting = aside or report["open_groups"] or report["unfinished_episodes"]
+        cause = "no group is complete" if waiting else "the source had no trajectories"
+        warn(f"the dataset is empty: {cause}")

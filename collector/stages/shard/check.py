@@ -1,0 +1,119 @@
+"""`collector inspect` and `collector verify` for a dataset, its manifest or one shard."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from collector.errors import DamagedData, NewerFormat
+from collector.files.base import blaming
+from collector.files.shards import lines, manifest
+from collector.files.shards.dataset import Dataset, ListedShard, LoneShard
+from collector.files.shards.store import checksum_of
+from collector.sources.shards import ShardReader, is_dataset, lone_shards, manifest_of
+from collector.stages import state
+
+recognises = is_dataset
+
+
+def _side_report(folder: Path) -> Iterator[dict[str, Any]]:
+    path = folder / manifest.SIDE_REPORT
+    if path.exists():
+        with blaming(path), open(path, "rb") as file:
+            yield from map(lines.unpack, file)
+
+
+def inspect(path: Path) -> dict[str, Any]:
+    reader = ShardReader(path)
+    summary = {"kind": "shards", "path": str(path)} | {
+        key: value
+        for key, value in reader.manifest.items()
+        if key not in ("shards", "format") and not key.endswith("checksum")
+    }
+    summary |= {"num_groups": reader.num_groups, "num_records": reader.num_records}
+    summary |= {"num_steps": int(reader.record_lengths().sum()), "shard_count": len(reader.files)}
+    if named := manifest_of(path):
+        aside = Counter[str]()
+        for row in _side_report(named.parent):
+            aside[row["reason"]] += len(row["record_ids"])
+        summary["bytes"] = sum(shard["bytes"] for shard in reader.manifest["shards"])
+        summary["records_set_aside"] = dict(aside)
+    return summary
+
+
+def verify(path: Path) -> list[str]:
+    """Reads every byte, decodes every record, and compares the indexes with the shards."""
+    if named := manifest_of(path):
+        return _verify_dataset(named)
+    return [line for file in lone_shards(path) for line in _damage(partial(_check_lone, file))]
+
+
+def _damage(check: Callable[[], object]) -> list[str]:
+    try:
+        check()
+    except (DamagedData, NewerFormat) as error:
+        return [str(error)]
+    except FileNotFoundError as error:
+        return [f"{error.filename} is missing"]
+    return []
+
+
+def _check_lone(path: Path) -> None:
+    for _ in LoneShard(path).records():
+        pass
+
+
+def _check_file(path: Path, checksum: str) -> None:
+    if checksum_of(path) != checksum:
+        raise DamagedData(f"{path} is damaged: it does not match its checksum in the manifest")
+
+
+def _verify_dataset(named: Path) -> list[str]:
+    folder = named.parent
+    try:
+        dataset = Dataset(named)
+    except (DamagedData, NewerFormat) as error:
+        return [str(error)]
+    listed = dataset.manifest
+    found = []
+    for kind in ("group", "record"):
+        index = folder / listed[f"{kind}_index_path"]
+        found += _damage(partial(_check_file, index, listed[f"{kind}_index_checksum"]))
+    indexes_are_sound = not found
+    for number, entry in enumerate(listed["shards"]):
+        damage = _damage(partial(_check_file, folder / entry["path"], entry["checksum"]))
+        if indexes_are_sound and not damage:
+            damage = _damage(partial(_check_rows, dataset, number, entry))
+        found += damage
+    found += _verify_side(folder)
+    if found and not _damage(partial(manifest.read, named)):
+        # A running writer removes the files that it has replaced. That is no damage.
+        replaced = manifest.read(named)["version"] != listed["version"]
+        found = [line for line in found if not (replaced and _was_replaced(line, folder))]
+    return found + state.verify(folder)
+
+
+def _was_replaced(line: str, folder: Path) -> bool:
+    return line.endswith(" is missing") and not line.startswith(str(folder / "shards"))
+
+
+def _check_rows(dataset: Dataset, number: int, entry: dict[str, Any]) -> None:
+    shard = ListedShard(dataset, number)
+    found = [(record.id, len(record)) for record in shard.records()]  # checks the group index
+    rows = dataset.index_block("record", number)
+    listed = [(row["record_id"], row["num_steps"]) for row in islice(rows, len(found))]
+    names = [row["group_id"] for row in islice(shard.groups(), len(entry["group_ids"]))]
+    if found != listed or len(found) != entry["record_count"] or names != entry["group_ids"]:
+        raise DamagedData(f"the indexes disagree with {shard.path}")
+
+
+def _verify_side(folder: Path) -> list[str]:
+    paths = {folder / name for name in manifest.our_files(folder) if name.startswith("side/")}
+    found = _damage(
+        lambda: paths.update(folder / p for row in _side_report(folder) for p in row["paths"])
+    )
+    for path in sorted(filter(manifest.has_shard_name, paths)):
+        found += _damage(partial(_check_lone, path))
+    return found

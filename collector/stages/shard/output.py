@@ -1,0 +1,191 @@
+"""A dataset that is open for writing: its lock, its ledger, and the publishing of its files.
+
+Publishing writes new files, commits the ledger, replaces the manifest, and then removes what no
+manifest needs. Wherever a kill falls, the manifest names whole files that never change, and the
+next run either redoes the work from the ledger or sweeps it away.
+"""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from collector.errors import DamagedData, UsageError
+from collector.files.shards import SCHEMA_VERSION, manifest
+from collector.files.shards.index import write_index
+from collector.files.shards.store import write_file
+from collector.filesystem import LOCAL
+from collector.stages import state
+from collector.stages.shard.groups import Groups
+from collector.stages.shard.ledger import Ledger
+from collector.stages.shard.packing import Packer
+from collector.stages.shard.settings import Options, Settings
+from collector.stages.shard.side import Side
+
+_EXAMPLES = 20  # of groups with records set aside, in a run's report
+
+
+@contextmanager
+def open_output(
+    out: Path, options: Options, *, keep_short: bool, overwrite: bool
+) -> Iterator["Output"]:
+    Settings().given(options)  # a bad setting is refused before anything is touched
+    named = out / manifest.NAME
+    if named.exists() and not manifest.is_manifest(named) and not state.exists(out):
+        raise UsageError(f"{named} belongs to something else: choose another --out")
+    with closing(state.lock(out)):
+        if overwrite:
+            state.remove(out)  # first: what a kill leaves of the rest cannot be added to
+            named.unlink(missing_ok=True)
+            _sweep(out, set())
+        elif not state.exists(out) and (named.exists() or any(manifest.our_files(out))):
+            raise UsageError(
+                f"{out} holds a dataset without its {state.FOLDER} folder, so it cannot be "
+                "added to: replace it with --overwrite"
+            )
+        with state.State(out) as db:
+            yield Output(out, Ledger(db), options, keep_short)
+
+
+def _sweep(out: Path, keep: set[str]) -> None:
+    for name in set(manifest.our_files(out)) - keep:
+        (out / name).unlink()
+    for folder in manifest.FOLDERS:
+        with suppress(OSError):  # it is not empty, or not there
+            (out / folder).rmdir()
+    LOCAL.sync_directory(out)
+
+
+class Output:
+    def __init__(self, out: Path, ledger: Ledger, options: Options, keep_short: bool) -> None:
+        self._out = out
+        self.ledger = ledger
+        stored = ledger.one("SELECT 1 FROM groups") and ledger.fact("settings")
+        self._settings = Settings(**stored or {}).given(options)
+        if stored:
+            self._settings.check_extends(Settings(**stored), out)
+        if not ledger.fact("created_at"):
+            ledger.note("created_at", datetime.now(UTC).isoformat())
+            ledger.note("folder_name", out.resolve().name)
+        ledger.note("settings", asdict(self._settings))
+        self._packer = Packer(ledger, out, self._settings)
+        self._side = Side(ledger, out, self._settings)
+        self.groups = Groups(ledger, self._packer.add, keep_short, time.monotonic())
+        self._listed = self._read_manifest()
+        self._before = self._listed.get("num_groups", 0), self._listed.get("num_records", 0)
+        for (path,) in ledger.run("SELECT path FROM shards"):
+            if not (out / path).is_file():
+                raise DamagedData(f"{out / path} is missing: restore it, or use --overwrite")
+
+    def _read_manifest(self) -> manifest.Manifest:
+        try:
+            listed = manifest.read(self._out / manifest.NAME)
+        except DamagedData:  # the ledger has all that it takes to write it again
+            return {}
+        # Only the last shard can be one that a later version no longer needs.
+        return listed | {"shards": listed["shards"][-1:]}
+
+    def _head(self) -> dict[str, Any]:
+        """The manifest's keys that follow from the ledger alone."""
+        ledger, settings = self.ledger, self._settings
+        totals = "SELECT count(*), sum(groups), sum(records), max(largest) FROM shards"
+        shards, groups, records, largest = (total or 0 for total in ledger.one(totals))
+        tasks = ledger.one("SELECT count(*) FROM tasks")[0]
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "dataset_name": settings.dataset_name or ledger.fact("folder_name"),
+            "version": ledger.fact("version", 0),
+            "created_at": ledger.fact("created_at"),
+            "backend": settings.backend,
+            "seed": settings.seed,
+            "num_groups": groups,
+            "num_records": records,
+            "k": settings.k or largest,
+            "task_count": tasks if settings.task_count is None else settings.task_count,
+            "shard_format": settings.format,
+            "index_format": settings.index_format,
+            "shard_size": settings.shard_size,
+            "shard_count": shards,
+        }
+
+    def _is_stale(self) -> bool:
+        last = self.ledger.run("SELECT path FROM shards ORDER BY number DESC LIMIT 1").fetchall()
+        return (
+            not self._head().items() <= self._listed.items()
+            or last != [(shard["path"],) for shard in self._listed["shards"]]
+            or self._packer.has_unwritten
+            or not all((self._out / name).exists() for name in _files_of(self._listed))
+        )
+
+    def publish(self) -> None:
+        """Commit the ledger, and show readers every closed group."""
+        self.ledger.db.commit()
+        previous, stale, stale_side = self._listed, self._is_stale(), self._side.is_stale
+        if stale_side:
+            self._side.write()
+            self.ledger.db.commit()
+        if stale:
+            self._write_version()
+        if stale or stale_side:
+            self._sweep(_files_of(previous))  # another program may have just read that manifest
+
+    def _write_version(self) -> None:
+        ledger = self.ledger
+        version = ledger.fact("version", 0) + 1
+        ledger.note("version", version)
+        self._packer.write_growing(version)
+        head, places = self._head(), {}
+        for kind in ("group", "record"):
+            path = f"indexes/{kind}s.{version:06}.{self._settings.index_format}"
+            blocks = (b for (b,) in ledger.run(f"SELECT {kind}_rows FROM shards ORDER BY number"))
+            written, places[kind] = write_index(self._out / path, kind, blocks)
+            head |= {f"{kind}_index_path": path, f"{kind}_index_checksum": written.checksum}
+        ledger.db.commit()
+        entries = (
+            json.loads(entry) | {f"{k}_index_block": p[number] for k, p in places.items()}
+            for number, entry in ledger.run("SELECT number, entry FROM shards ORDER BY number")
+        )
+        write_file(self._out / manifest.NAME, manifest.pack(head, entries))
+        last = ledger.run("SELECT path FROM shards ORDER BY number DESC LIMIT 1")
+        self._listed = head | {"shards": [{"path": path} for (path,) in last]}
+
+    def _sweep(self, also_keep: set[str]) -> None:
+        shards = {path for (path,) in self.ledger.run("SELECT path FROM shards")}
+        _sweep(self._out, shards | self._side.files | _files_of(self._listed) | also_keep)
+
+    def finish(self, *, end_of_input: bool) -> dict[str, Any]:
+        """Seal the last shard, publish, and report. Open groups close only at the end of input."""
+        if end_of_input:
+            self.groups.close_all()
+        self._packer.seal()
+        self.publish()
+        self._sweep(set())
+        listed = self._listed
+        examples = [
+            {name: row[name] for name in ("group_id", "reason", "group_size")}
+            | {"records": len(row["record_ids"])}
+            for row in islice(self._side.report(), _EXAMPLES)
+        ]
+        return {
+            "out": str(self._out),
+            **{name: listed[name] for name in ("num_groups", "num_records", "shard_count")},
+            "added_groups": listed["num_groups"] - self._before[0],
+            "added_records": listed["num_records"] - self._before[1],
+            "open_groups": self.groups.count("open"),
+            "short_groups": self.groups.count("short"),
+            "short_groups_kept": int(self.ledger.one("SELECT total(short) FROM shards")[0]),
+            "records_set_aside": self._side.counts,
+            "set_aside": examples,
+        }
+
+
+def _files_of(listed: manifest.Manifest) -> set[str]:
+    if not listed:
+        return set()
+    indexes = {listed["group_index_path"], listed["record_index_path"]}
+    return indexes | {shard["path"] for shard in listed["shards"]}
