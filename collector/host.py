@@ -6,12 +6,12 @@ the whole service runs deterministically from one seed.
 
 import asyncio
 import queue
-import random
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from random import Random, SystemRandom
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from collector.filesystem import LOCAL, FileSystem
@@ -64,7 +64,7 @@ class ThreadWorker:
 class Host:
     fs: FileSystem = LOCAL
     now: Callable[[], float] = time.time  # seconds since the Unix epoch; it may jump
-    random: random.Random = field(default_factory=random.SystemRandom)
+    random: Random = field(default_factory=SystemRandom)
     worker: Callable[[str], Worker] = ThreadWorker
 
 

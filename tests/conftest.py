@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.nats import broker, cluster  # noqa: F401
 from tests.support.processes import Collector
 
 os.environ["CI"] = "true"  # Rerun sends analytics otherwise

@@ -42,6 +42,9 @@ class Outbox(Protocol):
     async def reject(self, key: Key, reason: str) -> None:
         """Make a record a dead letter. Returns once that is durable."""
 
+    def give_back(self) -> None:
+        """Return all that is taken and not settled, to be taken again in its old order."""
+
     def progress(self, keys: Iterable[Key]) -> Progress:
         """What to store atomically with a commit of `keys`, to be exactly-once.
 

@@ -20,18 +20,20 @@ def path_name(path: FieldPath) -> str:
 
 def flatten(tree: Mapping[str, Any]) -> dict[FieldPath, Any]:
     leaves: dict[FieldPath, Any] = {}
-
-    def walk(prefix: FieldPath, children: Iterable[tuple[str | int, Any]]) -> None:
-        for key, value in children:
-            if isinstance(value, dict) and value:
-                walk((*prefix, key), value.items())
-            elif isinstance(value, tuple) and value:
-                walk((*prefix, key), enumerate(value))
-            else:
-                leaves[(*prefix, key)] = value
-
-    walk((), tree.items())
+    _walk((), tree.items(), leaves)
     return leaves
+
+
+def _walk(
+    prefix: FieldPath, children: Iterable[tuple[str | int, Any]], leaves: dict[FieldPath, Any]
+) -> None:
+    for key, value in children:
+        if isinstance(value, dict) and value:
+            _walk((*prefix, key), value.items(), leaves)
+        elif isinstance(value, tuple) and value:
+            _walk((*prefix, key), enumerate(value), leaves)
+        else:
+            leaves[(*prefix, key)] = value
 
 
 def branches(paths: Iterable[FieldPath]) -> set[FieldPath]:

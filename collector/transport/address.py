@@ -1,6 +1,7 @@
 """A URL with its options: `tcp://host:7776?key=actor.key`, `ipc:///run/c.sock`, `nats://host`."""
 
 import difflib
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,10 @@ from collector.text import quoted
 DEFAULT_URL = "tcp://127.0.0.1:7776"
 SCHEMES = ("tcp", "ipc", "nats")
 _NATS_PORT = 4222
+
+
+def default_url() -> str:
+    return os.environ.get("COLLECTOR_URL") or DEFAULT_URL
 
 
 def redact(url: str) -> str:

@@ -12,6 +12,10 @@ from collector.wire.record import Record
 Peer: TypeAlias = Hashable
 
 
+class Denied(str):
+    """A reason for having no connection that waiting will not mend: a wrong key or password."""
+
+
 class Channel(Protocol):
     """The sending end: a client's way to its collector, or a collector's way to a learner."""
 

@@ -35,24 +35,24 @@ PREFIX = struct.Struct("<4sHHQII")
 PADDING = [bytes(-size % 8) for size in range(8)]  # by size modulo 8
 WRITER_BYTES = 16
 
-_LEAD = struct.Struct("<4sHHQ")
-_SIZES = struct.Struct("<II")
+LEAD = struct.Struct("<4sHHQ")
+SIZES = struct.Struct("<II")
 _MAX_EMPTY_ELEMENTS = 1 << 48  # an array with a zero in its shape must still fit numpy's index
 
 
-def _is_count(value: object, least: int = 0) -> bool:
+def is_count(value: object, least: int = 0) -> bool:
     return type(value) is int and least <= value <= MAX_INTEGER
 
 
 _REQUIRED = ("writer", "seq", "id", "actor_id", "created_ns", "length", "schema", "buffers")
 _OPTIONAL = {
-    "part": _is_count,
-    "first_step": _is_count,
+    "part": is_count,
+    "first_step": is_count,
     "last": lambda value: type(value) is bool,
     "interrupted": lambda value: type(value) is bool,
-    "policy_version": lambda value: _is_count(value, -MAX_INTEGER - 1),
+    "policy_version": lambda value: is_count(value, -MAX_INTEGER - 1),
     "group_id": is_name,
-    "group_size": lambda value: _is_count(value, 1),
+    "group_size": lambda value: is_count(value, 1),
     "task_id": is_name,
     "metadata": lambda value: type(value) is bytes and parse_metadata(value) is not None,
 }
@@ -87,23 +87,17 @@ class Record:
 def assemble(header: dict[str, Any], body: Sequence[Buffer]) -> bytes:
     """A record from its header and its body's pieces, which are already padded."""
     packed = msgpack.packb(header)
-    head = _SIZES.pack(len(packed), sum(map(len, body))) + packed + PADDING[len(packed) & 7]
+    head = SIZES.pack(len(packed), sum(map(len, body))) + packed + PADDING[len(packed) & 7]
     checksum = xxh3_64(head)
     for piece in body:
         checksum.update(piece)
-    return b"".join((_LEAD.pack(MAGIC, VERSION, 0, checksum.intdigest()), head, *body))
+    return b"".join((LEAD.pack(MAGIC, VERSION, 0, checksum.intdigest()), head, *body))
 
 
 def renumber(record: Record, writer: bytes, seq: int) -> bytes:
     """The same trajectory part as another writer's record."""
     body = memoryview(record.data)[record.body_start :]
     return assemble(record.header | {"writer": writer, "seq": seq}, [body])
-
-
-def is_intact(data: Buffer) -> bool:
-    """Whether the bytes match their own checksum."""
-    view = memoryview(data)
-    return len(view) >= PREFIX.size and _LEAD.unpack_from(view)[3] == xxh3_64_intdigest(view[16:])
 
 
 def parse(data: Buffer) -> Record:

@@ -1,0 +1,98 @@
+"""From settings to listeners and sinks. A library is imported only if a setting needs it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from collector.config import Settings
+from collector.errors import UsageError
+from collector.host import Host
+from collector.ranking import Weights
+from collector.service.collector import Policy
+from collector.service.lane import SinkPlan
+from collector.sinks.base import Sink
+from collector.sinks.null import NullSink
+from collector.sinks.zmq import ZmqSink
+from collector.text import quoted
+from collector.transport.address import (
+    SCHEMES,
+    Address,
+    check_options,
+    flag,
+    redact,
+    split_options,
+)
+from collector.transport.base import Listener
+from collector.transport.zmq import ZmqChannel, ZmqListener
+
+_LANE_OPTIONS = ("best-effort", "name")
+_FORMS = "arrow:DIR, csv:DIR, tcp://HOST:PORT, ipc://PATH, nats://HOST:PORT or null"
+
+
+def make_listeners(settings: Settings) -> list[Listener]:
+    listeners: list[Listener] = []
+    for address in map(Address.parse, settings.listen):
+        if address.scheme == "nats":
+            from collector.transport.nats import NatsListener
+
+            listeners.append(NatsListener(address, settings.name))
+        else:
+            options = {"insecure": "true"} if settings.insecure else {}
+            listeners.append(ZmqListener(replace(address, options={**address.options, **options})))
+    return listeners
+
+
+def make_policy(settings: Settings, host: Host) -> Policy:
+    plans = [_plan(text, settings, host) for text in settings.sink]
+    for index, plan in enumerate(plans):
+        if plan.name in (earlier.name for earlier in plans[:index]):
+            raise UsageError(f"the sink {plan.name} is given twice")
+    weights = Weights(settings.burden_weight, settings.age_cap * 1000)
+    return Policy(
+        plans, settings.spool_limit, weights, settings.forget_after, settings.drain_timeout
+    )
+
+
+def _plan(text: str, settings: Settings, host: Host) -> SinkPlan:
+    base, all_options = split_options(text)
+    options = {key: value for key, value in all_options.items() if key not in _LANE_OPTIONS}
+    kind, _, place = base.partition(":")
+    make: Callable[[], Sink]
+    if base == "null":
+        check_options("the sink null", all_options, _LANE_OPTIONS)
+        name, make = base, NullSink
+    elif kind in ("arrow", "csv") and place and "\0" not in place:
+        from collector.sinks.files import FileSink
+
+        folder = Path(os.path.abspath(os.path.expanduser(place)))
+        if folder == Path(os.path.abspath(settings.spool)):
+            raise UsageError(f"the sink {base} and the spool need folders of their own")
+        name, make = f"{kind}:{folder}", partial(FileSink, kind, folder, options, host)  # type: ignore[arg-type]
+    elif kind in SCHEMES:
+        address = replace(Address.parse(text), options=options)
+        name, make = _network_sink(address, settings, host)
+        kind = "nats" if kind == "nats" else "zmq"
+    else:
+        raise UsageError(f"the sink {quoted(redact(text))} is not {_FORMS}")
+    return SinkPlan(
+        all_options.get("name") or name,
+        make,
+        kind,
+        flag(all_options, "best-effort"),
+        repr((base, sorted(options.items()))),
+    )
+
+
+def _network_sink(
+    address: Address, settings: Settings, host: Host
+) -> tuple[str, Callable[[], Sink]]:
+    if address.scheme == "nats":
+        from collector.sinks.nats import NatsSink
+
+        stream = address.options.get("stream")
+        return f"{address}/{stream}" if stream else str(address), partial(NatsSink, address)
+    if str(address) in (str(Address.parse(url)) for url in settings.listen):
+        raise UsageError(f"the sink {address} is this collector's own address")
+    return str(address), partial(ZmqSink, partial(ZmqChannel, address), host.random)

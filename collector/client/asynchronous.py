@@ -1,0 +1,127 @@
+"""The client for an actor that runs on asyncio."""
+
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, Self
+
+from collector.client.base import BaseClient, report_loss
+from collector.client.episode import Episode
+from collector.client.values import labels
+from collector.errors import CollectorError
+from collector.trajectory import Trajectory
+
+# Recording never blocks here: it leaves what it would have waited for, and its caller awaits that.
+_room: ContextVar["Future[None] | None"] = ContextVar("room", default=None)
+
+
+async def _wait_for_room() -> None:
+    if room := _room.get():
+        _room.set(None)
+        await asyncio.wrap_future(room)
+
+
+class AsyncEpisode:
+    """`Episode`, for asyncio. A call that is cancelled while it waits has recorded its data."""
+
+    def __init__(self, episode: Episode) -> None:
+        self.id = episode.id
+        self._episode = episode
+
+    def __len__(self) -> int:
+        return len(self._episode)
+
+    def __bool__(self) -> bool:
+        return True
+
+    async def step(self, /, **fields: Any) -> None:
+        self._episode.step(**fields)
+        await _wait_for_room()
+
+    async def end(self, /, **final: Any) -> str:
+        self._episode.end(**final)
+        await _wait_for_room()
+        return self.id
+
+    async def interrupt(self, /, **final: Any) -> str:
+        self._episode.interrupt(**final)
+        await _wait_for_room()
+        return self.id
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self._episode.__exit__(error)
+        await _wait_for_room()
+
+
+class AsyncClient(BaseClient):
+    """`Client`, for asyncio: await all that may wait, which is every call but `episode`."""
+
+    def episode(
+        self,
+        *,
+        policy_version: int | None = None,
+        group_id: str | None = None,
+        group_size: int | None = None,
+        task_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> AsyncEpisode:
+        header = labels(policy_version, group_id, group_size, task_id, metadata)
+        return AsyncEpisode((self._session or self._start()).episode(header))
+
+    async def publish(
+        self,
+        steps: Mapping[str, Any],
+        final: Mapping[str, Any] | None = None,
+        *,
+        policy_version: int | None = None,
+        group_id: str | None = None,
+        group_size: int | None = None,
+        task_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> str:
+        header = labels(policy_version, group_id, group_size, task_id, metadata)
+        id = (self._session or self._start()).publish(steps, final, header)
+        await _wait_for_room()
+        return id
+
+    async def forward(self, trajectory: Trajectory) -> str:
+        id = self._forward(trajectory)
+        await _wait_for_room()
+        return id
+
+    async def flush(self, timeout: float | None = None) -> None:
+        flushed, check = (self._session or self._start()).flush()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.wrap_future(flushed), timeout)
+        check(timeout)
+
+    async def close(self, timeout: float | None = None) -> None:
+        session = self._session
+        if session and session.stop_recording():
+            try:
+                await self.flush(self._close_timeout if timeout is None else timeout)
+            except asyncio.CancelledError:
+                if count := session.ledger.unsettled:
+                    report_loss(CollectorError(f"cancelled with {count} parts unacknowledged"))
+                raise
+            finally:
+                await asyncio.shield(asyncio.wrap_future(self._shut_down(session)))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            await self.close()
+        except CollectorError as error:
+            if failure is None:
+                raise
+            report_loss(error)
+
+    def _wait(self, room: "Future[None]") -> None:
+        _room.set(room)

@@ -1,0 +1,169 @@
+"""What `Client` and `AsyncClient` share: their options, and a session for each process."""
+
+import logging
+import math
+import os
+import socket
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from random import SystemRandom
+from typing import Any, Literal
+
+from collector.client.courier import Courier
+from collector.client.ledger import ClientStats, Ledger
+from collector.client.session import Options, Session
+from collector.client.values import check_name, labels
+from collector.errors import CollectorError, UsageError
+from collector.limits import MAX_RAW_BYTES, MIB, PART_BYTES
+from collector.text import quoted
+from collector.trajectory import Trajectory
+from collector.transport import background
+from collector.transport.address import Address, default_url
+from collector.transport.base import Channel
+
+log = logging.getLogger("collector.client")
+
+_clients: "weakref.WeakSet[BaseClient]" = weakref.WeakSet()
+
+
+def make_channel(address: Address) -> Channel:
+    """Imports only the transport that is used."""
+    if address.scheme == "nats":
+        from collector.transport.nats import NatsChannel
+
+        return NatsChannel(address)
+    from collector.transport.zmq import ZmqChannel
+
+    return ZmqChannel(address)
+
+
+class BaseClient(ABC):
+    def __init__(
+        self,
+        url: str | None = None,
+        actor_id: str | None = None,
+        *,
+        budget_bytes: int = 128 * MIB,
+        on_full: Literal["block", "raise", "drop"] = "block",
+        compression: Literal["zstd", "none"] | bool | None = "zstd",
+        close_timeout: float | None = 30.0,
+        part_bytes: int = PART_BYTES,
+    ) -> None:
+        if on_full not in ("block", "raise", "drop"):
+            raise UsageError(f"on_full is 'block', 'raise' or 'drop', not {quoted(on_full)}")
+        if compression not in ("zstd", "none", True, False, None):
+            raise UsageError(f"compression is 'zstd' or 'none', not {quoted(compression)}")
+        _check_range("budget_bytes", budget_bytes, 1, 1 << 62)
+        _check_range("part_bytes", part_bytes, 1, MAX_RAW_BYTES)
+        if close_timeout is not None:
+            _check_range("close_timeout", close_timeout, 0, math.inf)
+        self._address = Address.parse(default_url() if url is None else url)
+        if actor_id is None:
+            actor_id = f"{socket.gethostname()}-{os.getpid()}"
+        self.actor_id = check_name("actor_id", actor_id)
+        compress = compression in ("zstd", True)
+        self._options = Options(str(self._address), actor_id, on_full, compress, int(part_bytes))
+        self._budget, self._close_timeout = int(budget_bytes), close_timeout
+        self._starting = threading.Lock()
+        self._session: Session | None = None
+        self._start()
+        _clients.add(self)
+
+    @property
+    def stats(self) -> ClientStats:
+        """Counts for this process, as of now."""
+        return replace((self._session or self._start()).ledger.stats)
+
+    @property
+    def connected(self) -> bool:
+        ledger = (self._session or self._start()).ledger
+        return ledger.problem is None and not ledger.closed
+
+    @abstractmethod
+    def _wait(self, room: "Future[None]") -> None:
+        """Hold the caller back until the budget has room."""
+
+    def _start(self) -> Session:
+        with self._starting:
+            if self._session is None:
+                ledger = Ledger(self._budget)
+                courier = Courier(
+                    make_channel(self._address),
+                    ledger,
+                    background.loop(),
+                    SystemRandom(),
+                    destination=self._options.destination,
+                )
+                background.call(courier.open)
+                self._session = Session(self._options, ledger, courier, self._wait)
+                self._cancel_exit = background.at_exit(self._close_at_exit)
+            return self._session
+
+    def _forward(self, trajectory: Trajectory) -> str:
+        t = trajectory
+        header = labels(t.policy_version, t.group_id, t.group_size, t.task_id, t.metadata or None)
+        header |= {"id": check_name("id", t.id), "actor_id": check_name("actor_id", t.actor_id)}
+        place = ("created_ns", "length", "part", "first_step", "last", "interrupted")
+        header |= {key: getattr(t, key) for key in place}
+        return (self._session or self._start()).publish(t.steps, t.final, header)
+
+    def _close_blocking(self, timeout: float | None) -> None:
+        session = self._session
+        if session and session.stop_recording():
+            try:
+                flush_blocking(session, timeout)
+            finally:
+                self._shut_down(session).result()
+
+    def _shut_down(self, session: Session) -> "Future[None]":
+        self._cancel_exit()
+        if dropped := session.ledger.stats.dropped_steps:
+            log.warning(
+                "actor %s dropped %d steps on a full budget", quoted(self.actor_id), dropped
+            )
+        return background.submit(session.shut_down())
+
+    def _close_at_exit(self) -> None:
+        try:
+            self._close_blocking(self._close_timeout)
+        except CollectorError as error:
+            report_loss(error)
+
+
+def flush_blocking(session: Session, timeout: float | None) -> None:
+    flushed, check = session.flush()
+    try:
+        with suppress(TimeoutError):
+            flushed.result(None if timeout == math.inf else timeout)
+    finally:
+        flushed.cancel()
+    check(timeout)
+
+
+def report_loss(error: CollectorError) -> None:
+    """For when raising would be lost, or would hide the error that is already on its way."""
+    log.error("closing with data that may be lost: %s", error)
+
+
+def _check_range(name: str, value: Any, least: float, most: float) -> None:
+    try:
+        if least <= value <= most:
+            return
+    except TypeError:
+        pass
+    raise UsageError(f"{name} must be a number from {least} to {most}, not {quoted(value)}")
+
+
+def _after_fork() -> None:
+    for client in _clients:
+        client._starting = threading.Lock()
+        if client._session and not client._session.closing:
+            client._session.disown()
+            client._session = None  # the next use draws a new writer id
+
+
+os.register_at_fork(after_in_child=_after_fork)

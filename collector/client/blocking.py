@@ -1,0 +1,83 @@
+"""The client for an ordinary actor loop."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any, Self
+
+from collector.client.base import BaseClient, flush_blocking, report_loss
+from collector.client.episode import Episode
+from collector.client.values import labels
+from collector.errors import CollectorError
+from collector.trajectory import Trajectory
+
+
+class Client(BaseClient):
+    """Records an actor's trajectories, and keeps each until the collector has it on disk.
+
+        with collector.Client("tcp://127.0.0.1:7776", actor_id="walker-3") as client:
+            episode = client.episode(policy_version=7)
+            episode.step(obs=obs, action=action, reward=reward)
+            episode.end(obs=last_obs)
+
+    A call copies its arguments and returns; a background thread encodes and sends. The collector
+    may start later, or restart. When `budget_bytes` are held, `on_full` decides whether a call
+    waits, raises `BudgetFull`, or drops and counts. It is safe from several threads, and after
+    a fork. Leaving the block flushes for `close_timeout` seconds, then raises `FlushTimeout`.
+    """
+
+    def episode(
+        self,
+        *,
+        policy_version: int | None = None,
+        group_id: str | None = None,
+        group_size: int | None = None,
+        task_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Episode:
+        """Begin an episode. Any number may be open at once."""
+        header = labels(policy_version, group_id, group_size, task_id, metadata)
+        return (self._session or self._start()).episode(header)
+
+    def publish(
+        self,
+        steps: Mapping[str, Any],
+        final: Mapping[str, Any] | None = None,
+        *,
+        policy_version: int | None = None,
+        group_id: str | None = None,
+        group_size: int | None = None,
+        task_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Send a whole episode, and return its id. A field is time-major, or a list of steps."""
+        header = labels(policy_version, group_id, group_size, task_id, metadata)
+        return (self._session or self._start()).publish(steps, final, header)
+
+    def forward(self, trajectory: Trajectory) -> str:
+        """Send a trajectory from `read` or `subscribe` on, with its own id, actor and labels."""
+        return self._forward(trajectory)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Return once every step recorded so far is acknowledged, those of open episodes too.
+
+        Raises `FlushTimeout`, and keeps trying in the background; or `Refused`.
+        """
+        flush_blocking(self._session or self._start(), timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Interrupt open episodes, flush for `timeout` or `close_timeout` seconds, and stop."""
+        self._close_blocking(self._close_timeout if timeout is None else timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            self.close()
+        except CollectorError as error:
+            if failure is None:
+                raise
+            report_loss(error)
+
+    def _wait(self, room: "Future[None]") -> None:
+        room.result()

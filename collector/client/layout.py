@@ -1,0 +1,231 @@
+"""From steps to columns.
+
+A step is kept as a row: a dict with a cell for each field that it has. A cell is a scalar as it
+was given, `bytes` (text, bytes, or an array in its field's first dtype and shape), or a private
+copy of any other array. Making a row is the actor's only work; `columns` runs on another thread.
+
+A `Layout` never changes. A step that needs another gets a new one, so a refused step leaves no
+trace, and the rows that have left keep the layout that they left with.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collector.client.values import as_array, invalid, leaves
+from collector.errors import DamagedData, InvalidValue
+from collector.limits import MAX_FIELDS, MAX_INTEGER, MAX_RAW_BYTES
+from collector.trajectory import Array, Column, FieldPath, Ragged, nest
+from collector.trajectory.dtypes import INT64, UINT8, DType, common_dtype, is_wide_integer
+from collector.trajectory.ragged import Kind
+from collector.trajectory.tree import branches
+
+Row = dict[Any, Any]  # by name for a field at the top level, else by path
+
+_SCALARS = (bool, int, float, complex)
+_NOT_A_FLOAT = (1 << 53) + 1
+
+
+class Field(NamedTuple):
+    path: FieldPath
+    key: str | FieldPath
+    kind: Kind
+    dtype: DType  # holds every value so far
+    first_dtype: DType
+    first_shape: tuple[int, ...]
+    scalar_type: type | None  # of the value that decided `dtype`, if that was a scalar
+    extremes: tuple[int, ...] = ()  # of the 64-bit integers in parts that have left
+
+
+class Shortcut(NamedTuple):
+    """The steps that need no look beyond their types, which `Episode.step` takes in line."""
+
+    width: int = -1  # the number of fields; no step has -1
+    scalars: tuple[tuple[str, type], ...] = ()
+    integers: tuple[str, ...] = ()  # Python's, which may not fit
+    arrays: tuple[tuple[str, DType, tuple[int, ...]], ...] = ()
+
+
+@dataclass(frozen=True)
+class Layout:
+    fields: dict[FieldPath, Field] = field(default_factory=dict)
+    blanks: dict[FieldPath, Any] = field(default_factory=dict)  # None, {} or (), and nothing else
+
+    def admit(self, step: Mapping[str, Any], rows: Sequence[Row]) -> tuple["Layout", Row, int]:
+        """The layout that holds `step` after `rows`, its row, and its bytes."""
+        row: Row = {}
+        size = 0
+        changed: dict[FieldPath, Field] = {}
+        blanks: dict[FieldPath, Any] = {}
+        for path, value in leaves(step):
+            known = self.fields.get(path)
+            if value is None or type(value) in (dict, tuple):
+                if known and value is not None:
+                    raise invalid(path, "is empty here, but was a value on an earlier step")
+                if not known and (
+                    path not in self.blanks or self.blanks[path] is None is not value
+                ):
+                    blanks[path] = value
+                continue
+            current, row_cell, cell_size = _admit_value(path, value, known, rows)
+            row[current.key] = row_cell
+            size += cell_size
+            if current is not known:
+                changed[path] = current
+        if size > MAX_RAW_BYTES:
+            raise InvalidValue(f"one step takes {size} bytes; the limit is {MAX_RAW_BYTES}")
+        return (self._with(changed, blanks) if changed or blanks else self), row, size
+
+    def _with(self, changed: dict[FieldPath, Field], blanks: dict[FieldPath, Any]) -> "Layout":
+        for path in changed:
+            if self.blanks.get(path) is not None:
+                raise invalid(path, "is a value here, but was empty on an earlier step")
+        layout = Layout(self.fields | changed, self.blanks | blanks)
+        paths = layout.paths()
+        if len(paths) > MAX_FIELDS:
+            raise invalid(
+                next(reversed(changed or blanks)), f"is past the limit of {MAX_FIELDS} fields"
+            )
+        if self.fields or self.blanks:
+            try:
+                nest(paths)
+            except DamagedData as error:
+                newest = next(iter(changed or blanks))
+                raise invalid(newest, f"is nested otherwise than before: {error}") from None
+        return layout
+
+    def paths(self) -> dict[FieldPath, Any]:
+        """The fields, and the blanks that no field has filled."""
+        if not self.blanks:
+            return self.fields
+        above = branches([*self.fields, *self.blanks])
+        return {p: leaf for p, leaf in (self.blanks | self.fields).items() if p not in above}
+
+    def step_bytes(self) -> int:
+        """The size of a step that has each field in its first shape."""
+        return sum(prod(f.first_shape) * f.dtype.itemsize for f in self.fields.values())
+
+    def shortcut(self) -> Shortcut:
+        scalars, integers, arrays = [], [], []
+        for item in self.fields.values():
+            if not isinstance(item.key, str) or item.kind != "array":
+                return Shortcut()
+            if item.scalar_type is int and item.dtype == INT64:
+                integers.append(item.key)
+            elif item.scalar_type not in (None, int):
+                scalars.append((item.key, item.scalar_type))
+            elif item.first_dtype == item.dtype:
+                arrays.append((item.key, item.dtype, item.first_shape))
+            else:
+                return Shortcut()
+        return Shortcut(len(self.fields), tuple(scalars), tuple(integers), tuple(arrays))  # type: ignore[arg-type]
+
+    def after(self, rows: Sequence[Row]) -> "Layout":
+        """The layout for the next part, which must not take a dtype that `rows` would not fit."""
+        noted = {
+            path: item._replace(extremes=_extremes(item, rows))
+            for path, item in self.fields.items()
+            if is_wide_integer(item.dtype)
+        }
+        return replace(self, fields=self.fields | noted) if noted else self
+
+    def columns(self, rows: Sequence[Row]) -> dict[FieldPath, Any]:
+        built: dict[FieldPath, Any] = {}
+        for path, leaf in self.paths().items():
+            if isinstance(leaf, Field):
+                built[path] = _column(leaf, rows)
+            else:
+                built[path] = Ragged.absent(len(rows)) if leaf is None else leaf
+        return built
+
+
+def _admit_value(
+    path: FieldPath, value: Any, known: Field | None, rows: Sequence[Row]
+) -> tuple[Field, Any, int]:
+    key = path[0] if len(path) == 1 and isinstance(path[0], str) else path
+    if isinstance(value, str | bytes | bytearray):
+        kind: Kind = "text" if isinstance(value, str) else "bytes"
+        try:
+            data = value.encode() if isinstance(value, str) else bytes(value)
+        except UnicodeEncodeError:
+            raise invalid(path, "is text that is not valid Unicode") from None
+        known = known or Field(path, key, kind, UINT8, UINT8, (0,), None)
+        _check_kind(known, kind)
+        return known, data, len(data) + 16
+    array = as_array(path, value)
+    scalar = type(value) if type(value) in _SCALARS or isinstance(value, np.generic) else None
+    if known is None:
+        known = Field(path, key, "array", array.dtype, array.dtype, array.shape, scalar)
+    _check_kind(known, "array")
+    if array.ndim != len(known.first_shape):
+        raise invalid(path, f"has shape {array.shape} here, but had {known.first_shape} before")
+    if array.dtype != known.dtype and (dtype := _widened(known, array, rows)) != known.dtype:
+        exact = dtype == array.dtype or not is_wide_integer(array.dtype)
+        known = known._replace(dtype=dtype, scalar_type=scalar if exact else None)
+    size = array.size * known.dtype.itemsize
+    if scalar:
+        return known, value, size
+    if array.dtype == known.first_dtype and array.shape == known.first_shape:
+        return known, array.tobytes(), size
+    return known, array.copy(), size + 8 + 8 * array.ndim
+
+
+def _check_kind(known: Field, kind: Kind) -> None:
+    if kind != known.kind:
+        now, before = ("a number or array" if k == "array" else k for k in (kind, known.kind))
+        raise invalid(known.path, f"is {now} here, but was {before} on an earlier step")
+
+
+def _widened(known: Field, array: Array, rows: Sequence[Row]) -> DType:
+    """The dtype that holds the field's earlier values and `array` exactly."""
+    wide = is_wide_integer(known.dtype)
+    worst = [-MAX_INTEGER if known.dtype == INT64 else 2 * MAX_INTEGER] if wide else []
+    dtype = common_dtype([np.array(worst, known.dtype), array])
+    if dtype is None and wide:  # only now do the earlier values themselves matter
+        dtype = common_dtype([np.array(_extremes(known, rows), known.dtype), array])
+    if dtype is None:
+        raise invalid(
+            known.path, f"mixes {known.dtype} and {array.dtype} that no dtype holds exactly"
+        )
+    return dtype
+
+
+def _extremes(item: Field, rows: Sequence[Row]) -> tuple[int, ...]:
+    """A few integers that fit a dtype only if all of the field's do."""
+    values = Ragged.of(_column(item, rows)).values
+    seen = [*item.extremes, *((int(values.min()), int(values.max())) if values.size else ())]
+    if not seen:
+        return ()
+    beyond = [_NOT_A_FLOAT] if max(map(abs, seen)) >= _NOT_A_FLOAT else []
+    return (min(seen), max(seen), *beyond)
+
+
+def _column(item: Field, rows: Sequence[Row]) -> Column:
+    key = item.key
+    cells = [row.get(key) for row in rows]
+    if item.kind != "array":
+        return Ragged.of_strings(item.kind, cells)
+    forms = set(map(type, cells))
+    if forms <= {bytes}:
+        joined = np.frombuffer(b"".join(cells), item.first_dtype)  # type: ignore[arg-type]
+        return joined.reshape(len(cells), *item.first_shape).astype(item.dtype, copy=False)
+    if forms.isdisjoint((bytes, np.ndarray, type(None))):
+        return np.array(cells, item.dtype)
+    arrays = [_cell_array(item, cell) for cell in cells if cell is not None]
+    if len(arrays) == len(cells) and len({array.shape for array in arrays}) == 1:
+        return np.stack(arrays)
+    present = np.array([cell is not None for cell in cells])
+    shapes = np.zeros((len(cells), len(item.first_shape)), np.int64)
+    if arrays:
+        shapes[present] = [array.shape for array in arrays]
+    values = np.concatenate([np.zeros(0, item.dtype), *arrays], axis=None)
+    return Ragged("array", values, shapes, present)
+
+
+def _cell_array(item: Field, cell: Any) -> Array:
+    if type(cell) is bytes:
+        cell = np.frombuffer(cell, item.first_dtype).reshape(item.first_shape)
+    return np.asarray(cell).astype(item.dtype, copy=False)

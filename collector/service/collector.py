@@ -1,0 +1,228 @@
+"""The service, from start to drain. It is given its listeners, sinks and host, and picks none."""
+
+import asyncio
+import heapq
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from collector.host import Host
+from collector.limits import GIB
+from collector.ranking import Weights
+from collector.service.activity import Activity
+from collector.service.dispatcher import Dispatcher
+from collector.service.ingest import Ingest
+from collector.service.lane import SinkPlan
+from collector.spool.store import Batch, Spool
+from collector.spool.upkeep import Upkeep
+from collector.transport.base import Listener
+
+# A drain first takes what is already on its way: until this long a lull, and no longer than that.
+_LULL_SECONDS, _LAST_ARRIVALS_SECONDS = 0.25, 1.0
+_CLOSING_SECONDS = 3.0
+_LISTED_ACTORS = 1000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The settings that may change while it runs."""
+
+    sinks: Sequence[SinkPlan]
+    spool_limit: int = 8 * GIB
+    weights: Weights = field(default_factory=Weights)
+    forget_seconds: float = 3 * 86_400
+    drain_seconds: float = 30.0
+
+
+class Collector:
+    def __init__(
+        self, spool: Path, listeners: Sequence[Listener], policy: Policy, host: Host
+    ) -> None:
+        self.state = "starting"  # then running, draining and stopped
+        self.policy = policy
+        self.on_sync: Callable[[float], None] = lambda seconds: None
+        self.on_ack: Callable[[float], None] = lambda seconds: None
+        self.spool = Spool(spool, policy.spool_limit, host)
+        self.dispatcher = Dispatcher(self.spool, policy.weights)
+        self.ingest = Ingest(
+            listeners, self.spool, self.dispatcher.takes_new, lambda seconds: self.on_ack(seconds)
+        )
+        self.activity = Activity()
+        self.running = asyncio.Event()
+        self._upkeep = Upkeep(self.spool, self.dispatcher.snapshot, policy.forget_seconds)
+        self._stop, self._hurry = asyncio.Event(), asyncio.Event()
+        self._changing = asyncio.Lock()
+        self._checkpoint_lost = False
+        self.spool.on_durable, self.spool.on_room = self._on_durable, self.ingest.on_room
+
+    def stop(self) -> None:
+        """Drain; or, the second time, stop at once. Either way, what is left stays in the spool."""
+        (self._hurry if self._stop.is_set() else self._stop).set()
+
+    async def run(self) -> None:
+        """Serve until `stop`. Raises `CollectorError` if it cannot start, or a sync fails."""
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._close)
+            recovered = await self.spool.open()
+            self._checkpoint_lost = recovered.checkpoint_lost
+            await self.dispatcher.start(self.policy.sinks, recovered)
+            del recovered
+            await self._upkeep.checkpoint()
+            self.ingest.listen()
+            self.state = "running"
+            self.running.set()
+            await _first_of(self.spool.run(), self._upkeep.run(), self._serve())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CLOSING_SECONDS):
+                    await self._upkeep.checkpoint(closing=True)
+
+    async def reconfigure(self, policy: Policy) -> None:
+        """Raises `CollectorError`, with the old policy still in force, if a sink is refused."""
+        async with self._changing:
+            if self.state != "running":
+                return
+            await self.dispatcher.reconfigure(policy.sinks, policy.weights)
+            self.policy = policy
+            self.spool.quota.limit = policy.spool_limit
+            self._upkeep.forget_seconds = policy.forget_seconds
+            self.ingest.on_room()
+            await self._upkeep.checkpoint()
+
+    async def _serve(self) -> None:
+        await self._stop.wait()
+        self.state = "draining"
+        log.info("draining, for up to %g s", self.policy.drain_seconds)
+        await _first_of(self._drain(), self._hurry.wait())
+        await self.dispatcher.stop()
+
+    async def _drain(self) -> None:
+        loop, ingest = asyncio.get_running_loop(), self.ingest
+        started, seconds = loop.time(), self.policy.drain_seconds
+        ingest.giving_credit = False
+        last_call = started + min(_LAST_ARRIVALS_SECONDS, seconds / 2)
+        lull_ends = float("-inf")
+        while loop.time() < last_call and ingest.last_arrival + _LULL_SECONDS > lull_ends:
+            lull_ends = max(ingest.last_arrival, started) + _LULL_SECONDS
+            await asyncio.sleep(min(lull_ends, last_call) - loop.time())
+        ingest.accepting = False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1.0 if self.spool.problem else max(seconds / 2, 1.0)):
+                await self.spool.synced()
+        await ingest.close()
+        async with self._changing:
+            await self.dispatcher.drain(started + seconds - loop.time())
+
+    async def _close(self) -> None:
+        self.state = "stopped"
+        self.ingest.accepting = False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSING_SECONDS):
+                await self.ingest.close()
+                await self.dispatcher.stop()
+                await self.spool.close()
+        self.dispatcher.close()
+        self._upkeep.close()
+
+    def _on_durable(self, batch: Batch, sync_seconds: float) -> None:
+        self.on_sync(sync_seconds)
+        self.ingest.settle_synced()
+        self.activity.add([record for _, record in batch], asyncio.get_running_loop().time())
+        self.dispatcher.dispatch([entry for entry, _ in batch])
+
+    # ---- health ----
+
+    @property
+    def undelivered(self) -> int:
+        """The most that any sink in the settings has yet to get."""
+        lanes = self.dispatcher.lanes.values()
+        return max((len(lane.backlog) for lane in lanes if lane.plan), default=0)
+
+    def unready(self) -> str | None:
+        """Why actors cannot publish now, if so."""
+        if self.state != "running":
+            return f"it is {self.state}"
+        problems = [listener.problem for listener in self.ingest.listeners]
+        return self.spool.problem or (problems[0] if all(problems) else None)
+
+    def problems(self) -> list[str]:
+        spool, lanes = self.spool, self.dispatcher.lanes.values()
+        found = [listener.problem for listener in self.ingest.listeners if self.state == "running"]
+        found += [
+            spool.problem,
+            *(lane.problem and f"{lane.name}: {lane.problem}" for lane in lanes),
+        ]
+        if spool.damaged_records:
+            found.append(f"damage in the spool cost {spool.damaged_records} records")
+        if self._checkpoint_lost:
+            found.append("the checkpoint was damaged, so sinks may have got repeats")
+        return list(filter(None, found))
+
+    def status(self, *, actors: bool = True) -> dict[str, Any]:
+        spool, ingest, activity = self.spool, self.ingest, self.activity
+        totals = ("trajectories", "parts", "steps", "bytes")
+        return {
+            "state": self.state,
+            "problems": self.problems(),
+            "acknowledged": {key: getattr(activity, key) for key in totals},
+            "duplicates": ingest.duplicates,
+            "refusals": dict(ingest.refusals),
+            "links": len(ingest.links),
+            "links_held_back": ingest.held_back,
+            "spool": {
+                "path": str(spool.directory),
+                "bytes": spool.disk_bytes,
+                "limit": spool.quota.limit,
+                "pending": spool.quota.entries,
+                "pending_bytes": spool.quota.used,
+                "writers": len(spool.writers),
+                "damaged_records": spool.damaged_records,
+            },
+            "sinks": [lane.status() for lane in self.dispatcher.lanes.values()],
+            "actor_count": len(activity.actors.keys() | spool.quota.holdings.keys()),
+            "actors": self._actors() if actors else [],
+        }
+
+    def _actors(self) -> list[dict[str, Any]]:
+        """Those with the largest backlogs, and then the most recent."""
+        now = asyncio.get_running_loop().time()
+        seen, holdings = self.activity.actors, self.spool.quota.holdings
+        rankings = [lane.backlog.ranking for lane in self.dispatcher.lanes.values()]
+        names = dict.fromkeys([*reversed(seen), *holdings])
+        rows = []
+        for name in heapq.nlargest(
+            _LISTED_ACTORS, names, lambda n: holdings[n].cost if n in holdings else 0
+        ):
+            actor, holding = seen.get(name), holdings.get(name)
+            rows.append(
+                {
+                    "actor_id": name,
+                    "trajectories": actor.trajectories if actor else 0,
+                    "steps": actor.steps if actor else 0,
+                    "steps_per_second": actor.steps_per_second(now) if actor else 0.0,
+                    "backlog": holding.entries if holding else 0,
+                    "backlog_bytes": holding.cost if holding else 0,
+                    "burden": max((ranking.burden(name) for ranking in rankings), default=0.0),
+                    "held_back": self.spool.room(name) <= 0,
+                    "last_seen": now - actor.seen if actor else None,
+                }
+            )
+        return rows
+
+
+async def _first_of(*coroutines: Any) -> None:
+    """Run them until one ends, then cancel the rest. Raises what that one raised."""
+    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in tasks:
+        if not task.cancelled():
+            task.result()

@@ -1,0 +1,78 @@
+"""A feed's inlet for `tcp://` and `ipc://`: it listens, and any number of collectors connect.
+
+What waits here has left the ranking, so the window holds only about 100 ms of what the learner
+takes. It starts at a few records, and at most doubles with each window that is taken.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from collector.limits import MIB
+from collector.transport.base import Listener
+from collector.transport.receiver import Link, Receiver
+from collector.transport.sender import PROBE_SECONDS
+from collector.wire.record import Record
+
+_WINDOW_SECONDS = 0.1
+_LEAST_WINDOW = 4
+_MOST_WINDOW = 8192
+_WINDOW_BYTES = 64 * MIB  # shared by all links
+_GONE_SECONDS = 3.5 * PROBE_SECONDS
+
+_Ticket = tuple[Link, int, int]  # its link, its number there, and its size
+
+
+class ZmqInlet(Receiver):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__([listener])
+        self._arrived: list[tuple[Record, _Ticket]] = []
+        self._pace = self._paced_at = 0.0  # records taken in about the last _WINDOW_SECONDS
+
+    @property
+    def problem(self) -> str | None:
+        since = self._loop.time() - _GONE_SECONDS
+        heard = any(link.heard > since for link in list(self.links.values()))
+        return None if heard else "no collector is connected"
+
+    def open(self, deliver: Callable[[Sequence[tuple[Record, Any]]], None]) -> None:
+        self._deliver = deliver
+        self.listen()
+
+    def update(
+        self,
+        taken: Sequence[_Ticket],
+        acked: Sequence[_Ticket],
+        refused: Sequence[tuple[_Ticket, str]],
+    ) -> None:
+        now = self._loop.time()
+        self._pace *= math.exp((self._paced_at - now) / _WINDOW_SECONDS)
+        self._pace, self._paced_at = self._pace + len(taken), now
+        for link, _, size in taken:
+            link.freed += 1
+            link.freed_bytes += size
+        for link, number, _ in acked:
+            link.settle(number, number)
+        for (link, number, _), reason in refused:
+            link.refuse(number, "malformed", reason)
+            self.owe_ack(link)
+        for link in dict.fromkeys(ticket[0] for ticket in (*taken, *acked)):
+            self.owe_ack(link)
+
+    def accept(self, link: Link, record: Record) -> bool:
+        if not self._arrived:
+            self._loop.call_soon(self._hand_over)
+        self._arrived.append((record, (link, link.received + 1, len(record.data))))
+        return True
+
+    def grant(self, link: Link) -> None:
+        busy = max(1, sum(other.received > other.freed for other in self.links.values()))
+        window = max(_LEAST_WINDOW, min(int(self._pace), _MOST_WINDOW) // busy)
+        link.grant(link.freed_bytes + _WINDOW_BYTES // len(self.links), link.freed + window)
+
+    def farewell(self, link: Link, writer: bytes | None) -> None:
+        pass
+
+    def _hand_over(self) -> None:
+        arrived, self._arrived = self._arrived, []
+        self._deliver(arrived)

@@ -1,0 +1,104 @@
+"""What the log alone cannot tell: which entries each sink has settled, and each writer's number.
+
+Every entry has a serial, in order of arrival. An entry is pending for a lane if it came after the
+checkpoint, or at or after the lane's first pending entry of the same writer. So the checkpoint's
+size depends on the writers, not on the backlog.
+"""
+
+import errno
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from collector.errors import DamagedData
+from collector.filesystem import FileSystem, read_file, replace_file
+from collector.limits import KIB
+from collector.spool.sealed import seal, unseal
+
+VERSION = 1
+NAME = "checkpoint"
+_MAGIC = b"RLCHECK\0"
+_RESERVE = ".reserve"
+_LEAST_RESERVE_BYTES = 16 * KIB
+
+
+class LaneState(NamedTuple):
+    first_pending: dict[bytes, int]  # writer -> serial
+    until: int | None = None  # the last serial of a lane whose sink was removed
+
+
+class WriterState(NamedTuple):
+    seq: int  # the highest that is on disk
+    silent_seconds: float
+    closed: bool
+
+
+@dataclass
+class Checkpoint:
+    through: int = 0  # the last serial that it accounts for
+    writers: dict[bytes, WriterState] = field(default_factory=dict)
+    lanes: dict[str, LaneState] = field(default_factory=dict)
+
+    def is_pending(self, lane: LaneState, writer: bytes, serial: int) -> bool:
+        if lane.until is not None and serial > lane.until:
+            return False
+        return serial > self.through or serial >= lane.first_pending.get(writer, serial + 1)
+
+    def pack(self) -> bytes:
+        document = {"through": self.through, "writers": self.writers, "lanes": self.lanes}
+        return seal(_MAGIC, VERSION, document)
+
+
+def read_checkpoint(fs: FileSystem, directory: Path) -> Checkpoint | None:
+    """None if there is none. Raises `DamagedData` or `NewerFormat`."""
+    path = directory / NAME
+    if not fs.exists(path):
+        return None
+    document = unseal(_MAGIC, VERSION, path, read_file(fs, path))
+    try:
+        return Checkpoint(
+            int(document["through"]),
+            {writer: WriterState(*state) for writer, state in document["writers"].items()},
+            {name: LaneState(*state) for name, state in document["lanes"].items()},
+        )
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise DamagedData(f"{path} is damaged") from None
+
+
+class CheckpointWriter:
+    """Freeing a full disk takes a checkpoint first, so the space for one is kept in reserve."""
+
+    def __init__(self, fs: FileSystem, directory: Path) -> None:
+        self._fs, self._directory = fs, directory
+        self._reserved = 0
+
+    def write(self, checkpoint: Checkpoint) -> None:
+        data = checkpoint.pack()
+        try:
+            replace_file(self._fs, self._directory / NAME, data)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._spend_reserve(data, error)
+        if self._reserved < len(data) * 3 // 2:
+            with suppress(OSError):
+                self._reserve(max(_LEAST_RESERVE_BYTES, 3 * len(data)))
+
+    def _reserve(self, size: int) -> None:
+        with closing(self._fs.open(self._directory / _RESERVE, "create")) as file:
+            self._reserved = 0
+            file.write(0, [bytes(size)])
+        self._reserved = size
+
+    def _spend_reserve(self, data: bytes, cause: OSError) -> None:
+        fs, reserve = self._fs, self._directory / _RESERVE
+        if not fs.exists(reserve):
+            raise cause
+        self._reserved = 0
+        with closing(fs.open(reserve, "update")) as file:
+            file.write(0, [data])
+            file.truncate(len(data))
+            file.sync()
+        fs.rename(reserve, self._directory / NAME)
+        fs.sync_directory(self._directory)

@@ -1,0 +1,71 @@
+"""Dead letters: records that one sink can never take, each in its own file. All of it blocks."""
+
+import errno
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from collector.errors import DamagedData
+from collector.filesystem import FileSystem, make_directories, read_file, replace_file
+from collector.limits import KIB
+from collector.spool.entry import route_to
+from collector.spool.sealed import seal, unseal
+from collector.text import format_size
+from collector.wire.record import Record, parse
+
+VERSION = 1
+FOLDER = "dead"
+_MAGIC = b"RLDEAD\0\0"
+_SUFFIX = ".letter"
+_BLOCK_BYTES = 4 * KIB
+
+
+@dataclass(frozen=True)
+class Letter:
+    sink: str
+    reason: str
+    time: float
+    record: Record
+
+
+class DeadLetters:
+    def __init__(self, fs: FileSystem, spool: Path) -> None:
+        self._fs, self._folder = fs, spool / FOLDER
+        self._bytes: int | None = None
+
+    def add(self, letter: Letter, limit: int) -> None:
+        """Durably. Adding the same letter again changes nothing."""
+        if self._bytes is None or self._bytes > limit:  # a replay may have removed some
+            make_directories(self._fs, self._folder)
+            self._bytes = sum(map(self._size, self.paths()))
+        if self._bytes > limit:
+            full = f"dead letters fill their {format_size(limit)}: replay or delete them"
+            raise OSError(errno.EFBIG, full)
+        record = letter.record
+        document = {"sink": letter.sink, "reason": letter.reason, "time": letter.time}
+        data = seal(_MAGIC, VERSION, document | {"record": record.data})
+        name = f"{record.writer.hex()}-{record.seq:012}-{route_to(letter.sink):016x}{_SUFFIX}"
+        replace_file(self._fs, self._folder / name, data)
+        self._bytes += len(data) + _BLOCK_BYTES
+
+    def paths(self) -> list[Path]:
+        """Each writer's in order."""
+        names = self._fs.list(self._folder) if self._fs.exists(self._folder) else []
+        return [self._folder / name for name in names if name.endswith(_SUFFIX)]
+
+    def read(self, path: Path) -> Letter:
+        document = unseal(_MAGIC, VERSION, path, read_file(self._fs, path))
+        try:
+            record = parse(document["record"])
+            return Letter(document["sink"], document["reason"], document["time"], record)
+        except (KeyError, TypeError, DamagedData):
+            raise DamagedData(f"{path} is damaged") from None
+
+    def remove(self, path: Path) -> None:
+        self._fs.unlink(path)
+        self._fs.sync_directory(self._folder)
+
+    def _size(self, path: Path) -> int:
+        with suppress(FileNotFoundError), closing(self._fs.open(path, "read")) as file:
+            return file.size() + _BLOCK_BYTES
+        return 0

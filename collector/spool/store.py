@@ -1,0 +1,271 @@
+"""The spool: one log for all sinks, with group commit.
+
+Whatever arrives during one write and sync makes up the next, so there is no timer: an idle spool
+answers after one sync, and a busy one spreads each sync over many records.
+"""
+
+import asyncio
+import logging
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from collector.errors import CollectorError
+from collector.filesystem import Closable, make_directories
+from collector.host import Host, Signal
+from collector.limits import KIB, MIB
+from collector.spool import segment
+from collector.spool.entry import Entry, Segment
+from collector.spool.log import LogWriter, read_records
+from collector.spool.quota import Quota
+from collector.spool.recovery import Recovered, recover
+from collector.spool.writers import Writers
+from collector.text import quoted
+from collector.wire.record import Record
+
+LOCK = "lock"
+_BATCH_BYTES = 8 * MIB
+_UNSYNCED_BYTES = 256 * MIB
+_CACHE_BYTES = 48 * MIB  # of recent records, so that a sink that keeps up never reads the disk
+_CACHED_OVERHEAD_BYTES = 2 * KIB  # a parsed header
+_RETRY_SECONDS = 0.25
+
+Batch = list[tuple[Entry, Record]]
+
+log = logging.getLogger(__name__)
+
+
+class Spool:
+    def __init__(self, directory: Path, limit: int, host: Host) -> None:
+        self.directory, self.host = directory, host
+        self.quota = Quota(limit)
+        self.writers = Writers({}, 0.0)
+        self.segments: dict[int, Segment] = {}
+        self.active: Segment | None = None  # the one that grows
+        self.disk_bytes = 0
+        self.appended = self.durable = 0  # serials
+        self.round = 0  # of upkeep
+        self.changed = False  # since the last checkpoint
+        self.damaged_records = 0
+        self.problem: str | None = None  # why it cannot be written now
+        self.on_durable: Callable[[Batch, float], None] = lambda batch, sync_seconds: None
+        self.on_room: Callable[[], None] = lambda: None
+        self.upkeep_wanted = Signal()
+        self._writer, self._reader = host.worker("spool"), host.worker("spool-reader")
+        self._log = LogWriter(host.fs, directory)
+        self._lock: Closable | None = None
+        self._queue: deque[tuple[Entry, Record]] = deque()
+        self._unsynced_bytes = self._next_segment = 0
+        self.is_writing = False
+        self._work, self._idle = Signal(), asyncio.Event()
+        self._cache: OrderedDict[Entry, Record] = OrderedDict()
+        self._cached_bytes = 0
+        self._copying: set[Entry] = set()
+
+    async def open(self) -> Recovered:
+        """Lock and recover. The caller hands the entries to lanes, or else `release`s them."""
+        self._loop = asyncio.get_running_loop()
+        state = await self._writer.run(self._recover)
+        self.writers = Writers(state.writers, self._loop.time())
+        self.segments = {found.number: found for found in state.segments}
+        self.disk_bytes = sum(found.size for found in state.segments)
+        self._next_segment = max(self.segments, default=0) + 1
+        self.appended = self.durable = state.last_serial
+        self.damaged_records = state.damaged_records
+        for entry in state.entries:
+            self.writers.hold(entry)
+            self.quota.charge(entry)
+        self._idle.set()
+        return state
+
+    def _recover(self) -> Recovered:
+        fs = self.host.fs
+        try:
+            make_directories(fs, self.directory)
+            self._lock = fs.lock(self.directory / LOCK)
+            return recover(fs, self.directory)
+        except BlockingIOError:
+            raise CollectorError(
+                f"the spool {self.directory} is locked by another collector"
+            ) from None
+        except OSError as error:
+            raise CollectorError(
+                f"cannot use the spool {self.directory}: {error.strerror}"
+            ) from None
+
+    async def close(self) -> None:
+        try:
+            await self._writer.run(self._log.close)
+        finally:
+            if self._lock:
+                self._lock.close()
+            self._writer.close()
+            self._reader.close()
+
+    # ---- in ----
+
+    def room(self, actor_id: str | None) -> int:
+        """The bytes that an actor may add now. Any room at all admits one record."""
+        if self.problem:
+            return 0
+        return min(
+            self.quota.room(actor_id),
+            self.quota.limit - self.disk_bytes - self._unsynced_bytes,
+            _UNSYNCED_BYTES - self._unsynced_bytes,
+        )
+
+    def append(self, record: Record, route: int) -> None:
+        """Queue a record that is no duplicate. It is safe once `durable` reaches `appended`."""
+        self.writers[record.writer].accepted = record.seq
+        self.appended += 1
+        entry = Entry(self.appended, record, self.host.now(), route)
+        self.writers.hold(entry)
+        self.quota.charge(entry)
+        self._enqueue(entry, record)
+
+    def _enqueue(self, entry: Entry, record: Record) -> None:
+        if not self._queue:
+            self._idle.clear()
+            self._work.set()
+        self._queue.append((entry, record))
+        self._unsynced_bytes += entry.size
+
+    async def synced(self) -> None:
+        await self._idle.wait()
+
+    async def run(self) -> None:
+        """Write until cancelled. Raises `SyncFailed`."""
+        while True:
+            await self._work.wait()
+            while self._queue:
+                batch, size = [], 0
+                while self._queue and size < min(_BATCH_BYTES, self.segment_bytes):
+                    batch.append(self._queue.popleft())
+                    size += batch[-1][0].size
+                await self._commit(batch)
+                self._unsynced_bytes -= size
+                del batch
+                self.on_room()
+            self._idle.set()
+
+    @property
+    def segment_bytes(self) -> int:
+        return max(KIB, min(32 * MIB, self.quota.limit // 16))
+
+    async def _commit(self, batch: Batch) -> None:
+        while True:
+            target, started = self._growing_segment(), self._loop.time()
+            self.is_writing = True
+            try:
+                offsets, size = await self._writer.run(self._log.append, target.number, batch)
+                self.is_writing = False
+                break
+            except OSError as error:
+                self.is_writing = False
+                if not self.problem:
+                    log.error("cannot write the spool, and holds actors back: %s", error)
+                self.problem = f"cannot write the spool: {error.strerror or error}"
+                self.upkeep_wanted.set()
+                await asyncio.sleep(_RETRY_SECONDS)
+        if self.problem:
+            log.info("the spool can be written again")
+        self.problem, self.changed = None, True
+        self.disk_bytes += size - target.size
+        target.size, target.written_round = size, self.round
+        self.on_durable(self._place(batch, target, offsets), self._loop.time() - started)
+
+    def _growing_segment(self) -> Segment:
+        if self.active is None or (self.active.size >= self.segment_bytes and not self.problem):
+            self.active = self.segments[self._next_segment] = Segment(self._next_segment)
+            self._next_segment += 1
+            if len(self.segments) > 2 or self.is_short:
+                self.upkeep_wanted.set()
+        return self.active
+
+    def _place(self, batch: Batch, target: Segment, offsets: list[int]) -> Batch:
+        """Note where each record went. Returns those that are new, as opposed to copies."""
+        new = []
+        for (entry, record), offset in zip(batch, offsets, strict=True):
+            if entry.serial > self.durable:
+                self.durable = entry.serial
+                self.writers[entry.writer].durable = entry.seq
+                target.add(entry, offset)
+                self._cache[entry] = record
+                self._cached_bytes += entry.size + _CACHED_OVERHEAD_BYTES
+                new.append((entry, record))
+                continue
+            self._copying.discard(entry)
+            if entry.holders:
+                entry.segment.remove(entry)
+                target.add(entry, offset)
+        while self._cached_bytes > _CACHE_BYTES:
+            self._cached_bytes -= self._cache.popitem(last=False)[0].size + _CACHED_OVERHEAD_BYTES
+        return new
+
+    # ---- out ----
+
+    async def load(self, entries: Sequence[Entry]) -> list[Record | None]:
+        """The entries' records. One that is damaged gives None, and is counted once."""
+        records = list(map(self._cache.get, entries))
+        if None in records:
+            missing = [index for index, record in enumerate(records) if record is None]
+            places = [(e.segment.number, e.offset, e.size) for e in (entries[i] for i in missing)]
+            found = await self._reader.run(read_records, self.host.fs, self.directory, places)
+            for index, record in zip(missing, found, strict=True):
+                records[index] = record
+                if record is None:
+                    self._note_damage(entries[index])
+        return records
+
+    def _note_damage(self, entry: Entry) -> None:
+        if not entry.damaged:
+            entry.damaged = True
+            self.damaged_records += 1
+            name, actor = segment.file_name(entry.segment.number), quoted(entry.actor_id)
+            log.error("%s is damaged at byte %d: a record of %s is lost", name, entry.offset, actor)
+
+    def release(self, entries: Iterable[Entry]) -> None:
+        """Forget entries that no lane holds."""
+        for entry in entries:
+            entry.segment.remove(entry)
+            self.quota.refund(entry)
+            self.writers[entry.writer].pending -= 1
+            if self._cache.pop(entry, None):
+                self._cached_bytes -= entry.size + _CACHED_OVERHEAD_BYTES
+        self.changed = True
+        if self.is_short:
+            self.upkeep_wanted.set()
+        self.on_room()
+
+    # ---- for upkeep ----
+
+    @property
+    def is_short(self) -> bool:
+        """Whether segments must be reclaimed now, not just in due course."""
+        return self.problem is not None or self.disk_bytes > self.quota.limit * 3 // 4
+
+    async def copy_forward(self, source: Segment) -> None:
+        """Append a segment's pending records again, so that it can go."""
+        entries = [e for e in source.entries if not e.damaged and e not in self._copying]
+        for entry, record in zip(entries, await self.load(entries), strict=True):
+            if record and entry.holders:
+                self._copying.add(entry)
+                self._enqueue(entry, record)
+
+    async def unlink(self, victims: Sequence[Segment]) -> None:
+        """Remove segments whose entries a durable checkpoint shows as settled."""
+        for victim in victims:
+            # On the reader's thread, so that reads already asked for find their file.
+            await self._reader.run(self._unlink, victim.number)
+            self.disk_bytes -= self.segments.pop(victim.number).size
+        self.on_room()
+
+    def _unlink(self, number: int) -> None:
+        path = self.directory / segment.file_name(number)
+        if self.host.fs.exists(path):
+            self.host.fs.unlink(path)
+
+    def end_segment(self) -> None:
+        """Let the next write begin a new segment. Not while `is_writing`."""
+        self.active = None
+        self._writer.run(self._log.close)

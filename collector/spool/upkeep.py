@@ -1,0 +1,124 @@
+"""Keeps the spool small: checkpoint, then unlink; copy stragglers forward; forget writers."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from collector.limits import KIB
+from collector.spool.checkpoint import Checkpoint, CheckpointWriter, LaneState
+from collector.spool.entry import Segment
+from collector.spool.store import Spool
+
+_ROUND_SECONDS = 1.0
+_FORGET_ROUNDS = 10
+_LEAST_PAUSE_SECONDS = 0.02
+_WORTH_RECLAIMING_BYTES = 64 * KIB  # below this, an idle segment stays open for the next record
+# Copy a segment forward when no more than this share of it is pending.
+_SPARSE, _SPARSE_WHEN_SHORT = 0.25, 0.875
+
+# Gives each lane's state, and a function to call once that is durable.
+Snapshot = Callable[[], tuple[dict[str, LaneState], Callable[[], None]]]
+
+log = logging.getLogger(__name__)
+
+
+class Upkeep:
+    def __init__(self, spool: Spool, snapshot: Snapshot, forget_seconds: float) -> None:
+        self.forget_seconds = forget_seconds
+        self._spool, self._snapshot = spool, snapshot
+        self._checkpoints = CheckpointWriter(spool.host.fs, spool.directory)
+        self._worker = spool.host.worker("checkpoint")
+        self._turn = asyncio.Lock()
+        self._failing = False
+
+    async def run(self) -> None:
+        spool, loop = self._spool, asyncio.get_running_loop()
+        next_round = loop.time() + _ROUND_SECONDS
+        while True:
+            await spool.upkeep_wanted.wait(next_round - loop.time())
+            if loop.time() >= next_round - _LEAST_PAUSE_SECONDS:
+                next_round = loop.time() + _ROUND_SECONDS
+                spool.round += 1
+                if spool.round % _FORGET_ROUNDS == 0:
+                    spool.changed |= spool.writers.forget(loop.time(), self.forget_seconds)
+            elif not (spool.is_short or self._victims()):
+                continue
+            if await self.checkpoint():
+                await self._compact()
+            await asyncio.sleep(_LEAST_PAUSE_SECONDS)
+
+    async def checkpoint(self, *, closing: bool = False) -> bool:
+        """Save the lanes' progress and free what it allows. False if the disk refuses."""
+        try:
+            async with self._turn:
+                await self._checkpoint(closing)
+        except OSError as error:
+            if not self._failing:
+                log.error("cannot checkpoint the spool, and keeps trying: %s", error)
+            self._spool.changed = self._failing = True
+        else:
+            self._failing = False
+        return not self._failing
+
+    def close(self) -> None:
+        self._worker.close()
+
+    async def _checkpoint(self, closing: bool) -> None:
+        spool = self._spool
+        if self._should_end_segment(closing):
+            spool.end_segment()
+        # The victims and the checkpoint are chosen at one instant, so that it covers them.
+        victims = self._victims()
+        if not (spool.changed or victims):
+            return
+        spool.changed = False
+        lanes, saved = self._snapshot()
+        writers = spool.writers.save(asyncio.get_running_loop().time())
+        await self._save_then_unlink(Checkpoint(spool.durable, writers, lanes), victims)
+        saved()
+
+    async def _save_then_unlink(self, checkpoint: Checkpoint, victims: list[Segment]) -> None:
+        await self._worker.run(self._checkpoints.write, checkpoint)
+        await self._spool.unlink(victims)
+
+    def _victims(self) -> list[Segment]:
+        spool = self._spool
+        return [s for s in spool.segments.values() if not s.entries and s is not spool.active]
+
+    def _should_end_segment(self, closing: bool) -> bool:
+        spool = self._spool
+        active = spool.active
+        if active is None or spool.is_writing or not active.size:
+            return False
+        if closing or spool.is_short:
+            return not active.entries
+        idle = spool.round - active.written_round > 1
+        return idle and active.size >= _WORTH_RECLAIMING_BYTES and self._is_sparse(active, _SPARSE)
+
+    @staticmethod
+    def _is_sparse(segment: Segment, share: float) -> bool:
+        return segment.live_bytes <= segment.size * share
+
+    async def _compact(self) -> None:
+        spool = self._spool
+        closed = [s for s in spool.segments.values() if s.entries and s is not spool.active]
+        waste = sum(s.size - s.live_bytes for s in closed)
+        if spool.problem or waste < min(_WORTH_RECLAIMING_BYTES, spool.segment_bytes):
+            return
+        urgent = spool.is_short and waste > 2 * spool.segment_bytes
+        budget = spool.segment_bytes
+        for source in sorted(closed, key=lambda s: s.live_bytes / s.size):
+            if budget <= 0 or not self._is_sparse(
+                source, _SPARSE_WHEN_SHORT if urgent else _SPARSE
+            ):
+                break
+            # A sink is probably still on its way through a young one.
+            if urgent or spool.round - source.written_round > 1:
+                budget -= source.live_bytes
+                try:
+                    await spool.copy_forward(source)
+                except OSError as error:
+                    log.error("cannot read the spool: %s", error)
+                    return
+                if urgent:
+                    spool.upkeep_wanted.set()

@@ -1,0 +1,158 @@
+"""Serves links on listeners: checks frames, keeps order and credit, and sends acks.
+
+The collector's ingest and the ZMQ feed are its two subclasses. They decide only what becomes of a
+record, when it is settled, and how much credit a link gets.
+"""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from collector.errors import BadMessage
+from collector.filesystem import Buffer
+from collector.transport.base import Listener, Peer
+from collector.wire.frame import Head, parse_frame
+from collector.wire.link import ReceivingEnd, refusal
+from collector.wire.record import Record, parse
+
+MAX_LINKS = 16_384
+_SILENCE_SECONDS = 60.0  # a sender that comes back after this just opens a new link
+_WARNING_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Link(ReceivingEnd):
+    def __init__(self, link: bytes, sink: str | None, listener: Listener, peer: Peer) -> None:
+        super().__init__(link, sink)
+        self.listener, self.peer = listener, peer
+        self.heard = 0.0
+        self.actor_id: str | None = None  # of the last record offered
+        self.freed = self.freed_bytes = 0  # how much of what it sent has left memory
+
+
+class Receiver(ABC):
+    def __init__(self, listeners: Sequence[Listener]) -> None:
+        self.listeners = listeners
+        self.links: dict[tuple[Listener, Peer], Link] = {}
+        self.refusals: Counter[str] = Counter()
+        self._owed: dict[Link, None] = {}  # an ack each
+        self._warned = float("-inf")
+        self._sweeper: asyncio.TimerHandle | None = None
+
+    @abstractmethod
+    def accept(self, link: Link, record: Record) -> bool:
+        """Take record `link.received + 1`, or return False to have it sent again later.
+
+        Raising `BadMessage` refuses it for good.
+        """
+
+    @abstractmethod
+    def grant(self, link: Link) -> None:
+        """Give the link what credit it is due. Called before each ack."""
+
+    @abstractmethod
+    def farewell(self, link: Link, writer: bytes | None) -> None:
+        """The link is gone. `writer` is set if that writer has closed."""
+
+    def listen(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._sweep()
+        for listener in self.listeners:
+            listener.open(partial(self._on_frame, listener))
+
+    async def close(self) -> None:
+        if self._sweeper:
+            self._sweeper.cancel()
+        self._send_acks()
+        self.links.clear()
+        await asyncio.gather(*(listener.close() for listener in self.listeners))
+
+    def owe_ack(self, link: Link) -> None:
+        if not self._owed:
+            self._loop.call_soon(self._send_acks)
+        self._owed[link] = None
+
+    def is_current(self, link: Link) -> bool:
+        return self.links.get((link.listener, link.peer)) is link
+
+    def note_refusal(self, error: BadMessage) -> None:
+        self.refusals[error.code] += 1
+        if self._loop.time() - self._warned > _WARNING_SECONDS:
+            self._warned = self._loop.time()
+            log.warning("refused a message (%d so far): %s", self.refusals.total(), error)
+
+    def _send_acks(self) -> None:
+        owed, self._owed = self._owed, {}
+        for link in filter(self.is_current, owed):
+            self.grant(link)
+            link.listener.send(link.peer, link.ack())
+
+    def _sweep(self) -> None:
+        self._sweeper = self._loop.call_later(_SILENCE_SECONDS / 4, self._sweep)
+        oldest = self._loop.time() - _SILENCE_SECONDS
+        for key in [key for key, link in self.links.items() if link.heard < oldest]:
+            self.farewell(self.links.pop(key), None)
+
+    def _on_frame(self, listener: Listener, peer: Peer, frame: Buffer) -> None:
+        try:
+            self._handle(listener, peer, *parse_frame(frame))
+        except BadMessage as error:
+            self.note_refusal(error)
+            listener.send(peer, refusal(error.code, str(error)))
+
+    def _handle(self, listener: Listener, peer: Peer, head: Head, body: memoryview) -> None:
+        kind = head["type"]
+        if kind not in ("hello", "data", "bye"):
+            raise BadMessage(f"a sender may not send {kind} frames")
+        link = self.links.get((listener, peer))
+        if link is None or link.link != head["link"]:
+            if kind != "hello":
+                unknown = ReceivingEnd(head["link"])
+                unknown.reset = True
+                listener.send(peer, unknown.ack())
+                return
+            link = self._replace(link, Link(head["link"], head.get("sink"), listener, peer))
+        link.heard = self._loop.time()
+        if kind == "bye":
+            self.farewell(self.links.pop((listener, peer)), head.get("writer"))
+        elif kind == "data" and link.follows(head) and head["sizes"]:
+            self._take(link, head["sizes"], body)
+        else:
+            self.owe_ack(link)
+
+    def _replace(self, old: Link | None, new: Link) -> Link:
+        if old:
+            new.actor_id = old.actor_id  # so that a new link earns no new quota
+            self.farewell(old, None)
+        elif len(self.links) >= MAX_LINKS:
+            raise BadMessage(f"{MAX_LINKS} senders are connected, which is the limit", "busy")
+        self.links[new.listener, new.peer] = new
+        return new
+
+    def _take(self, link: Link, sizes: list[int], body: memoryview) -> None:
+        start = 0
+        for size in sizes:
+            try:
+                taken = link.has_credit() and self.accept(link, parse(body[start : start + size]))
+            except BadMessage as error:
+                if error.code in ("corrupt", "busy"):  # the same record may do well next time
+                    link.reset = True
+                    self.owe_ack(link)
+                    raise
+                taken = True
+                self.note_refusal(error)
+                link.refuse(link.received + 1, error.code, str(error))
+                link.freed += 1
+                link.freed_bytes += size
+                self.owe_ack(link)
+            if not taken:
+                link.reset = True
+                self.owe_ack(link)
+                return
+            start += size
+            link.received += 1
+            link.received_bytes += size

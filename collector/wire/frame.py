@@ -1,0 +1,114 @@
+"""A frame: one message of the link protocol. `proto/README.md` is the specification.
+
+It has a record's prefix under the magic "RLTF", a msgpack head, and for `data` whole records.
+The checksum stops at the end of the head, since each record has its own.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgpack
+from xxhash import xxh3_64_intdigest
+
+from collector.errors import BadMessage
+from collector.filesystem import Buffer
+from collector.limits import MAX_INTEGER, MAX_RECORD_BYTES, MIB
+from collector.text import quoted
+from collector.wire.record import LEAD, PADDING, PREFIX, SIZES, WRITER_BYTES, is_count
+from collector.wire.schema import unpack
+
+VERSION = 1
+MAGIC = b"RLTF"
+LINK_BYTES = 16
+MAX_ITEMS = 16_384  # records in a data frame; runs and refusals in an ack
+MAX_HEAD_BYTES = MIB
+MAX_FRAME_BYTES = MAX_RECORD_BYTES + 2 * MIB
+
+Head = dict[str, Any]
+_Check = Callable[[Any], bool]
+
+
+def _bytes(size: int) -> _Check:
+    return lambda value: type(value) is bytes and len(value) == size
+
+
+def _text(value: Any) -> bool:
+    return type(value) is str
+
+
+def _counts(value: Any) -> bool:
+    if type(value) is not list or not set(map(type, value)) <= {int}:
+        return False
+    return not value or (min(value) >= 0 and max(value) <= MAX_INTEGER)
+
+
+def _rows(*checks: _Check) -> _Check:
+    return lambda rows: (
+        type(rows) is list
+        and all(
+            type(row) is list
+            and len(row) == len(checks)
+            and all(check(item) for check, item in zip(checks, row, strict=True))
+            for row in rows
+        )
+    )
+
+
+def _optional(check: _Check) -> _Check:
+    return lambda value: value is None or check(value)
+
+
+_link = _bytes(LINK_BYTES)
+_KEYS: dict[str, dict[str, _Check]] = {
+    "hello": {"link": _link, "sink": _optional(_text)},
+    "data": {"link": _link, "prev": is_count, "sizes": _counts},
+    "bye": {"link": _link, "writer": _optional(_bytes(WRITER_BYTES))},
+    "ack": {
+        "link": _link,
+        "settled": _rows(is_count, is_count),
+        "refused": _rows(is_count, _text, _text),
+        "credit": is_count,
+        "slots": is_count,
+        "reset": lambda value: type(value) is bool,
+    },
+    "refusal": {"code": _text, "reason": _text},
+}
+
+
+def pack_frame(head: Head, records: Sequence[Buffer] = ()) -> bytes:
+    packed = msgpack.packb(head)
+    checked = SIZES.pack(len(packed), sum(map(len, records))) + packed + PADDING[len(packed) & 7]
+    return b"".join((LEAD.pack(MAGIC, VERSION, 0, xxh3_64_intdigest(checked)), checked, *records))
+
+
+def parse_frame(frame: Buffer) -> tuple[Head, memoryview]:
+    """The checked head, and the body. Raises `BadMessage`."""
+    view = memoryview(frame)
+    if len(view) < PREFIX.size or view[:4] != MAGIC:
+        raise BadMessage("a frame does not start with RLTF and its prefix")
+    _, version, zero, checksum, head_size, body_size = PREFIX.unpack_from(view)
+    if version != VERSION or zero:
+        raise BadMessage(
+            f"a frame has protocol version {version | zero << 16}; this end speaks {VERSION}",
+            "version",
+        )
+    if head_size > MAX_HEAD_BYTES or max(len(view), body_size) > MAX_FRAME_BYTES:
+        raise BadMessage(
+            f"a frame is over {MAX_FRAME_BYTES} bytes, or its head over {MAX_HEAD_BYTES}",
+            "too_large",
+        )
+    body_start = PREFIX.size + (head_size + 7 & ~7)
+    if xxh3_64_intdigest(view[LEAD.size : body_start]) != checksum:
+        raise BadMessage("a frame does not match its checksum", "corrupt")
+    if body_start + body_size != len(view):
+        raise BadMessage(f"a frame of {len(view)} bytes declares {body_start + body_size}")
+    head = unpack(view[PREFIX.size : PREFIX.size + head_size], "frame head", MAX_ITEMS)
+    kind = head.get("type") if type(head) is dict else None
+    if type(kind) is not str or kind not in _KEYS:
+        raise BadMessage(f"a frame has the unknown type {quoted(kind)}")
+    for key, check in _KEYS[kind].items():
+        if not check(head.get(key)):
+            raise BadMessage(f"a {kind} frame has an invalid {key}: {quoted(head.get(key))}")
+    if body_size != (sum(head["sizes"]) if kind == "data" else 0):
+        raise BadMessage(f"a {kind} frame does not account for its body of {body_size} bytes")
+    return head, view[body_start:]
