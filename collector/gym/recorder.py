@@ -1,0 +1,175 @@
+"""What the two wrappers share: the client, the labels, and each environment's open episode."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec
+
+from collector.client.blocking import Client
+from collector.client.episode import Episode
+from collector.errors import CollectorError, InvalidValue, UsageError
+from collector.gym.spaces import describe
+from collector.gym.values import copy_array, copy_value
+from collector.text import quoted
+from collector.wire.metadata import pack_metadata, parse_metadata
+
+LABELS = ("policy_version", "group_id", "group_size", "task_id")
+_OWN_FIELDS = frozenset(("obs", "action", "reward", "terminated", "truncated", "info"))
+
+
+class Labels:
+    """Set these at any time. An episode takes the values that stand at its first step."""
+
+    policy_version: Any = None
+    group_id: Any = None
+    group_size: Any = None
+    task_id: Any = None
+
+
+def environment_metadata(
+    spec: EnvSpec | None, observation_space: Space[Any], action_space: Space[Any]
+) -> dict[str, Any]:
+    """The metadata that all of an environment's episodes share."""
+    metadata = {
+        "env_id": spec.id if spec else None,
+        "observation_space": describe(observation_space, "obs"),
+        "action_space": describe(action_space, "action"),
+    }
+    if spec:
+        with suppress(TypeError, ValueError):  # it holds a class or a function
+            metadata["env_spec"] = spec.to_json()
+    return metadata
+
+
+def reset_metadata(seed: Any, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What it takes to repeat a reset. Options that are not JSON-like are left out."""
+    if seed is not None:
+        seed = int(seed) if seed < 1 << 64 else str(seed)  # as `SeedSequence.entropy` is
+    if options:
+        with suppress(InvalidValue):
+            return {"seed": seed, "options": parse_metadata(pack_metadata(options))}
+    return {"seed": seed}
+
+
+def check_attached(names: Collection[str]) -> None:
+    if taken := _OWN_FIELDS.intersection(names):
+        raise InvalidValue(f"the recorder itself fills field {quoted(min(taken))}")
+
+
+class Recorder:
+    """One wrapper's settings and client, and a track for each of its environments."""
+
+    def __init__(
+        self,
+        labels: Labels,
+        client: Client | str | None,
+        metadata: dict[str, Any],
+        infos: bool | Collection[str],
+        count: int | None = None,
+    ) -> None:
+        if not isinstance(client, Client | str | None):
+            raise UsageError(f"client is a collector.Client or a URL, not {type(client).__name__}")
+        pack_metadata(metadata)  # refuse it now, and not in the middle of a run
+        self.labels = labels
+        self.metadata = metadata
+        self.infos = [infos] if isinstance(infos, str) else infos
+        self._owns_client = not isinstance(client, Client)
+        self.client = client if isinstance(client, Client) else Client(client)
+        self.tracks = [Track(self, i) for i in (range(count) if count else [None])]
+
+    def seen(self, obs: Any, info: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields for an observation, already copied, and the info that came with it."""
+        if not self.infos:
+            return {"obs": obs}
+        if self.infos is not True:
+            info = {key: info[key] for key in self.infos if key in info}
+        try:
+            return {"obs": obs, "info": copy_value(info, "info")}
+        except InvalidValue as error:
+            raise InvalidValue(f"{error}: name the keys to record, as in infos=['lives']") from None
+
+    def abandon(self) -> None:
+        """A step went unrecorded, so no open episode may go on as if it were whole."""
+        for track in self.tracks:
+            with suppress(CollectorError):  # the error that led here says more
+                track.interrupt()
+
+    def close(self) -> None:
+        try:
+            for track in self.tracks:
+                track.interrupt()
+        finally:
+            if self._owns_client:
+                self.client.close()
+
+
+class Track:
+    """One environment's episodes. One opens at its first step, so a bare reset stores nothing."""
+
+    def __init__(self, recorder: Recorder, index: int | None) -> None:
+        self._recorder = recorder
+        self._index = index
+        self._episode: Episode | None = None
+        self._seen: dict[str, Any] | None = None  # what the next action acts on; None until a reset
+        self._reset: Mapping[str, Any] = {}
+
+    def begin(self, seen: dict[str, Any], reset: Mapping[str, Any]) -> None:
+        self.interrupt()
+        self._seen, self._reset = seen, reset
+
+    def step(
+        self,
+        action: Any,
+        reward: Any,
+        terminated: bool,
+        truncated: bool,
+        seen: dict[str, Any],
+        attached: Mapping[str, Any],
+    ) -> None:
+        if self._seen is None:
+            warnings.warn("a step outside an episode is not recorded: call reset", stacklevel=3)
+            return
+        if self._episode is None:
+            self._episode = self._open()
+        if type(reward) is not float:  # one dtype, though many environments mix 0 with 0.5
+            reward = copy_array(reward) if np.ndim(reward) else float(reward)
+        self._episode.step(
+            **self._seen,
+            action=action,
+            reward=reward,
+            terminated=terminated,
+            truncated=truncated,
+            **attached,
+        )
+        self._seen = seen
+        if terminated or truncated:
+            self._episode.end(**seen)
+            self._episode = self._seen = None
+
+    def interrupt(self) -> None:
+        episode, seen = self._episode, self._seen
+        self._episode = self._seen = None
+        if episode is not None:
+            with suppress(UsageError):  # the client has closed first, and interrupted it then
+                episode.interrupt(**seen or {})
+
+    def _open(self) -> Episode:
+        recorder = self._recorder
+        metadata = {**self._reset, **recorder.metadata}
+        labels = {name: getattr(recorder.labels, name) for name in LABELS}
+        if self._index is not None:
+            metadata["env_index"] = self._index
+            labels = {name: self._own(name, value) for name, value in labels.items()}
+        return recorder.client.episode(metadata=metadata, **labels)
+
+    def _own(self, name: str, label: Any) -> Any:
+        """This environment's entry, if a vector's label has one for each."""
+        if not isinstance(label, list | tuple | np.ndarray):
+            return label
+        if len(label) != (count := len(self._recorder.tracks)):
+            raise InvalidValue(f"{name} is one value, or one for each of {count} environments")
+        return np.asarray(label, object)[self._index]

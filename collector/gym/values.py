@@ -1,0 +1,119 @@
+"""Private copies of what passes between an actor and its environment.
+
+An observation is recorded only once the step that acted on it has returned. By then an environment
+that reuses its buffers has overwritten it, and may have clipped the action in place.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from collector.errors import InvalidValue
+from collector.limits import MAX_NESTING
+from collector.text import quoted
+from collector.trajectory import Array
+from collector.trajectory.dtypes import BY_NAME
+
+Copier: TypeAlias = Callable[[Any], Any]
+
+_IMMUTABLE = (int, float, str, bytes, np.number, np.bool_, type(None))
+
+
+def copy_array(value: Any) -> Array:
+    """From numpy, a list, or a tensor on any device."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # which torch does not hand to numpy
+            return np.asarray(value.float()).astype(BY_NAME["bfloat16"])
+    return np.asarray(value).copy()
+
+
+def _copy_leaf(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        return value.copy()
+    return value if isinstance(value, _IMMUTABLE) else copy_array(value)
+
+
+def copier(space: spaces.Space[Any], *, cast: bool = False) -> Copier:
+    """Copies one element of `space`. With `cast`, to the space's dtype, as batching does."""
+    if isinstance(space, spaces.Dict):
+        named = [(key, copier(item, cast=cast)) for key, item in space.items()]
+        return lambda value: {key: copy(value[key]) for key, copy in named}
+    if isinstance(space, spaces.Tuple):
+        listed = [copier(item, cast=cast) for item in space]
+        return lambda value: tuple(copy(v) for copy, v in zip(listed, value, strict=True))
+    if isinstance(space, spaces.Text):
+        return str
+    return (lambda value: copy_array(value).astype(space.dtype)) if cast else _copy_leaf
+
+
+def splitter(space: spaces.Space[Any], count: int) -> Callable[[Any], list[Any]]:
+    """Copies a vector environment's batch of `space` as one element for each environment."""
+    if isinstance(space, spaces.Dict):
+        named = [(key, splitter(item, count)) for key, item in space.items()]
+        return lambda batch: _dicts({key: split(batch[key]) for key, split in named}, count)
+    if isinstance(space, spaces.Tuple):
+        listed = [splitter(item, count) for item in space]
+        return lambda batch: _tuples([split(batch[i]) for i, split in enumerate(listed)], count)
+    if isinstance(space, spaces.Text):
+        return lambda batch: list(map(str, batch))
+    return lambda batch: list(copy_array(batch))
+
+
+def _dicts(columns: Mapping[str, list[Any]], count: int) -> list[Any]:
+    return [{key: column[i] for key, column in columns.items()} for i in range(count)]
+
+
+def _tuples(columns: list[list[Any]], count: int) -> list[Any]:
+    return [tuple(column[i] for column in columns) for i in range(count)]
+
+
+def copy_value(value: Any, name: str, depth: int = 1) -> Any:
+    """A copy of a value that has no space: an info, or something that the actor attached."""
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if depth > MAX_NESTING:
+        raise InvalidValue(f"field {quoted(name)} is nested more than {MAX_NESTING} deep")
+    if isinstance(value, Mapping):
+        return {key: copy_value(item, f"{name}.{key}", depth + 1) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(copy_value(item, f"{name}.{i}", depth + 1) for i, item in enumerate(value))
+    try:
+        if (array := copy_array(value)).dtype.kind not in "OSUMm":
+            return array
+    except ValueError:  # lists of unequal lengths
+        pass
+    raise InvalidValue(
+        f"field {quoted(name)} is of type {type(value).__name__}, and is not an array of numbers"
+    )
+
+
+def split_value(batch: Any, name: str, count: int) -> list[Any]:
+    """Copies of a value with no space, which has one entry for each of `count` environments."""
+    if isinstance(batch, Mapping):
+        return _dicts({k: split_value(v, f"{name}.{k}", count) for k, v in batch.items()}, count)
+    if isinstance(batch, tuple):
+        return _tuples([split_value(v, f"{name}.{i}", count) for i, v in enumerate(batch)], count)
+    if isinstance(batch, list):
+        entries = [copy_value(item, name) for item in batch]
+    else:
+        array = copy_value(batch, name)
+        entries = list(array) if np.ndim(array) else []
+    if len(entries) != count:
+        raise InvalidValue(f"field {quoted(name)} needs one entry for each of {count} environments")
+    return entries
+
+
+def info_of(infos: Any, index: int) -> dict[str, Any]:
+    """One environment's share of a vector's infos, where `_key` says which of them have `key`."""
+    if isinstance(infos, list):  # from `DictInfoToList`
+        return dict(infos[index])
+    share = {}
+    for key, batch in infos.items():
+        mask = infos.get(f"_{key}")
+        is_mask = mask is None and str(key).startswith("_") and key[1:] in infos
+        if not is_mask and (mask is None or mask[index]):
+            share[key] = info_of(batch, index) if isinstance(batch, Mapping) else batch[index]
+    return share

@@ -1,0 +1,132 @@
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import iterate
+
+import collector
+from collector.gym import RecordVector
+from tests.support.environments import Dice, assert_recorded, every_space, play
+from tests.support.trajectories import assert_same
+
+# The workers fork beside the threads of the client, which they never use.
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+KINDS = {
+    "sync": SyncVectorEnv,
+    "sync-no-copy": partial(SyncVectorEnv, copy=False),
+    "async-no-copy": partial(AsyncVectorEnv, copy=False),
+    "async-pipes": partial(AsyncVectorEnv, shared_memory=False),
+}
+
+
+def drive(envs, mode, seed, steps):
+    """Random actions. Returns those that each environment really took."""
+    taken = [[] for _ in range(envs.num_envs)]
+    envs.action_space.seed(0)
+    envs.reset(seed=seed)
+    ended = np.zeros(envs.num_envs, bool)
+    for _ in range(steps):
+        actions = envs.action_space.sample()
+        for index, action in enumerate(iterate(envs.action_space, actions)):
+            if not (mode is AutoresetMode.NEXT_STEP and ended[index]):
+                taken[index].append(action)
+        _, _, terminated, truncated, _ = envs.step(actions)
+        ended = terminated | truncated
+        if mode is AutoresetMode.DISABLED and ended.any():
+            envs.reset(options={"reset_mask": ended})
+    envs.close()
+    return taken
+
+
+def of(episodes, index):
+    return [episode for episode in episodes if episode.metadata["env_index"] == index]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.value)
+@pytest.mark.parametrize("kind", KINDS)
+def test_episodes_equal_those_of_plain_single_environments(receiver, kind, mode):
+    # Gymnasium's shared memory does not carry text.
+    make = partial(Dice, every_space(text=kind != "async-no-copy"), every_space())
+    envs = RecordVector(KINDS[kind]([make] * 3, autoreset_mode=mode), receiver.client, infos=True)
+    taken = drive(envs, mode, 10, 30)
+    episodes = receiver.episodes()
+    for index in range(3):
+        own = of(episodes, index)
+        assert_recorded(own, play(make(), 10 + index, taken[index]), infos=True)
+        assert [e.metadata["seed"] for e in own] == [10 + index] + [None] * (len(own) - 1)
+    assert any(len(episode) == 1 and not episode.interrupted for episode in episodes)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.value)
+def test_cartpole_with_a_list_of_seeds(receiver, mode):
+    made = gymnasium.make_vec("CartPole-v1", 2, "sync", {"autoreset_mode": mode})
+    taken = drive(RecordVector(made, receiver.client), mode, [7, 3], 80)
+    for index, seed in enumerate([7, 3]):
+        own = of(receiver.episodes(), index)
+        assert_recorded(own, play(gymnasium.make("CartPole-v1"), seed, taken[index]))
+        assert (own[0].metadata["env_id"], own[0].metadata["seed"]) == ("CartPole-v1", seed)
+
+
+def test_a_natively_vectorised_environment_claims_no_seed_for_an_episode(receiver):
+    envs = RecordVector(gymnasium.make_vec("CartPole-v1", 2), receiver.client)
+    taken = drive(envs, AutoresetMode.NEXT_STEP, 4, 80)
+    own = of(receiver.episodes(), 1)
+    assert np.concatenate([episode.steps["action"] for episode in own]).tolist() == taken[1]
+    assert all(episode.steps["reward"].all() for episode in own)
+    metadata = own[0].metadata
+    assert [metadata[key] for key in ("env_id", "seed", "vector_seed")] == ["CartPole-v1", None, 4]
+
+
+def test_it_changes_nothing_that_is_returned(receiver):
+    plain = SyncVectorEnv([Dice] * 2)
+    wrapped = RecordVector(SyncVectorEnv([Dice] * 2), receiver.client, infos=True)
+    assert_same(wrapped.reset(seed=0), plain.reset(seed=0))
+    for _ in range(10):
+        assert_same(wrapped.step([0, 1]), plain.step([0, 1]))
+
+
+def test_a_masked_reset_interrupts_only_its_own_episodes(receiver):
+    envs = RecordVector(gymnasium.make_vec("CartPole-v1", 2, "sync"), receiver.client)
+    envs.reset(seed=0)
+    obs, *_ = envs.step([0, 1])
+    envs.reset(seed=5, options={"reset_mask": np.array([False, True])})
+    (early,) = receiver.episodes()
+    assert (early.metadata["env_index"], early.interrupted) == (1, True)
+    assert_same(early.final["obs"], obs[1])
+    envs.step([0, 1])
+    envs.close()
+    late = receiver.episodes()[1:]
+    assert [(len(e), e.metadata["seed"], e.interrupted) for e in late] == [
+        (2, 0, True),
+        (1, 6, True),
+    ]
+
+
+@pytest.mark.parametrize("kind", ["sync", "async-no-copy", "async-pipes"])
+def test_a_reset_just_after_an_episode_ends_is_not_followed_by_a_false_step(receiver, kind):
+    make = partial(gymnasium.make, "CartPole-v1", max_episode_steps=2)
+    envs = RecordVector(KINDS[kind]([make]), receiver.client)
+    for steps in (2, 3):
+        envs.reset(seed=0)
+        for _ in range(steps):
+            envs.step([0])
+    envs.close()
+    assert [episode.steps["reward"].tolist() for episode in receiver.episodes()] == [[1, 1]] * 2
+
+
+def test_each_environment_gets_its_own_attached_values_and_labels(receiver):
+    envs = RecordVector(gymnasium.make_vec("CartPole-v1", 2, "sync"), receiver.client)
+    envs.policy_version, envs.group_id = 3, ["a", "b"]
+    envs.reset()
+    with pytest.raises(collector.InvalidValue, match="'value' needs one entry for each of 2"):
+        envs.attach(value=1.0)
+    envs.attach(value=np.array([0.5, 1.5]), note={"why": ["x", "y"]})
+    envs.step([0, 0])
+    envs.close()
+    assert [
+        (e.policy_version, e.group_id, e.steps["value"][0], e.steps["note"]["why"][0])
+        for e in receiver.episodes()
+    ] == [(3, "a", 0.5, "x"), (3, "b", 1.5, "y")]

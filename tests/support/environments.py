@@ -1,0 +1,78 @@
+"""Environments that are hard to record, and the episodes that a plain loop sees in them."""
+
+from copy import deepcopy
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from collector.trajectory import flatten, nest
+from tests.support.trajectories import assert_same
+
+
+def every_space(text=True):
+    return spaces.Dict(
+        {
+            "image": spaces.Box(0, 255, (32, 32, 3), np.uint8),
+            "pair": spaces.Tuple([spaces.Discrete(5, start=-2), spaces.MultiBinary([2, 3])]),
+            "deep": spaces.Dict(
+                dials=spaces.MultiDiscrete([3, 4], start=[1, -1]),
+                speed=spaces.Box(np.array([-np.inf, 0]), np.array([2, np.inf]), dtype=np.float64),
+            ),
+            **({"say": spaces.Text(6, min_length=0, charset="abé ")} if text else {}),
+        }
+    )
+
+
+class Dice(gymnasium.Env):
+    """Random observations, in episodes of 1 to 4 steps that end either way."""
+
+    def __init__(self, observation_space=None, action_space=None):
+        self.observation_space = deepcopy(observation_space or spaces.Box(-1, 1, (3,)))
+        self.action_space = deepcopy(action_space or spaces.Discrete(3))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1 << 30)))
+        self.left = int(self.np_random.integers(1, 5))
+        return self.observation_space.sample(), self._info()
+
+    def _info(self):
+        return {"left": self.left, "inner": {"where": np.full(2, self.left, np.float32)}}
+
+    def step(self, action):
+        self.left -= 1
+        ended, failed = not self.left, bool(self.np_random.integers(2))
+        reward = 0 if failed else 0.5
+        outcome = (reward, ended and failed, ended and not failed)
+        return self.observation_space.sample(), *outcome, self._info()
+
+
+def play(env, seed, actions):
+    """The (steps, final) of each episode that `actions` lead to, with each step as a dict."""
+    episodes, rows = [], []
+    obs, info = deepcopy(env.reset(seed=seed))
+    for action in actions:
+        row = {"obs": obs, "info": info, "action": deepcopy(action)}
+        obs, reward, terminated, truncated, info = deepcopy(env.step(action))
+        rows.append(
+            row | {"reward": float(reward), "terminated": terminated, "truncated": truncated}
+        )
+        if terminated or truncated:
+            episodes.append((rows, {"obs": obs, "info": info}))
+            rows = []
+            obs, info = deepcopy(env.reset())
+    return episodes + ([(rows, {"obs": obs, "info": info})] if rows else [])
+
+
+def assert_recorded(got, played, infos=False):
+    def wanted(fields):
+        return {name: value for name, value in fields.items() if infos or name != "info"}
+
+    assert [len(episode) for episode in got] == [len(rows) for rows, _ in played]
+    for episode, (rows, final) in zip(got, played, strict=True):
+        for step, row in enumerate(rows):
+            stored = {path: column[step] for path, column in flatten(episode.steps).items()}
+            assert_same(nest(stored), wanted(row), f"step {step}")
+        assert_same(episode.final, wanted(final), "final")
+        assert episode.interrupted == (not (rows[-1]["terminated"] or rows[-1]["truncated"]))
