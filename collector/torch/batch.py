@@ -1,0 +1,139 @@
+"""The batch that a training loop gets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import torch
+
+from collector.errors import UsageError
+from collector.torch.padding import Tree, pad_steps, pad_values
+from collector.trajectory import Trajectory
+
+
+class Transition(Tree):
+    """One step's fields. `episode` has the labels of its episode, and no fields."""
+
+    episode: Trajectory
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Batch:
+    """B trajectories padded to the T steps of the longest. Transitions have no T axis.
+
+    `batch["obs"]` is short for `batch.steps["obs"]`.
+    """
+
+    steps: Tree  # tensors [B, T, ...] nested as recorded; text and bytes are lists of lists
+    masks: Tree  # for each field a bool tensor of its shape: false for padding and absent values
+    mask: torch.Tensor  # bool [B, T]: the steps that exist
+    lengths: torch.Tensor  # int64 [B]
+    final: Tree  # tensors [B, ...]
+    final_masks: Tree
+    group_index: torch.Tensor  # int64 [B]: which of the collated items each row came from
+    ids: list[str]
+    parts: list[int]
+    first_steps: list[int]  # where each row starts in its episode
+    last: list[bool]  # whether it ends its episode
+    interrupted: list[bool]
+    actor_ids: list[str]
+    group_ids: list[str | None]
+    task_ids: list[str | None]
+    policy_versions: list[int | None]
+    metadata: list[dict[str, Any]]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.steps[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.steps
+
+    def __repr__(self) -> str:
+        return f"Batch(shape={list(self.mask.shape)}, fields={list(self.steps)})"
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        """What a `DataLoader` with `pin_memory=True` calls."""
+        return self._map(torch.Tensor.pin_memory)
+
+    def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        def walk(node: Any) -> Any:
+            if isinstance(node, dict):
+                return {key: walk(child) for key, child in node.items()}
+            if isinstance(node, tuple):
+                return tuple(map(walk, node))
+            if not isinstance(node, torch.Tensor):
+                return node
+            # An expanded mask moves small, and expands again. torch cannot pin it otherwise.
+            compact = tuple(slice(None if stride else 1) for stride in node.stride())
+            return move(node[compact]).expand(node.shape)
+
+        return replace(self, **{f.name: walk(getattr(self, f.name)) for f in fields(self)})
+
+
+def collate(items: Sequence[Trajectory | Sequence[Trajectory] | Transition]) -> Batch:
+    """Pad trajectories, groups of them, or transitions into a `Batch`, keeping dtypes and nesting.
+
+    A group's members become consecutive rows.
+    """
+    transitions = [item for item in items if isinstance(item, Transition)]
+    if transitions and len(transitions) == len(items):
+        return _of_transitions(transitions)
+    groups = [item if isinstance(item, list | tuple) else [item] for item in items]
+    rows = [row for group in groups for row in group if isinstance(row, Trajectory)]
+    if not rows or len(rows) < sum(map(len, groups)):
+        found = ", ".join(sorted({type(row).__name__ for group in groups for row in group}))
+        raise UsageError(
+            f"collate takes trajectories, lists of them, or transitions, not {found or 'nothing'}"
+        )
+    lengths = torch.tensor([len(row) for row in rows])
+    longest = int(lengths.max())
+    steps, masks = pad_steps([row.steps for row in rows], longest)
+    final, final_masks = pad_values([row.final for row in rows])
+    return Batch(
+        steps=steps,
+        masks=masks,
+        mask=torch.arange(longest) < lengths[:, None],
+        lengths=lengths,
+        final=final,
+        final_masks=final_masks,
+        group_index=torch.tensor([index for index, group in enumerate(groups) for _ in group]),
+        first_steps=[row.first_step for row in rows],
+        last=[row.last for row in rows],
+        **_labels(rows),
+    )
+
+
+def _of_transitions(items: Sequence[Transition]) -> Batch:
+    steps, masks = pad_values(items)
+    return Batch(
+        steps=steps,
+        masks=masks,
+        mask=torch.ones(len(items), dtype=torch.bool),
+        lengths=torch.ones(len(items), dtype=torch.int64),
+        final={},
+        final_masks={},
+        group_index=torch.arange(len(items)),
+        first_steps=[item.step for item in items],
+        last=[item.step == len(item.episode) - 1 for item in items],
+        **_labels([item.episode for item in items]),
+    )
+
+
+def _labels(rows: Sequence[Trajectory]) -> dict[str, Any]:
+    return {
+        "ids": [row.id for row in rows],
+        "parts": [row.part for row in rows],
+        "interrupted": [row.interrupted for row in rows],
+        "actor_ids": [row.actor_id for row in rows],
+        "group_ids": [row.group_id for row in rows],
+        "task_ids": [row.task_id for row in rows],
+        "policy_versions": [row.policy_version for row in rows],
+        "metadata": [row.metadata for row in rows],
+    }

@@ -1,0 +1,125 @@
+"""Dividing an epoch among ranks and their loaders' workers.
+
+Items live in units (episodes or groups), which are read whole. Every process computes the same
+order of the units from the seed and the epoch, which lines up all items. A rank takes one stretch
+of that line and each of its workers a stretch of the rank's, so no process talks to another, and
+ranks with equally many items have equally many batches.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
+
+import numpy as np
+import torch
+from torch import distributed
+from torch.utils.data import IterableDataset, get_worker_info
+
+from collector.errors import UsageError
+from collector.text import quoted
+from collector.trajectory import Array
+
+Item = TypeVar("Item")
+Even = Literal["drop", "pad"] | None
+
+
+class Order(TypedDict, total=False):
+    """The options that all stored datasets take."""
+
+    shuffle: bool
+    seed: int
+    even: Even
+    rank: int | None
+    world_size: int | None
+
+
+class Run(NamedTuple):
+    """Consecutive items of one unit."""
+
+    unit: int
+    items: range
+
+
+def current_rank() -> tuple[int, int] | None:
+    """The rank and the world size, in a process group."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def _share(whole: range, index: int, shares: int) -> range:
+    size, larger = divmod(len(whole), shares)
+    return whole[index * size + min(index, larger) : (index + 1) * size + min(index + 1, larger)]
+
+
+def _natural(name: str, value: int) -> int:
+    if value < 0:
+        raise UsageError(f"{name} must be 0 or more, not {value}")
+    return value
+
+
+class EpochDataset(IterableDataset[Item], Generic[Item]):
+    def __init__(
+        self,
+        counts: Array,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        even: Even = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        if even not in (None, "drop", "pad"):
+            raise UsageError(f"even is None, 'drop' or 'pad', not {quoted(even)}")
+        self._place: tuple[int, int] | None = None
+        if rank is not None and world_size is not None and 0 <= rank < world_size:
+            self._place = rank, world_size
+        elif (rank, world_size) != (None, None):
+            raise UsageError(f"rank {rank} is not one of a world_size of {world_size}")
+        self._counts = counts  # of items, by unit
+        self._shuffle, self._seed, self._even = shuffle, _natural("seed", seed), even
+        # Shared, so that a loader's persistent workers see `set_epoch`.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the passes that follow. Call it alike on every rank."""
+        self._epoch.fill_(_natural("epoch", epoch))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker is in no process group, so it is told its rank.
+        return vars(self) | {"_place": self._place or current_rank()}
+
+    def __len__(self) -> int:
+        """The items that this rank gets in an epoch."""
+        return len(self._stretch())
+
+    def __iter__(self) -> Iterator[Item]:
+        stretch, epoch = self._stretch(), int(self._epoch)
+        if worker := get_worker_info():
+            stretch = _share(stretch, worker.id, worker.num_workers)
+        if not self._shuffle:
+            return self._items(self._runs(np.arange(len(self._counts)), stretch), None)
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._counts))
+        own = np.random.default_rng([self._seed, epoch, 1 + stretch.start])
+        return self._items(self._runs(order, stretch), own)
+
+    def _stretch(self) -> range:
+        rank, ranks = self._place or current_rank() or (0, 1)
+        total = int(self._counts.sum())
+        if self._even:
+            total += -total % ranks if self._even == "pad" else -(total % ranks)
+        return _share(range(total), rank, ranks)
+
+    def _runs(self, order: Array, stretch: range) -> Iterator[Run]:
+        ends = np.cumsum(self._counts[order])
+        done = stretch.start
+        while done < stretch.stop:
+            position = done % int(ends[-1])  # padding starts over
+            index = int(ends.searchsorted(position, "right"))
+            unit = int(order[index])
+            items = range(self._counts[unit])[position - int(ends[index]) :][: stretch.stop - done]
+            yield Run(unit, items)
+            done += len(items)
+
+    def _items(self, runs: Iterator[Run], random: np.random.Generator | None) -> Iterator[Item]:
+        """`random` is for shuffling within the runs, and this worker's own."""
+        raise NotImplementedError

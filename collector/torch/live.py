@@ -1,0 +1,174 @@
+"""A dataset over a live feed.
+
+The feed stays in the training process, since only that can acknowledge, and only one process can
+bind an address. A loader's worker asks it for one trajectory at a time over a private Unix socket,
+so a worker that dies holds no lock, and what it fetched is merely never acknowledged.
+"""
+
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from multiprocessing.connection import Client, Connection
+from typing import Any, Self
+
+from torch.utils.data import IterableDataset
+
+from collector.errors import CollectorError, UsageError
+from collector.sources.feed import Feed, subscribe
+from collector.torch.batch import Batch
+from collector.torch.epochs import current_rank
+from collector.trajectory import Trajectory
+from collector.transport.address import Address, default_url
+from collector.wire.codec import decode, encode
+from collector.wire.record import parse
+
+_POLL_SECONDS = 0.2  # how soon a wait notices that the dataset has closed or its worker has gone
+_RECORD, _END, _ERROR = b"R", b"E", b"X"
+
+
+class LiveDataset(IterableDataset[Trajectory]):
+    """What `collector.subscribe(url, **options)` yields. Nothing is acknowledged until `ack`.
+
+        with LiveDataset("nats://127.0.0.1:4222", name="learner") as live:
+            for batch in DataLoader(live, batch_size=8, collate_fn=collate):
+                train(batch)
+                live.ack(batch)
+
+    A pass ends after `timeout` seconds without data, or at `close`. In a process group, the ranks
+    divide a NATS feed, unless `worker` or `workers` is given.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, timeout: float | None = None, **options: Any
+    ) -> None:
+        if timeout is not None and not timeout >= 0:
+            raise UsageError(f"timeout must be 0 or more, not {timeout}")
+        place, scheme = current_rank(), Address.parse(default_url() if url is None else url).scheme
+        if place and scheme == "nats" and not options.keys() & {"worker", "workers"}:
+            options["worker"], options["workers"] = place
+        self.feed = subscribe(url, **options)
+        self._owner = os.getpid()
+        self._relay = _Relay(self.feed, timeout)
+        self._address = self._relay.address
+        self._close = weakref.finalize(self, _close, self._relay, self._owner)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_owner": None, "_address": self._address}
+
+    def __iter__(self) -> Iterator[Trajectory]:
+        # A generator holds `self`, which would close if it were collected.
+        if os.getpid() == self._owner:
+            yield from iter(self._relay.take, None)
+        else:
+            yield from _fetch(self._address)
+
+    def ack(self, done: Batch | Trajectory | Iterable[Trajectory]) -> None:
+        """Say that these have been used, so that they are not delivered again."""
+        if isinstance(done, Batch):
+            keys = list(zip(done.ids, done.parts, strict=True))
+        else:
+            keys = [(t.id, t.part) for t in ([done] if isinstance(done, Trajectory) else done)]
+        for key in keys:
+            self.feed.ack(key)
+
+    def close(self) -> None:
+        """What was not acknowledged goes to the next subscriber."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _close(relay: "_Relay", owner: int) -> None:
+    if os.getpid() == owner:  # a forked worker's copy owns nothing
+        relay.close()
+
+
+def _fetch(address: str) -> Iterator[Trajectory]:
+    # The other side goes away when the dataset closes, which ends the pass.
+    with suppress(EOFError, ConnectionError, FileNotFoundError), Client(address) as connection:
+        while True:
+            connection.send_bytes(b"")
+            if (kind := connection.recv_bytes()) == _END:
+                return
+            if kind == _ERROR:
+                raise CollectorError(connection.recv_bytes().decode())
+            yield decode(parse(connection.recv_bytes()))
+
+
+class _Relay:
+    """Hands a feed's trajectories to this process and to its workers, only when they ask."""
+
+    def __init__(self, feed: Feed, timeout: float | None) -> None:
+        self._feed = feed
+        self._timeout = float("inf") if timeout is None else timeout
+        self._returned: deque[Trajectory] = deque()  # taken for a worker that had just gone
+        self._closed = threading.Event()
+        self._folder = tempfile.mkdtemp(prefix="collector-")  # which only this user can enter
+        self.address = os.path.join(self._folder, "feed")
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(self.address)
+        listener.listen()
+        listener.settimeout(_POLL_SECONDS)
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+
+    def take(self, worker: "Connection[Any, Any] | None" = None) -> Trajectory | None:
+        """None at the end of a pass, or if the waiting `worker` hangs up."""
+        deadline = time.monotonic() + self._timeout
+        while not self._closed.is_set() and not (worker and worker.poll()):
+            with suppress(IndexError):
+                return self._returned.popleft()
+            now = time.monotonic()
+            wait = min(max(0.0, deadline - now), _POLL_SECONDS)
+            trajectory = self._feed.get(timeout=wait)
+            # Nothing, and early: somebody closed the feed itself.
+            if trajectory is not None or not wait or time.monotonic() - now < wait / 2:
+                return trajectory
+        return None
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            while not self._closed.is_set():
+                with suppress(TimeoutError):
+                    peer, _ = listener.accept()
+                    peer.setblocking(True)
+                    worker: Connection[Any, Any] = Connection(peer.detach())
+                    threading.Thread(target=self._serve, args=[worker], daemon=True).start()
+
+    def _serve(self, worker: "Connection[Any, Any]") -> None:
+        with worker, suppress(EOFError, OSError):
+            while True:
+                worker.recv_bytes()
+                self._answer(worker)
+
+    def _answer(self, worker: "Connection[Any, Any]") -> None:
+        try:
+            trajectory = self.take(worker)
+        except CollectorError as error:
+            worker.send_bytes(_ERROR)
+            worker.send_bytes(str(error).encode())
+            return
+        if trajectory is None:
+            worker.send_bytes(_END)
+            return
+        try:
+            worker.send_bytes(_RECORD)
+            worker.send_bytes(encode(trajectory, compress=False))
+        except OSError:
+            self._returned.append(trajectory)
+            raise
+
+    def close(self) -> None:
+        self._closed.set()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._feed.close()

@@ -1,0 +1,64 @@
+import threading
+from itertools import islice
+
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader
+
+import collector
+from collector.torch import LiveDataset, collate
+from tests.support.processes import free_url, wait_for
+
+BIG = 2**53 + 1
+
+
+def publish(server, count):
+    with collector.Client(server.url, actor_id="a") as client:
+        steps = ({"obs": {"tokens": [np.full(n + 1, BIG), np.zeros(0, int)]}} for n in range(count))
+        return list(map(client.publish, steps))
+
+
+@pytest.mark.parametrize(("workers", "start"), [(0, None), (2, "fork"), (1, "spawn")])
+def test_only_what_the_loop_acked_is_gone(serve, workers, start):
+    url = free_url()
+    ids = publish(serve(url), 8)
+    with LiveDataset(url) as live:
+        loader = DataLoader(
+            live, collate_fn=collate, num_workers=workers, multiprocessing_context=start
+        )
+        batches = iter(loader)
+        used, fetched = islice(batches, 2)
+        wait_for(lambda: live.feed.stats.received >= 2 + 2 * workers)  # the workers are ahead
+        live.ack(used)
+    del batches
+    count = ids.index(used.ids[0]) + 1
+    assert used["obs"]["tokens"].tolist() == [[[BIG] * count, [0] * count]]
+    assert used.masks["obs"]["tokens"].sum(-1).tolist() == [[count, 0]]
+    with LiveDataset(url, timeout=60) as live:
+        again = [trajectory.id for trajectory in islice(live, 7)]
+    assert again == [other for other in ids if other not in used.ids]
+    assert fetched.ids[0] in again
+
+
+def test_workers_share_a_feed_and_a_pass_ends_when_it_is_idle(serve):
+    url = free_url()
+    ids, seen = publish(serve(url), 9), []
+    with LiveDataset(url, timeout=0.3) as live:
+        loader = DataLoader(live, batch_size=2, collate_fn=collate, num_workers=2)
+
+        def all_came():
+            for batch in loader:
+                seen.extend(batch.ids)
+                live.ack(batch)
+            return len(seen) >= len(ids)
+
+        wait_for(all_came)
+        assert (sorted(seen), live.feed.stats.acked) == (sorted(ids), 9)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_closing_ends_a_waiting_pass(workers):
+    live = LiveDataset(free_url())
+    batches = iter(DataLoader(live, collate_fn=collate, num_workers=workers))
+    threading.Timer(0.1, live.close).start()
+    assert list(batches) == []
