@@ -1,0 +1,59 @@
+"""The tensorize stage: from ragged events to the fixed-size tensors that a model reads."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from collector.stages.source import Source
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Tensors(NamedTuple):
+    data: "torch.Tensor"  # [events, constituents, features]
+    mask: "torch.Tensor"  # bool, of the same shape: true where `data` holds a real value
+    accept: "torch.Tensor"  # bool [events]
+    feature_map: dict[str, dict[str, list[int]]]  # object, feature, places in `data[i].flatten()`
+
+
+def tensorize(
+    source: Source | str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    objects: Iterable[str] = (),
+    exclude: Iterable[str] = (),
+    accept: str | None = None,
+    dtype: Any = None,
+    like: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+) -> Tensors:
+    """Build the tensors in the folder `out`, or reuse them if nothing has changed.
+
+        data, mask, accept, feature_map = collector.tensorize(
+            "data/arrow", "tensors", sizes={"obs.enemies": 8}
+        )
+
+    The options are those of `collector tensorize`. The tensors are mapped from `out`, and writing
+    to them does not change its files. With no `out` they are built in memory.
+    """
+    from collector.stages.tensorize.build import build, layout_of
+    from collector.stages.tensorize.layout import Settings
+    from collector.torch.tensors import to_tensor
+
+    settings = Settings(
+        sizes=sizes or {},
+        objects=[objects] if isinstance(objects, str) else list(objects),
+        exclude=[exclude] if isinstance(exclude, str) else list(exclude),
+        accept=accept,
+        dtype=None if dtype is None else getattr(dtype, "__name__", str(dtype)).split(".")[-1],
+        like=None if like is None else layout_of(like),
+    )
+    built = build(Source.of(source), None if out is None else Path(out), settings, workers)
+    for message in built.report["warnings"]:
+        warnings.warn(message, stacklevel=2)
+    data, mask, verdicts = map(to_tensor, (built.data, built.mask, built.accept))
+    return Tensors(data, mask, verdicts, built.layout.feature_map())

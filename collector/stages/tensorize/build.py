@@ -1,0 +1,161 @@
+"""Building the arrays: in a folder, which is reused while its key holds, or in memory."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from collector.errors import CollectorError, UsageError
+from collector.files.npy import ArrayWriter, digest_json, fingerprint, open_array
+from collector.stages.source import Source
+from collector.stages.tensorize.check import FORMAT
+from collector.stages.tensorize.fill import ACCEPT, DATA, MASK, Pass, Progress
+from collector.stages.tensorize.inputs import Input, find_input
+from collector.stages.tensorize.layout import Layout, Settings, plan
+from collector.stages.tensorize.steps import IDS, STEPS
+from collector.text import format_size
+from collector.trajectory import Array
+
+FEATURE_MAP = "feature_map.json"
+RECEIVED = "received"  # the folder that keeps what a live source sent
+MAX_WORKERS = 256
+
+
+@dataclass(frozen=True)
+class Built:
+    layout: Layout
+    report: Mapping[str, Any]
+    data: Array
+    mask: Array
+    accept: Array
+    reused: bool = False
+
+
+def layout_of(folder: str | os.PathLike[str]) -> Layout:
+    return Layout.from_json(FORMAT.read(Path(folder))["layout"])
+
+
+def build(
+    source: Source,
+    out: Path | None,
+    settings: Settings,
+    workers: int | None = None,
+    progress: Progress = lambda done, total: None,
+) -> Built:
+    workers = min(os.cpu_count() or 1, 4) if workers is None else workers
+    if not 1 <= workers <= MAX_WORKERS:
+        raise UsageError(f"--workers must be from 1 to {MAX_WORKERS}, not {workers}")
+    if out is None:
+        if source.waits or source.max_episodes:
+            raise UsageError(f"what comes from {source} needs a folder to stay in: give `out`")
+        return _in_memory(find_input(Path(source.location)), settings, workers, progress)
+    found = find_input(source.gather(out / RECEIVED))
+    # Looking first, without the lock, lets a finished cache be read-only.
+    description, inputs = _reusable(found, out, settings, {})
+    if description is None:
+        with FORMAT.locked(out):  # another rank may have built it while we waited
+            description, inputs = _reusable(found, out, settings, inputs)
+            if description is None:
+                return _mapped(out, _write(found, inputs, out, settings, workers, progress), False)
+    return _mapped(out, description, True)
+
+
+def _fingerprints(found: Input, known: Mapping[str, Any]) -> dict[str, Any]:
+    return {path.name: fingerprint(path, known.get(path.name)) for path in found.files}
+
+
+def _key(inputs: Mapping[str, Any], settings: Settings) -> str:
+    content = {name: entry["digest"] for name, entry in inputs.items()}
+    return digest_json([FORMAT.version, content, settings.to_json()])
+
+
+def _reusable(
+    found: Input, out: Path, settings: Settings, known: Mapping[str, Any]
+) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """The description if `out` holds this very build, and the input's fingerprints."""
+    description = FORMAT.intact(out)
+    inputs = _fingerprints(found, known or (description or {}).get("inputs", {}))
+    same = description is not None and description["key"] == _key(inputs, settings)
+    return description if same else None, inputs
+
+
+def _mapped(out: Path, description: Mapping[str, Any], reused: bool) -> Built:
+    layout = Layout.from_json(description["layout"])
+    data, mask, accept = (open_array(out / name, "c") for name in (DATA, MASK, ACCEPT))
+    return Built(layout, description["report"], data.view(layout.dtype), mask, accept, reused)
+
+
+class _Memory(dict[str, Array]):
+    def zeros(self, name: str, first: int, events: int) -> Array:
+        return self[name][first : first + events]
+
+    def store(self, name: str, first: int, rows: Array) -> None:
+        """They were filled in place."""
+
+
+class _Files(dict[str, ArrayWriter]):
+    def zeros(self, name: str, first: int, events: int) -> Array:
+        return np.zeros((events, *self[name].row_shape), self[name].dtype)
+
+    def store(self, name: str, first: int, rows: Array) -> None:
+        self[name].write(first, rows)
+
+
+def _prepare(found: Input, settings: Settings, workers: int) -> tuple[Layout, Pass]:
+    events = found.events(settings.accept, workers)
+    planned = plan(events, settings, found.path)
+    return planned.layout, Pass(events, planned)
+
+
+def _in_memory(found: Input, settings: Settings, workers: int, progress: Progress) -> Built:
+    layout, work = _prepare(found, settings, workers)
+    arrays = _Memory({n: np.zeros((work.count, *s), d) for n, (d, s) in work.arrays.items()})
+    report = work.run(arrays, workers, progress)
+    return Built(layout, report, arrays[DATA], arrays[MASK], arrays[ACCEPT])
+
+
+def _clear(out: Path) -> None:
+    FORMAT.unseal(out)
+    for name in (DATA, MASK, ACCEPT, IDS, STEPS, FEATURE_MAP):
+        (out / name).unlink(missing_ok=True)
+
+
+def _write(
+    found: Input,
+    inputs: Mapping[str, Any],
+    out: Path,
+    settings: Settings,
+    workers: int,
+    progress: Progress,
+) -> dict[str, Any]:
+    layout, work = _prepare(found, settings, workers)  # most bad input ends here, before any harm
+    _clear(out)
+    if (needed := work.count * work.event_bytes) > (free := shutil.disk_usage(out).free):
+        raise CollectorError(
+            f"the tensors take {format_size(needed)}, and {out} has {format_size(free)} free: "
+            "give a smaller --size or --dtype"
+        )
+    key = _key(inputs, settings)
+    try:
+        with ExitStack() as stack:
+            files = _Files()
+            for name, (dtype, shape) in work.arrays.items():
+                files[name] = stack.enter_context(closing(ArrayWriter(out / name, dtype, shape)))
+            report = work.run(files, workers, progress)
+            if _key(_fingerprints(found, inputs), settings) != key:
+                raise CollectorError(f"{found.path} changed while it was read: run this again")
+            for writer in files.values():
+                writer.finish(work.count)
+        (out / FEATURE_MAP).write_text(json.dumps(layout.feature_map()) + "\n")
+        details = {"key": key, "settings": settings.to_json(), "layout": layout.to_json()}
+        details |= {"report": report, "inputs": inputs}
+        return FORMAT.seal(out, [*files, FEATURE_MAP], details)
+    except BaseException:
+        _clear(out)
+        raise
