@@ -1,0 +1,40 @@
+"""What a Minari dataset has no place for, kept so that an export imports again exactly.
+
+That is an episode's id, labels and metadata, and every field but `obs`, `action` and `reward`. It
+is one record in the wire format, so it has a version and a checksum, as base64 in an attribute of
+the episode: HDF5 bounds the size of a binary attribute, and not of a text.
+"""
+
+import base64
+import binascii
+from dataclasses import replace
+
+from collector.errors import DamagedData
+from collector.trajectory import Trajectory
+from collector.wire.codec import decode, encode
+from collector.wire.record import parse
+
+ATTRIBUTE = "collector_record"
+_IN_MINARI = ("obs", "action", "reward")
+
+
+def pack_remainder(episode: Trajectory) -> str:
+    # An empty dict holds each field's place, and so the order of the fields.
+    steps = episode.steps | {name: {} for name in _IN_MINARI}
+    rest = replace(episode, steps=steps, final=episode.final | {"obs": {}})
+    return base64.b64encode(encode(rest)).decode()
+
+
+def with_remainder(episode: Trajectory, packed: str) -> Trajectory:
+    """The episode that was exported, given what Minari holds of it."""
+    try:
+        rest = decode(parse(base64.b64decode(packed, validate=True)))
+    except (binascii.Error, TypeError, ValueError) as error:
+        raise DamagedData(f"its attribute {ATTRIBUTE} is damaged") from error
+    if len(rest) != len(episode):
+        raise DamagedData(f"it has {len(episode)} steps, and was exported with {len(rest)}")
+    return replace(
+        rest,
+        steps=rest.steps | {name: episode.steps[name] for name in _IN_MINARI},
+        final=rest.final | {"obs": episode.final["obs"]},
+    )
