@@ -1,0 +1,129 @@
+"""Trains CartPole through a collector, plots the return, and keeps an Arrow copy."""
+
+import argparse
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import collector
+from examples.cartpole import weights
+from examples.cartpole.actor import STEPS_PER_VERSION
+from examples.cartpole.ppo import Learner
+from examples.local import LocalCollector
+
+ACTORS = 2
+WINDOW = 20
+TARGET = 450.0
+
+
+@dataclass
+class History:
+    ids: list[str] = field(default_factory=list)
+    returns: list[float] = field(default_factory=list)
+    versions: int = 0
+    crashes: int = 0
+
+    @property
+    def mean_return(self) -> float:
+        return sum(self.returns[-WINDOW:]) / WINDOW
+
+
+@contextmanager
+def actors(url: str, weights_file: Path, seed: int) -> Iterator[None]:
+    command = [sys.executable, "-m", "examples.cartpole.actor", url, str(weights_file), str(seed)]
+    processes = [subprocess.Popen([*command, str(number)]) for number in range(ACTORS)]
+    try:
+        yield
+    finally:
+        for process in processes:  # idle by now, and the learner has all that they played
+            process.terminate()
+            process.wait()
+
+
+def one_round(get: Callable[[], collector.Trajectory]) -> list[collector.Trajectory]:
+    """All that the actors play with one version, in an order that does not depend on timing."""
+    played: list[list[collector.Trajectory]] = [[] for _ in range(ACTORS)]
+    while any(sum(map(len, episodes)) < STEPS_PER_VERSION for episodes in played):
+        episode = get()
+        played[episode.metadata["actor"]].append(episode)
+    return [episode for episodes in played for episode in episodes]
+
+
+def train(
+    out: Path,
+    *,
+    seed: int = 0,
+    target: float = TARGET,
+    seconds: float = 300,
+    crash_at: int | None = None,
+    log: Callable[[str], None] = print,
+) -> History:
+    """Runs until the mean return reaches `target`. Raises `TimeoutError` after `seconds`."""
+    deadline = time.monotonic() + seconds
+    history, learner, weights_file = History(), Learner(seed), out / "weights.npz"
+
+    def get() -> collector.Trajectory:
+        if (left := deadline - time.monotonic()) <= 0 or (episode := feed.get(left)) is None:
+            raise TimeoutError(f"the mean return is {history.mean_return:.0f} after {seconds:g} s")
+        if episode.policy_version == crash_at and not history.crashes:
+            log("killing the collector")
+            service.crash()
+            history.crashes += 1
+        return episode
+
+    with (
+        LocalCollector(out, live=True) as service,
+        collector.subscribe(service.learner_url) as feed,
+        actors(service.url, weights_file, seed),
+    ):
+        while history.mean_return < target:
+            weights.save(weights_file, history.versions, learner.weights)
+            episodes = one_round(get)
+            learner.update(episodes)
+            for episode in episodes:
+                feed.ack(episode)
+                history.ids.append(episode.id)
+                history.returns.append(float(episode.steps["reward"].sum()))
+            log(f"version {history.versions:3}: mean return {history.mean_return:5.1f}")
+            history.versions += 1
+    plot(history.returns, out / "returns.png")
+    return history
+
+
+def plot(returns: list[float], path: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(returns, ".", alpha=0.4, label="episode")
+    means = np.convolve(returns, np.ones(WINDOW) / WINDOW, "valid")
+    axes.plot(np.arange(len(means)) + WINDOW - 1, means, label=f"mean of {WINDOW}")
+    axes.set(xlabel="episode", ylabel="return", title="CartPole-v1")
+    axes.legend()
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="a new folder for the data, weights and plot")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--target", type=float, default=TARGET, help="the mean return to reach")
+    parser.add_argument("--seconds", type=float, default=300, help="when to give up")
+    parser.add_argument("--crash-at", type=int, metavar="VERSION", help="kill -9 the collector")
+    args = parser.parse_args()
+    try:
+        history = train(**vars(args))
+    except TimeoutError as error:
+        sys.exit(str(error))
+    print(
+        f"{len(history.ids)} episodes are in {args.out / 'arrow'}; see {args.out / 'returns.png'}"
+    )
+
+
+if __name__ == "__main__":
+    main()
