@@ -31,6 +31,16 @@ def _find(path: Path) -> Check | None:
     return next((check for check in checks if check.recognises(path)), None)
 
 
+def find_damage(path: Path) -> list[str]:
+    check = check_for(path)
+    damage = check.verify(path)
+    if check is import_module(_CHECKS[0]) and path.is_dir():
+        from collector.stages import state
+
+        damage += state.verify(path)  # a stage that receives into a folder keeps its place there
+    return damage
+
+
 def check_for(path: Path) -> Check:
     if not path.exists():
         raise UsageError(f"{path} does not exist")

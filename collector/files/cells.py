@@ -18,7 +18,7 @@ _MONTHS = (
     "|oct(ober)?|nov(ember)?|dec(ember)?"
 )
 # What a spreadsheet turns into a number, an amount, a date or a time.
-_NUMERIC = re.compile(rf"(?=.*\d)(?:[\W\d]|{_MONTHS}|[ap]m?|[etz])++", re.IGNORECASE | re.DOTALL)
+_NUMERIC = re.compile(rf"(?is)(?=.*\d)(?:{_MONTHS}|\d(?: ?[ap]m?\b|[etz])?|\W)++")
 _MAX_NUMERIC_CHARS = 1024
 # What it, or pandas, turns into a truth value or a missing one.
 _WORDS = frozenset(("true", "false", "nan", "na", "n/a", "<na>", "null", "none", "inf", "infinity"))

@@ -27,13 +27,15 @@ from collector.limits import GIB, KIB
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
 
-FIELD_BYTES = 16 * KIB  # of one step; above it a field is left out
+FIELD_VALUES = 4096  # in one step; above it a field, such as an image, is left out
+STRING_BYTES_PER_VALUE = 8  # so text is kept up to about what a spreadsheet's cell holds
 MAX_SPREAD = 512  # elements of a field that get a column each
 MAX_SPREAD_TOTAL = 4096
 MAX_SHAPES = 4  # a field that shows more is one of varying length, and must not make a file each
 MAX_TEXT_BYTES = GIB  # of one part
 
 _REMEMBERED = 4096  # fields, over all layouts
+_FOREIGN = "its last cell is not our seal: it is cut or altered, or another program saved it"
 _SEAL_PREFIX = b"collector:"
 _TEXT_LABELS = ("id", "actor_id", "group_id", "task_id")
 _CELL_LABELS = ("id", "actor_id", *LABELS)
@@ -42,8 +44,8 @@ _CELL_LABELS = ("id", "actor_id", *LABELS)
 class CsvFormat:
     kind = "csv"
 
-    def __init__(self, field_bytes: int = FIELD_BYTES) -> None:
-        self._field_bytes = field_bytes
+    def __init__(self, field_values: int = FIELD_VALUES) -> None:
+        self._field_values = field_values
         self._shapes: dict[tuple[str, int], set[tuple[int, ...]]] = {}
         self._plan = Plan(Layout(()), ())
 
@@ -69,11 +71,12 @@ class CsvFormat:
 
     def _form(self, layout: Layout, number: int, column: Column) -> Form:
         if isinstance(column, Ragged):
-            if np.diff(column.offsets).max(initial=0) * column.dtype.itemsize > self._field_bytes:
+            scale = 1 if column.kind == "array" else STRING_BYTES_PER_VALUE
+            if np.diff(column.offsets).max(initial=0) > scale * self._field_values:
                 return "out"
             return "list" if layout.stored[number].rank else ()
         shape = column.shape[1:]
-        if prod(shape) * column.itemsize > self._field_bytes:
+        if prod(shape) > self._field_values:
             return "out"
         if not shape or prod(shape) > MAX_SPREAD:
             return "list" if shape else ()
@@ -185,10 +188,10 @@ class CsvDecoder:
     def __init__(self, read: ReadAt, size: int) -> None:
         cell = _last_cell(read, size)
         if not cell.startswith(_SEAL_PREFIX):
-            raise DamagedData("it is cut short, or another program wrote or saved it")
+            raise DamagedData(_FOREIGN)
         packed = base64.urlsafe_b64decode(cell[len(_SEAL_PREFIX) :])
         if _seal_cell(packed) != cell:  # decoding forgives stray characters
-            raise DamagedData("its last cell is altered")
+            raise DamagedData(_FOREIGN)
         footer_size = int.from_bytes(packed[-4:], "little") + 4
         blocks, footer, _ = seal.unseal(lambda at, n: packed[at : at + n], len(packed), footer_size)
         seal.check_size(blocks, size - len(cell))

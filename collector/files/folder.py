@@ -124,6 +124,8 @@ def committed_files(directory: Path, after: str = "", fs: FileSystem = LOCAL) ->
     # A listing that races with renames may show a later file and miss an earlier one, so the
     # record decides first how far to trust it.
     newest = _newest_whole_commit(directory, fs)
+    if (done := Name.parse(after)) and (done.commit, done.number) == (newest, done.total):
+        return []  # a follower that has caught up need not list a large folder
     if newest is None:
         names = fs.list(directory)
         newest = _newest_whole_commit(directory, fs)  # unless the first commit came meanwhile

@@ -22,6 +22,7 @@ from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten,
 from collector.trajectory.dtypes import BOOL, BY_NAME, NAMES
 from collector.wire.codec import as_column, decode
 from collector.wire.record import Record
+from collector.wire.schema import parse_schema
 
 # A trajectory's attributes that are stored as they are, in a column each.
 LABELS = (
@@ -45,6 +46,7 @@ _NOTES = ("metadata", "ragged", "arrival", "step", "part_info", "file_info")
 _OURS = frozenset((*LABELS, *_NOTES, "steps", "final"))
 # Our own separators, and what Polars takes for a pattern.
 _SPECIAL = re.compile(r"[%.:~\[\]*^]")
+_ROW_BYTES, _COLUMN_BYTES = 512, 128  # the Python objects around the values
 _CACHED_FIELDS = 64  # with the cache's length, this bounds its memory
 
 compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -108,6 +110,12 @@ def _layout(fields: tuple[Any, ...]) -> Layout:
     return (_cached_layout if len(fields) <= _CACHED_FIELDS else _cached_layout.__wrapped__)(fields)
 
 
+@lru_cache(maxsize=256)
+def _dense_layout(schema: bytes, dimensions: tuple[int, ...]) -> Layout:
+    pairs = zip(parse_schema(schema).fields, dimensions, strict=True)
+    return _layout(tuple((f.section, f.path, f.dtype, count - 1) for f, count in pairs))
+
+
 def _escape(key: str | int) -> str:
     text = _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", str(key))
     return text if text.isprintable() else "".join(c if c.isprintable() else quote(c) for c in text)
@@ -139,13 +147,22 @@ class Row:
 
     @classmethod
     def of_record(cls, record: Record) -> "Row":
-        return cls.of(decode(record))
+        """Raises `BadMessage`."""
+        part, names = decode(record), record.schema.names
+        if names is None or len(names) > _CACHED_FIELDS:
+            return cls.of(part)
+        # The usual record, of top-level arrays only: its header says all that `of` would find out.
+        columns = [*part.steps.values(), *map(as_column, part.final.values())]
+        ranks = tuple([column.ndim for column in columns])
+        size = _ROW_BYTES + record.raw_bytes + len(record.header.get("metadata", b""))
+        size += _COLUMN_BYTES * len(ranks) + 8 * part.length * (len(ranks) - ranks.count(1))
+        return cls(part, _dense_layout(record.header["schema"], ranks), columns, size)
 
     @classmethod
     def of(cls, part: Trajectory) -> "Row":
         fields: list[tuple[str, FieldPath, str, int]] = []
         columns: list[Column] = []
-        size = 256
+        size = _ROW_BYTES + (len(compact_json(part.metadata)) if part.metadata else 0)
         for section, tree, steps in (("steps", part.steps, part.length), ("final", part.final, 1)):
             for path, leaf in flatten(tree).items():
                 column = leaf if section == "steps" else as_column(leaf)
@@ -157,7 +174,7 @@ class Row:
                     name = quoted(path_name(path))
                     raise InvalidValue(f"field {name} has {len(column)} steps, and not {steps}")
                 columns.append(column)
-                size += 128 + column.nbytes + (8 * steps if rank else 0)
+                size += _COLUMN_BYTES + column.nbytes + (8 * steps if rank else 0)
         return cls(part, _layout(tuple(fields)), columns, size)
 
 

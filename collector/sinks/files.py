@@ -11,7 +11,7 @@ from collector.errors import BadMessage, DamagedData, InvalidValue, UsageError
 from collector.files.arrow import ArrowFormat
 from collector.files.base import Format
 from collector.files.commit import Committer
-from collector.files.csv import FIELD_BYTES, CsvFormat
+from collector.files.csv import FIELD_VALUES, CsvFormat
 from collector.files.writer import FILE_BYTES, MAX_OPEN_FILES, Partitions
 from collector.host import Host, T, Ts, Worker
 from collector.limits import MIB
@@ -21,7 +21,7 @@ from collector.transport.address import check_options
 from collector.wire.record import Record
 
 ROLL_SECONDS = 5.0
-_OPTIONS = {"arrow": "compression", "csv": "max-field-bytes"}
+_OPTIONS = {"arrow": "compression", "csv": "max-field-values"}
 # One call to the worker: large enough to spread the hand-off, and short enough for a drain.
 _BATCH_RECORDS = 1024
 _BATCH_BYTES = 2 * MIB
@@ -92,11 +92,12 @@ class FileSink:
         check_options(f"the sink {kind}:{directory}", options, known)
         self._roll_seconds = _seconds(options, "roll-seconds", ROLL_SECONDS)
         self._roll_bytes = _size(options, "roll-bytes", FILE_BYTES)
+        self._batch_bytes = min(_BATCH_BYTES, self._roll_bytes)
         format_: Format
         if kind == "arrow":
             format_ = ArrowFormat(options.get("compression", "auto"))
         else:
-            format_ = CsvFormat(_size(options, "max-field-bytes", FIELD_BYTES))
+            format_ = CsvFormat(_size(options, "max-field-values", FIELD_VALUES))
         self._disk = _Disk(lambda: host.worker(kind), self._release)
         # Once a run has begun, only the worker changes these two.
         self._committer = Committer(host.fs, directory, kind)
@@ -123,31 +124,31 @@ class FileSink:
     async def _fill(self, outbox: Outbox) -> list[Key]:
         """Write records until it is time to commit them, and return their keys."""
         keys: list[Key] = []
-        records = await outbox.take(_BATCH_RECORDS, min(_BATCH_BYTES, self._roll_bytes))
+        records = await outbox.take(_BATCH_RECORDS, self._batch_bytes)
         deadline = asyncio.get_running_loop().time() + self._roll_seconds
-        while await self._gather(outbox, records, deadline):
+        while True:
+            due = await self._gather(outbox, records, deadline)
             stored, refused = await self._disk.run(self._write, records)
             keys += stored
             for key, reason in refused:
                 await outbox.reject(key, reason)
-            if self._is_full():
-                break
+            if due or self._is_full():
+                return keys
             records = []
-        return keys
 
-    async def _gather(self, outbox: Outbox, records: list[Record], deadline: float) -> list[Record]:
-        """Add to `records` until they are worth a call to the worker."""
+    async def _gather(self, outbox: Outbox, records: list[Record], deadline: float) -> bool:
+        """Add to `records` until they are worth a call to the worker. True if a commit is due."""
         now = asyncio.get_running_loop().time
-        room = min(_BATCH_BYTES, self._roll_bytes) - sum(len(record.data) for record in records)
-        raw = sum(record.raw_bytes for record in records)
-        while room > 0 and raw < _BATCH_BYTES and len(records) < _BATCH_RECORDS:
-            if outbox.finished or (timeout := deadline - now()) <= 0:
-                break
-            for record in await outbox.take(_BATCH_RECORDS - len(records), room, timeout):
-                records.append(record)
-                room -= len(record.data)
-                raw += record.raw_bytes
-        return records
+        room = self._batch_bytes - sum(map(_weight, records))
+        while room > 0 and len(records) < _BATCH_RECORDS:
+            if (timeout := deadline - now()) <= 0:
+                return True
+            # None may also come early: the lane has finished, or needs the room that we hold.
+            if not (more := await outbox.take(_BATCH_RECORDS - len(records), room, timeout)):
+                return True
+            records += more
+            room -= sum(map(_weight, more))
+        return False
 
     def _is_full(self) -> bool:
         return (
@@ -184,6 +185,10 @@ class FileSink:
     def _release(self) -> None:
         self._partitions.discard()
         self._committer.release()
+
+
+def _weight(record: Record) -> int:
+    return max(len(record.data), record.raw_bytes)
 
 
 def _as_progress(state: object) -> Progress:

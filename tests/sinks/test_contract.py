@@ -4,10 +4,12 @@ To add a sink, write a context manager that yields a `Case`, and list it in `CAS
 """
 
 import asyncio
+import threading
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from random import Random
 
 import numpy as np
 import pytest
@@ -16,9 +18,15 @@ from collector.host import Host
 from collector.sinks.base import Sink, key_of
 from collector.sinks.files import FileSink
 from collector.sinks.null import NullSink
+from collector.sinks.zmq import ZmqSink
+from collector.sources.feed import subscribe
 from collector.sources.read import read_parts
 from collector.trajectory import Trajectory, split
+from collector.transport.address import Address
+from collector.transport.zmq.channel import ZmqChannel
+from tests.support.jetstream import nats_destination
 from tests.support.outbox import MemoryOutbox, records, running, until
+from tests.support.processes import free_url
 from tests.support.trajectories import assert_same, every_kind, simple
 
 
@@ -40,7 +48,35 @@ def files(kind, folder):
     yield Case(sink, lambda: list(read_parts(folder)))
 
 
-CASES = {"null": null, "arrow": partial(files, "arrow"), "csv": partial(files, "csv")}
+@contextmanager
+def nats(folder):
+    with nats_destination(folder) as (sink, arrived):
+        yield Case(sink, arrived)
+
+
+@contextmanager
+def zmq(folder):
+    url, got = free_url(), []
+    with subscribe(url) as feed:
+
+        def learn():
+            for trajectory in feed:
+                got.append(trajectory)
+                feed.ack(trajectory)
+
+        learner = threading.Thread(target=learn)
+        learner.start()
+        yield Case(ZmqSink(partial(ZmqChannel, Address.parse(url)), Random(0)), lambda: got)
+    learner.join()
+
+
+CASES = {
+    "null": null,
+    "nats": nats,
+    "zmq": zmq,
+    "arrow": partial(files, "arrow"),
+    "csv": partial(files, "csv"),
+}
 
 
 @pytest.fixture(params=CASES)

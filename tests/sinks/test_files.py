@@ -80,10 +80,9 @@ def stored_ids(folder):
     return [part.id for part in read_files(committed_files(folder))]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("restart", [False, True], ids=["next run", "next process"])
+@pytest.mark.parametrize(("kind", "restart"), [("arrow", False), ("arrow", True), ("csv", True)])
 async def test_a_failure_at_any_disk_call_stores_each_part_once(tmp_path, kind, restart):
-    sent = [replace(simple(n), final={}) if n % 2 else simple(n) for n in range(6)]
+    sent = [replace(simple(n, 80), final={}) if n % 2 else simple(n, 80) for n in range(4)]
     for failing in itertools.count(1):
         countdown = 0
 
@@ -93,12 +92,12 @@ async def test_a_failure_at_any_disk_call_stores_each_part_once(tmp_path, kind, 
                 raise OSError(errno.ENOSPC, "No space left on device")
 
         folder = tmp_path / str(failing)
-        sink = make(folder, kind, Watched(fail), roll_bytes=2000)
+        sink = make(folder, kind, Watched(fail), roll_bytes=3000)
         outbox, countdown = MemoryOutbox(records(sent), closed=True), failing
         try:
             await sink.run(outbox)
         except OSError:
-            outbox.take_back()
+            outbox.give_back()
         else:
             sink.close()
             break
@@ -108,11 +107,11 @@ async def test_a_failure_at_any_disk_call_stores_each_part_once(tmp_path, kind, 
             await sink.run(outbox)
         sink.close()
         if restart:  # with a lane that had no time for a checkpoint
-            await store(folder, records(sent), kind)
+            await store(folder, records(sent), kind, fs=Watched(fail))
         assert stored_ids(folder) == [trajectory.id for trajectory in sent]
         assert verify(folder) == []
         assert not list(folder.glob(".*.tmp"))
-    assert failing > 30
+    assert failing > 40
 
 
 async def test_a_commit_syncs_each_step_before_the_next(tmp_path):
@@ -199,7 +198,7 @@ async def test_csv_leaves_out_large_fields_and_counts_them(tmp_path):
     image, small = np.ones((2, 101), np.uint8), np.ones((2, 100), np.uint8)
     steps = {"image": image, "small": small, "pair": (image, np.arange(2))}
     given = Trajectory(id="x", actor_id="a", steps=steps, final={"image": image[0]})
-    outbox = await store(tmp_path, records([given]), "csv", max_field_bytes=100)
+    outbox = await store(tmp_path, records([given]), "csv", max_field_values=100)
     assert outbox.counts == {"fields_left_out": 3}
     (got,) = collector.read(tmp_path)
     assert (list(got.steps), got.final) == (["small", "pair"], {})

@@ -34,7 +34,7 @@ async def running(sink, outbox):
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
-        outbox.take_back()
+        outbox.give_back()
 
 
 class MemoryOutbox:
@@ -59,10 +59,10 @@ class MemoryOutbox:
         self._closed = True
         self._changed.set()
 
-    def take_back(self):
-        """What a lane does when a run has ended."""
+    def give_back(self):
         self.waiting.extendleft(reversed(self.taken.values()))
         self.taken.clear()
+        self._changed.set()
 
     @property
     def finished(self):

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from collector.cli.formats import check_for
+from collector.cli.formats import find_damage
 from collector.cli.output import JsonFlag, show
 from collector.text import printable
 
@@ -16,7 +16,7 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Check every stored byte against its checksum. Exits with status 1 on damage."""
-    damage = check_for(path).verify(path)
+    damage = find_damage(path)
     if as_json:
         show({"path": str(path), "ok": not damage, "damage": damage}, as_json)
     else:
