@@ -42,7 +42,6 @@ class NatsSink:
     def __init__(self, address: Address) -> None:
         self._broker = Broker(address, STREAM_OPTIONS)
         self._settings = Settings.parse(address.options)
-        self._full = False
 
     def prepare(self) -> None:
         pass
@@ -50,23 +49,13 @@ class NatsSink:
     async def run(self, outbox: Outbox) -> None:
         async def work(connection: Connection) -> None:
             stream = await ensure_stream(connection, self._settings)
-            if not self._full:  # a full stream is healthy again once it has taken something
-                outbox.report(None)
-            self._full = False
+            outbox.report(None)
             await _Publisher(connection, self._settings, stream, outbox).run()
 
-        try:
-            await self._broker.run(work)
-        except _Full:
-            self._full = True
-            raise
+        await self._broker.run(work)
 
     def close(self) -> None:
         pass
-
-
-class _Full(Unavailable):
-    pass
 
 
 class _Flight(NamedTuple):
@@ -151,7 +140,7 @@ class _Publisher:
             self._outbox.count("reclaimed", await Positions(self._connection, stream).reclaim())
             stream = await ensure_stream(self._connection, self._settings)
         if size > stream.free_bytes:
-            raise _Full(
+            raise Unavailable(
                 f"the stream {stream.name} is full ({format_size(stream.max_bytes)}): "
                 "raise max-bytes, purge it, or let ?reclaim free what was acknowledged"
             )
@@ -195,8 +184,6 @@ class _Publisher:
         seq = answer.get("seq", 0)
         if seq <= (0 if flight.first else self._last_seq):
             raise Unavailable(f"the stream {name} did not store a record's chunks in order")
-        if self._window == 1:
-            self._outbox.report(None)
         self._flights.popleft()
         self._flying_bytes -= flight.size
         self._last_seq, self._silent = seq, 0

@@ -143,7 +143,7 @@ class NatsInlet:
         stream = await find_stream(connection, self._stream)
         if stream is None:
             log.warning("waiting for a collector to create the stream %s", self._stream)
-            self.problem, self._identity, self._readers = None, None, []
+            self.problem = None
         while stream is None:
             await asyncio.sleep(RETRY_SECONDS)
             stream = await find_stream(connection, self._stream)
@@ -183,7 +183,7 @@ class NatsInlet:
             ):
                 stream = await find_stream(connection, self._stream)
                 if stream is None or stream.identity != self._identity:
-                    raise Unavailable(f"the stream {self._stream} was deleted")
+                    raise Unavailable(f"the stream {self._stream} has no leader, or was deleted")
                 await self._follow(reader, reader.consumer)
 
     async def _follow(self, reader: _Reader, consumer: Consumer) -> None:

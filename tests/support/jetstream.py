@@ -33,7 +33,7 @@ class Backlog(MemoryOutbox):
         try:
             await NatsSink(Address.parse(url)).run(self)
         finally:
-            self.take_back()
+            self.give_back()
 
 
 async def store(url, records):

@@ -144,9 +144,11 @@ async def test_closing_ends_against_a_frozen_broker(broker):
 
 
 async def test_a_strangers_message_disturbs_nobody(broker, ends):
-    receiver = ends.listen(broker.url)
-    sender = await ends.connected(broker.url)
     stranger = await nats.connect(broker.url)
+    await stranger.subscribe(">")  # so the broker never says "no responders"
+    receiver = ends.listen(broker.url)
+    await until(lambda: receiver.problem is None)
+    sender = await ends.connected(broker.url)
     inbox = (await stranger.request("collector.ingest.default", timeout=30)).reply
     for reply in ("", "x", "x.y", "x.none"):
         await stranger.publish(inbox, b"junk", reply)

@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import random
+import re
 import ssl
 from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
@@ -24,6 +25,7 @@ from collector.errors import CollectorError, Unavailable, UsageError
 from collector.limits import KIB
 from collector.text import printable
 from collector.transport.address import Address, check_options
+from collector.transport.base import Denied
 from collector.transport.nats.security import SECURITY_OPTIONS, load_security
 from collector.wire.chunks import PREFIX_BYTES
 
@@ -43,6 +45,10 @@ _LEAST_PAYLOAD = KIB
 
 Job: TypeAlias = Coroutine[Any, Any, None]
 Work: TypeAlias = Callable[["Connection"], Job]
+
+
+class _NotAdmitted(CollectorError):
+    """The broker and we do not trust each other."""
 
 
 async def race(*jobs: Job) -> None:
@@ -114,7 +120,8 @@ class Broker:
             except Exception as error:
                 if not isinstance(error, CollectorError):
                     log.exception("unexpected failure on %s", self.address)
-                on_problem(printable(error))
+                reason = printable(error)
+                on_problem(Denied(reason) if isinstance(error, _NotAdmitted) else reason)
                 pause *= 8
             await asyncio.sleep(pause * random.uniform(0.5, 1.5))
 
@@ -192,10 +199,12 @@ class Connection:
 
         return await self._client.subscribe(subject, group, callback)
 
-    async def request(self, subject: str, payload: bytes = b"") -> Msg | None:
+    async def request(
+        self, subject: str, payload: bytes = b"", seconds: float = REQUEST_SECONDS
+    ) -> Msg | None:
         """The reply, or `None` if nobody listens on the subject."""
         try:
-            return await self._client.request(subject, payload, REQUEST_SECONDS)
+            return await self._client.request(subject, payload, seconds)
         except errors.NoRespondersError:
             return None
         except TimeoutError:
@@ -203,10 +212,12 @@ class Connection:
         except errors.Error as error:
             raise self.explain(error) from None
 
-    async def api(self, call: str, body: object = None) -> dict[str, Any]:
+    async def api(
+        self, call: str, body: object = None, seconds: float = REQUEST_SECONDS
+    ) -> dict[str, Any]:
         """A JetStream call's answer, which has an `error` if it failed."""
         payload = b"" if body is None else json.dumps(body).encode()
-        reply = await self.request(f"$JS.API.{call}", payload)
+        reply = await self.request(f"$JS.API.{call}", payload, seconds)
         if reply is None:
             raise Unavailable(f"{self.address} has no JetStream: start the server with -js")
         return dict(json.loads(reply.data))
@@ -214,9 +225,13 @@ class Connection:
     async def flush(self) -> None:
         """Wait until the server has read all that was published.
 
-        nats-py's `flush` lets its ping overtake what is queued, and a request cannot.
+        nats-py's `flush` lets its ping overtake what is queued; a message to ourselves cannot.
         """
-        await self.request(self.new_inbox())
+        inbox, echo = self.new_inbox(), asyncio.Event()
+        with suppress(errors.Error):  # `watch` tells of a lost connection
+            await self.subscribe(inbox, lambda _: echo.set())
+            await self.publish(inbox)
+            await echo.wait()
 
     async def watch(self) -> NoReturn:
         """Raise once the connection is closed, or the server is silent."""
@@ -251,22 +266,22 @@ class Connection:
         """The first cause, in our words. nats-py tells the server's errors only by their text."""
         cause = self._error or self._client.last_error or error
         text = printable(str(cause).removeprefix("nats: "), 200)
-        if "authorization" in text.lower() or "authentication" in text.lower():
-            return CollectorError(
+        if re.search("(?i)authorization|authentication (expired|revoked)", text):
+            return _NotAdmitted(
                 f"{self.address} refused the credentials: the token, password or creds file is "
                 "wrong, missing or expired"
             )
         if "permissions violation" in text.lower():
-            return CollectorError(f"{self.address} denies these credentials a subject: {text}")
+            return _NotAdmitted(f"{self.address} denies these credentials a subject: {text}")
         if isinstance(cause, ssl.SSLCertVerificationError):
-            return CollectorError(
+            return _NotAdmitted(
                 f"{self.address} has a TLS certificate that is not trusted "
                 f"({cause.verify_message}): check tls-ca and the host name"
             )
         if isinstance(cause, ssl.SSLError):
-            return CollectorError(f"{self.address} broke off TLS: check tls-cert and tls-key")
+            return _NotAdmitted(f"{self.address} broke off TLS: check tls-cert and tls-key")
         if isinstance(cause, errors.SecureConnWantedError):
-            return CollectorError(f"{self.address} does not offer TLS, which the URL asks for")
+            return _NotAdmitted(f"{self.address} does not offer TLS, which the URL asks for")
         if isinstance(cause, TimeoutError):
             text = "it does not answer"
         elif isinstance(cause, OSError) and cause.errno and cause.errno > 0:

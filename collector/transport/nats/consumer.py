@@ -17,6 +17,9 @@ from collector.transport.nats.stream import checked
 
 IDLE_SECONDS = 60  # without a pull, after which the broker removes a consumer
 
+# A cluster places a consumer at random, for a while even on a dead node, which never answers. So
+# the first tries are short; the last are long enough for a busy server with a large stream.
+_CREATE_SECONDS = (0.5, 0.5, 0.5, 1, 1, 1, 2, 5, 20)
 _PULL_SECONDS = 2
 _PULL_MESSAGES = 1024
 _NANOSECONDS = 10**9
@@ -26,8 +29,7 @@ class Consumer:
     def __init__(self, connection: Connection, stream: str, pull_bytes: int) -> None:
         self._connection = connection
         self._stream = stream
-        self._name = f"feed-{os.urandom(8).hex()}"
-        self._path = f"{stream}.{self._name}"
+        self._path = ""
         self._inbox = connection.new_inbox()
         self._pull_bytes = pull_bytes
         self._wanted = 0  # messages that the open pull may still bring
@@ -38,24 +40,38 @@ class Consumer:
 
     @asynccontextmanager
     async def reading(self, subject: str | None, start: int) -> AsyncIterator[None]:
-        config = {
-            "name": self._name,
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": start,
-            "ack_policy": "none",
-            "filter_subject": subject or "",
-            "inactive_threshold": IDLE_SECONDS * _NANOSECONDS,
-            "mem_storage": True,
-            "num_replicas": 1,
-        }
         subscription = await self._connection.subscribe(self._inbox, self._on_message)
-        request = {"stream_name": self._stream, "config": config}
-        answer = await self._connection.api(f"CONSUMER.CREATE.{self._path}", request)
-        checked(answer, f"read the stream {self._stream}")
+        await self._create(subject, start)
         yield
         # After a failure the connection goes, and the broker removes the consumer in time.
         await subscription.unsubscribe()
         await self.remove()
+
+    async def _create(self, subject: str | None, start: int) -> None:
+        for seconds in _CREATE_SECONDS:
+            name = f"feed-{os.urandom(8).hex()}"
+            self._path = f"{self._stream}.{name}"
+            config = {
+                "name": name,
+                "deliver_policy": "by_start_sequence",
+                "opt_start_seq": start,
+                "ack_policy": "none",
+                "filter_subject": subject or "",
+                "inactive_threshold": IDLE_SECONDS * _NANOSECONDS,
+                "mem_storage": True,
+                "num_replicas": 1,
+            }
+            request = {"stream_name": self._stream, "config": config}
+            try:
+                answer = await self._connection.api(
+                    f"CONSUMER.CREATE.{self._path}", request, seconds
+                )
+            except Unavailable:
+                await self.remove()
+            else:
+                checked(answer, f"read the stream {self._stream}")
+                return
+        raise Unavailable(f"the stream {self._stream} does not answer")
 
     async def remove(self) -> None:
         subject = f"$JS.API.CONSUMER.DELETE.{self._path}"

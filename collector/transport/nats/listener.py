@@ -5,13 +5,12 @@ import os
 import struct
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
 from nats.aio.msg import Msg
 
-from collector.errors import BadMessage, CollectorError
+from collector.errors import BadMessage
 from collector.filesystem import Buffer
 from collector.limits import KIB, MIB
 from collector.text import quoted
@@ -123,8 +122,7 @@ class NatsListener:
         while self._outgoing:  # noqa: ASYNC110
             await asyncio.sleep(0)
         if self._connection is not None:
-            with suppress(CollectorError):
-                await self._connection.flush()
+            await self._connection.flush()
 
     async def _forget_silent(self) -> NoReturn:
         while True:

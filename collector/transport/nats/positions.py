@@ -11,6 +11,7 @@ A position is a fact about one partition, or about all. Facts only add up, so a 
 number of workers, and a position that is stale or lost causes repeats and nothing worse.
 """
 
+import asyncio
 import base64
 import json
 import struct
@@ -21,17 +22,18 @@ from xxhash import xxh3_64_intdigest
 
 from collector.errors import DamagedData, NewerFormat, Unavailable
 from collector.limits import MIB
-from collector.transport.nats.connection import Connection, log
+from collector.transport.nats.connection import RETRY_SECONDS, Connection, log
 from collector.transport.nats.stream import NO_MESSAGE, Stream, checked, code_of, create
 from collector.transport.nats.subjects import position_subject
+from collector.wire.record import LEAD
 
 VERSION = 1
 ALL = "all"  # in place of a partition's number
 MAX_SPANS = 16_384
 
 _MAGIC = b"RLPO"
-_LEAD = struct.Struct("<4sHHQ")
-_PREFIX_BYTES = _LEAD.size + 8
+_PREFIX_BYTES = LEAD.size + 8
+LEADERLESS_TRIES = 8  # a cluster lists a new stream a moment before that has a leader
 _STORE_SIZES = [64 * MIB >> halved for halved in range(11)]
 
 
@@ -69,16 +71,16 @@ def pack_position(identity: int, done: Spans, limit: int) -> bytes:
     """At most `limit` bytes. The shortest spans are left out if need be, and so come again."""
     spans = done.longest(min(MAX_SPANS, (limit - _PREFIX_BYTES) // 16))
     body = struct.pack(f"<{1 + 2 * len(spans)}Q", identity, *(n for span in spans for n in span))
-    return _LEAD.pack(_MAGIC, VERSION, 0, xxh3_64_intdigest(body)) + body
+    return LEAD.pack(_MAGIC, VERSION, 0, xxh3_64_intdigest(body)) + body
 
 
 def parse_position(data: bytes, what: str) -> tuple[int, Spans]:
     if len(data) < _PREFIX_BYTES or not data.startswith(_MAGIC):
         raise DamagedData(f"{what} is not a position")
-    _, version, zero, checksum = _LEAD.unpack_from(data)
+    _, version, zero, checksum = LEAD.unpack_from(data)
     if (found := version | zero << 16) > VERSION:
         raise NewerFormat(what, found, VERSION)
-    body = data[_LEAD.size :]
+    body = data[LEAD.size :]
     if not found or len(body) % 16 != 8 or xxh3_64_intdigest(body) != checksum:
         raise DamagedData(f"{what} does not match its checksum")
     return int.from_bytes(body[:8], "little"), Spans(struct.iter_unpack("<QQ", body[8:]))
@@ -142,10 +144,12 @@ class Positions:
     async def save(self, name: str, partition: str, done: Spans) -> None:
         subject = position_subject(self._stream.name, name, partition)
         data = pack_position(self._stream.identity, done, self._connection.max_payload)
-        reply = await self._connection.request(subject, data)
-        if reply is None:
-            raise Unavailable(f"the stream {self._store} has no leader")
-        checked(json.loads(reply.data), "store a feed's position")
+        for _ in range(LEADERLESS_TRIES):
+            if reply := await self._connection.request(subject, data):
+                checked(json.loads(reply.data), "store a feed's position")
+                return
+            await asyncio.sleep(RETRY_SECONDS)
+        raise Unavailable(f"the stream {self._store} has no leader")
 
     async def reclaim(self) -> int:
         """Purge each partition up to the first message that some name still needs. The count."""
