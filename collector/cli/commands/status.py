@@ -1,0 +1,50 @@
+"""`collector status`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from collector.cli.output import JsonFlag, show
+from collector.errors import CollectorError, UsageError
+
+app = typer.Typer()
+
+
+@app.command()
+def status(
+    http: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="The collector's --http. [default: 127.0.0.1:9464]"),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take that address from these settings.")
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
+    interval: Annotated[float, typer.Option(metavar="SECONDS", help="Between refreshes.")] = 1.0,
+    ready: Annotated[
+        bool, typer.Option("--ready", help="Print nothing; exit with 1 unless actors can publish.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a running collector's actors and sinks."""
+    from collector.cli import monitor
+    from collector.config import load
+
+    if not 0.1 <= interval <= 3600:
+        raise UsageError(f"--interval is from 0.1 to 3600 seconds, not {interval}")
+    given = http and http.removeprefix("http://").removesuffix("/")
+    address = load({"http": given}, os.environ, config).http_address
+    if address is None:
+        raise UsageError("the setting http is off, so there is no status to ask for")
+    if ready:
+        answer = monitor.fetch(address, "/readyz", "ready")
+        if not answer["ready"]:
+            raise CollectorError(f"not ready: {answer.get('reason')}")
+    elif watch:
+        monitor.watch(address, interval, as_json)
+    elif as_json:
+        show(monitor.fetch(address), as_json=True)
+    else:
+        monitor.show_once(address)

@@ -1,0 +1,151 @@
+"""`/status` as a screen of text: what is wrong first, then the sinks, then the actors."""
+
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from rich.cells import cell_len, set_cell_size
+from rich.text import Text
+
+from collector.text import format_size, printable
+
+Status: TypeAlias = Mapping[str, Any]
+
+_WIDEST = 110  # past this the eye loses the row
+_SINK_COLUMNS = {"STATE": 9, "BACKLOG": 8, "SIZE": 11, "LAG": 8, "DELIVERED": 10}
+_ACTOR_COLUMNS = {"STEPS/S": 9, "EPISODES": 9, "BACKLOG": 8, "SIZE": 11, "BURDEN": 8, "SEEN": 8}
+_STATE_STYLES = {"ok": "", "broken": "red"}  # the others are yellow
+_HELD_BACK = " (held back)"
+
+
+def render(status: Status, width: int, height: int | None = None) -> Text:
+    """With a `height`, the actors that do not fit are left out, those least behind first."""
+    width = min(width, _WIDEST)
+    lines = [*_summary(status, width), Text(), _heading("SINK", _SINK_COLUMNS, width)]
+    for sink in status["sinks"]:
+        lines += _sink(sink, width)
+    lines += [Text(), _heading("ACTOR", _ACTOR_COLUMNS, width)]
+    # By name among equals, so that rows hold still from one refresh to the next.
+    actors = sorted(status["actors"], key=lambda a: (-a["backlog_bytes"], a["actor_id"]))
+    if height is not None and len(lines) + status["actor_count"] > height:
+        actors = actors[: max(height - len(lines) - 1, 0)]
+    lines += (_actor(actor, width) for actor in actors)
+    if more := status["actor_count"] - len(actors):
+        lines.append(Text(f"and {more:,} more", "dim"))
+    elif not actors:
+        lines.append(Text("none has published yet", "dim"))
+    return Text("\n").join(lines)
+
+
+def _summary(status: Status, width: int) -> Iterator[Text]:
+    done, spool = status["acknowledged"], status["spool"]
+    title = (
+        f"collector {_fit(status['name'], 24)}: {status['state']}, "
+        f"up {_duration(status['uptime'])}, {status['links']:,} connected"
+    )
+    totals = (
+        f"acknowledged {_count(done['trajectories'])} episodes, {_count(done['steps'])} steps, "
+        f"{format_size(done['bytes'])}; {_count(status['duplicates'])} duplicates"
+    )
+    use = (
+        f"spool {spool['pending_bytes'] / spool['limit']:.0%} full: "
+        f"{format_size(spool['pending_bytes'])} of {format_size(spool['limit'])} pending, "
+        f"{format_size(spool['bytes'])} on disk"
+    )
+    for line, style in ((title, "bold"), (totals, ""), (use, "")):
+        yield from _note("", line, style, width)
+    of_sinks = {f"{sink['name']}: {sink['problem']}" for sink in status["sinks"]}
+    troubles = [problem for problem in status["problems"] if problem not in of_sinks]
+    if held := status["links_held_back"]:
+        troubles.append(f"{held:,} of the connected wait for room in the spool")
+    if status["refusals"]:
+        troubles.append(f"refused: {_counts(status['refusals'])}")
+    if error := status["reload"]["last_error"]:
+        troubles.append(f"the last reload failed: {error}")
+    for trouble in troubles:
+        yield from _note("! ", trouble, "red", width)
+
+
+def _sink(sink: Status, width: int) -> Iterator[Text]:
+    style = _STATE_STYLES.get(sink["state"], "yellow")
+    cells = (
+        printable(sink["state"]),
+        _count(sink["backlog"]),
+        format_size(sink["backlog_bytes"]),
+        _duration(sink["oldest_age"]) if sink["backlog"] else "-",
+        _count(sink["delivered"]),
+    )
+    yield _row(sink["name"], "", cells, _SINK_COLUMNS, width, style)
+    if sink["problem"]:
+        yield from _note("  ", sink["problem"], style, width)
+    elif sink["last_error"]:
+        yield from _note("  ", f"last error: {sink['last_error']}", "dim", width)
+    counts = {key: sink[key] for key in ("retries", "skipped", "dead_letters")} | sink["events"]
+    if any(counts.values()):
+        lost = sink["skipped"] or sink["dead_letters"]
+        yield from _note("  ", _counts(counts), "red" if lost else "dim", width)
+
+
+def _actor(actor: Status, width: int) -> Text:
+    cells = (
+        _count(actor["steps_per_second"]),
+        _count(actor["trajectories"]),
+        _count(actor["backlog"]),
+        format_size(actor["backlog_bytes"]),
+        _count(actor["burden"]),
+        "-" if actor["last_seen"] is None else _duration(actor["last_seen"]),
+    )
+    mark, style = (_HELD_BACK, "yellow") if actor["held_back"] else ("", "")
+    return _row(actor["actor_id"], mark, cells, _ACTOR_COLUMNS, width, style)
+
+
+def _heading(first: str, columns: Mapping[str, int], width: int) -> Text:
+    return _row(first, "", list(columns), columns, width, "bold")
+
+
+def _row(
+    name: str, mark: str, cells: Sequence[str], columns: Mapping[str, int], width: int, style: str
+) -> Text:
+    room = max(width - sum(columns.values()), len(mark) + 5)
+    label = set_cell_size(_fit(name, room - len(mark)) + mark, room)
+    row = label + "".join(map(str.rjust, cells, columns.values()))
+    return Text(set_cell_size(row, width), style)
+
+
+def _note(lead: str, note: str, style: str, width: int) -> Iterator[Text]:
+    options = {"initial_indent": lead, "subsequent_indent": "  ", "placeholder": " …"}
+    for line in textwrap.wrap(printable(note), max(width, 20), max_lines=3, **options):  # type: ignore[arg-type]
+        yield Text(line, style)
+
+
+def _fit(name: str, cells: int) -> str:
+    """Cut in the middle, since paths and numbered actors differ at their ends."""
+    text = printable(name)
+    if cell_len(text) <= cells:
+        return text
+    head = cells // 3
+    tail = set_cell_size(text[::-1], cells - head - 1)[::-1]
+    return f"{set_cell_size(text, head)}…{tail}"
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{key.replace('_', ' ')} {_count(n)}" for key, n in counts.items() if n)
+
+
+def _count(number: float) -> str:
+    """In at most seven characters."""
+    if number < 999_999.5:
+        return f"{number:.1f}" if 0.05 <= number < 10 and number % 1 else f"{number:,.0f}"
+    scale, unit = (1e6, "M") if number < 1e9 else (1e9, "G") if number < 1e12 else (1e12, "T")
+    return f"{number / scale:.1f}{unit}"
+
+
+def _duration(seconds: float) -> str:
+    for size, unit, part, subunit in (
+        (86_400, "d", 3600, "h"),
+        (3600, "h", 60, "m"),
+        (60, "m", 1, "s"),
+    ):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit}{seconds % size // part:02.0f}{subunit}"
+    return f"{seconds:.1f}s"
