@@ -58,7 +58,10 @@ def test_an_actors_episodes_follow_one_another_by_step(folder, file):
     assert scalars(found["/returns/a"], "step") == [(2, total(first)), (6, total(second))]
     assert scalars(found["/returns/b"], "episode") == [(0, total(other))]
     assert scalars(found["/final/b/obs"], "step") == [(1, *other.final["obs"])]
-    assert texts(found["/episodes/a"], "step")[1] == (3, "id=a-2 actor_id=a policy_version=7 steps=4")
+    assert texts(found["/episodes/a"], "step")[1] == (
+        3,
+        "id=a-2 actor_id=a policy_version=7 steps=4",
+    )
 
 
 def test_each_kind_of_field_is_shown_in_its_own_way(file):
@@ -178,6 +181,17 @@ def test_a_stuck_viewer_holds_up_neither_the_collector_nor_the_file(serve, file)
     ]
     assert sorted(totals) == [4 * number for number in range(30)]
     file.unlink()
+
+
+def test_viewing_a_stream_takes_nothing_from_a_learner(serve, broker, file):
+    with collector.Client(serve(broker.url).url, actor_id="a") as client:
+        sent = client.publish({"reward": np.ones(3)})
+    done = run("view", broker.url, "--save", file, "--max-episodes", 1)
+    assert done.returncode == 0, done.stderr
+    assert scalars(rows(file)["/returns/a"], "step") == [(2, 3)]
+    assert broker.stored("trajectories-positions") == 0
+    with collector.subscribe(broker.url) as feed:
+        assert feed.get(timeout=60).id == sent
 
 
 def test_the_cartpole_experts_returns_are_their_lengths(real_data, file):

@@ -36,8 +36,10 @@ class _Clock:
 
 def open_source(source: Source) -> Iterator[Trajectory]:
     """The episodes. A source that cannot be read fails here, before any file is made or emptied."""
-    if source.name == "default":  # a learner's, most likely, whose data we would take
-        source = replace(source, name="view")
+    url = str(source.location)
+    if url.startswith("nats://") and source.name == "default":
+        # Keep no place in the stream: it would move a learner's, and stop `?reclaim` once we exit.
+        source = replace(source, location=f"{url}{'&' if '?' in url else '?'}observe")
     episodes = source.episodes()
     return episodes if source.waits else chain(list(islice(episodes, 1)), episodes)
 
