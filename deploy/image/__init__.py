@@ -1,0 +1,1 @@
+"""Builds the container image and checks it: `python -m deploy.image`."""
