@@ -69,7 +69,7 @@ def _plan(text: str, settings: Settings, host: Host) -> SinkPlan:
         folder = Path(os.path.abspath(os.path.expanduser(place)))
         if folder == Path(os.path.abspath(settings.spool)):
             raise UsageError(f"the sink {base} and the spool need folders of their own")
-        name, make = f"{kind}:{folder}", partial(FileSink, kind, folder, options, host)  # type: ignore[arg-type]
+        name, make = f"{kind}:{folder}", partial(FileSink, kind, folder, options, host)
     elif kind in SCHEMES:
         address = replace(Address.parse(text), options=options)
         name, make = _network_sink(address, settings, host)

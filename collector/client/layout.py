@@ -19,7 +19,7 @@ from collector.client.values import as_array, invalid, leaves
 from collector.errors import DamagedData, InvalidValue
 from collector.limits import MAX_FIELDS, MAX_INTEGER, MAX_RAW_BYTES
 from collector.trajectory import Array, Column, FieldPath, Ragged, nest
-from collector.trajectory.dtypes import INT64, UINT8, DType, common_dtype, is_wide_integer
+from collector.trajectory.dtypes import INT64, UINT8, DType, common_dtype, holds, is_wide_integer
 from collector.trajectory.ragged import Kind
 from collector.trajectory.tree import branches
 
@@ -93,8 +93,7 @@ class Layout:
             try:
                 nest(paths)
             except DamagedData as error:
-                newest = next(iter(changed or blanks))
-                raise invalid(newest, f"is nested otherwise than before: {error}") from None
+                raise InvalidValue(f"{error}: its nesting differs from an earlier step's") from None
         return layout
 
     def paths(self) -> dict[FieldPath, Any]:
@@ -121,7 +120,7 @@ class Layout:
                 arrays.append((item.key, item.dtype, item.first_shape))
             else:
                 return Shortcut()
-        return Shortcut(len(self.fields), tuple(scalars), tuple(integers), tuple(arrays))  # type: ignore[arg-type]
+        return Shortcut(len(self.fields), tuple(scalars), tuple(integers), tuple(arrays))
 
     def after(self, rows: Sequence[Row]) -> "Layout":
         """The layout for the next part, which must not take a dtype that `rows` would not fit."""
@@ -199,8 +198,8 @@ def _extremes(item: Field, rows: Sequence[Row]) -> tuple[int, ...]:
     seen = [*item.extremes, *((int(values.min()), int(values.max())) if values.size else ())]
     if not seen:
         return ()
-    beyond = [_NOT_A_FLOAT] if max(map(abs, seen)) >= _NOT_A_FLOAT else []
-    return (min(seen), max(seen), *beyond)
+    exact = _NOT_A_FLOAT not in item.extremes and holds(np.dtype(np.float64), values)
+    return (min(seen), max(seen)) if exact else (min(seen), max(seen), _NOT_A_FLOAT)
 
 
 def _column(item: Field, rows: Sequence[Row]) -> Column:

@@ -51,7 +51,8 @@ def step_columns(steps: Mapping[str, Any]) -> tuple[Leaves, int | None, int]:
     if not isinstance(steps, Mapping):
         raise InvalidValue(f"steps must be a dict of fields, not {type(steps).__name__}")
     columns: Leaves = {}
-    length, first, size = None, (), 0
+    first: FieldPath = ()
+    length, size = None, 0
     for path, value in leaves(steps):
         if isinstance(value, list):
             found = _from_list(path, value)

@@ -42,7 +42,8 @@ class Activity:
             actor.recent_steps += steps
 
     def _touch(self, actor_id: str, now: float) -> ActorActivity:
-        actor = self.actors[actor_id] = self.actors.pop(actor_id, None) or ActorActivity(now)
+        actor = self.actors.setdefault(actor_id, ActorActivity(now))
+        self.actors.move_to_end(actor_id)
         actor.recent_steps, actor.seen = actor.steps_per_second(now) * _RATE_SECONDS, now
         if len(self.actors) > _REMEMBERED_ACTORS:
             self.actors.popitem(last=False)

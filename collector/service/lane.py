@@ -181,12 +181,16 @@ class Lane:
         await asyncio.sleep(0)  # a sink that never waits must not keep the loop from the others
         while not self.finished:
             if not self.backlog.ranking:
-                if deadline is not None and loop.time() >= deadline:
+                if deadline is not None and (loop.time() >= deadline or self._holds_too_much()):
                     break
                 await self._arrival.wait(None if deadline is None else deadline - loop.time())
             elif records := await self._load(max(count, 1), size):
                 return records
         return []
+
+    def _holds_too_much(self) -> bool:
+        """A sink that gathers for a commit must not be why actors wait for room."""
+        return bool(self.backlog.taken) and self.backlog.cost >= self._spool.quota.limit // 4
 
     async def _load(self, count: int, size: int) -> list[Record]:
         backlog, returns = self.backlog, self._returns

@@ -32,8 +32,8 @@ class Outbox(Protocol):
         """The best-ranked records, each writer's in order: ask only for what you can send now.
 
         Gives at most `count`, and stops after the one that reaches `size` bytes on the wire. It
-        waits for the first, and gives none after `timeout` seconds or once `finished`. Cancelling
-        it loses nothing.
+        waits for the first, and gives none once `finished`, or after `timeout` seconds; or sooner,
+        if the spool needs the sink to settle what it holds. Cancelling it loses nothing.
         """
 
     def delivered(self, keys: Iterable[Key]) -> None:

@@ -71,7 +71,7 @@ def join(parts: Sequence[Trajectory]) -> Trajectory:
     lengths = [len(part) for part in parts]
     paths = dict.fromkeys(path for leaves in flat for path in leaves)
     above = branches(paths)
-    joined = {}
+    joined: dict[FieldPath, Any] = {}
     for path in paths:
         pieces = [leaves.get(path) for leaves in flat]
         if any(map(_is_typed, pieces)):

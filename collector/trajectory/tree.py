@@ -57,14 +57,14 @@ def nest(leaves: Mapping[FieldPath, Any]) -> dict[str, Any]:
         if type(node) is not _Branch or path[-1] in node:
             raise DamagedData(f"field {quoted(path_name(path))} overlaps another field")
         node[path[-1]] = value
-    return {key: _finish(child) for key, child in root.items()}
+    return {key: _finish((key,), child) for key, child in root.items()}
 
 
-def _finish(node: Any) -> Any:
+def _finish(path: FieldPath, node: Any) -> Any:
     if type(node) is not _Branch:
         return node
     if all(type(key) is str for key in node):
-        return {key: _finish(child) for key, child in node.items()}
+        return {key: _finish((*path, key), child) for key, child in node.items()}
     if node.keys() != set(range(len(node))):
-        raise DamagedData(f"the keys {quoted(list(node))} are neither a dict's nor a tuple's")
-    return tuple(_finish(node[index]) for index in range(len(node)))
+        raise DamagedData(f"field {quoted(path_name(path))} is neither a dict nor a whole tuple")
+    return tuple(_finish((*path, index), node[index]) for index in range(len(node)))

@@ -97,9 +97,10 @@ class ReceivingEnd:
 
     def follows(self, head: Head) -> bool:
         """Whether a data frame is the next. A repeat is not, and a gap resets the link."""
-        if head["prev"] != self.received and head["prev"] + len(head["sizes"]) > self.received:
+        previous: int = head["prev"]
+        if previous != self.received and previous + len(head["sizes"]) > self.received:
             self.reset = True
-        return head["prev"] == self.received
+        return previous == self.received
 
     def has_credit(self) -> bool:
         return not self.reset and self.received_bytes < self.credit and self.received < self.slots

@@ -8,7 +8,7 @@ checks all that can be checked without looking inside a buffer; `codec` looks in
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +45,7 @@ def is_count(value: object, least: int = 0) -> bool:
 
 
 _REQUIRED = ("writer", "seq", "id", "actor_id", "created_ns", "length", "schema", "buffers")
-_OPTIONAL = {
+_OPTIONAL: dict[str, Callable[[Any], bool]] = {
     "part": is_count,
     "first_step": is_count,
     "last": lambda value: type(value) is bool,

@@ -108,7 +108,7 @@ class ZmqListener:
 
     def _on_message(self, parts: list[zmq.Frame]) -> None:
         peer, frame = parts[0].bytes, parts[-1]
-        if self._secret and str(frame.get("User-Id")).encode() not in self.allowed:  # type: ignore[arg-type]
+        if self._secret and str(frame.get("User-Id")).encode() not in self.allowed:
             self.send(peer, refusal("denied", "this client's key has been taken off the list"))
         else:
             self._on_frame(peer, payload(frame))

@@ -22,7 +22,8 @@ _COPY_BYTES = 8 * KIB  # ZMQ keeps smaller messages in shared blocks, which a vi
 _MAX_IPC_PATH_BYTES = 107
 _LINGER_MS = 500
 # As plain integers: the enums' operators are slow enough to show in a profile.
-_NOBLOCK, _MORE, _EVENTS, _POLLIN = map(int, (zmq.NOBLOCK, zmq.SNDMORE, zmq.EVENTS, zmq.POLLIN))
+_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 def endpoint(address: Address, *, binding: bool) -> str:

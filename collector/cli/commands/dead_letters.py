@@ -1,0 +1,82 @@
+"""`collector dead-letters list` and `collector dead-letters replay`"""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from collector.cli.output import JsonFlag, show, warn
+from collector.errors import DamagedData, UsageError
+
+if TYPE_CHECKING:
+    from collector.spool.dead import DeadLetters
+
+app = typer.Typer()
+group = typer.Typer(help="List and replay the records that a sink could not take.")
+app.add_typer(group, name="dead-letters")
+
+Spool = Annotated[Path, typer.Argument(envvar="COLLECTOR_SPOOL", help="The collector's spool.")]
+OnlySink = Annotated[str | None, typer.Option("--sink", help="Only those of this sink.")]
+_DEFAULT_SPOOL = Path("data/spool")
+
+
+def _survey(spool: Path, sink: str | None) -> "tuple[DeadLetters, list[dict[str, Any]], int]":
+    """The store, a row for each readable letter, and the number that are damaged."""
+    from collector.filesystem import LOCAL
+    from collector.spool import check
+    from collector.spool.dead import DeadLetters
+
+    if not check.recognises(spool):
+        raise UsageError(f"{spool} is not a spool")
+    letters = DeadLetters(LOCAL, spool)
+    rows, damaged = [], 0
+    for path in letters.paths():
+        try:
+            letter = letters.read(path)
+        except DamagedData as error:
+            warn(error)
+            damaged += 1
+            continue
+        if sink in (None, letter.sink):
+            record = letter.record
+            when = datetime.fromtimestamp(letter.time, UTC).isoformat(timespec="seconds")
+            rows.append(
+                {"id": record.id, "part": record.part, "actor_id": record.actor_id}
+                | {"sink": letter.sink, "reason": letter.reason, "time": when, "file": str(path)}
+            )
+    return letters, rows, damaged
+
+
+@group.command("list")
+def list_(spool: Spool = _DEFAULT_SPOOL, sink: OnlySink = None, as_json: JsonFlag = False) -> None:
+    """Show each dead letter, with its sink and the reason."""
+    _, rows, damaged = _survey(spool, sink)
+    show({"count": len(rows), "damaged": damaged, "dead_letters": rows}, as_json)
+    raise typer.Exit(1 if damaged else 0)
+
+
+@group.command()
+def replay(
+    spool: Spool = _DEFAULT_SPOOL,
+    url: Annotated[
+        str | None, typer.Option(help="The running collector. [default: COLLECTOR_URL]")
+    ] = None,
+    sink: OnlySink = None,
+    to: Annotated[str | None, typer.Option(help="Another sink of that collector.")] = None,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for each ack.")] = 30,
+    as_json: JsonFlag = False,
+) -> None:
+    """Give dead letters to their sink again, and delete them. No other sink gets them twice."""
+    from collector.stages.replay import replay as send
+    from collector.transport.address import Address, default_url
+
+    address = Address.parse(url or default_url())
+    letters, rows, damaged = _survey(spool, sink)
+    by_sink: dict[str, list[Path]] = {}
+    for row in rows:
+        by_sink.setdefault(to or row["sink"], []).append(Path(row["file"]))
+    for name, paths in by_sink.items():
+        send(letters, paths, address, name, timeout)
+    show({"replayed": len(rows), "damaged": damaged}, as_json)
+    raise typer.Exit(1 if damaged else 0)
