@@ -1,9 +1,12 @@
 """The indexes and the manifest, and what a rerun does to them."""
 
 import hashlib
+import itertools
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import duckdb
 import numpy as np
@@ -13,7 +16,7 @@ import pytest
 from collector import CollectorError, DamagedData, ShardWriter, Trajectory, UsageError, shard
 from collector.stages.shard.check import inspect, verify
 from tests.support.folders import write
-from tests.support.groups import contents, groups, ids_by_group, index, manifest, member
+from tests.support.groups import aside, contents, groups, ids_by_group, index, manifest, member
 from tests.support.trajectories import ragged
 
 NAN = float("nan")
@@ -30,7 +33,7 @@ def rated():
         {},
     ]
     records = [member("g", n, 6, task_id="reach", metadata=m) for n, m in enumerate(metadata)]
-    records[3].steps["reward"] = np.array([1, 1, 1, 0.5, 0], np.float16)
+    records[3].steps["reward"] = np.array([1, 1, 1, 0.5, 0], np.float32)
     records[4].steps["reward"] = ragged([None, np.float32(-2), None, None, None])
     del records[5].steps["reward"]
     return records
@@ -191,6 +194,29 @@ def test_a_rerun_restores_a_lost_manifest_or_index(tmp_path):
         assert name in verify(tmp_path)[0]
         shard([], tmp_path)
         assert verify(tmp_path) == []
+
+
+def test_a_run_that_fails_at_any_sync_leaves_a_dataset_that_the_next_completes(tmp_path):
+    records = [*groups("abcd", 2), member("a", 2, 2), member("e", 0, 2)]
+    shard(records[:3], tmp_path / "start", shard_size=4)
+
+    def work(out):
+        shard(records[:7], out)
+        shard(records, out)
+
+    for sound_syncs in itertools.count():
+        out = shutil.copytree(tmp_path / "start", tmp_path / str(sound_syncs))
+        outcomes = [None] * sound_syncs + [OSError("the disk failed")] + [None] * 99
+        with mock.patch("os.fsync", side_effect=outcomes) as sync, suppress(OSError):
+            work(out)
+        assert all(len(ids) == 2 for ids in contents(out).values())
+        work(out)
+        assert contents(out) == ids_by_group(records[:8])
+        assert (aside(out), verify(out)) == (["a/2", "e/0"], [])
+        assert len(list(out.glob("indexes/*"))) == 2
+        if sync.call_count <= sound_syncs:
+            break
+    assert sound_syncs > 10
 
 
 def test_a_second_writer_is_refused(tmp_path):
