@@ -5,7 +5,6 @@ chosen samples need. A step's id is its episode's number and its place in that e
 step at an offset is found by addition, whichever part holds it and even if a part was lost.
 """
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import xxhash
 
 from collector.errors import DamagedData, UsageError
 from collector.files.npy import digest_json, fingerprint
-from collector.limits import KIB, MAX_FIELDS
+from collector.limits import MAX_FIELDS
 from collector.sources import shards
 from collector.sources.episodes import files_of
 from collector.sources.read import read_parts
@@ -31,12 +30,12 @@ from collector.stages.frames.build import (
 from collector.stages.frames.pieces import Piece
 from collector.stages.frames.plan import Plan, Sample, chunks
 from collector.stages.frames.settings import EpisodeSettings
+from collector.stages.frames.step_labels import StepLabels, label_at
 from collector.stages.source import Source
 from collector.text import quoted
 from collector.trajectory import Column, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
 
-MAX_LABEL_BYTES = 4 * KIB  # on one step; a larger field is another image, not a label
 _STEP_BITS = 36
 _STEP_MASK = (1 << _STEP_BITS) - 1
 
@@ -47,6 +46,7 @@ _SCHEMA = """
     CREATE TABLE offsets (slot INTEGER PRIMARY KEY, steps INTEGER);
 """
 _UNFINISHED = "DELETE FROM samples WHERE clip IN (SELECT clip FROM episodes WHERE NOT finished)"
+_IMAGELESS = f"DELETE FROM samples WHERE clip NOT IN (SELECT id >> {_STEP_BITS} FROM images)"
 # Numbered from 1, in the order in which the second reading meets them.
 _WANTED = """
     INSERT INTO frames (id) SELECT id FROM images
@@ -83,8 +83,9 @@ class _Episodes:
         self._progress = progress
         self._filter = labels.Filter(settings.where)
         self._fields: set[str] = set()
-        self._choosable: set[str] = set()
-        self._left_out: set[str] = set()
+        # The columns that the settings name, until an episode has them.
+        self._unmet = {name for name in (*dict(settings.where), settings.balance_by) if name}
+        self._labels = StepLabels()
 
     def fingerprints(self, known: Fingerprints) -> Fingerprints:
         return {file.name: fingerprint(file, known.get(file.name)) for file in self._files}
@@ -97,8 +98,7 @@ class _Episodes:
             self._progress(plan.requested, None)
         if plan.requested:
             self._check_names()
-        plan.not_selected["unfinished episode"] += database.execute(_UNFINISHED).rowcount
-        plan.draw()
+        self._narrow(plan)
         database.executemany("INSERT INTO offsets VALUES (?, ?)", enumerate(self._settings.offsets))
         total = database.execute(_WANTED).rowcount
         self._assign(plan)
@@ -106,7 +106,7 @@ class _Episodes:
         if (stored := piece.recover()) < total:
             piece.extend(self._frames(plan, stored, total))
         (episodes,) = database.execute("SELECT count(DISTINCT clip) FROM samples").fetchone()
-        audit = {"episodes": episodes, "fields_left_out": sorted(self._left_out)}
+        audit = {"episodes": episodes, "fields_left_out": self._labels.left_out}
         return Extracted([piece], inputs, audit)
 
     def _list(self, plan: Plan, part: Trajectory) -> None:
@@ -120,7 +120,8 @@ class _Episodes:
         plan.database.executemany(
             "INSERT OR IGNORE INTO images (id) VALUES (?)", ([first_id + step] for step in shown)
         )
-        plan.add(self._samples(plan, part, columns, first_id))
+        if len(part):
+            plan.add(self._samples(plan, part, columns, first_id))
 
     def _steps_with_images(self, part: Trajectory, field: Column) -> list[int]:
         steps = np.flatnonzero(field.present if isinstance(field, Ragged) else np.ones(len(field)))
@@ -136,17 +137,16 @@ class _Episodes:
     def _samples(
         self, plan: Plan, part: Trajectory, columns: dict[str, Column], first_id: int
     ) -> Iterator[Sample]:
-        fields = {name: column for name, column in columns.items() if _is_label(column)}
-        self._left_out |= columns.keys() - fields.keys()
+        fields = self._labels.choose(columns)
         episode = {path_name(("metadata", *p)): v for p, v in flatten(part.metadata).items()}
         episode |= {name: getattr(part, name) for name in ("group_id", "task_id", "policy_version")}
         for step in range(len(part)):
             origin = {"trajectory_id": part.id, "step": part.first_step + step}
             values = origin | {"actor_id": part.actor_id}
-            values |= {name: _label(column, step) for name, column in fields.items()}
+            values |= {name: label_at(column, step) for name, column in fields.items()}
             choosable = episode | values
             if not step:
-                self._choosable |= self._chosen_by() & choosable.keys()
+                self._unmet -= choosable.keys()
             if not self._filter.passes(choosable):
                 plan.not_selected["--where"] += 1
                 continue
@@ -154,14 +154,20 @@ class _Episodes:
             record = labels.pack(values, origin)
             yield Sample(first_id + step, first_id >> _STEP_BITS, 0, 0, stratum, record)
 
-    def _chosen_by(self) -> set[str]:
-        return {name for name, _ in self._settings.where} | {self._settings.balance_by or ""} - {""}
-
     def _check_names(self) -> None:
         unknown = [self._settings.field] if self._settings.field not in self._fields else []
-        for name in unknown + sorted(self._chosen_by() - self._choosable):
+        for name in unknown + sorted(self._unmet):
             fields = quoted(sorted(self._fields))
             raise UsageError(f"no episode in {self._path} has {quoted(name)}; they have {fields}")
+
+    def _narrow(self, plan: Plan) -> None:
+        database, detail = plan.database, f"some have no {quoted(self._settings.field)}"
+        plan.not_selected["unfinished episode"] += database.execute(_UNFINISHED).rowcount
+        plan.skip(database.execute(_IMAGELESS).rowcount, "episode without images", detail)
+        plan.draw()
+        if not self._labels.uniform:
+            database.create_function("conform", 1, self._labels.conform)
+            database.execute("UPDATE samples SET record = conform(record)")
 
     def _assign(self, plan: Plan) -> None:
         offsets = np.array(self._settings.offsets)
@@ -206,23 +212,3 @@ def _number(plan: Plan, part: Trajectory) -> int:
 
 def _columns(part: Trajectory) -> dict[str, Column]:
     return {path_name(path): leaf for path, leaf in flatten(part.steps).items() if is_column(leaf)}
-
-
-def _is_label(column: Column) -> bool:
-    """Text, numbers and small arrays of one shape: what torch's default collate can stack."""
-    if column.dtype.kind == "c":
-        return False
-    if isinstance(column, Ragged):
-        return column.kind == "text" or not column.shapes.shape[1]
-    return column[:1].nbytes <= MAX_LABEL_BYTES
-
-
-def _label(column: Column, step: int) -> Any:
-    value = column[step]
-    if value is None:
-        return "" if isinstance(column, Ragged) and column.kind == "text" else math.nan
-    if isinstance(value, str):
-        return value
-    if value.dtype.type.__module__ != "numpy":  # bfloat16 and its kin, which float32 holds exactly
-        value = value.astype(np.float32)
-    return value if value.ndim else value.item()

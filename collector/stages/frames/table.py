@@ -42,12 +42,13 @@ class Table:
 
 
 def open_table(path: Path, video_column: str, time_column: str) -> Table:
-    """The format is told by the content, as extensions are often wrong."""
+    """The format is told by the content first, as extensions are often wrong."""
     with open(path, "rb") as file:
         start = file.read(4096)
     if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         return _arrow_table(path, start, time_column)
-    if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
+    is_object = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+    if is_object or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return _json_table(path)
     return _csv_table(path, column_key(video_column), column_key(time_column))
 
@@ -86,6 +87,8 @@ def _csv_table(path: Path, video: str, time: str) -> Table:
     commas = sheet.is_decimal_mark(",", time)
     readers: dict[str, set[Callable[[Row, str], Any]]] = {name: set() for name in sheet.columns}
     for row in sheet:
+        if row.number(time) is None:  # no sample, such as a row of units or totals
+            continue
         for column, text in row.cells.items():
             if text and _text not in readers[column]:
                 readers[column].add(_reader_for(text, commas))
@@ -114,11 +117,12 @@ def _text(row: Row, column: str) -> str:
 
 
 def _integer(row: Row, column: str) -> float:
-    return int(row[column]) if row[column] else math.nan
+    return int(row[column]) if _reader_for(row[column], False) is _integer else math.nan
 
 
-def _decimal(row: Row, column: str) -> float | None:
-    return row.number(column) if row[column] else math.nan
+def _decimal(row: Row, column: str) -> float:
+    number = row.number(column)
+    return math.nan if number is None else number
 
 
 def _flag(row: Row, column: str) -> float:

@@ -6,7 +6,6 @@ wanted frame depends on; the others are passed over. Whenever the decoder contra
 `Misled` is raised, and the caller starts again from `Video.scanned`, which takes nothing on trust.
 """
 
-import os
 from array import array
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -38,7 +37,8 @@ _OPTIONS = {
 # Here a packet is one frame with its true timestamp. Elsewhere every frame is decoded and checked.
 _EXACT_CONTAINERS = ("mov", "matroska")
 _EXACT_CODECS = ("h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "png")
-_DECODER_THREADS = min(4, os.cpu_count() or 1)
+# Also the number of frames in flight. With one for each core, the decoder stalls while we scale.
+_DECODER_THREADS = 8
 
 
 class Misled(Exception):
@@ -156,7 +156,9 @@ class Video:
             for frame in self._decoded(container, stream, frames):
                 turn = turn or _Turn(frame)
                 height, width = size[:: -1 if turn.swap else 1]
-                scaled = scaler.reformat(frame, width, height, "rgb24", interpolation="AREA")
+                scaled = scaler.reformat(
+                    frame, width, height, "rgb24", interpolation="AREA", threads=1
+                )
                 yield turn.apply(scaled.to_ndarray().transpose(2, 0, 1))
 
     def _decoded(self, container: Any, stream: Any, frames: Array) -> Iterator[Any]:
@@ -228,7 +230,9 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
             stream.codec_context.thread_count = 1
             yield file, stream
     except av.FFmpegError as error:
-        raise BadVideo(UNREADABLE, error.strerror or type(error).__name__) from None
+        raise BadVideo(
+            UNREADABLE, f"it is damaged or in another format: {error.strerror}"
+        ) from None
 
 
 class _Turn:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -157,6 +158,22 @@ def test_small_fields_travel_as_labels(cache_of):
     assert (labels["joints"].dtype, labels["joints"].tolist()) == (np.float32, [3, 4])
     assert (labels["value"], labels["say"]) == (1.5, "")
     assert cache.audit["fields_left_out"] == ["depth"]
+
+
+def test_labels_are_alike_when_episodes_differ(cache_of):
+    extras = [
+        {"enemies": np.ones((1, 2)), "goal": np.ones((1, 2)), "bonus": np.array([2.5])},
+        {"enemies": np.ones((1, 3)), "say": ragged(["go"])},
+    ]
+    parts = [episode(n, 1) for n in range(2)]
+    for part, extra in zip(parts, extras, strict=True):
+        part.steps |= extra
+    cache = cache_of([*parts, Trajectory(id="blind", actor_id="a", steps={"action": np.ones(3)})])
+    labels = torch.utils.data.default_collate(list(cache))["labels"]
+    assert labels["say"] == ["", "go"]
+    assert np.array_equal(labels["bonus"], [2.5, np.nan], equal_nan=True)
+    assert cache.audit["fields_left_out"] == ["enemies", "goal"]
+    assert cache.audit["missing"] == {"episode without images": 3}
 
 
 def test_it_resumes_reuses_and_sees_new_episodes(cache_of):

@@ -63,6 +63,11 @@ def test_labels_that_only_look_like_numbers_stay_text(build):
     assert labels == {"keys": "1,2", "id": str(2**70), "host": "10.0.0.1", "won": True}
 
 
+def test_a_row_of_units_does_not_turn_numbers_into_text(build):
+    cache = build([("", "s", "points", "m"), ("a.mp4", 1, 7, 0.5)], "video,time,score,height")
+    assert cache[0]["labels"] == {"score": 7, "height": 0.5}
+
+
 def test_other_column_names_and_types(build, tmp_path):
     row = {"Clip": "a.mp4", "t": timedelta(seconds=2.5), "day": date(2020, 1, 2), "xy": [1, 2]}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "t")
