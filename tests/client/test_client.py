@@ -111,7 +111,7 @@ def test_raise_keeps_nothing_of_the_call_that_raised(serve):
     with Client(url, budget_bytes=50 * KIB, on_full="raise") as client:
         client.publish({"x": NOISE.repeat(10, 0)})  # an empty budget admits anything
         episode = client.episode()
-        with pytest.raises(BudgetFull, match="50.0 KiB"):
+        with pytest.raises(BudgetFull, match=r"50\.0 KiB"):
             episode.step(t=0)
         with pytest.raises(BudgetFull):
             client.publish({"x": NOISE})

@@ -1,0 +1,67 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from collector.wire.frame import parse_frame
+from collector.wire.link import ReceivingEnd, SendingEnd
+from collector.wire.ranges import Ranges
+
+
+def ends(credit=1000, slots=1000):
+    sender, receiver = SendingEnd(bytes(16)), ReceivingEnd(bytes(16))
+    receiver.grant(credit, slots)
+    hear(sender, receiver.ack())
+    return sender, receiver
+
+
+def hear(sender, ack):
+    return sender.on_ack(parse_frame(ack)[0])
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 5))))
+def test_ranges_behave_like_a_set(runs):
+    ranges, plain = Ranges(), set()
+    for first, more in runs:
+        added = set(range(first, first + more + 1))
+        assert [n for run in ranges.add(first, first + more) for n in run] == sorted(added - plain)
+        plain |= added
+        assert [n for a, b in ranges.runs(99) for n in range(a, b + 1)] == sorted(plain)
+        assert ranges.through == min(set(range(1, 50)) - plain) - 1
+
+
+def test_any_credit_admits_one_record_and_no_second():
+    sender, _ = ends(credit=1)
+    assert sender.room() == (1000, 1)
+    sender.data("a", [bytes(500)])
+    assert sender.room() == (0, 0)
+
+
+def test_a_lost_ack_cannot_turn_a_refusal_into_an_acceptance():
+    sender, receiver = ends()
+    sender.data("abc", [b"1", b"2", b"3"])
+    receiver.refuse(2, "malformed", "why")
+    lost = receiver.ack()
+    receiver.settle(1, 3)
+    outcome = hear(sender, receiver.ack())
+    assert (outcome.accepted, outcome.refused) == (["a", "c"], [("b", "why (malformed)")])
+    late = hear(sender, lost)
+    assert (late.accepted, late.refused) == ([], [])
+
+
+def test_an_ack_cannot_settle_what_was_never_sent():
+    sender, receiver = ends()
+    receiver.settle(1, 1 << 60)
+    hear(sender, receiver.ack())
+    sender.data("a", [b"1"])
+    assert list(sender.unsettled.values()) == ["a"]
+
+
+def test_a_repeated_frame_is_ignored_and_a_probe_reveals_a_lost_one():
+    sender, receiver = ends()
+    first = parse_frame(sender.data("a", [b"1"]))[0]
+    assert receiver.follows(first)
+    receiver.received = 1
+    assert not receiver.follows(first)
+    assert not receiver.reset
+    sender.data("b", [b"2"])
+    assert not receiver.follows(parse_frame(sender.probe())[0])
+    assert receiver.reset
