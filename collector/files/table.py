@@ -75,7 +75,12 @@ def to_batch(rows: Sequence[Row]) -> pa.RecordBatch:
 
 
 def _joined(arrays: Sequence[Array]) -> Array:
-    return arrays[0].ravel() if len(arrays) == 1 else np.concatenate(arrays, axis=None)
+    if len(arrays) == 1:
+        return arrays[0].ravel()
+    try:  # numpy would give up the GIL for each array, and wait each time to get it back
+        return np.frombuffer(b"".join(cast(Sequence[bytes], arrays)), arrays[0].dtype)
+    except TypeError:  # one is not contiguous
+        return np.concatenate(arrays, axis=None)
 
 
 def _dense_cells(field: Field, columns: Sequence[Array], counts: Any) -> tuple[pa.Array, Any]:

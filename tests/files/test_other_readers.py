@@ -103,6 +103,7 @@ def test_every_tool_reads_every_kind_of_column(tmp_path, compression):
 
 def test_a_table_of_trajectories_survives_parquet_and_slicing():
     given = [every_kind("a"), every_kind("b"), replace(every_kind("c"), metadata={})]
+    given[1].steps["obs"]["image"] = given[1].steps["obs"]["image"].transpose(0, 3, 1, 2)
     assert layout_of(given[0]) == layout_of(given[2]) != layout_of(simple())
     pq.write_table(to_table(given), file := io.BytesIO(), row_group_size=2)
     for start in range(3):

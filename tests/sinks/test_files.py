@@ -167,6 +167,18 @@ async def test_nothing_is_settled_or_visible_before_the_roll(tmp_path):
     assert stored_ids(tmp_path) == ["actor-0"]
 
 
+async def test_it_commits_early_when_its_lane_cuts_a_wait_short(tmp_path):
+    class Pressed(MemoryOutbox):
+        async def take(self, count, size, timeout=None):
+            return [] if self.taken else await super().take(count, size, timeout)
+
+    sink, outbox = make(tmp_path, roll_seconds=3600), Pressed(records([simple()]))
+    async with running(sink, outbox):
+        await until(lambda: outbox.settled)
+    sink.close()
+    assert stored_ids(tmp_path) == ["actor-0"]
+
+
 async def test_it_rolls_on_size(tmp_path):
     await store(tmp_path, records(simple(n, 1000) for n in range(40)), roll_bytes="100kB")
     sizes = [path.stat().st_size for path in committed_files(tmp_path)]
