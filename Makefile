@@ -23,6 +23,18 @@ bench: $(DEV)/ready broker
 		$(RUN) python -m benchmarks.$$name || exit 1; \
 	done
 
+simulate: $(DEV)/ready
+	$(RUN) python -m tests.simulation --seeds 10000
+
+chaos: $(DEV)/ready broker
+	$(RUN) python -m tests.chaos.chaos
+
+soak: $(DEV)/ready
+	$(RUN) python -m tests.chaos.soak
+
+fuzz: $(DEV)/ready
+	$(RUN) python -m tests.fuzz
+
 cartpole: $(DEV)/ready
 	$(RUN) python -m examples.cartpole.check
 

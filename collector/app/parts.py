@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
@@ -58,6 +59,9 @@ def make_policy(settings: Settings, host: Host) -> Policy:
 def _plan(text: str, settings: Settings, host: Host) -> SinkPlan:
     base, all_options = split_options(text)
     options = {key: value for key, value in all_options.items() if key not in _LANE_OPTIONS}
+    for key in options:  # the sink itself knows nothing of these two, so it could not hint at them
+        if get_close_matches(key, _LANE_OPTIONS, cutoff=0.75):
+            check_options(f"the sink {quoted(redact(base))}", [key], _LANE_OPTIONS)
     kind, _, place = base.partition(":")
     make: Callable[[], Sink]
     if base == "null":

@@ -178,3 +178,12 @@ async def test_the_async_feed_loses_nothing_to_timeouts_and_cancellation(serve):
         for trajectory in got:
             await feed.ack(trajectory)
     assert served.stop() == 0
+
+
+def test_an_ack_just_before_closing_is_not_lost(serve):
+    url = free_url()
+    served = serve(url)
+    for name in publish(served.url, 20):
+        with collector.subscribe(url) as feed:
+            feed.ack(trajectory := feed.get(60))
+        assert trajectory.id == name

@@ -50,6 +50,7 @@ class ZmqChannel:
         self._server = keys.read_key(options["server-key"], keys.PUBLIC) if options else None
         self._pumps: list[Pump] = []  # the socket's, then its monitor's
         self._retry: asyncio.TimerHandle | None = None
+        self._connected = False
         self._failures = 0
 
     def open(
@@ -60,7 +61,7 @@ class ZmqChannel:
         self._connect()
 
     def send(self, frame: bytes) -> None:
-        if self._pumps:
+        if self._connected:
             self._pumps[0].send(frame)
 
     async def close(self) -> None:
@@ -70,7 +71,7 @@ class ZmqChannel:
 
     def _connect(self) -> None:
         socket = make_socket(_context(os.getpid()), zmq.DEALER, self._address)
-        socket.immediate = 1  # queue nothing for a connection that is not there
+        # Not IMMEDIATE: with it, a disconnect discards the peer's last acks before we read them.
         socket.reconnect_ivl = _RECONNECT_MS
         socket.handshake_ivl = 0  # a frozen peer is not a wrong key
         socket.sndhwm = _QUEUED_FRAMES
@@ -89,7 +90,7 @@ class ZmqChannel:
             raise CollectorError(f"cannot connect to {self._address}: {error.strerror}") from None
 
     def _disconnect(self, linger: int | None) -> None:
-        pumps, self._pumps = self._pumps, []
+        pumps, self._pumps, self._connected = self._pumps, [], False
         if len(pumps) == 2:
             # Before the monitor's reader goes: an event with no reader blocks all of ZMQ's I/O.
             pumps[0].socket.disable_monitor()
@@ -99,9 +100,10 @@ class ZmqChannel:
     def _on_event(self, parts: list[zmq.Frame]) -> None:
         event = parse_monitor_message([part.bytes for part in parts])["event"]
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._failures = 0
+            self._connected, self._failures = True, 0
             self._on_state(None)
             return
+        self._pumps[0].read_all()
         # After a protocol error ZMQ never reconnects, so every connection gets a new socket.
         self._disconnect(0)
         self._failures += bool(event & _FAILED)

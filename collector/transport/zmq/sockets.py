@@ -93,12 +93,17 @@ class Pump:
             self._due = True
             self._loop.call_soon(self._read)
 
-    def _read(self) -> None:
+    def read_all(self) -> None:
+        while self._read():
+            pass
+
+    def _read(self) -> bool:
+        """Returns whether there may be more."""
         self._due = False
         socket = self.socket
         for _ in range(_BATCH):
             if socket.closed or not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-                return
+                return False
             try:
                 parts = [socket.recv(_NOBLOCK, copy=False)]
             except zmq.Again:
@@ -111,3 +116,4 @@ class Pump:
                 self._look_again()
                 raise
         self._look_again()
+        return True
