@@ -18,6 +18,7 @@ from collector.text import quoted
 from collector.wire.metadata import pack_metadata, parse_metadata
 
 LABELS = ("policy_version", "group_id", "group_size", "task_id")
+_MAX_SPEC_CHARS = 16_384  # every episode carries it
 _OWN_FIELDS = frozenset(("obs", "action", "reward", "terminated", "truncated", "info"))
 
 
@@ -41,7 +42,8 @@ def environment_metadata(
     }
     if spec:
         with suppress(TypeError, ValueError):  # it holds a class or a function
-            metadata["env_spec"] = spec.to_json()
+            if len(text := spec.to_json()) <= _MAX_SPEC_CHARS:
+                metadata["env_spec"] = text
     return metadata
 
 

@@ -5,6 +5,7 @@
 - Disabled: the caller resets, with `options={"reset_mask": ...}` for some of the environments.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -52,10 +53,9 @@ class RecordVector(VectorWrapper, Labels):
         stated = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(base, "autoreset_mode", stated))
         self._has_plain_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
-        spec = base.get_attr("spec")[0] if self._has_plain_envs else None  # type: ignore[attr-defined]
+        spec = base.envs[0].spec if isinstance(base, SyncVectorEnv) else None
         shared = environment_metadata(spec, obs_space, action_space)
-        if spec is None and envs.spec is not None:
-            shared["env_id"] = envs.spec.id
+        shared["env_id"] = shared["env_id"] or _env_id(base)
         self._recorder = Recorder(self, client, {**shared, **(metadata or {})}, infos, count)
         self._split_obs, self._split_actions = (
             splitter(obs_space, count),
@@ -154,3 +154,13 @@ class RecordVector(VectorWrapper, Labels):
             self._recorder.close()
         finally:
             self.env.close(**options)
+
+
+def _env_id(envs: VectorEnv[Any, Any, Any]) -> str | None:
+    if envs.spec is not None:
+        return envs.spec.id
+    if not isinstance(envs, AsyncVectorEnv):
+        return None
+    # Asking a worker for its spec would kill it if that holds a lambda, as many wrappers' do.
+    named = re.search(r"<\w+<([^<> ]+)>>+$", envs.call("__str__")[0])
+    return named[1] if named else None

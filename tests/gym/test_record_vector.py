@@ -130,3 +130,13 @@ def test_each_environment_gets_its_own_attached_values_and_labels(receiver):
         (e.policy_version, e.group_id, e.steps["value"][0], e.steps["note"]["why"][0])
         for e in receiver.episodes()
     ] == [(3, "a", 0.5, "x"), (3, "b", 1.5, "y")]
+
+
+@pytest.mark.parametrize("kind", ["sync", "async-no-copy"])
+def test_the_id_is_found_in_environments_that_cannot_be_pickled(receiver, kind):
+    def make():
+        return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda r: 2 * r)
+
+    for maker in (make, lambda: gymnasium.Wrapper(Dice())):
+        drive(RecordVector(KINDS[kind]([maker]), receiver.client), AutoresetMode.NEXT_STEP, 0, 1)
+    assert [e.metadata["env_id"] for e in receiver.episodes()] == ["CartPole-v1", None]
