@@ -142,7 +142,7 @@ def main() -> None:
         probe(*options.probe)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        measure(Path(scratch), *((500, 1) if options.tiny else (500_000, 3)))
+        measure(Path(scratch), *((500, 1) if options.tiny else (500_000, 5)))
 
 
 if __name__ == "__main__":

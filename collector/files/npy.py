@@ -30,6 +30,7 @@ from collector.trajectory import Array
 _MAGIC = b"\x93NUMPY\x01\x00"
 _MOST_ROWS = (1 << 63) - 1
 _CHECKSUM = re.compile(rb' "checksum": "([0-9a-f]{32})"\n}\n\Z')
+_FLUSH_BYTES = MIB // 2
 _TICK_SECONDS = 0.02  # file times advance in steps of up to 10 ms
 
 
@@ -71,6 +72,7 @@ class ArrayWriter:
     def __init__(
         self, path: Path, dtype: DTypeLike, row_shape: Sequence[int] = (), *, resume: bool = False
     ) -> None:
+        self._path = path
         self.dtype = np.dtype(dtype)
         self.row_shape = tuple(map(int, row_shape))
         self.rows = 0  # where `append` writes next
@@ -94,7 +96,10 @@ class ArrayWriter:
                 f"{rows.dtype}{rows.shape} are no rows of {self.dtype}{self.row_shape}"
             )
         flat = np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
-        self._file.write(self._start + int(first_row) * self._row_bytes, [flat.data])
+        offset = self._start + int(first_row) * self._row_bytes
+        self._file.write(offset, [flat.data])
+        if len(flat) >= _FLUSH_BYTES:
+            _start_flush(self._path, offset, len(flat))
 
     def append(self, rows: Array) -> None:
         """For one thread at a time."""
@@ -224,6 +229,16 @@ class FolderFormat:
             return list(_damage(folder, self.read(folder), None))
         except (DamagedData, NewerFormat) as error:
             return [str(error)]
+
+
+def _start_flush(path: Path, offset: int, size: int) -> None:
+    """Set the disk to work without waiting for it, so that the last sync has little left to do.
+
+    On Linux this advice starts the write-back, and evicts no page that is still dirty.
+    """
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def _sync(path: Path) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from collector.errors import CollectorError, UsageError
 from collector.files.npy import ArrayWriter, digest_json, fingerprint, open_array
 from collector.stages.source import Source
-from collector.stages.tensorize.check import FORMAT
+from collector.stages.tensorize.check import FORMAT, RECEIVED
 from collector.stages.tensorize.fill import ACCEPT, DATA, MASK, Pass, Progress
 from collector.stages.tensorize.inputs import Input, find_input
 from collector.stages.tensorize.layout import Layout, Settings, plan
@@ -23,7 +23,6 @@ from collector.text import format_size
 from collector.trajectory import Array
 
 FEATURE_MAP = "feature_map.json"
-RECEIVED = "received"  # the folder that keeps what a live source sent
 MAX_WORKERS = 256
 
 

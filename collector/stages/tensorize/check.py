@@ -4,11 +4,20 @@ from pathlib import Path
 from typing import Any
 
 from collector.files.npy import FolderFormat
+from collector.sources import check as trajectories
+from collector.stages import state
 
 FORMAT = FolderFormat("tensors", 1)
+RECEIVED = "received"  # the folder that keeps what a live source sent
 
 recognises = FORMAT.recognises
-verify = FORMAT.verify
+
+
+def verify(path: Path) -> list[str]:
+    damage = FORMAT.verify(path)
+    if (received := path / RECEIVED).is_dir():
+        damage += trajectories.verify(received) + state.verify(received)
+    return damage
 
 
 def inspect(path: Path) -> dict[str, Any]:

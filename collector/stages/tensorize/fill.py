@@ -71,11 +71,11 @@ class Pass:
     def _fill(self, target: Target, first: int, block: Block) -> tuple[int, Losses, int]:
         events = self._events
         rows = {name: target.zeros(name, first, block.events) for name in self.arrays}
-        losses = stack(block, self._plan.layout, rows[DATA], rows[MASK], events.where)
         if verdict := events.verdict:
-            rows[ACCEPT][:] = verdicts(block.features[verdict], events.where(verdict), first)
+            rows[ACCEPT][:] = verdicts(block.features.pop(verdict), events.where(verdict), first)
         else:
             rows[ACCEPT][:] = True
+        losses = stack(block, self._plan.layout, rows[DATA], rows[MASK], events.where)
         for name, values in block.extras.items():
             rows[name][:] = values
         for name, filled in rows.items():

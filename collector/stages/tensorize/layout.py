@@ -32,18 +32,17 @@ class Layout:
         return sum(self.sizes.values()), len(self.names)
 
     @cached_property
-    def origins(self) -> dict[Feature, int]:
-        """The position of each feature's first constituent in an event's flattened tensor."""
+    def origins(self) -> dict[Feature, tuple[int, int]]:
+        """The row and column of each feature's first constituent in an event's tensor."""
         rows = dict(zip(self.sizes, accumulate(self.sizes.values(), initial=0), strict=False))
         columns = {name: column for column, name in enumerate(self.names)}
-        return {f: rows[f.object] * len(columns) + columns[f.name] for f in self.features}
+        return {f: (rows[f.object], columns[f.name]) for f in self.features}
 
     def feature_map(self) -> dict[str, dict[str, list[int]]]:
         positions: dict[str, dict[str, list[int]]] = {name: {} for name in self.sizes}
         width = len(self.names)
-        for feature, origin in self.origins.items():
-            stop = origin + self.sizes[feature.object] * width
-            positions[feature.object][feature.name] = list(range(origin, stop, width))
+        for (name, feature), (row, column) in self.origins.items():
+            positions[name][feature] = [(row + i) * width + column for i in range(self.sizes[name])]
         return positions
 
     def to_json(self) -> dict[str, Any]:

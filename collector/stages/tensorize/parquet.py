@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from collector.errors import DamagedData, UsageError
-from collector.limits import MIB
+from collector.limits import KIB
 from collector.stages.tensorize.events import BLOCK_BYTES, Block, Feature, Lists
 from collector.stages.tensorize.layout import listing
 from collector.text import printable, quoted
@@ -48,7 +48,7 @@ class _File:
     def _open(self) -> pq.ParquetFile:
         # Unbuffered, pyarrow holds a whole column chunk; with `pre_buffer`, all that it has read.
         return pq.ParquetFile(
-            self.path, buffer_size=MIB, pre_buffer=False, page_checksum_verification=True
+            self.path, buffer_size=64 * KIB, pre_buffer=False, page_checksum_verification=True
         )
 
     def _read(self, columns: list[str], rows: int, threads: bool) -> Iterator[pa.RecordBatch]:

@@ -1,25 +1,23 @@
-"""Lists into padded arrays: the lengths give each value's place, and one scatter puts it there."""
+"""Lists into padded arrays.
+
+An event's row is a copy of the `size` values from its offset on. Those past its own list belong to
+later events, and are then set to zero. That is several times faster than placing each value.
+"""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
 
 from collector.errors import UsageError
-from collector.stages.tensorize.events import Block, Feature
+from collector.stages.tensorize.events import Block, Feature, Lists
 from collector.stages.tensorize.layout import Layout
 from collector.trajectory import Array
 from collector.trajectory.dtypes import DType, holds
 
 Losses = Counter[tuple[str, str]]  # by object, then "events", "constituents" or "overflows"
-
-
-class _Places(NamedTuple):
-    lengths: Array
-    taken: Array | slice  # of the values: those that are not clipped
-    targets: Array  # in the flattened block, counted from the feature's origin
 
 
 class _Unfit(Exception):
@@ -29,30 +27,26 @@ class _Unfit(Exception):
 def stack(
     block: Block, layout: Layout, data: Array, mask: Array, where: Callable[[Feature], str]
 ) -> Losses:
-    """Fill `data` and `mask`, which are C-ordered and zero, and count what did not fit."""
+    """Fill `data` and `mask`, which are zero, and count what did not fit."""
     losses = Losses()
-    flat_data, flat_mask = data.reshape(-1), mask.reshape(-1)
     longest: dict[str, Array] = {}
-    places = None
-    for feature, origin in layout.origins.items():
-        if (lists := block.features.get(feature)) is None:  # only `--like` has it
-            continue
-        name = feature.object
-        # The features of one object nearly always have the same lengths.
-        if not places or name not in longest or not np.array_equal(places.lengths, lists.lengths):
-            places = _places(lists.lengths, layout.sizes[name], layout.shape)
-            longest[name] = np.maximum(longest.get(name, 0), lists.lengths)
-        try:
-            values, overflows = _cast(lists.values[places.taken], layout.dtype)
-        except _Unfit as unfit:
-            raise UsageError(
-                f"{where(feature)} holds {unfit}, which {layout.dtype} cannot hold exactly: "
-                "choose another --dtype"
-            ) from None
-        flat_data[origin:][places.targets] = values
-        valid = True if lists.valid is None else lists.valid[places.taken]
-        flat_mask[origin:][places.targets] = valid
-        losses[name, "overflows"] += overflows
+    for features in _alike(block.features):
+        name, lists = features[0].object, [block.features[feature] for feature in features]
+        size, lengths = layout.sizes[name], lists[0].lengths.astype(np.int64)
+        columns = []
+        for feature, own in zip(features, lists, strict=True):
+            try:
+                values, overflows = _cast_kept(own, size, layout.dtype)
+            except _Unfit as unfit:
+                raise UsageError(
+                    f"{where(feature)} holds {unfit}, which {layout.dtype} cannot hold exactly: "
+                    "choose another --dtype"
+                ) from None
+            columns.append(values)
+            losses[name, "overflows"] += overflows
+        place = _place([layout.origins[feature] for feature in features], size)
+        data[place], mask[place] = _pad(lengths, columns, [own.valid for own in lists], size)
+        longest[name] = np.maximum(longest.get(name, 0), lengths)
     for name, lengths in longest.items():
         excess = np.maximum(lengths - layout.sizes[name], 0)
         losses[name, "events"] += int(np.count_nonzero(excess))
@@ -60,19 +54,63 @@ def stack(
     return losses
 
 
-def _places(lengths: Array, size: int, shape: tuple[int, int]) -> _Places:
-    constituents, width = shape
-    kept = np.minimum(lengths, size, dtype=np.int64)
-    before = np.cumsum(kept) - kept
-    count = np.arange(kept.sum())
-    targets = np.repeat(np.arange(len(kept)) * constituents - before, kept)
-    targets += count
-    targets *= width
-    dropped = lengths - kept
-    if not dropped.any():
-        return _Places(lengths, slice(None), targets)
-    count += np.repeat(np.cumsum(dropped) - dropped, kept)
-    return _Places(lengths, count, targets)
+def _alike(features: Mapping[Feature, Lists]) -> list[list[Feature]]:
+    """Runs of one object's features with equal lengths. Most objects are a single run."""
+    runs: list[list[Feature]] = []
+    for feature, lists in features.items():
+        same_object = runs and runs[-1][0].object == feature.object
+        if same_object and np.array_equal(features[runs[-1][0]].lengths, lists.lengths):
+            runs[-1].append(feature)
+        else:
+            runs.append([feature])
+    return runs
+
+
+def _place(origins: Sequence[tuple[int, int]], size: int) -> tuple[slice, slice, slice | list[int]]:
+    row, columns = origins[0][0], [column for _, column in origins]
+    adjacent = columns == list(range(columns[0], columns[-1] + 1))  # a slice is the faster index
+    across = slice(columns[0], columns[-1] + 1) if adjacent else columns
+    return slice(None), slice(row, row + size), across
+
+
+def _pad(
+    lengths: Array, columns: Sequence[Array], valid: Sequence[Array | None], size: int
+) -> tuple[Array, Array]:
+    """The values and the mask, each [events, size, columns]."""
+    starts = np.cumsum(lengths) - lengths
+    # The window that starts n before the end of `size` ones has n ones, then zeros.
+    real = _windows([np.ones(size, bool)] * len(columns), size - np.minimum(lengths, size), size)
+    if any(flags is not None for flags in valid):
+        ones = np.ones(len(columns[0]), bool)
+        real &= _windows([ones if flags is None else flags for flags in valid], starts, size)
+    values = _windows(columns, starts, size)
+    bits = values.view(f"u{values.itemsize}")  # as integers, since NaN times 0 is not 0
+    bits *= real
+    return values, real
+
+
+def _windows(columns: Sequence[Array], starts: Array, size: int) -> Array:
+    """With the columns side by side, `size` rows from each start, and zeros past the end."""
+    count = len(columns[0])
+    rows = np.empty((count + size, len(columns)), columns[0].dtype)
+    for index, column in enumerate(columns):
+        rows[:count, index] = column
+    rows[count:] = 0
+    # Each window is one opaque element, which overlaps its neighbours, so numpy copies it whole.
+    stride = rows[0].nbytes
+    windows: Array = np.ndarray(count + 1, f"V{size * stride}", rows.view(np.uint8), 0, stride)
+    return windows[starts].view(rows.dtype).reshape(-1, size, len(columns))
+
+
+def _cast_kept(lists: Lists, size: int, dtype: DType) -> tuple[Array, int]:
+    """`_cast`, for which a value that is clipped away is no trouble."""
+    with suppress(_Unfit):
+        if not (result := _cast(lists.values, dtype))[1]:
+            return result
+    starts = np.repeat(np.cumsum(lists.lengths) - lists.lengths, lists.lengths)
+    values = lists.values.copy()
+    values[np.arange(len(values)) - starts >= size] = 0
+    return _cast(values, dtype)
 
 
 def _cast(values: Array, dtype: DType) -> tuple[Array, int]:

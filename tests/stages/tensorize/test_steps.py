@@ -4,9 +4,9 @@ import pytest
 import collector
 from collector.errors import UsageError
 from collector.stages.source import Source
-from collector.stages.tensorize import fill
+from collector.stages.tensorize import check, fill
 from collector.trajectory import Trajectory
-from tests.support.folders import write
+from tests.support.folders import flip_bit, write
 from tests.support.processes import free_url, run
 from tests.support.trajectories import ragged
 
@@ -139,3 +139,6 @@ def test_published_observations_become_the_same_tensors_from_a_folder_and_live(
     want = [[[n, i + 0.5] if i < n else [0, 0] for i in range(4)] for n in every]
     assert live.data.tolist() == np.load(tmp_path / "out" / "data.npy").tolist() == want
     assert np.array_equal(live.mask, live.data != 0)
+    assert check.verify(tmp_path / "live") == []
+    flip_bit(received := next((tmp_path / "live" / "received").glob("*.arrow")), 1000)
+    assert received.name in check.verify(tmp_path / "live")[0]
