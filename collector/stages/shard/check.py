@@ -50,13 +50,15 @@ def verify(path: Path) -> list[str]:
     return [line for file in lone_shards(path) for line in _damage(partial(_check_lone, file))]
 
 
-def _damage(check: Callable[[], object]) -> list[str]:
+def _damage(
+    check: Callable[[], object], was_replaced: Callable[[Path], bool] = lambda path: False
+) -> list[str]:
     try:
         check()
     except (DamagedData, NewerFormat) as error:
         return [str(error)]
     except FileNotFoundError as error:
-        return [f"{error.filename} is missing"]
+        return [] if was_replaced(Path(error.filename)) else [f"{error.filename} is missing"]
     return []
 
 
@@ -77,26 +79,28 @@ def _verify_dataset(named: Path) -> list[str]:
     except (DamagedData, NewerFormat) as error:
         return [str(error)]
     listed = dataset.manifest
+
+    def was_replaced(path: Path) -> bool:
+        """A running writer removes the files of older versions. That is no damage."""
+        return path.parent.name != "shards" and manifest.read(named)["version"] > listed["version"]
+
+    def damage(check: Callable[..., object], *arguments: Any) -> list[str]:
+        return _damage(partial(check, *arguments), was_replaced)
+
     found = []
     for kind in ("group", "record"):
         index = folder / listed[f"{kind}_index_path"]
-        found += _damage(partial(_check_file, index, listed[f"{kind}_index_checksum"]))
+        found += damage(_check_file, index, listed[f"{kind}_index_checksum"])
     indexes_are_sound = not found
     for number, entry in enumerate(listed["shards"]):
-        damage = _damage(partial(_check_file, folder / entry["path"], entry["checksum"]))
-        if indexes_are_sound and not damage:
-            damage = _damage(partial(_check_rows, dataset, number, entry))
-        found += damage
-    found += _verify_side(folder)
-    if found and not _damage(partial(manifest.read, named)):
-        # A running writer removes the files that it has replaced. That is no damage.
-        replaced = manifest.read(named)["version"] != listed["version"]
-        found = [line for line in found if not (replaced and _was_replaced(line, folder))]
+        found += damage(_check_file, folder / entry["path"], entry["checksum"]) or (
+            damage(_check_rows, dataset, number, entry) if indexes_are_sound else []
+        )
+    side = {folder / name for name in manifest.our_files(folder) if name.startswith("side/")}
+    found += damage(side.update, (folder / p for r in _side_report(folder) for p in r["paths"]))
+    for path in sorted(filter(manifest.has_shard_name, side)):
+        found += damage(_check_lone, path)
     return found + state.verify(folder)
-
-
-def _was_replaced(line: str, folder: Path) -> bool:
-    return line.endswith(" is missing") and not line.startswith(str(folder / "shards"))
 
 
 def _check_rows(dataset: Dataset, number: int, entry: dict[str, Any]) -> None:
@@ -107,13 +111,3 @@ def _check_rows(dataset: Dataset, number: int, entry: dict[str, Any]) -> None:
     names = [row["group_id"] for row in islice(shard.groups(), len(entry["group_ids"]))]
     if found != listed or len(found) != entry["record_count"] or names != entry["group_ids"]:
         raise DamagedData(f"the indexes disagree with {shard.path}")
-
-
-def _verify_side(folder: Path) -> list[str]:
-    paths = {folder / name for name in manifest.our_files(folder) if name.startswith("side/")}
-    found = _damage(
-        lambda: paths.update(folder / p for row in _side_report(folder) for p in row["paths"])
-    )
-    for path in sorted(filter(manifest.has_shard_name, paths)):
-        found += _damage(partial(_check_lone, path))
-    return found

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
+import numpy as np
+
 from collector.errors import UsageError
 from collector.files.shards import FORMATS
 from collector.limits import MAX_INTEGER, MIB
@@ -60,7 +62,12 @@ class Settings:
                 raise UsageError(f"the {what} is {wanted}, not {quoted(value)}")
 
     def given(self, options: Mapping[str, Any]) -> "Settings":
-        return replace(self, **{k: value for k, value in options.items() if value is not None})
+        plain: dict[str, Any] = {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in options.items()
+            if value is not None
+        }
+        return replace(self, **plain)
 
     def check_extends(self, stored: "Settings", out: Path) -> None:
         for name in _FIXED:

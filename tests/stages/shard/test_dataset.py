@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import re
 import shutil
 from contextlib import suppress
@@ -91,7 +92,9 @@ def test_parquet_indexes_take_metadata_of_any_type(tmp_path):
 
 
 def test_the_manifest_describes_a_folder_that_can_move(tmp_path):
-    shard([*rated(), *groups("ab")], tmp_path / "made", shard_size=8, backend="sim", seed=0)
+    shard(
+        [*rated(), *groups("ab")], tmp_path / "made", shard_size=8, backend="sim", seed=np.int64(0)
+    )
     out = (tmp_path / "made").rename(tmp_path / "moved")
     listed = manifest(out)
     assert listed == listed | {
@@ -196,27 +199,24 @@ def test_a_rerun_restores_a_lost_manifest_or_index(tmp_path):
         assert verify(tmp_path) == []
 
 
-def test_a_run_that_fails_at_any_sync_leaves_a_dataset_that_the_next_completes(tmp_path):
+def test_a_run_that_fails_at_any_rename_leaves_a_dataset_that_the_next_completes(tmp_path):
     records = [*groups("abcd", 2), member("a", 2, 2), member("e", 0, 2)]
     shard(records[:3], tmp_path / "start", shard_size=4)
 
-    def work(out):
-        shard(records[:7], out)
-        shard(records, out)
-
-    for sound_syncs in itertools.count():
-        out = shutil.copytree(tmp_path / "start", tmp_path / str(sound_syncs))
-        outcomes = [None] * sound_syncs + [OSError("the disk failed")] + [None] * 99
-        with mock.patch("os.fsync", side_effect=outcomes) as sync, suppress(OSError):
-            work(out)
+    for sound in itertools.count():
+        out = shutil.copytree(tmp_path / "start", tmp_path / str(sound))
+        outcomes = [mock.DEFAULT] * sound + [OSError("the disk failed")] + [mock.DEFAULT] * 99
+        failing = mock.patch("os.replace", wraps=os.replace, side_effect=outcomes)
+        with failing as rename, suppress(OSError):
+            shard(records, out)
         assert all(len(ids) == 2 for ids in contents(out).values())
-        work(out)
+        shard(records, out)
         assert contents(out) == ids_by_group(records[:8])
         assert (aside(out), verify(out)) == (["a/2", "e/0"], [])
         assert len(list(out.glob("indexes/*"))) == 2
-        if sync.call_count <= sound_syncs:
+        if rename.call_count <= sound:
             break
-    assert sound_syncs > 10
+    assert sound > 5
 
 
 def test_a_second_writer_is_refused(tmp_path):
