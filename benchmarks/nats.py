@@ -1,3 +1,4 @@
+# mypy: allow-untyped-calls
 """The ways through NATS, beside the bare library and the bare disk moving the same bytes.
 
 Every case gets a new broker, and where it has one a new collector, each in a process of its own.
