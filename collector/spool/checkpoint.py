@@ -8,6 +8,7 @@ size depends on the writers, not on the backlog.
 import errno
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from operator import index
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,12 +59,21 @@ def read_checkpoint(fs: FileSystem, directory: Path) -> Checkpoint | None:
     document = unseal(_MAGIC, VERSION, path, read_file(fs, path))
     try:
         return Checkpoint(
-            int(document["through"]),
-            {writer: WriterState(*state) for writer, state in document["writers"].items()},
-            {name: LaneState(*state) for name, state in document["lanes"].items()},
+            index(document["through"]),
+            {writer: _writer(*state) for writer, state in document["writers"].items()},
+            {name: _lane(*state) for name, state in document["lanes"].items()},
         )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise DamagedData(f"{path} is damaged") from None
+
+
+def _writer(seq: int, silent_seconds: float, closed: bool) -> WriterState:
+    return WriterState(index(seq), float(silent_seconds), bool(closed))
+
+
+def _lane(first_pending: dict[bytes, int], until: int | None) -> LaneState:
+    serials = {writer: index(serial) for writer, serial in first_pending.items()}
+    return LaneState(serials, None if until is None else index(until))
 
 
 class CheckpointWriter:

@@ -78,8 +78,10 @@ def _repair(fs: FileSystem, directory: Path, number: int, state: Recovered) -> s
             file.truncate(scan.end)
         if scan.proven < scan.end:
             # What we read may be only in the page cache, and after a failed sync not even dirty.
-            # Duplicates of it are about to be acknowledged, so it must be on disk first.
-            file.write(scan.proven, [memoryview(data)[scan.proven : scan.end]])
+            # Duplicates of it are about to be acknowledged, so it must be on disk first. That
+            # goes for the last mark too: a hole there would pass for the start of a torn tail.
+            start = max(0, scan.proven - segment.ENTRY_BYTES)
+            file.write(start, [memoryview(data)[start : scan.end]])
         file.sync()
         if scan.proven < scan.end:
             with suppress(OSError):

@@ -55,7 +55,7 @@ class Upkeep:
         except OSError as error:
             if not self._failing:
                 log.error("cannot checkpoint the spool, and keeps trying: %s", error)
-            self._spool.changed = self._failing = True
+            self._failing = True
         else:
             self._failing = False
         return not self._failing
@@ -74,7 +74,11 @@ class Upkeep:
         spool.changed = False
         lanes, saved = self._snapshot()
         writers = spool.writers.save(asyncio.get_running_loop().time())
-        await self._save_then_unlink(Checkpoint(spool.durable, writers, lanes), victims)
+        try:
+            await self._save_then_unlink(Checkpoint(spool.durable, writers, lanes), victims)
+        except BaseException:  # a cancellation too: the closing checkpoint must not be skipped
+            spool.changed = True
+            raise
         saved()
 
     async def _save_then_unlink(self, checkpoint: Checkpoint, victims: list[Segment]) -> None:
