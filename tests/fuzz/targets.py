@@ -1,0 +1,217 @@
+"""Each target gives any bytes to parsers of ours. Only a `CollectorError` may come out.
+
+A checksum would stop every mutation at the door, so a target signs what it is given: the code
+behind the checksum is what gets tested. `examples()` are sound inputs to start from.
+"""
+
+import json
+import re
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from random import Random
+
+import msgpack
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_hexdigest
+
+from collector.errors import CollectorError
+from collector.files import csv, folder, seal
+from collector.files.layout import Row
+from collector.files.npy import FolderFormat
+from collector.files.reader import parse_file
+from collector.files.shards import lines, manifest
+from collector.files.spreadsheet import Sheet
+from collector.spool import checkpoint, segment
+from collector.spool.recovery import recover
+from collector.wire import chunks, frame, record
+from collector.wire.codec import decode, encode
+from collector.wire.link import ReceivingEnd, SendingEnd, refusal
+from tests.simulation.disk import Disk, Mount
+from tests.support.trajectories import every_kind, ragged, simple
+
+_CUT = b"\xfe|\xfe"  # between the pieces of one input
+
+
+def _pieces(data, count):
+    return [*data.split(_CUT, count - 1), *[b""] * count][:count]
+
+
+@cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="fuzz-")
+
+
+def _file(name, data):
+    path = Path(_scratch().name, name)
+    path.write_bytes(data)
+    return path
+
+
+def _trajectories():
+    nested = simple(1, 2, group_id="g", group_size=2, metadata={"a": [1, None, {"b": 2.5}]})
+    nested.steps |= {"words": ragged(["é", None]), "pair": (nested.steps["action"], {})}
+    return [simple(0, 2), nested, every_kind()]
+
+
+class Wire:
+    """A frame or a record: its msgpack head, and its body."""
+
+    @staticmethod
+    def run(data):
+        head, body = _pieces(data, 2)
+        signed = record.SIZES.pack(len(head), len(body)) + head + record.PADDING[len(head) & 7]
+        as_frame = record.LEAD.pack(frame.MAGIC, 1, 0, xxh3_64_intdigest(signed)) + signed + body
+        as_record = record.LEAD.pack(record.MAGIC, 1, 0, xxh3_64_intdigest(signed + body))
+        for message in (data, as_frame):
+            with suppress(CollectorError):
+                Wire._use(frame.parse_frame(message)[0])
+        for message in (data, as_record + signed + body):
+            with suppress(CollectorError):
+                parsed = record.parse(message)
+                assert len(decode(parsed)) == parsed.header["length"]
+                Row.of_record(parsed)
+
+    @staticmethod
+    def _use(head):
+        if head["type"] == "ack":
+            end = SendingEnd(head["link"])
+            end.data("abc", [b"1", b"2", b"3"])
+            outcome = end.on_ack(head)
+            told = [*outcome.accepted, *(token for token, _ in outcome.refused)]
+            assert sorted([*told, *end.unsettled.values()]) == list("abc")
+
+    @staticmethod
+    def examples():
+        sending, receiving = SendingEnd(bytes(16), "sink"), ReceivingEnd(bytes(16))
+        receiving.settle(1, 2)
+        receiving.refuse(3, "malformed", "why")
+        messages = [sending.probe(), sending.bye(bytes(16)), sending.data([1], [b"record"])]
+        messages += [receiving.ack(), refusal("busy", "why"), *map(encode, _trajectories())]
+        compressible = simple(0, 6000)
+        compressible.steps = {"obs": compressible.steps["obs"] * 0 + 1}
+        for message in [*messages, encode(compressible)]:
+            size = record.PREFIX.unpack_from(message)[4]
+            rest = message[record.PREFIX.size :]
+            yield rest[:size] + _CUT + rest[size + 7 & ~7 :]
+
+
+class Spool:
+    """A checkpoint's document and two segments. Recovery ends, and a second changes nothing."""
+
+    @staticmethod
+    def run(data):
+        document, *segments = _pieces(data, 3)
+        fs, root = Mount(Disk(Random(0))), Path("/")
+        files = {segment.file_name(n): Spool._sign(n, s) for n, s in enumerate(segments, 1)}
+        prefix = b"RLCHECK\0\1\0\0\0" + xxh3_64_intdigest(document, 1).to_bytes(8, "little")
+        for name, content in (files | {checkpoint.NAME: prefix + document}).items():
+            fs.open(root / name, "create").write(0, [content])
+        with suppress(CollectorError):
+            first, second = ([e.serial for e in recover(fs, root).entries] for _ in range(2))
+            assert first == second == sorted(set(first))
+
+    @staticmethod
+    def _sign(number, data):
+        """Gives each entry whose check is all zeros the right one."""
+        signed = bytearray(data)
+        for match in re.finditer(rb"(RLSE.{28})\0{8}", data, re.DOTALL):
+            signed[match.end(1) : match.end()] = segment._check(match[1], number, match.start())
+        return bytes(signed)
+
+    @staticmethod
+    def examples():
+        def entry(serial):
+            data = encode(simple(serial, 1), seq=serial) if serial else b""
+            return segment.entry(0, 0, len(data), serial, 0.0, 0)[:-8] + bytes(8) + data
+
+        writers, lanes = {bytes(16): (2, 0.5, False)}, {"sink": ({bytes(16): 2}, None)}
+        document = msgpack.packb({"through": 2, "writers": writers, "lanes": lanes})
+        logs = [segment.header() + b"".join(map(entry, s)) for s in ((1, 2, 0), (2, 0, 3, 4))]
+        yield _CUT.join([document, *logs])
+
+
+class Chunks:
+    """Three bytes a chunk: its message, offset and length. What comes out is what was cut."""
+
+    MESSAGES = tuple(Random(size).randbytes(size) for size in (0, 1, 40, 200, 255))
+
+    @staticmethod
+    def run(data):
+        assembler, budget, seen = chunks.Assembler(128), 128, []
+        for which, offset, length in zip(data[::3], data[1::3], data[2::3], strict=False):
+            message = Chunks.MESSAGES[which % 5]
+            with suppress(CollectorError):
+                chunk = chunks.parse_chunk(
+                    chunks.cut(bytes([which % 10]) * 16, message, offset, length)
+                )
+                seen.append(chunk)
+                if whole := assembler.add(chunk, len(seen) - 1):
+                    while whole.shed:
+                        whole.restore(seen[whole.pieces[whole.shed - 1][0]])
+                    assert bytes(whole.join()) == message
+            assert assembler.held <= budget or len(assembler._holding) == 1
+        signed = record.LEAD.pack(chunks.MAGIC, 1, 0, xxh3_64_intdigest(data)) + data
+        for payload in (data, signed):
+            with suppress(CollectorError):
+                assembler.add(chunks.parse_chunk(payload), 0)
+
+    @staticmethod
+    def examples():
+        yield bytes([3, 0, 100, 4, 0, 150, 3, 50, 150, 4, 150, 105, 0, 0, 0])
+        yield chunks.cut(bytes(16), b"message", 0, 4)[record.LEAD.size :]
+
+
+class Manifests:
+    """A dataset's manifest, a cache's description and a folder's commit record."""
+
+    @staticmethod
+    def run(data):
+        for content in (data, data + lines.ending(xxh3_64_hexdigest(data))):
+            with suppress(CollectorError):
+                manifest.read(_file(manifest.NAME, content))
+        tail = f' "checksum": "{xxh3_128_hexdigest(data)}"\n}}\n'.encode()
+        with suppress(CollectorError):
+            FolderFormat("cache", 1).read(_file("cache.json", data + tail).parent)
+        prefix = b"RLCM\1\0\0\0" + xxh3_64_intdigest(data, 1).to_bytes(8, "little")
+        with suppress(CollectorError):
+            assert (
+                folder.read_commit(_file(folder.RECORD, prefix + data).parent).renames is not None
+            )
+
+    @staticmethod
+    def examples():
+        head = {"schema_version": 1, "group_index_path": "a", "record_index_path": "b"}
+        yield b"".join([*manifest.pack(head, [{"path": "shards/shard_000000.jsonl"}])][:-1])
+        yield json.dumps({"version": 1, "files": {}}).encode()[:-1] + b",\n"
+        yield folder.Commit("arrow", 1, ["0000000001-1of1-00000000.arrow"], {b"w": 1}).pack()[16:]
+
+
+class Csv:
+    """A CSV sink's file (its header, rows and types), and a table that a user brings."""
+
+    @staticmethod
+    def run(data):
+        header, rows, footer = _pieces(data, 3)
+        checksums = seal.Seal()
+        checksums.add([header])
+        checksums.add([rows])
+        cell = csv._seal_cell(checksums.pack(footer + len(footer).to_bytes(4, "little")))
+        for content in (data, header + rows + cell):
+            with suppress(CollectorError):
+                parse_file("fuzzed.csv", content)
+        with suppress(CollectorError):
+            for row in Sheet(_file("table.csv", data), required=["reward"]):
+                row.number("reward")
+
+    @staticmethod
+    def examples():
+        for trajectory in _trajectories():
+            row, format_ = Row.of_record(record.parse(encode(trajectory))), csv.CsvFormat()
+            plan = format_.partition(row)
+            yield _CUT.join([*map(bytes, format_.encoder(plan).encode([row])), plan.json.encode()])
+        table = 'sep=;\r\nname;Reward\r\n"a;""b";1,5\r\nc;-2e3\r\n'
+        yield from (table.encode("utf-8-sig"), table.encode("utf-16"), b"reward,done\n1.0,true\n")
+
+
+TARGETS = {target.__name__.lower(): target for target in (Wire, Spool, Chunks, Manifests, Csv)}

@@ -1,0 +1,34 @@
+"""The fuzz targets under seeded Hypothesis: sound examples with a few edits, and plain noise."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.fuzz.targets import TARGETS
+
+_TOKENS = [b"\xc0", b"\xff", b"\xcf" + b"\xff" * 8, b"\xdd\xff\xff\xff\xff", b"\x91" * 2000]
+_TOKENS += [b"[" * 2000, b"null", b"-1", b"9" * 20, b'"', b",", b"\n", b"\0"]
+_EDITS = st.tuples(
+    st.integers(0, 1 << 16), st.integers(0, 4), st.binary(max_size=4) | st.sampled_from(_TOKENS)
+)
+
+
+def _edited(example, edits):
+    data = bytearray(example)
+    for place, removed, added in edits:
+        start = place % (len(data) + 1)
+        data[start : start + (removed or len(added))] = added
+    return bytes(data)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_only_our_own_errors_come_out(name):
+    target = TARGETS[name]
+    examples = st.sampled_from(list(target.examples()))
+
+    @settings(max_examples=300)
+    @given(st.builds(_edited, examples, st.lists(_EDITS, max_size=3)) | st.binary(max_size=200))
+    def check(data):
+        target.run(data)
+
+    check()

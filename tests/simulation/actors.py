@@ -1,0 +1,124 @@
+"""Actors on the real client session, and the record of what they were promised."""
+
+import asyncio
+from dataclasses import dataclass
+
+import numpy as np
+
+from collector.client.courier import PART_OVERHEAD_BYTES, Courier
+from collector.client.ledger import Ledger
+from collector.client.session import Options, Session
+from collector.trajectory import Ragged
+from tests.simulation.loop import Process, Violation
+from tests.simulation.network import FakeChannel
+
+LARGEST_RECORD_BYTES = 8192
+
+
+@dataclass
+class Sent:
+    """One part, known by `(id, part)`."""
+
+    writer: bytes
+    seq: int
+    place: tuple[int, int]  # its first step, and its length
+    obs: np.ndarray  # of the whole episode
+    poisoned: bool
+    time: float
+    acknowledged: bool = False
+
+    def matches(self, part):
+        first, length = self.place
+        if (part.first_step, len(part)) != self.place:
+            return False
+        want = self.obs[first : first + length]
+        return not length or (part.steps["obs"].dtype, part.steps["obs"].tobytes()) == (
+            want.dtype,
+            want.tobytes(),
+        )
+
+
+class _WatchedCourier(Courier):
+    def __init__(self, actor, channel, ledger):
+        world = actor.world
+        super().__init__(channel, ledger, world.loop, world.random, destination="collector")
+        self._actor, self._world = actor, world
+
+    def submit(self, header, encoder, charge):
+        super().submit(header, encoder, charge)
+        place = header.get("first_step", 0), header["length"]
+        sent = Sent(self.writer, header["seq"], place, *self._actor.episode, self._world.loop.now)
+        self._world.sent[header["id"], header.get("part", 0)] = sent
+
+    def on_outcome(self, outcome):
+        if outcome.refused:
+            raise Violation(f"a sound record was refused: {outcome.refused[0][1]}")
+        for part in outcome.accepted:
+            self._world.sent[part.header["id"], part.header.get("part", 0)].acknowledged = True
+        super().on_outcome(outcome)
+        if outcome.accepted:
+            self._world.nodes[0].on_ack()
+
+
+class Actor:
+    def __init__(self, world, actor_id, pause):
+        random = world.random
+        self.world, self.pause = world, pause
+        self.process = Process(world.loop)
+        self.episode = None  # the one being recorded: its steps, and whether it is poisoned
+        self._room = None
+        self._ledger = Ledger(random.choice((2048, 16_384, 1 << 20)))
+        channel = FakeChannel(world.network, self.process, "collector")
+        self._courier = _WatchedCourier(self, channel, self._ledger)
+        options = Options("collector", actor_id, "block", True, random.choice((256, 6000)))
+        self._session = Session(options, self._ledger, self._courier, self._hold)
+        self.task = self.process.spawn(self._run())
+
+    def _hold(self, room):
+        self._room = room
+
+    async def _run(self):
+        world = self.world
+        self._courier.open()
+        while not world.calm:
+            await asyncio.sleep(self.pause * world.random.expovariate(1))
+            for _ in range(world.random.choice((1, 1, 4))):
+                if len(world.sent) < world.allowance:
+                    self._record()
+                    await self._wait_for_room()
+        self._session.stop_recording()
+        flushed, check = self._session.flush()
+        await _done(flushed)
+        check(None)
+        await self._session.shut_down()
+
+    def _record(self):
+        random, session = self.world.random, self._session
+        width, length = random.choice((4, 4, 4, 64)), random.choice((1, 3, 6, 80))
+        dtype = random.choices((np.uint8, np.int8), (9, 1))[0]  # another schema, so another file
+        length = length if session.part_bytes > 1000 else min(length, 512 // width)
+        obs = np.frombuffer(random.randbytes(length * width), dtype).reshape(length, width)
+        self.episode = obs, random.random() < self.world.poison
+        if self.episode[1]:  # it passes for a record, and fails only when it is decoded
+            words = Ragged.of_strings("text", [b"\xff"] * length)
+            session.publish({"obs": obs, "words": words}, None, {})
+        elif length > 6 or random.random() < 0.7:
+            session.publish({"obs": obs}, None, {})
+        else:
+            with session.episode({}) as episode:
+                for row in obs:
+                    episode.step(obs=row)
+
+    async def _wait_for_room(self):
+        ledger = self._ledger
+        if ledger.stats.held_bytes > ledger.budget + 2 * LARGEST_RECORD_BYTES + PART_OVERHEAD_BYTES:
+            raise Violation(f"an actor holds {ledger.stats.held_bytes} of {ledger.budget} bytes")
+        room, self._room = self._room, None
+        if room:
+            await _done(room)
+
+
+async def _done(future):
+    event = asyncio.Event()
+    future.add_done_callback(lambda _: event.set())
+    await event.wait()

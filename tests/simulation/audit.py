@@ -1,0 +1,44 @@
+"""Holds what reached each destination against what the actors were told."""
+
+from collections import Counter
+
+from tests.simulation.destinations import Link
+from tests.simulation.loop import Violation
+
+
+def audit(world):
+    for node in world.nodes:
+        for _, letter, destination in node.letters():
+            destination.buried.add((letter.record.id, letter.record.part))
+        for destination in node.destinations:
+            if type(destination) is not Link:  # what a relay got shows in its own destinations
+                for stream in destination.streams(node):
+                    _check_stream(world, destination, stream)
+                _check_nothing_is_lost(world, destination)
+
+
+def _check_stream(world, destination, parts):
+    counts, latest = Counter(), {}
+    for part in parts:
+        key = part.id, part.part
+        sent = world.sent.get(key)
+        if sent is None or sent.poisoned or not sent.matches(part):
+            raise Violation(f"altered: {destination.kind} got a {key} that nobody sent")
+        counts[key] += 1
+        if counts[key] > 1 and destination.exactly_once:
+            raise Violation(f"twice: {destination.kind} holds {key} more than once")
+        # A sink that may skip, or was away, may be given what it missed after a restart.
+        steady = destination.owed_since == 0 and not destination.best_effort
+        if counts[key] == 1 and steady and key not in destination.replayed:
+            if sent.seq < latest.get(sent.writer, 0):
+                raise Violation(f"out of order: {destination.kind} got {key} after a later one")
+            latest[sent.writer] = sent.seq
+
+
+def _check_nothing_is_lost(world, destination):
+    if destination.owed_since is None or (destination.best_effort and world.may_skip):
+        return
+    for key, sent in world.sent.items():
+        owed = sent.acknowledged and sent.time >= destination.owed_since
+        if owed and key not in destination.kept and key not in destination.buried:
+            raise Violation(f"lost: {key} was acknowledged, and {destination.kind} never got it")

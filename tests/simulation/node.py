@@ -1,0 +1,172 @@
+"""A machine: a disk, and the real collector on it, which is started again whenever it ends."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from collector.client.courier import Courier
+from collector.client.ledger import Ledger
+from collector.errors import CollectorError
+from collector.host import Host
+from collector.service.collector import Collector, Policy
+from collector.spool.dead import DeadLetters
+from collector.wire.record import renumber
+from tests.simulation.actors import LARGEST_RECORD_BYTES
+from tests.simulation.disk import Disk, Mount
+from tests.simulation.loop import FakeWorker, Process, Violation
+from tests.simulation.network import FakeChannel, FakeListener
+
+SPOOL = Path("/data/spool")
+_READING = ("read", "list", "exists")
+_MOST_OPEN_FILES = 16
+
+
+class Node:
+    def __init__(self, world, address, destinations):
+        random = world.random
+        self.world, self.address = world, address
+        self.destinations = destinations  # all that it ever has
+        self.absent = set()  # those that are not in the settings now
+        self.disk = Disk(random, world.note)
+        self.limit = random.choice((16_384, 16_384, 65_536, 1 << 30))
+        self._disk_seconds = random.choice((0.0002, 0.005, 0.05))
+        self.disk_is_slow = False
+        self.fuse = None  # (operations that count, how many are left, whether power fails)
+        self.crash_on_ack = self.stay_down = False
+        self.process = self.collector = None
+        self.lives = 0
+        self._power_fails = False
+        self.supervisor = world.spawn(self._supervise())
+
+    # ---- its lives ----
+
+    async def _supervise(self):
+        while not self.stay_down:
+            self.lives += 1
+            self.process, ended = Process(self.world.loop), asyncio.Event()
+            self._mount = Mount(self.disk, self._burn_fuse)
+            self.process.on_death += [partial(setattr, self._mount, "alive", False), ended.set]
+            self.collector = None
+            self.process.spawn(self._serve(self.process))
+            await ended.wait()
+            if self._power_fails:
+                self._power_fails = False
+                self.disk.lose_power()
+            await asyncio.sleep(self.world.random.uniform(0.01, 0.3))
+
+    async def _serve(self, process):
+        world, listener = self.world, FakeListener(self.world.network, process, self.address)
+        worker = partial(FakeWorker, process, self._disk_delay)
+        self.host = Host(self._mount, world.calendar, world.random, lambda name: worker())
+        self.collector = collector = Collector(SPOOL, [listener], self._policy(), self.host)
+        process.spawn(self._once_running(collector, self._present()))
+        try:
+            await collector.run()
+        except CollectorError as error:
+            world.note("exit", self.address, str(error))
+        process.kill()
+
+    async def _once_running(self, collector, destinations):
+        await collector.running.wait()
+        if problems := [problem for problem in collector.problems() if "damage" in problem]:
+            raise Violation(f"no disk was damaged, and yet: {problems[0]}")
+        self._promise(destinations)
+
+    def _promise(self, destinations):
+        for destination in destinations:
+            if destination.owed_since is None and destination not in self.absent:
+                destination.owed_since = self.world.loop.now
+
+    def _disk_delay(self):
+        return (0.5 if self.disk_is_slow else self._disk_seconds) * self.world.random.expovariate(1)
+
+    def _present(self):
+        return [each for each in self.destinations if each not in self.absent]
+
+    def _policy(self):
+        plans = [destination.plan(self) for destination in self._present()]
+        return Policy(plans, self.limit, drain_seconds=self.world.random.choice((0, 0.5, 30)))
+
+    @property
+    def is_up(self):
+        return self.process.running and self.collector and self.collector.state == "running"
+
+    def crash(self, *, power):
+        self.world.note("power cut" if power else "kill", self.address)
+        self._power_fails |= power
+        self.process.kill()
+
+    def _burn_fuse(self, operation, path):
+        if self.fuse and operation not in _READING:
+            (awaited, suffix), left, power = self.fuse
+            if awaited in (None, operation) and path.name.endswith(suffix):
+                self.fuse = (None, ""), left - 1, power
+                if not left:
+                    self.fuse = None
+                    self.crash(power=power)
+
+    def on_ack(self):
+        if self.crash_on_ack:
+            self.crash_on_ack = False
+            self.crash(power=True)
+
+    def reload(self):
+        """Like SIGHUP. If that fails, a restart brings in the new settings."""
+
+        async def apply(collector):
+            await collector.running.wait()
+            destinations = self._present()
+            try:
+                await collector.reconfigure(self._policy())
+            except (CollectorError, OSError):
+                self.crash(power=False)
+            if collector.state == "running" and self.process.alive:
+                self._promise(destinations)
+
+        if self.collector and self.process.alive:
+            self.process.spawn(apply(self.collector))
+
+    # ---- seen from outside ----
+
+    def segments(self):
+        files = self.disk.find(SPOOL).cached.items() if self.is_up else ()
+        return [len(file.cached) for name, file in files if name.endswith(".segment")]
+
+    def check_bounds(self):
+        # Copying forward needs room for the copy, and any room admits one record.
+        if (size := sum(self.segments())) > self.limit * 1.25 + 2 * LARGEST_RECORD_BYTES:
+            raise Violation(f"the spool takes {size} bytes, and its limit is {self.limit}")
+        if self._mount.open_files > _MOST_OPEN_FILES:
+            raise Violation(f"{self._mount.open_files} files are open")
+
+    def letters(self):
+        """Each dead letter, with its path and its destination."""
+        store = DeadLetters(Mount(self.disk), SPOOL)
+        for path in store.paths():
+            letter = store.read(path)
+            yield path, letter, next(d for d in self.destinations if letter.sink in d.names)
+
+    async def tend_dead_letters(self):
+        """As an operator would: replay those that may do better, and take the rest away."""
+        while True:
+            await asyncio.sleep(2)
+            with suppress(OSError):
+                for path, letter, destination in list(self.letters()):
+                    key = letter.record.id, letter.record.part
+                    if self.world.sent[key].poisoned or destination.owed_since != 0:
+                        destination.buried.add(key)
+                    elif not await self._replay(letter.record, destination.names[-1]):
+                        continue
+                    DeadLetters(Mount(self.disk), SPOOL).remove(path)
+
+    async def _replay(self, record, sink):
+        world, ledger, process = self.world, Ledger(1 << 20), Process(self.world.loop)
+        channel = FakeChannel(world.network, process, self.address)
+        courier = Courier(channel, ledger, world.loop, world.random, destination="", sink=sink)
+        courier.open()
+        courier.submit({"id": record.id}, lambda h: renumber(record, h["writer"], h["seq"]), 0)
+        while ledger.unsettled:
+            await asyncio.sleep(0.2)
+        await courier.close()
+        return not ledger.refusals

@@ -1,0 +1,156 @@
+"""One run from one seed: draw a layout, let things go wrong, heal them, and audit."""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+from random import Random
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from xxhash import xxh3_64
+
+from tests.simulation.actors import Actor
+from tests.simulation.audit import audit
+from tests.simulation.destinations import Files, Learner, Link, Remote, Sabotage
+from tests.simulation.loop import Process, Violation, VirtualLoop
+from tests.simulation.nemesis import MISHAPS, heal
+from tests.simulation.network import Network
+from tests.simulation.node import SPOOL, Node
+
+_EPOCH = 1.8e9
+_PARTS_PER_SECOND = 10  # keeps a seed cheap
+_RECOVERY_SECONDS = 300
+
+
+class World(logging.Handler):
+    """`trace` is a digest of every disk operation, frame, mishap and log line, with its time."""
+
+    def __init__(self, seed, show=None):
+        super().__init__()
+        self.random, self.loop, self._show = Random(seed), VirtualLoop(), show
+        self.network = Network(self.loop, self.random, self.note)
+        self.trace = xxh3_64()
+        self.sent = {}
+        self.nodes, self.actors = [], []
+        self.calm, self.skew = False, 0.0
+        self.poison = self.random.choice((0, 0, 0.05))
+        self.spawn = Process(self.loop).spawn
+
+    def note(self, *event):
+        self.trace.update(repr((self.loop.now, event)).encode())
+        if self._show:
+            self._show(f"{self.loop.now:10.4f}", *event)
+
+    def emit(self, record):
+        self.note("log", record.getMessage())
+        error = record.exc_info and record.exc_info[1]
+        if error and not isinstance(error, Sabotage):  # a lane would retry a bug for ever
+            self.loop.fail(error)
+
+    def calendar(self):
+        return _EPOCH + self.skew + self.loop.now
+
+    @property
+    def allowance(self):
+        return 20 + self.loop.now * _PARTS_PER_SECOND
+
+    @property
+    def may_skip(self):
+        return self.nodes[0].limit < 1 << 30
+
+    def replace_actor(self, index):
+        old = self.actors[index]
+        old.process.kill()
+        self.actors[index] = Actor(self, f"actor-{index}", old.pause)
+
+    def run(self):
+        """Raises `Violation`, or an error that escaped from the collector."""
+        clock = SimpleNamespace(time_ns=lambda: int(self.calendar() * 1e9))
+        logger = logging.getLogger("collector")
+        with ExitStack() as stack:
+            for module in ("session", "episode"):
+                stack.enter_context(patch(f"collector.client.{module}.time", clock))
+            stack.enter_context(patch.multiple(logger, handlers=[self], propagate=False))
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.INFO)
+            self.loop.run(self._story())
+        return self
+
+    async def _story(self):
+        self._lay_out()
+        chores = [self.spawn(self._watch_bounds())]
+        chores += [self.spawn(node.tend_dead_letters()) for node in self.nodes]
+        await self._storm()
+        self.calm = True
+        await asyncio.sleep(1)  # for mishaps that are already under way
+        heal(self)
+        await self._recover()
+        for chore in chores:
+            chore.cancel()
+        for node in self.nodes:
+            await self._shut_down(node)
+        audit(self)
+        self.note("end", len(self.sent))
+        self.digest = self.trace.hexdigest()
+
+    def _lay_out(self):
+        random = self.random
+        destinations = [Files(self, random.choices(("arrow", "csv"), (4, 1))[0])]
+        for make in (Remote, Learner):
+            if random.random() < 0.4:
+                destinations.append(make(self, best_effort=random.random() < 0.3))
+        if random.random() < 0.3:
+            destinations.append(Remote(self, "visitor"))
+        self.nodes.append(Node(self, "collector", destinations))
+        if random.random() < 0.15:
+            destinations.append(Link(self, "relay"))
+            self.nodes.append(Node(self, "relay", [Files(self, "arrow")]))
+        for index in range(random.randint(1, 3)):
+            self.actors.append(Actor(self, f"actor-{index}", random.choice((0.05, 0.3, 1))))
+
+    async def _storm(self):
+        random = self.random
+        mishaps = random.sample(MISHAPS, random.choice((2, 4, 8, len(MISHAPS))))
+        pause, end = random.choice((0.2, 0.5, 1)), random.uniform(3, 9)
+        while self.loop.now < end:
+            await asyncio.sleep(pause * random.expovariate(1))
+            mishap, node = random.choice(mishaps), random.choice(self.nodes)
+            self.note("MISHAP", mishap.__name__, node.address)
+            mishap(self, node, random)
+
+    async def _watch_bounds(self):
+        while True:
+            await asyncio.sleep(0.25)
+            for node in self.nodes:
+                node.check_bounds()
+
+    async def _recover(self):
+        await self._until(lambda: all(a.task.done() for a in self.actors), "an actor still waits")
+        await self._until(self._is_empty, "the backlog does not empty")
+        await self._until(
+            lambda: self._is_empty() and all(len(node.segments()) <= 1 for node in self.nodes),
+            "the spool does not shrink",
+        )
+
+    def _is_empty(self):
+        return all(node.is_up and not node.collector.spool.quota.entries for node in self.nodes)
+
+    async def _shut_down(self, node):
+        """A drain with nothing amiss leaves no segment. Then the power goes, for the audit."""
+        while not node.stay_down:
+            await self._until(lambda: node.is_up, "it does not start")
+            node.stay_down = not node.collector.spool.quota.entries
+            await asyncio.sleep(0 if node.stay_down else 1)
+        node.process.call(node.collector.stop)
+        await self._until(node.supervisor.done, "the drain does not end")
+        left = [name for name in node.disk.files(SPOOL) if name.endswith(".segment")]
+        if left and not node.collector.spool.quota.entries:
+            raise Violation(f"a drained spool keeps {left}")
+        node.disk.lose_power()
+
+    async def _until(self, condition, complaint):
+        deadline = self.loop.now + _RECOVERY_SECONDS
+        while not condition():
+            if self.loop.now > deadline:
+                raise Violation(f"stuck: {complaint}, {_RECOVERY_SECONDS} s after the last fault")
+            await asyncio.sleep(0.25)
