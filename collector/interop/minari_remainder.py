@@ -8,6 +8,7 @@ the episode: HDF5 bounds the size of a binary attribute, and not of a text.
 import base64
 import binascii
 from dataclasses import replace
+from typing import Any
 
 from collector.errors import DamagedData
 from collector.trajectory import Trajectory
@@ -20,7 +21,7 @@ _IN_MINARI = ("obs", "action", "reward")
 
 def pack_remainder(episode: Trajectory) -> str:
     # An empty dict holds each field's place, and so the order of the fields.
-    steps = episode.steps | {name: {} for name in _IN_MINARI}
+    steps: dict[str, Any] = episode.steps | {name: {} for name in _IN_MINARI}
     rest = replace(episode, steps=steps, final=episode.final | {"obs": {}})
     return base64.b64encode(encode(rest)).decode()
 
