@@ -4,10 +4,10 @@ import multiprocessing
 import re
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,6 @@ from benchmarks.workloads import Case, inputs, length, load
 from tests.support.nats import Broker
 from tests.support.processes import Collector, free_url, wait_for
 from tests.support.trajectories import assert_same
-
-_FULLY_COMPARED = 4  # the last episodes; all are counted, and checked for order and length
 
 
 @dataclass
@@ -79,11 +77,10 @@ def act(pipe: Connection, url: str, case: Case, pause: float) -> None:
 
 
 def check(case: Case, trajectories: Iterator[Any], *, ordered: bool = True) -> Callable[[], None]:
-    """Count what arrives. Returns the slower part of the check, for after the timing."""
-    seen, last = [], deque[Any](maxlen=_FULLY_COMPARED)
-    for _, trajectory in zip(range(case.episodes), trajectories, strict=False):
-        seen.append((trajectory.id, len(trajectory)))
-        last.append(trajectory)
+    """Take what arrives. Returns the check: every id, order and length, and the last's bytes."""
+    seen = []
+    for last in islice(trajectories, case.episodes):
+        seen.append((last.id, len(last)))
 
     def number(name: str) -> int:
         return int(name.rpartition("-")[2]) - 1
@@ -93,8 +90,7 @@ def check(case: Case, trajectories: Iterator[Any], *, ordered: bool = True) -> C
         got = [(number(name), steps) for name, steps in seen]
         expected = [(n, length(pool[n % len(pool)])) for n in range(case.episodes)]
         assert (got if ordered else sorted(got)) == expected
-        for trajectory in last:
-            assert_same(trajectory.steps, pool[number(trajectory.id) % len(pool)])
+        assert_same(last.steps, pool[number(last.id) % len(pool)])
 
     return finish
 

@@ -3,6 +3,7 @@
 Peers import this in their own environments, so it needs only numpy to load them.
 """
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,7 +93,8 @@ def load(name: str) -> list[Episode]:
     with np.load(path) as stored:
         for key in stored:
             number, field = key.split()
-            episodes.setdefault(number, {})[field] = stored[key]
+            # Interned, as the keywords in an actor's source are.
+            episodes.setdefault(number, {})[sys.intern(field)] = stored[key]
     return list(episodes.values())
 
 

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from random import Random, SystemRandom
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
+import numpy as np
+
 from collector.filesystem import LOCAL, FileSystem
 
 T = TypeVar("T")
@@ -58,6 +60,15 @@ class ThreadWorker:
             settle, outcome = future.set_exception, error
         with suppress(RuntimeError):  # the loop has closed
             future.get_loop().call_soon_threadsafe(lambda: future.done() or settle(outcome))
+
+
+def keep_freed_memory() -> None:
+    """Have malloc reuse large blocks, where it would hand each back and fault it in again.
+
+    glibc raises its thresholds to the largest block freed so far, up to 32 MiB, so freeing one
+    that was never touched is enough. Page faults are otherwise up to half of the work.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 @dataclass(frozen=True)

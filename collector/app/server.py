@@ -15,7 +15,7 @@ import collector
 from collector.app.parts import make_listeners, make_policy
 from collector.config import Settings
 from collector.errors import CollectorError, UsageError
-from collector.host import Host, Signal
+from collector.host import Host, Signal, keep_freed_memory
 from collector.service.collector import Collector
 from collector.service.http import HttpServer, Response, json_response
 from collector.telemetry import logs, metrics
@@ -50,6 +50,7 @@ class Server:
         loop = asyncio.get_running_loop()
         self._started = loop.time()
         _allow_many_connections()
+        keep_freed_memory()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, self._on_signal, number)
         for held in self._held_signals:

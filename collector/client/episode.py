@@ -2,11 +2,11 @@
 
 import time
 from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from collector.client.layout import Layout, Row, Shortcut
+from collector.client.layout import Layout, Row
+from collector.client.shortcut import write_step
 from collector.client.whole import Leaves, check_totals, final_columns, size_of
 from collector.errors import UsageError
 from collector.limits import KIB, MAX_RAW_BYTES, MAX_STEPS, MIB
@@ -15,19 +15,18 @@ from collector.wire.codec import Columns
 if TYPE_CHECKING:
     from collector.client.session import Session
 
-_ROW_BYTES, _CELL_BYTES = 192, 40  # what a row costs in memory, beyond its values' bytes
+_ROW_BYTES, _CELL_BYTES = 64, 40  # what a row costs in memory, beyond its values' bytes
 _FIRST_LEASE_BYTES, _LONGEST_LEASE_BYTES = 128 * KIB, MIB
-_NDARRAY = np.ndarray
 
 
 class Pattern:
     """A layout with what follows from it. An actor's episodes mostly begin with the same one."""
 
-    __slots__ = ("layout", "overhead", "shortcut", "step_bytes")
+    __slots__ = ("layout", "overhead", "step", "step_bytes")
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.shortcut = layout.shortcut() if layout.fields and not layout.blanks else Shortcut()
+        self.step = write_step(layout, self)
         self.step_bytes = layout.step_bytes()
         self.overhead = _ROW_BYTES + _CELL_BYTES * len(layout.fields)
 
@@ -45,8 +44,7 @@ class Episode:
     def __init__(self, session: "Session", id: str, labels: dict[str, Any]) -> None:
         self.id = id
         self._session, self._labels = session, labels
-        self._pattern = session.first_pattern  # a guess, until a step has been recorded
-        self._shortcut = self._pattern.shortcut
+        self._adopt(session.first_pattern)  # a guess, until a step has been recorded
         self._rows: list[Row] = []
         self._lease = 0  # steps that are paid for and not yet taken
         self._size = self._charge = 0  # of the open part, its lease included: raw, and in memory
@@ -68,31 +66,7 @@ class Episode:
 
     def step(self, /, **fields: Any) -> None:
         """Record one step, by copy. If a value is refused, nothing is recorded."""
-        width, scalars, integers, arrays = self._shortcut
-        if len(fields) != width:
-            return self._step_slowly(fields)
-        try:
-            for name, kind in scalars:
-                if type(fields[name]) is not kind:
-                    return self._step_slowly(fields)
-            for name in integers:
-                value = fields[name]
-                if type(value) is not int or value.bit_length() > 63:
-                    return self._step_slowly(fields)
-            row = fields.copy()
-            for name, dtype, shape in arrays:
-                value = fields[name]
-                if type(value) is not _NDARRAY or value.dtype is not dtype or value.shape != shape:
-                    return self._step_slowly(fields)
-                row[name] = value.tobytes()
-        except KeyError:
-            pass
-        else:
-            if self._lease <= 0:
-                return self._record(self._pattern, row, self._pattern.step_bytes)
-            self._lease -= 1
-            return self._rows.append(row)
-        return self._step_slowly(fields)
+        self._step_slowly(fields)
 
     def end(self, /, **final: Any) -> str:
         """Close the episode, and return its id. The keywords become `final`."""
@@ -105,6 +79,10 @@ class Episode:
         """
         return self.id if self._closed else self._finish(final, interrupted=True)
 
+    def _adopt(self, pattern: Pattern) -> None:
+        self._pattern = pattern
+        self.step = MethodType(pattern.step or Episode.step, self)  # type: ignore[method-assign]
+
     def _step_slowly(self, fields: dict[str, Any]) -> None:
         session = self._session
         with session.ledger.lock:
@@ -116,14 +94,14 @@ class Episode:
                 pattern = Pattern(layout)
                 if first:
                     session.first_pattern = pattern
-            size += 16 * (len(layout.fields) - len(row))  # absence takes room on the wire too
             charge = self._append(pattern, row, size, lease=False)
         session.wait_for_room(charge)
 
-    def _record(self, pattern: Pattern, row: Row, size: int) -> None:
+    def _record(self, pattern: Pattern, row: Row) -> None:
+        """A step that took the shortcut, but found its lease spent."""
         with self._session.ledger.lock:
             self._check_open()
-            charge = self._append(pattern, row, size, lease=True)
+            charge = self._append(self._pattern, row, pattern.step_bytes, lease=True)
         self._session.wait_for_room(charge)
 
     def _append(self, pattern: Pattern, row: Row, size: int, *, lease: bool) -> int:
@@ -136,7 +114,7 @@ class Episode:
         grown *= len(self._rows)
         if self._size + grown + size > session.part_bytes or len(self._rows) >= MAX_STEPS:
             same = pattern is self._pattern
-            widened = pattern.layout.after(self._rows)
+            widened = pattern.layout if same else pattern.layout.after(self._rows)
             self._send_early()
             pattern, grown = self._pattern if same else Pattern(widened), 0
         cost = size + pattern.overhead
@@ -144,7 +122,8 @@ class Episode:
             session.count_drop(1, episodes=int(not self._dropped))
             self._dropped += 1
             return 0
-        self._pattern, self._shortcut = pattern, pattern.shortcut
+        if pattern is not self._pattern:
+            self._adopt(pattern)
         self._rows.append(row)
         self._lease = self._lease_steps(size, cost) if lease else 0
         self._account(grown + size * (1 + self._lease), cost * (1 + self._lease))
@@ -193,7 +172,6 @@ class Episode:
 
     def _close(self, final: Leaves, interrupted: bool, reason: str) -> int:
         self._disown(reason)
-        self._return_lease()  # from here on, no thread can add a row
         del self._session.open_episodes[self]
         if not len(self) and (self._dropped or (interrupted and not final)):
             return 0  # nothing was ever recorded
@@ -201,14 +179,16 @@ class Episode:
         return self._send(self._rows[:], final, marks)
 
     def _disown(self, reason: str) -> None:
-        self._closed, self._shortcut = reason, Shortcut()
+        self._closed = reason
+        self._return_lease()  # from here on, no thread can add a row
+        del self.step  # it refers back to this episode
 
     def _send_early(self) -> None:
         if rows := self._rows[:]:
             self._send(rows, {}, {"last": False})
             layout = self._pattern.layout.after(rows)
             if layout is not self._pattern.layout:
-                self._pattern = Pattern(layout)
+                self._adopt(Pattern(layout))
 
     def _send(self, rows: list[Row], final: Leaves, marks: dict[str, Any]) -> int:
         session = self._session

@@ -1,8 +1,8 @@
 """From steps to columns.
 
-A step is kept as a row: a dict with a cell for each field that it has. A cell is a scalar as it
-was given, `bytes` (text, bytes, or an array in its field's first dtype and shape), or a private
-copy of any other array. Making a row is the actor's only work; `columns` runs on another thread.
+A step is kept as a row: a tuple with a cell for each field known so far. A cell is None, a scalar
+as it was given, `bytes` (text, bytes, or an array in its field's first dtype and shape), or a
+private copy of any other array. That is the actor's only work; `columns` runs on another thread.
 
 A `Layout` never changes. A step that needs another gets a new one, so a refused step leaves no
 trace, and the rows that have left keep the layout that they left with.
@@ -23,7 +23,7 @@ from collector.trajectory.dtypes import INT64, UINT8, DType, common_dtype, holds
 from collector.trajectory.ragged import Kind
 from collector.trajectory.tree import branches
 
-Row = dict[Any, Any]  # by name for a field at the top level, else by path
+Row = tuple[Any, ...]
 
 _SCALARS = (bool, int, float, complex)
 _NOT_A_FLOAT = (1 << 53) + 1
@@ -31,22 +31,13 @@ _NOT_A_FLOAT = (1 << 53) + 1
 
 class Field(NamedTuple):
     path: FieldPath
-    key: str | FieldPath
+    place: int  # in a row
     kind: Kind
     dtype: DType  # holds every value so far
     first_dtype: DType
     first_shape: tuple[int, ...]
     scalar_type: type | None  # of the value that decided `dtype`, if that was a scalar
     extremes: tuple[int, ...] = ()  # of the 64-bit integers in parts that have left
-
-
-class Shortcut(NamedTuple):
-    """The steps that need no look beyond their types, which `Episode.step` takes in line."""
-
-    width: int = -1  # the number of fields; no step has -1
-    scalars: tuple[tuple[str, type], ...] = ()
-    integers: tuple[str, ...] = ()  # Python's, which may not fit
-    arrays: tuple[tuple[str, DType, tuple[int, ...]], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -56,7 +47,7 @@ class Layout:
 
     def admit(self, step: Mapping[str, Any], rows: Sequence[Row]) -> tuple["Layout", Row, int]:
         """The layout that holds `step` after `rows`, its row, and its bytes."""
-        row: Row = {}
+        row: list[Any] = [None] * len(self.fields)
         size = 0
         changed: dict[FieldPath, Field] = {}
         blanks: dict[FieldPath, Any] = {}
@@ -70,14 +61,18 @@ class Layout:
                 ):
                     blanks[path] = value
                 continue
-            current, row_cell, cell_size = _admit_value(path, value, known, rows)
-            row[current.key] = row_cell
+            current, cell, cell_size = _admit_value(path, value, known, len(row), rows)
+            if known:
+                row[known.place] = cell
+            else:
+                row.append(cell)
             size += cell_size
             if current is not known:
                 changed[path] = current
         if size > MAX_RAW_BYTES:
             raise InvalidValue(f"one step takes {size} bytes; the limit is {MAX_RAW_BYTES}")
-        return (self._with(changed, blanks) if changed or blanks else self), row, size
+        size += 16 * sum([cell is None for cell in row])  # absence takes room on the wire too
+        return (self._with(changed, blanks) if changed or blanks else self), tuple(row), size
 
     def _with(self, changed: dict[FieldPath, Field], blanks: dict[FieldPath, Any]) -> "Layout":
         for path in changed:
@@ -107,21 +102,6 @@ class Layout:
         """The size of a step that has each field in its first shape."""
         return sum(prod(f.first_shape) * f.dtype.itemsize for f in self.fields.values())
 
-    def shortcut(self) -> Shortcut:
-        scalars, integers, arrays = [], [], []
-        for item in self.fields.values():
-            if not isinstance(item.key, str) or item.kind != "array":
-                return Shortcut()
-            if item.scalar_type is int and item.dtype == INT64:
-                integers.append(item.key)
-            elif item.scalar_type not in (None, int):
-                scalars.append((item.key, item.scalar_type))
-            elif item.first_dtype == item.dtype:
-                arrays.append((item.key, item.dtype, item.first_shape))
-            else:
-                return Shortcut()
-        return Shortcut(len(self.fields), tuple(scalars), tuple(integers), tuple(arrays))
-
     def after(self, rows: Sequence[Row]) -> "Layout":
         """The layout for the next part, which must not take a dtype that `rows` would not fit."""
         noted = {
@@ -142,22 +122,21 @@ class Layout:
 
 
 def _admit_value(
-    path: FieldPath, value: Any, known: Field | None, rows: Sequence[Row]
+    path: FieldPath, value: Any, known: Field | None, place: int, rows: Sequence[Row]
 ) -> tuple[Field, Any, int]:
-    key = path[0] if len(path) == 1 and isinstance(path[0], str) else path
     if isinstance(value, str | bytes | bytearray):
         kind: Kind = "text" if isinstance(value, str) else "bytes"
         try:
             data = value.encode() if isinstance(value, str) else bytes(value)
         except UnicodeEncodeError:
             raise invalid(path, "is text that is not valid Unicode") from None
-        known = known or Field(path, key, kind, UINT8, UINT8, (0,), None)
+        known = known or Field(path, place, kind, UINT8, UINT8, (0,), None)
         _check_kind(known, kind)
         return known, data, len(data) + 16
     array = as_array(path, value)
     scalar = type(value) if type(value) in _SCALARS or isinstance(value, np.generic) else None
     if known is None:
-        known = Field(path, key, "array", array.dtype, array.dtype, array.shape, scalar)
+        known = Field(path, place, "array", array.dtype, array.dtype, array.shape, scalar)
     _check_kind(known, "array")
     if array.ndim != len(known.first_shape):
         raise invalid(path, f"has shape {array.shape} here, but had {known.first_shape} before")
@@ -203,8 +182,11 @@ def _extremes(item: Field, rows: Sequence[Row]) -> tuple[int, ...]:
 
 
 def _column(item: Field, rows: Sequence[Row]) -> Column:
-    key = item.key
-    cells = [row.get(key) for row in rows]
+    place = item.place
+    if rows and len(rows[0]) <= place:  # rows only grow, and the first are from before this field
+        cells = [row[place] if place < len(row) else None for row in rows]
+    else:
+        cells = [row[place] for row in rows]
     if item.kind != "array":
         return Ragged.of_strings(item.kind, cells)
     forms = set(map(type, cells))

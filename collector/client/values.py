@@ -10,7 +10,7 @@ from collector.errors import InvalidValue
 from collector.limits import MAX_DIMENSIONS, MAX_INTEGER, MAX_NAME_CHARS, MAX_NESTING
 from collector.text import quoted
 from collector.trajectory import Array, FieldPath, path_name
-from collector.trajectory.dtypes import BY_NAME, NAMES
+from collector.trajectory.dtypes import BY_NAME, name_of
 from collector.wire.metadata import pack_metadata
 
 _NEVER_NESTED = frozenset((np.ndarray, float, int, bool, str))
@@ -82,9 +82,9 @@ def as_array(path: FieldPath, value: Any, *, time_major: bool = False) -> Array:
     """A number, array or tensor as an array of a supported dtype. It may share their memory."""
     if type(value) is not np.ndarray:
         value = _convert(path, value)
-    if value.dtype not in NAMES:
+    if not name_of(value.dtype):
         native = value.dtype.newbyteorder("=") if value.dtype.kind in "iufc" else value.dtype
-        if native not in NAMES:
+        if not name_of(native):
             raise invalid(path, f"has dtype {value.dtype}; it needs a numeric or bool one")
         value = value.astype(native)
     if value.ndim - time_major > MAX_DIMENSIONS:

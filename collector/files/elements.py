@@ -9,11 +9,11 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from collector.trajectory import Array
-from collector.trajectory.dtypes import BY_NAME, DType
+from collector.trajectory.dtypes import SMALL_FLOATS, DType, name_of
 
 _ZERO = np.zeros(1, np.int64)
 _QUIET_NAN = 0x7FC00000
-_NARROW = frozenset(d for name, d in BY_NAME.items() if "float" in name and d.itemsize < 4)
+_NARROW = ("float16", *SMALL_FLOATS)
 
 
 def bitmap(flags: Array | None) -> pa.Buffer | None:
@@ -37,7 +37,7 @@ def to_arrow(values: Array, present: Array | None = None) -> pa.Array:
         halves = [to_arrow(np.ascontiguousarray(half)) for half in (values.real, values.imag)]
         mask = None if present is None else to_arrow(~present)
         return pa.StructArray.from_arrays(halves, ["real", "imag"], mask=mask)
-    if values.dtype in _NARROW:
+    if name_of(values.dtype) in _NARROW:
         values = _widen(values)
     data = bitmap(values) if values.dtype.kind == "b" else pa.py_buffer(values)
     type_ = pa.from_numpy_dtype(values.dtype)
@@ -50,7 +50,7 @@ def to_numpy(array: pa.Array, dtype: DType) -> Array:
         halves = [half.to_numpy() for half in array.flatten()]
         return np.column_stack(halves).view(dtype).reshape(-1)
     values: Array = array.to_numpy(zero_copy_only=False)
-    return _narrow(values, dtype) if dtype in _NARROW else values.astype(dtype, copy=False)
+    return _narrow(values, dtype) if name_of(dtype) in _NARROW else values.astype(dtype, copy=False)
 
 
 def _widen(values: Array) -> Array:

@@ -19,7 +19,7 @@ from collector.errors import DamagedData, InvalidValue
 from collector.limits import MAX_DIMENSIONS
 from collector.text import quoted
 from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
-from collector.trajectory.dtypes import BOOL, BY_NAME, NAMES
+from collector.trajectory.dtypes import BOOL, BY_NAME, name_of
 from collector.wire.codec import as_column, decode
 from collector.wire.record import Record
 from collector.wire.schema import parse_schema
@@ -179,14 +179,14 @@ class Row:
 
 
 def _describe(path: FieldPath, leaf: Any) -> tuple[str, int]:
-    if isinstance(leaf, np.ndarray) and leaf.ndim and (name := NAMES.get(leaf.dtype)):
+    if isinstance(leaf, np.ndarray) and leaf.ndim and (name := name_of(leaf.dtype)):
         return name, leaf.ndim - 1
-    if isinstance(leaf, Ragged) and leaf.dtype in NAMES:
+    if isinstance(leaf, Ragged) and (name := name_of(leaf.dtype)):
         if leaf.kind != "array":
             return leaf.kind, 0
         rank = leaf.shapes.shape[1]
         untyped = not rank and leaf.dtype == BOOL and not len(leaf.values)
-        return "none" if untyped else NAMES[leaf.dtype], rank
+        return "none" if untyped else name, rank
     if isinstance(leaf, dict | tuple):
         return "dict" if isinstance(leaf, dict) else "tuple", 0
     raise InvalidValue(f"field {quoted(path_name(path))} is not a numeric array or a Ragged")

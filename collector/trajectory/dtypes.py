@@ -1,9 +1,9 @@
 """The element types that a field may have, and how two of them combine without loss."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,12 +13,40 @@ _NUMPY = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
     "float16 float32 float64 complex64 complex128"
 )
-_SMALL_FLOATS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+SMALL_FLOATS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_KNOWN = {np.dtype(name): name for name in _NUMPY.split()}
 
-BY_NAME: dict[str, DType] = {name: np.dtype(name) for name in _NUMPY.split()} | {
-    name: np.dtype(getattr(ml_dtypes, name)) for name in _SMALL_FLOATS
-}
-NAMES: dict[DType, str] = {dtype: name for name, dtype in BY_NAME.items()}
+
+class _ByName(Mapping[str, DType]):
+    """Imports `ml_dtypes` only when one of its types is asked for: it takes most of a second."""
+
+    def __init__(self) -> None:
+        self._names = dict.fromkeys((*_KNOWN.values(), *SMALL_FLOATS))
+
+    def __getitem__(self, name: str) -> DType:
+        if name not in self._names:
+            raise KeyError(name)
+        return np.dtype(getattr(import_module("ml_dtypes"), name) if name in SMALL_FLOATS else name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def name_of(dtype: DType) -> str | None:
+    """None for a type that a field may not have."""
+    name = _KNOWN.get(dtype)
+    if name is None and dtype.name in SMALL_FLOATS and dtype == BY_NAME[dtype.name]:
+        name = _KNOWN[dtype] = dtype.name
+    return name
+
+
+BY_NAME = _ByName()
 BOOL, UINT8, INT64, UINT64 = (BY_NAME[name] for name in ("bool", "uint8", "int64", "uint64"))
 
 
@@ -46,10 +74,26 @@ def common_dtype(arrays: Sequence[NDArray[Any]]) -> DType | None:
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) == 1:
         return dtypes.pop()
-    widened = [np.dtype(np.float32) if NAMES[d] in _SMALL_FLOATS else d for d in dtypes]
+    widened = [np.dtype(np.float32) if d.name in SMALL_FLOATS else d for d in dtypes]
     candidates = [np.result_type(*widened)]
     if candidates[0].kind == "f" and all(dtype.kind in "biu" for dtype in widened):
         candidates = [INT64, UINT64]  # numpy would make floats of int64 with uint64
         if any(array.dtype.kind == "i" and (array < 0).any() for array in arrays):
             candidates = [INT64]
     return next((d for d in candidates if all(holds(d, array) for array in arrays)), None)
+
+
+class _Names(Mapping[DType, str]):  # TEMP
+    def __getitem__(self, dtype: DType) -> str:
+        if name := name_of(dtype):
+            return name
+        raise KeyError(dtype)
+
+    def __iter__(self) -> Iterator[DType]:
+        return iter(BY_NAME.values())
+
+    def __len__(self) -> int:
+        return len(BY_NAME)
+
+
+NAMES = _Names()

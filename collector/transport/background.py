@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from multiprocessing.util import Finalize
 from typing import Any, TypeVar
 
+from collector.host import keep_freed_memory
+
 T = TypeVar("T")
 
 _lock = threading.Lock()
@@ -19,6 +21,7 @@ def loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _lock:
         if _loop is None:
+            keep_freed_memory()
             _loop = asyncio.SelectorEventLoop()
             threading.Thread(target=_loop.run_forever, name="collector-io", daemon=True).start()
         return _loop

@@ -8,10 +8,10 @@ import numpy as np
 
 from collector.errors import BadMessage, InvalidValue
 from collector.filesystem import Buffer
-from collector.limits import MAX_DIMENSIONS, MAX_RAW_BYTES
+from collector.limits import MAX_DIMENSIONS, MAX_RAW_BYTES, MIB
 from collector.text import quoted
 from collector.trajectory import Array, FieldPath, Ragged, Trajectory, flatten, nest, path_name
-from collector.trajectory.dtypes import NAMES
+from collector.trajectory.dtypes import name_of
 from collector.trajectory.ragged import Kind
 from collector.wire import compression
 from collector.wire.metadata import pack_metadata, parse_metadata
@@ -60,10 +60,11 @@ class Columns:
 
     def _add_buffer(self, array: Array, copy: bool) -> None:
         data: Buffer
-        if copy or array.nbytes < compression.MIN_BYTES or not array.flags.c_contiguous:
+        if array.nbytes < MIB:
             data = array.tobytes()
-        else:
-            data = array.reshape(-1).view(np.uint8).data
+        else:  # unlike `tobytes`, this copy lets other threads run
+            flat = (array.copy() if copy else np.ascontiguousarray(array)).reshape(-1)
+            data = flat.view(np.uint8).data
         self.buffers.append((array.shape, data))
         self.size += len(data)
 
@@ -84,9 +85,9 @@ class Columns:
 
 
 def _dtype_name(path: FieldPath, array: Array) -> str:
-    if array.dtype not in NAMES:
-        raise InvalidValue(f"field {quoted(path_name(path))} has unsupported dtype {array.dtype}")
-    return NAMES[array.dtype]
+    if name := name_of(array.dtype):
+        return name
+    raise InvalidValue(f"field {quoted(path_name(path))} has unsupported dtype {array.dtype}")
 
 
 def as_column(value: Any) -> Any:

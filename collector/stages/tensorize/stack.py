@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-import ml_dtypes
 import numpy as np
 
 from collector.errors import UsageError
@@ -135,7 +134,7 @@ def _cast(values: Array, dtype: DType) -> tuple[Array, int]:
 
 
 def _check_exact(integers: Array, floats: Array) -> None:
-    precision = ml_dtypes.finfo(floats.dtype).nmant  # type: ignore[no-untyped-call]
+    precision = 7 if floats.dtype.name == "bfloat16" else np.finfo(floats.dtype).nmant
     safe = 2 << precision  # every integer up to this one is a float
     if -safe <= int(integers.min()) and int(integers.max()) <= safe:
         return

@@ -12,7 +12,7 @@ import rerun as rr
 from collector.errors import InvalidValue
 from collector.text import quoted
 from collector.trajectory import Array
-from collector.trajectory.dtypes import NAMES
+from collector.trajectory.dtypes import name_of
 
 COLOR_MODELS = {1: "L", 3: "RGB", 4: "RGBA"}  # by number of channels
 
@@ -27,7 +27,7 @@ def as_array(name: str, value: Any) -> Array:
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidValue(f"{quoted(name)} is not an array: {error}") from error
-    if array.dtype not in NAMES:
+    if not name_of(array.dtype):
         raise InvalidValue(f"{quoted(name)} is not numeric: {quoted(value)}")
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], -1)

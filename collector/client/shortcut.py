@@ -1,0 +1,88 @@
+"""A `step` function written for one layout, as `dataclasses` writes an `__init__` for one class.
+
+Nearly every step repeats the last one's names, types and shapes. Looping over a dict of keywords to
+see that takes several times as long as copying the values, so the checks are spelt out instead:
+
+    def step(episode, /, *, v0=ABSENT, v1=ABSENT, **others):
+        if type(v0) is t0 and v0.dtype is d0 and v0.shape == s0 and type(v1) is t1 and ...:
+            row = (v0.tobytes(), v1)
+
+No text of the user's reaches the source: the parameters get their real names after compiling.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from collector.client.layout import Field, Layout
+from collector.trajectory.dtypes import INT64
+
+_MOST_FIELDS = 64
+_ABSENT = object()
+
+# For each form of field: the test of value `v{n}`, and its cell.
+_FORMS = {
+    "scalar": ("type(v{n}) is t{n}", "v{n}"),
+    "integer": ("type(v{n}) is t{n} and v{n}.bit_length() < 64", "v{n}"),
+    "array": ("type(v{n}) is t{n} and v{n}.dtype is d{n} and v{n}.shape == s{n}", "v{n}.tobytes()"),
+}
+_SOURCE = """
+def step(episode, /, *, {parameters}, **others):
+    if {tests} and not others and episode._pattern is pattern:
+        row = ({cells},)
+        if episode._lease > 0:
+            episode._lease -= 1
+            episode._rows.append(row)
+        else:
+            episode._record(pattern, row)
+    else:
+        episode._step_slowly(given({values}) | others)
+"""
+
+
+def write_step(layout: Layout, pattern: object) -> Callable[..., None] | None:
+    """The function for the episodes that have this pattern, or None if the layout is not plain."""
+    fields = list(layout.fields.values())
+    forms = tuple(map(_form, fields))
+    if layout.blanks or not 0 < len(fields) <= _MOST_FIELDS or None in forms:
+        return None
+    names = [sys.intern(str.__str__(field.path[0])) for field in fields]  # type: ignore[arg-type]
+
+    def given(*values: Any) -> dict[str, Any]:
+        return {n: value for n, value in zip(names, values, strict=True) if value is not _ABSENT}
+
+    scope: dict[str, Any] = {"ABSENT": _ABSENT, "pattern": pattern, "given": given}
+    for n, field in enumerate(fields):
+        scope[f"t{n}"] = field.scalar_type or np.ndarray
+        scope[f"d{n}"], scope[f"s{n}"] = field.dtype, field.first_shape
+    exec(_compile(forms), scope)
+    step = scope["step"]
+    first, *rest = step.__code__.co_varnames
+    step.__code__ = step.__code__.replace(co_varnames=(first, *names, *rest[len(names) :]))
+    step.__kwdefaults__ = dict.fromkeys(names, _ABSENT)
+    return step  # type: ignore[no-any-return]
+
+
+def _form(field: Field) -> str | None:
+    if len(field.path) > 1 or field.kind != "array":
+        return None
+    if field.scalar_type is int:
+        return "integer" if field.dtype == INT64 else None
+    if field.scalar_type:
+        return "scalar"
+    return "array" if field.first_dtype == field.dtype else None
+
+
+@lru_cache(maxsize=64)
+def _compile(forms: tuple[str, ...]) -> CodeType:
+    source = _SOURCE.format(
+        parameters=", ".join(f"v{n}=ABSENT" for n in range(len(forms))),
+        values=", ".join(f"v{n}" for n in range(len(forms))),
+        tests=" and ".join(_FORMS[form][0].format(n=n) for n, form in enumerate(forms)),
+        cells=", ".join(_FORMS[form][1].format(n=n) for n, form in enumerate(forms)),
+    )
+    return compile(source, "<collector step>", "exec")
