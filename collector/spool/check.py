@@ -50,7 +50,8 @@ def inspect(path: Path) -> dict[str, Any]:
             waiting = [
                 name
                 for name, lane in saved.lanes.items()
-                if saved.is_pending(lane, record.writer, serial) and route in (0, route_to(name))
+                if saved.is_pending(lane, record.writer, serial)
+                and (serial <= saved.through or route in (0, route_to(name)))
             ]
             if serial in serials or not (waiting or serial > saved.through):
                 continue

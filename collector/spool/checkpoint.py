@@ -42,9 +42,11 @@ class Checkpoint:
     lanes: dict[str, LaneState] = field(default_factory=dict)
 
     def is_pending(self, lane: LaneState, writer: bytes, serial: int) -> bool:
+        if serial > self.through:  # even for a removed sink: it may have come back since
+            return True
         if lane.until is not None and serial > lane.until:
             return False
-        return serial > self.through or serial >= lane.first_pending.get(writer, serial + 1)
+        return serial >= lane.first_pending.get(writer, serial + 1)
 
     def pack(self) -> bytes:
         document = {"through": self.through, "writers": self.writers, "lanes": self.lanes}
