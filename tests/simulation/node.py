@@ -94,8 +94,11 @@ class Node:
 
     def crash(self, *, power):
         self.world.note("power cut" if power else "kill", self.address)
-        self._power_fails |= power
-        self.process.kill()
+        if self.process.alive:
+            self._power_fails = power  # once the write that it may be in has ended
+            self.process.kill()
+        elif power:
+            self.disk.lose_power()
 
     def _burn_fuse(self, operation, path):
         if self.fuse and operation not in _READING:
