@@ -2,19 +2,21 @@
 
     python -m benchmarks.recorders [--tiny]
 
-Each method plays the same seed and actions, in turn. The table has the median, over the rounds, of
-the wall time beyond the plain loop's. Ours runs until a collector, which shares the machine and
-writes Arrow, has synced and acknowledged every step. Minari syncs nothing, and its `create_dataset`
-is not timed. The ratio is to the faster of Minari's default (JPEG) and its lossless setting.
+Each method plays the same seed and actions, in turn, after a warm-up. The table has the median,
+over the rounds, of the wall time beyond the plain loop's. Ours sends to a collector, which shares
+the machine and writes Arrow; "flushed" also counts the wait, after the loop, until the last step is
+synced and acknowledged. Minari syncs nothing, and its `create_dataset` is not timed. The ratios are
+to the faster of Minari's default (JPEG) and its lossless setting.
 """
 
 import argparse
+import gc
 import os
 import tempfile
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,7 @@ ROUNDS = 5
 NO_AUTOSEED = {"minari_autoseed": False}
 
 
-def play(env: Env, actions: list[int], finish: Callable[[], object] = lambda: None) -> float:
+def play(env: Env, actions: list[int]) -> float:
     """Seconds for `actions`, and for the reset that makes a recorder store the last episode."""
     env.reset(seed=0)
     start = time.perf_counter()
@@ -44,14 +46,25 @@ def play(env: Env, actions: list[int], finish: Callable[[], object] = lambda: No
         if terminated or truncated:
             env.reset(options=NO_AUTOSEED)
     env.reset(options=NO_AUTOSEED)
-    finish()
     return time.perf_counter() - start
+
+
+def warm_up(actions: list[int]) -> list[int]:
+    return actions[: len(actions) // 4]
+
+
+def timed(env: Env, actions: list[int]) -> float:
+    """After a warm-up: the method before left garbage, and gave its memory back to the system."""
+    gc.collect()
+    play(env, warm_up(actions))
+    return play(env, actions)
 
 
 def with_minari(env: Env, actions: list[int], *, jpeg: bool, check: bool) -> float:
     recorder = minari.DataCollector(env, jpeg_encoding=jpeg)
-    seconds = play(recorder, actions)
-    if check and recorder.create_dataset(f"{uuid.uuid4().hex}-v0").total_steps != len(actions):
+    seconds = timed(recorder, actions)
+    steps = len(warm_up(actions)) + len(actions)
+    if check and recorder.create_dataset(f"{uuid.uuid4().hex}-v0").total_steps != steps:
         raise SystemExit("Minari did not store every step")
     return seconds
 
@@ -70,7 +83,7 @@ def digests(arrays: Iterable[Any]) -> list[int]:
 
 
 def compare(env_id: str, steps: int, rounds: int, folder: Path) -> list[float]:
-    """Microseconds a step: plain, and what ours, Minari's default and lossless Minari add."""
+    """Microseconds a step: plain, then what each method adds, in the order of the table."""
     env: Env = gymnasium.make(env_id)
     env.action_space.seed(0)
     actions = [int(env.action_space.sample()) for _ in range(steps)]
@@ -79,15 +92,20 @@ def compare(env_id: str, steps: int, rounds: int, folder: Path) -> list[float]:
         client.publish({"obs": np.zeros(0)})  # so that the collector's start is not timed
         client.flush(60)
         for number in range(rounds):
-            plain = play(env, actions)
+            plain = timed(env, actions)
+            ours = timed(Record(env, client), actions)
+            start = time.perf_counter()
+            client.flush()
             recorded = (
-                play(Record(env, client), actions, client.flush),
+                ours,
+                ours + time.perf_counter() - start,
                 with_minari(env, actions, jpeg=True, check=not number),
                 with_minari(env, actions, jpeg=False, check=not number),
             )
             times.append([plain, *(seconds - plain for seconds in recorded)])
     stored = (obs for episode in collector.read(service.arrow) for obs in episode.steps["obs"])
-    if digests(stored) != digests(observations(env, actions)) * rounds:
+    wanted = digests(observations(env, actions))
+    if digests(stored) != (warm_up(wanted) + wanted) * rounds:
         raise SystemExit("the stored observations differ from the environment's")
     return list(np.median(times, axis=0) / steps * 1e6)
 
@@ -98,15 +116,16 @@ def main() -> None:
     tiny = parser.parse_args().tiny
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     warnings.filterwarnings("ignore", module="minari")  # about the dataset's author and such
-    print("µs a step          plain   Record adds   Minari adds   lossless adds   ratio")
+    print("µs a step          plain  Record  flushed  Minari  lossless  ratio  flushed")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MINARI_DATASETS_PATH"] = f"{folder}/minari"
         for env_id, steps in STEPS.items():
             size = (40, 1) if tiny else (steps, ROUNDS)
-            plain, ours, default, lossless = compare(env_id, *size, Path(folder, env_id))
+            plain, ours, flushed, default, lossless = compare(env_id, *size, Path(folder, env_id))
+            peer = min(default, lossless)
             print(
-                f"{env_id:16} {plain:7.1f} {ours:13.1f} {default:13.1f} {lossless:15.1f} "
-                f"{ours / min(default, lossless):7.2f}",
+                f"{env_id:16} {plain:7.1f} {ours:+7.1f} {flushed:+8.1f} {default:+7.1f} "
+                f"{lossless:+9.1f} {ours / peer:6.2f} {flushed / peer:8.2f}",
                 flush=True,
             )
 
