@@ -20,6 +20,8 @@ from tests.support.nats import Broker
 from tests.support.processes import Collector, free_url, wait_for
 from tests.support.trajectories import assert_same
 
+Rows = list[tuple[Any, ...]]
+
 
 @dataclass
 class Result:
@@ -55,8 +57,21 @@ def child(work: Callable[..., None], *arguments: Any) -> Iterator[tuple[int, Con
         process.join()
 
 
+def record_small(episode: Any, rows: Rows) -> None:
+    for obs, action, reward, terminated, truncated in rows:
+        episode.step(
+            obs=obs, action=action, reward=reward, terminated=terminated, truncated=truncated
+        )
+
+
+def record_pixels(episode: Any, rows: Rows) -> None:
+    for obs, action, reward in rows:
+        episode.step(obs=obs, action=action, reward=reward)
+
+
 def act(pipe: Connection, url: str, case: Case, pause: float) -> None:
-    episodes = inputs(case)
+    episodes = inputs(case, lambda step: tuple(step.values()))
+    record = record_small if case.workload == "small" else record_pixels
     with collector.Client(url, "actor") as client:
         wait_for(lambda: client.connected)
         pipe.send("ready")
@@ -64,8 +79,7 @@ def act(pipe: Connection, url: str, case: Case, pause: float) -> None:
         for steps in episodes:
             if case.by_step:
                 episode = client.episode()
-                for step in steps:
-                    episode.step(**step)
+                record(episode, steps)
                 episode.end()
             else:
                 client.publish(steps)

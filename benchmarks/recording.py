@@ -9,66 +9,50 @@ import statistics
 import struct
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import collector
 from benchmarks import pipeline
+from benchmarks.pipeline import Rows, record_pixels, record_small
 from benchmarks.workloads import Case, load
 from tests.support.processes import Collector
 
-Rows = list[tuple[Any, ...]]
 
-
-def bare_small(rows: Rows) -> int:
+def bare_small(rows: Rows) -> None:
     a, b, c, d, e = (bytearray() for _ in range(5))
-    started = time.perf_counter_ns()
     for obs, action, reward, terminated, truncated in rows:
         a += obs.tobytes()
         b += action.tobytes()
         c += reward.tobytes()
         d += terminated.tobytes()
         e += truncated.tobytes()
-    return time.perf_counter_ns() - started
 
 
-def bare_python_scalars(rows: Rows) -> int:
+def bare_python_scalars(rows: Rows) -> None:
     a, b, c, d, e = (bytearray() for _ in range(5))
     pack = struct.Struct("<d").pack
-    started = time.perf_counter_ns()
     for obs, action, reward, terminated, truncated in rows:
         a += obs.tobytes()
         b += action.tobytes()
         c += pack(reward)
         d.append(terminated)
         e.append(truncated)
-    return time.perf_counter_ns() - started
 
 
-def bare_pixels(rows: Rows) -> int:
+def bare_pixels(rows: Rows) -> None:
     a, b, c = (bytearray() for _ in range(3))
-    started = time.perf_counter_ns()
     for obs, action, reward in rows:
         a += obs.data
         b += action.tobytes()
         c += reward.tobytes()
-    return time.perf_counter_ns() - started
 
 
-def step_small(episode: Any, rows: Rows) -> int:
+def _nanoseconds(function: Callable[..., None], *arguments: Any) -> int:
     started = time.perf_counter_ns()
-    for obs, action, reward, terminated, truncated in rows:
-        episode.step(
-            obs=obs, action=action, reward=reward, terminated=terminated, truncated=truncated
-        )
-    return time.perf_counter_ns() - started
-
-
-def step_pixels(episode: Any, rows: Rows) -> int:
-    started = time.perf_counter_ns()
-    for obs, action, reward in rows:
-        episode.step(obs=obs, action=action, reward=reward)
+    function(*arguments)
     return time.perf_counter_ns() - started
 
 
@@ -96,10 +80,9 @@ def report(client: Any, title: str, workload: str, bare: Any, step: Any, episode
     rows = _rows(workload, python_scalars=bare is bare_python_scalars)
     plain, ours = [], []
     for _ in range(episodes):
-        bare(rows)  # so that neither is timed on caches that the flush has emptied
-        plain.append(bare(rows) / len(rows))
+        plain.append(_nanoseconds(bare, rows) / len(rows))
         episode = client.episode()
-        ours.append(step(episode, rows) / len(rows))
+        ours.append(_nanoseconds(step, episode, rows) / len(rows))
         episode.end()
         client.flush()
     a, b = statistics.median(plain) / 1000, statistics.median(ours) / 1000
@@ -123,11 +106,11 @@ def main() -> None:
         try:
             with collector.Client(service.start().url) as client:
                 count = 3 if tiny else 500
-                report(client, "small", "small", bare_small, step_small, count)
+                report(client, "small", "small", bare_small, record_small, count)
                 title = "small, with Python scalars"
-                report(client, title, "small", bare_python_scalars, step_small, count)
+                report(client, title, "small", bare_python_scalars, record_small, count)
                 if not tiny:
-                    report(client, "Breakout", "Breakout", bare_pixels, step_pixels, 50)
+                    report(client, "Breakout", "Breakout", bare_pixels, record_pixels, 50)
         finally:
             service.kill()
     p50, p99 = pipeline.run(Case("small", False, 5 if tiny else 500), "zmq", pause=0.01).latency_ms

@@ -4,6 +4,7 @@ Peers import this in their own environments, so it needs only numpy to load them
 """
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,7 +107,7 @@ def steps_of(episode: Episode) -> list[Episode]:
     return [{name: column[t] for name, column in episode.items()} for t in range(length(episode))]
 
 
-def inputs(case: Case) -> list[Any]:
-    """What to send, in order: episodes, or for each a list of its steps."""
-    pool = [steps_of(each) if case.by_step else each for each in load(case.workload)]
+def inputs(case: Case, form: Callable[[Episode], Any] = dict) -> list[Any]:
+    """What to send, in order: episodes, or for each a list of its steps in the given form."""
+    pool = [list(map(form, steps_of(e))) if case.by_step else e for e in load(case.workload)]
     return [pool[number % len(pool)] for number in range(case.episodes)]

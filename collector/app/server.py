@@ -24,6 +24,7 @@ from collector.transport.zmq import ZmqListener
 
 EXIT_DATA_LEFT = 3
 _FIXED = ("listen", "spool", "http", "name", "insecure")  # a reload cannot change these
+_GC_ALLOCATIONS = 50_000  # records make many containers and no cycles
 _WATCHDOG_SECONDS = 15.0  # past the drain's own deadline
 
 log = logging.getLogger("collector")
@@ -78,6 +79,7 @@ class Server:
     async def _announce_then_reload(self) -> None:
         await self._collector.running.wait()
         gc.freeze()  # what is loaded by now never goes, so no collection need walk it
+        gc.set_threshold(_GC_ALLOCATIONS)
         settings = self._settings
         log.info(
             "listening on %s; spool %s with %d pending; sinks %s; HTTP %s",

@@ -72,7 +72,9 @@ class Courier:
         """Number a part, queue it, and charge it to the budget. The caller holds the lock."""
         stats = self._ledger.stats
         header["writer"], header["seq"] = self.writer, stats.sent + 1
-        part = _Part(header, encoder, charge + PART_OVERHEAD_BYTES)
+        part = _Part(
+            header, encoder, charge + len(header.get("metadata", b"")) + PART_OVERHEAD_BYTES
+        )
         stats.sent += 1
         stats.held_bytes += part.charge
         self._raw.append(part)

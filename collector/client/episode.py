@@ -1,6 +1,7 @@
 """An episode that is recorded step by step."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Self
@@ -49,6 +50,7 @@ class Episode:
         self._lease = 0  # steps that are paid for and not yet taken
         self._size = self._charge = 0  # of the open part, its lease included: raw, and in memory
         self._part = self._first_step = self._dropped = 0
+        self._uniform = True  # every row but the episode's first took the shortcut
         self._closed: str | None = None
 
     def __len__(self) -> int:
@@ -90,6 +92,7 @@ class Episode:
             first = len(self) == 0
             pattern = NO_PATTERN if first else self._pattern
             layout, row, size = pattern.layout.admit(fields, self._rows)
+            self._uniform = first
             if layout is not pattern.layout:
                 pattern = Pattern(layout)
                 if first:
@@ -203,17 +206,16 @@ class Episode:
             header |= {"part": self._part, "first_step": self._first_step}
         self._part += 1
         self._first_step += len(rows)
-        session.courier.submit(
-            header, partial(_encode, layout, rows, final, session.compress), charge
-        )
+        uniform = bool(self._uniform and rows and self._pattern.step)
+        steps = partial(layout.columns, rows, uniform=uniform)
+        session.courier.submit(header, partial(_encode, steps, final, session.compress), charge)
         return charge
 
 
 def _encode(
-    layout: Layout, rows: list[Row], final: Leaves, compress: bool, header: dict[str, Any]
+    steps: Callable[[], Leaves], final: Leaves, compress: bool, header: dict[str, Any]
 ) -> bytes:
     columns = Columns()
-    columns.add("steps", layout.columns(rows))
+    columns.add("steps", steps())
     columns.add("final", final)
-    rows.clear()
-    return columns.pack(header, compress)
+    return columns.pack(compress, header)

@@ -111,7 +111,11 @@ class Layout:
         }
         return replace(self, fields=self.fields | noted) if noted else self
 
-    def columns(self, rows: Sequence[Row]) -> dict[FieldPath, Any]:
+    def columns(self, rows: Sequence[Row], *, uniform: bool = False) -> dict[FieldPath, Any]:
+        """`uniform` promises that every row has every field, with the same types and shapes."""
+        if uniform:
+            by_field = zip(self.fields.values(), zip(*rows, strict=True), strict=True)
+            return {item.path: _dense(item, cells) for item, cells in by_field}
         built: dict[FieldPath, Any] = {}
         for path, leaf in self.paths().items():
             if isinstance(leaf, Field):
@@ -190,11 +194,8 @@ def _column(item: Field, rows: Sequence[Row]) -> Column:
     if item.kind != "array":
         return Ragged.of_strings(item.kind, cells)
     forms = set(map(type, cells))
-    if forms <= {bytes}:
-        joined = np.frombuffer(b"".join(cells), item.first_dtype)  # type: ignore[arg-type]
-        return joined.reshape(len(cells), *item.first_shape).astype(item.dtype, copy=False)
-    if forms.isdisjoint((bytes, np.ndarray, type(None))):
-        return np.array(cells, item.dtype)
+    if forms == {bytes} or forms.isdisjoint((bytes, np.ndarray, type(None))):
+        return _dense(item, cells)
     arrays = [_cell_array(item, cell) for cell in cells if cell is not None]
     if len(arrays) == len(cells) and len({array.shape for array in arrays}) == 1:
         return np.stack(arrays)
@@ -204,6 +205,14 @@ def _column(item: Field, rows: Sequence[Row]) -> Column:
         shapes[present] = [array.shape for array in arrays]
     values = np.concatenate([np.zeros(0, item.dtype), *arrays], axis=None)
     return Ragged("array", values, shapes, present)
+
+
+def _dense(item: Field, cells: Sequence[Any]) -> Array:
+    """From cells that are all scalars, or all `bytes`."""
+    if cells and type(cells[0]) is not bytes:
+        return np.fromiter(cells, item.dtype, len(cells))
+    joined = np.ndarray((len(cells), *item.first_shape), item.first_dtype, b"".join(cells))
+    return joined.astype(item.dtype, copy=False)
 
 
 def _cell_array(item: Field, cell: Any) -> Array:

@@ -19,6 +19,7 @@ from collector.client.ledger import Ledger
 from collector.errors import BudgetFull, FlushTimeout, Refused, UsageError
 from collector.text import format_size, quoted
 from collector.transport.base import Denied
+from collector.wire.codec import Columns
 
 MAX_OPEN_EPISODES = 65_536
 
@@ -66,30 +67,27 @@ class Session:
         header: dict[str, Any],
     ) -> str:
         """`header` has the labels, and for a stored trajectory also its identity and place."""
-        columns, length, size = whole.step_columns(steps)
-        length = header.get("length", 0) if length is None else length
-        finals = whole.final_columns(final)
-        parts = list(whole.copy_parts(columns, length, size, finals, self.part_bytes))
-        size += len(header.get("metadata", b""))
+        parts = whole.copy_parts(steps, final, self.part_bytes, header.get("length", 0))
+        size = sum([part.size for _, part in parts])
+        if "id" not in header:
+            header["id"], header["actor_id"] = next(self._ids), self.actor_id
+        header["created_ns"] = header.get("created_ns") or time.time_ns()
         with self.ledger.lock:
             self._check_open()
-            if "id" not in header:
-                header |= {"id": next(self._ids), "actor_id": self.actor_id}
-            if not header.get("created_ns"):
-                header["created_ns"] = time.time_ns()
             if not self.admits(size):
-                self.count_drop(length, episodes=1)
+                self.count_drop(sum(length for length, _ in parts), episodes=1)
                 return str(header["id"])
-            for number, (cut, part) in enumerate(parts):
-                own = header | {"length": cut.stop - cut.start}
-                if number:
-                    own["part"] = header.get("part", 0) + number
-                    own["first_step"] = header.get("first_step", 0) + cut.start
-                if number < len(parts) - 1:
-                    own |= {"last": False, "interrupted": False}
-                self.courier.submit(own, partial(part.pack, compress=self.compress), part.size)
+            for length, part in parts[:-1]:
+                self._submit(header | {"last": False, "interrupted": False}, length, part)
+                header["part"] = header.get("part", 0) + 1
+                header["first_step"] = header.get("first_step", 0) + length
+            self._submit(header, *parts[-1])
         self.wait_for_room(size)
         return str(header["id"])
+
+    def _submit(self, header: dict[str, Any], length: int, part: Columns) -> None:
+        header["length"] = length
+        self.courier.submit(header, partial(part.pack, self.compress), part.size)
 
     # ---- the budget ----
 

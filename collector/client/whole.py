@@ -1,20 +1,56 @@
 """Checks and copies an episode that is given all at once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from collector.client.layout import Layout, Row
-from collector.client.values import as_array, invalid, leaves
+from collector.client.values import as_array, check_name, invalid, leaves
 from collector.errors import InvalidValue
-from collector.limits import MAX_FIELDS, MAX_RAW_BYTES, MAX_STEPS
+from collector.limits import MAX_DIMENSIONS, MAX_FIELDS, MAX_RAW_BYTES, MAX_STEPS, MIB
 from collector.text import quoted
 from collector.trajectory import FieldPath, Ragged, nest, path_name
+from collector.trajectory.dtypes import DType, name_of
 from collector.trajectory.parts import cuts, is_column
 from collector.wire.codec import Columns, as_column
+from collector.wire.schema import Field
 
 Leaves = dict[FieldPath, Any]
+
+_PLAIN_BYTES = MIB  # beyond this, the copy is all that takes time
+
+
+def _copy_plain(steps: Any, final: Any, part_bytes: int) -> tuple[int, Columns] | None:
+    """The common case, quickly: flat dicts of small numpy arrays. Gives the length and the part.
+
+    None leaves the episode to the general way, which also finds the words for any mistake.
+    """
+    if type(steps) is not dict or not steps or not (final is None or type(final) is dict):
+        return None
+    part, lengths = Columns(), set()
+    fields, buffers, size = part.fields, part.buffers, 0
+    for section, values in (("steps", steps), ("final", final or {})):
+        for name, array in values.items():
+            if type(array) is not np.ndarray or (size := size + array.nbytes) > _PLAIN_BYTES:
+                return None
+            shape = array.shape if section == "steps" else (1, *array.shape)
+            fields.append(_plain_field(section, name, array.dtype, len(shape)))
+            buffers.append((shape, array.tobytes()))
+            if section == "steps":
+                lengths.add(shape[:1])
+    if None in fields or len(lengths) > 1 or size > part_bytes or len(fields) > MAX_FIELDS:
+        return None
+    (length,), part.size = lengths.pop(), size
+    return (length, part) if length <= MAX_STEPS else None
+
+
+@lru_cache(maxsize=1024)
+def _plain_field(section: str, name: Any, dtype: DType, dimensions: int) -> Field | None:
+    if name_of(dtype) is None or not 0 < dimensions <= MAX_DIMENSIONS + 1:
+        return None
+    return Field(section, (check_name("a field name", name),), "dense", name_of(dtype))
 
 
 def final_columns(final: Mapping[str, Any] | None) -> Leaves:
@@ -46,18 +82,16 @@ def check_totals(fields: int, size: int) -> None:
         raise InvalidValue(f"a step with `final` takes {size} bytes; the limit is {MAX_RAW_BYTES}")
 
 
-def step_columns(steps: Mapping[str, Any]) -> tuple[Leaves, int | None, int]:
-    """Time-major columns that may share the caller's memory, their length if any, their bytes."""
+def _step_columns(steps: Mapping[str, Any]) -> tuple[Leaves, int | None]:
+    """Time-major columns that may share the caller's memory, and their length if any."""
     if not isinstance(steps, Mapping):
         raise InvalidValue(f"steps must be a dict of fields, not {type(steps).__name__}")
     columns: Leaves = {}
     first: FieldPath = ()
-    length, size = None, 0
+    length = None
     for path, value in leaves(steps):
         if isinstance(value, list):
-            found = _from_list(path, value)
-            columns.update(found)
-            size += size_of(found)
+            columns.update(_from_list(path, value))
         elif type(value) in (dict, tuple):
             columns[path] = value
             continue
@@ -67,14 +101,13 @@ def step_columns(steps: Mapping[str, Any]) -> tuple[Leaves, int | None, int]:
                 if scalar or not (value := as_array(path, value, time_major=True)).ndim:
                     raise invalid(path, "has no time axis: give an array or a list of steps")
             columns[path] = value
-            size += value.nbytes
         if length is None:
             length, first = len(value), path
         elif len(value) != length:
             raise invalid(
                 path, f"has {len(value)} steps, but {quoted(path_name(first))} has {length}"
             )
-    return columns, length, size
+    return columns, length
 
 
 def _from_list(path: FieldPath, values: list[Any]) -> Leaves:
@@ -90,17 +123,19 @@ def _from_list(path: FieldPath, values: list[Any]) -> Leaves:
     return {path + inner[len(path) :]: column for inner, column in layout.columns(rows).items()}
 
 
-def copy_parts(
-    steps: Leaves, length: int, size: int, final: Leaves, part_bytes: int
-) -> Iterator[tuple[slice, Columns]]:
-    """The episode's parts, each a private copy, with the steps that it covers."""
-    whole = size <= part_bytes and length <= MAX_STEPS
-    columns = [] if whole else [leaf for leaf in steps.values() if is_column(leaf)]
-    for cut in [slice(0, length)] if whole else cuts(columns, length, part_bytes):
+def copy_parts(steps: Any, final: Any, part_bytes: int, length: int) -> list[tuple[int, Columns]]:
+    """The episode's parts, each a private copy, with its length. `length` is for no columns."""
+    if plain := _copy_plain(steps, final, part_bytes):
+        return [plain]
+    found, own_length = _step_columns(steps)
+    finals = final_columns(final)
+    length = length if own_length is None else own_length
+    parts = []
+    for cut in cuts([leaf for leaf in found.values() if is_column(leaf)], length, part_bytes):
         part = Columns()
-        chosen = steps if whole else {p: c[cut] if is_column(c) else c for p, c in steps.items()}
-        part.add("steps", chosen, copy=True)
+        part.add("steps", {p: c[cut] if is_column(c) else c for p, c in found.items()}, copy=True)
         if cut.stop == length:
-            part.add("final", final)
+            part.add("final", finals)
         check_totals(len(part.fields), part.size)
-        yield cut, part
+        parts.append((cut.stop - cut.start, part))
+    return parts

@@ -68,17 +68,17 @@ class Columns:
         self.buffers.append((array.shape, data))
         self.size += len(data)
 
-    def pack(self, header: dict[str, Any], compress: bool) -> bytes:
+    def pack(self, compress: bool, header: dict[str, Any]) -> bytes:
         """The record, once `header` has gained the keys that describe these columns."""
         entries = []
         body = []
         for shape, data in self.buffers:
-            if compress and len(data) >= compression.MIN_BYTES:
-                data = compression.shrink(data)
-            entries.append((len(data), *shape))
+            if (size := len(data)) >= compression.MIN_BYTES and compress:
+                size = len(data := compression.shrink(data))
+            entries.append((size, *shape))
             body.append(data)
-            if len(data) & 7:
-                body.append(PADDING[len(data) & 7])
+            if size & 7:
+                body.append(PADDING[size & 7])
         header["schema"] = pack_schema(tuple(self.fields))
         header["buffers"] = entries
         return assemble(header, body)
@@ -125,7 +125,7 @@ def encode(
     columns.add("final", {path: as_column(v) for path, v in flatten(trajectory.final).items()})
     if columns.size > MAX_RAW_BYTES:
         raise InvalidValue(f"a part takes {columns.size} bytes; the limit is {MAX_RAW_BYTES}")
-    return columns.pack({"writer": writer, "seq": seq} | header_of(trajectory), compress)
+    return columns.pack(compress, {"writer": writer, "seq": seq} | header_of(trajectory))
 
 
 def decode(record: Record) -> Trajectory:

@@ -10,6 +10,7 @@ checks all that can be checked without looking inside a buffer; `codec` looks in
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import msgpack
@@ -37,7 +38,7 @@ WRITER_BYTES = 16
 
 LEAD = struct.Struct("<4sHHQ")
 SIZES = struct.Struct("<II")
-_MAX_EMPTY_ELEMENTS = 1 << 48  # an array with a zero in its shape must still fit numpy's index
+_MAX_EMPTY_SPAN = 1 << 44  # an array with a zero in its shape must still fit numpy's index
 
 
 def is_count(value: object, least: int = 0) -> bool:
@@ -168,20 +169,18 @@ def _check_buffers(entries: list[Any], schema: Schema, length: int, body_size: i
     if len(entries) != len(schema.buffers):
         raise BadMessage(f"{len(entries)} buffers for a schema that needs {len(schema.buffers)}")
     raw_total = stored_total = 0
-    for entry, (dtype, role) in zip(entries, schema.buffers, strict=True):
+    for entry, (dtype, role) in zip(entries, schema.buffers):  # noqa: B905 (it costs a call)
         if type(entry) is not list or not 2 <= len(entry) <= MAX_BUFFER_ENTRY:
             raise BadMessage(f"invalid buffer {quoted(entry)}")
-        stored, *shape = entry
-        raw = span = dtype.itemsize
-        for extent in shape:
-            if type(extent) is not int or extent < 0:
+        for number in entry:
+            if type(number) is not int or number < 0:
                 raise BadMessage(f"invalid buffer {quoted(entry)}")
-            raw *= extent
-            span *= extent or 1
-        if span > _MAX_EMPTY_ELEMENTS or (raw_total := raw_total + raw) > MAX_RAW_BYTES:
+        stored, raw = entry[0], prod(entry[1:]) * dtype.itemsize
+        raw_total += raw
+        if raw_total > MAX_RAW_BYTES or (not raw and prod(filter(None, entry)) > _MAX_EMPTY_SPAN):
             raise BadMessage(f"a part declares more than {MAX_RAW_BYTES} bytes", "too_large")
-        fits = len(shape) == 1 if role == "values" else shape[0] == (role == "final" or length)
-        if not fits or type(stored) is not int or not (0 < stored <= raw or stored == raw):
+        fits = len(entry) == 2 if role == "values" else entry[1] == (role == "final" or length)
+        if not fits or not (stored == raw or 0 < stored < raw):
             raise BadMessage(f"buffer {quoted(entry)} does not fit a part of {length} steps")
         stored_total += stored + 7 & ~7
     if stored_total != body_size:
