@@ -104,12 +104,15 @@ def scan(number: int, data: bytes) -> Scan:
         if size == 0:
             result.proven = offset
             continue
+        if offset > len(data):
+            flaws.append(Flaw(start, len(data)))
+            unfinished = start
+            break
         try:
             record = parse(view[start + ENTRY_BYTES : offset])
             result.found.append(Found(start + ENTRY_BYTES, serial, arrived, route, record))
         except BadMessage:
-            flaws.append(Flaw(start, min(offset, len(data))))
-            unfinished = start if offset > len(data) else unfinished
+            flaws.append(Flaw(start, offset))
     result.damage = [flaw for flaw in flaws if flaw.start < result.proven]
     if len(result.damage) < len(flaws):
         result.torn, result.end = True, flaws[len(result.damage)].start

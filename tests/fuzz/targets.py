@@ -44,6 +44,7 @@ def _scratch():
 
 def _file(name, data):
     path = Path(_scratch().name, name)
+    path.unlink(missing_ok=True)  # ext4 flushes a file that is truncated and written again
     path.write_bytes(data)
     return path
 

@@ -4,7 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from collector.spool import segment
+from collector.wire.codec import encode
 from tests.fuzz.targets import TARGETS
+from tests.support.trajectories import simple
 
 _TOKENS = [b"\xc0", b"\xff", b"\xcf" + b"\xff" * 8, b"\xdd\xff\xff\xff\xff", b"\x91" * 2000]
 _TOKENS += [b"[" * 2000, b"null", b"-1", b"9" * 20, b'"', b",", b"\n", b"\0"]
@@ -32,3 +35,10 @@ def test_only_our_own_errors_come_out(name):
         target.run(data)
 
     check()
+
+
+def test_an_entry_that_runs_past_its_segment_is_torn_even_if_a_whole_record_follows():
+    record = encode(simple())
+    entry = segment.entry(1, segment.HEADER_BYTES, len(record) + 1, 1, 0.0, 0)
+    scan = segment.scan(1, segment.header() + entry + record)
+    assert (scan.found, scan.end) == ([], segment.HEADER_BYTES)
