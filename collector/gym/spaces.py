@@ -10,7 +10,7 @@ from collector.errors import DamagedData, UsageError
 from collector.limits import MAX_NAME_CHARS, MAX_NESTING
 from collector.text import quoted
 from collector.trajectory import Array
-from collector.trajectory.dtypes import NAMES
+from collector.trajectory.dtypes import name_of
 
 # Every episode carries its spaces, so a Box with more distinct bounds than this gives their hull.
 MAX_BOUNDS = 4096
@@ -48,7 +48,7 @@ def describe(space: spaces.Space[Any], name: str, depth: int = 1) -> dict[str, A
                 "start": _listed(_squeezed(space.start)),
             }
             return {"type": "MultiDiscrete", **_form(space), **vectors}
-        case spaces.Box() if space.dtype in NAMES:
+        case spaces.Box() if space.dtype and name_of(space.dtype):
             return {"type": "Box", **_form(space), **_bounds(space)}
     raise UsageError(
         f"cannot record {quoted(name)}, whose space is {quoted(space)}: the spaces are {_SUPPORTED}"

@@ -13,7 +13,7 @@ from collector.interop.identity import content_id
 from collector.interop.minari_remainder import ATTRIBUTE, with_remainder
 from collector.text import quoted
 from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
-from collector.trajectory.dtypes import NAMES
+from collector.trajectory.dtypes import name_of
 
 with needs_extra("minari"):
     from minari import MinariDataset
@@ -144,7 +144,7 @@ def _each(columns: dict[FieldPath, Any], index: int | slice) -> dict[FieldPath, 
 def _column(values: Any) -> Column | None:
     if isinstance(values, np.ndarray) and values.dtype.kind not in "OSU":
         native = values.astype(values.dtype.newbyteorder("="), copy=False)
-        return native if native.ndim and native.dtype in NAMES else None
+        return native if native.ndim and name_of(native.dtype) else None
     if np.iterable(values) and all(isinstance(item, str | bytes) for item in values):
         try:  # HDF5 gives the text of an info as bytes
             texts = [item if isinstance(item, str) else item.decode() for item in values]

@@ -81,19 +81,3 @@ def common_dtype(arrays: Sequence[NDArray[Any]]) -> DType | None:
         if any(array.dtype.kind == "i" and (array < 0).any() for array in arrays):
             candidates = [INT64]
     return next((d for d in candidates if all(holds(d, array) for array in arrays)), None)
-
-
-class _Names(Mapping[DType, str]):  # TEMP
-    def __getitem__(self, dtype: DType) -> str:
-        if name := name_of(dtype):
-            return name
-        raise KeyError(dtype)
-
-    def __iter__(self) -> Iterator[DType]:
-        return iter(BY_NAME.values())
-
-    def __len__(self) -> int:
-        return len(BY_NAME)
-
-
-NAMES = _Names()
