@@ -44,4 +44,5 @@ def run(case: Case, folder: Path) -> float:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # faster than two, on copies of this size
     answer_cases(run)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from collector.client.layout import Layout, Row
 from collector.client.shortcut import write_step
+from collector.client.slabs import Slabs
 from collector.client.whole import Leaves, check_totals, final_columns, size_of
 from collector.errors import UsageError
 from collector.limits import KIB, MAX_RAW_BYTES, MAX_STEPS, MIB
@@ -47,6 +48,7 @@ class Episode:
         self._session, self._labels = session, labels
         self._adopt(session.first_pattern)  # a guess, until a step has been recorded
         self._rows: list[Row] = []
+        self._slabs = Slabs(session.slab_bytes())
         self._lease = 0  # steps that are paid for and not yet taken
         self._size = self._charge = 0  # of the open part, its lease included: raw, and in memory
         self._part = self._first_step = self._dropped = 0
@@ -198,6 +200,8 @@ class Episode:
         layout = self._pattern.layout if len(self) else NO_PATTERN.layout
         self._return_lease()
         charge = self._charge + size_of(final)
+        session.usual_part_bytes = max(self._size, session.usual_part_bytes * 7 // 8)
+        self._slabs = Slabs(0 if self._closed else session.slab_bytes())
         self._account(-self._size, -self._charge)
         del self._rows[: len(rows)]  # not all: the episode's own thread may just have added one
         header = {"id": self.id, "actor_id": session.actor_id, "created_ns": time.time_ns()}

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from collector.client.slabs import adjoining
 from collector.client.values import as_array, invalid, leaves
 from collector.errors import DamagedData, InvalidValue
 from collector.limits import MAX_FIELDS, MAX_INTEGER, MAX_RAW_BYTES
@@ -208,10 +209,11 @@ def _column(item: Field, rows: Sequence[Row]) -> Column:
 
 
 def _dense(item: Field, cells: Sequence[Any]) -> Array:
-    """From cells that are all scalars, or all `bytes`."""
-    if cells and type(cells[0]) is not bytes:
+    """From cells that are all scalars, or all in the field's first dtype and shape."""
+    if cells and type(cells[0]) not in (bytes, np.ndarray):
         return np.fromiter(cells, item.dtype, len(cells))
-    joined = np.ndarray((len(cells), *item.first_shape), item.first_dtype, b"".join(cells))
+    data = (cells and adjoining(cells)) or b"".join(cells)
+    joined = np.ndarray((len(cells), *item.first_shape), item.first_dtype, data)
     return joined.astype(item.dtype, copy=False)
 
 

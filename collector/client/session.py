@@ -46,6 +46,7 @@ class Session:
         self.part_bytes = options.part_bytes
         self.open_episodes: dict[Episode, None] = {}
         self.first_pattern = NO_PATTERN
+        self.usual_part_bytes = 0  # about the largest of those lately recorded by step
         self.closing = False
         self._options, self._wait = options, wait
         self._open_bytes = 0
@@ -113,9 +114,13 @@ class Session:
 
     def spare_bytes(self) -> int:
         """What one episode may set aside for steps that it has yet to take."""
-        ledger = self.ledger
-        share = ledger.budget // (8 * len(self.open_episodes))
-        return min(share, ledger.budget - ledger.stats.held_bytes)
+        return min(self._share(), self.ledger.budget - self.ledger.stats.held_bytes)
+
+    def slab_bytes(self) -> int:
+        return min(self._share(), self.usual_part_bytes)
+
+    def _share(self) -> int:
+        return self.ledger.budget // (4 * (len(self.open_episodes) + 1))
 
     def charge_open(self, size: int) -> None:
         self._open_bytes += size

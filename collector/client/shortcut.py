@@ -13,6 +13,7 @@ No text of the user's reaches the source: the parameters get their real names af
 import sys
 from collections.abc import Callable
 from functools import lru_cache
+from math import prod
 from types import CodeType
 from typing import Any
 
@@ -22,13 +23,16 @@ from collector.client.layout import Field, Layout
 from collector.trajectory.dtypes import INT64
 
 _MOST_FIELDS = 64
+_LARGE_BYTES = 16 * 1024
 _ABSENT = object()
+_SAME_ARRAY = "type(v{n}) is t{n} and v{n}.dtype is d{n} and v{n}.shape == s{n}"
 
 # For each form of field: the test of value `v{n}`, and its cell.
 _FORMS = {
     "scalar": ("type(v{n}) is t{n}", "v{n}"),
     "integer": ("type(v{n}) is t{n} and v{n}.bit_length() < 64", "v{n}"),
-    "array": ("type(v{n}) is t{n} and v{n}.dtype is d{n} and v{n}.shape == s{n}", "v{n}.tobytes()"),
+    "array": (_SAME_ARRAY, "v{n}.tobytes()"),
+    "large": (_SAME_ARRAY, "episode._slabs.keep({n}, v{n}, pattern.step_bytes)"),
 }
 _SOURCE = """
 def step(episode, /, *, {parameters}, **others):
@@ -74,7 +78,10 @@ def _form(field: Field) -> str | None:
         return "integer" if field.dtype == INT64 else None
     if field.scalar_type:
         return "scalar"
-    return "array" if field.first_dtype == field.dtype else None
+    if field.first_dtype != field.dtype:
+        return None
+    large = prod(field.first_shape) * field.dtype.itemsize >= _LARGE_BYTES
+    return "large" if large and field.dtype.isbuiltin == 1 else "array"
 
 
 @lru_cache(maxsize=64)

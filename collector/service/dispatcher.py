@@ -56,7 +56,8 @@ class Dispatcher:
             lane.backlog.add(
                 entry
                 for entry in recovered.entries
-                if entry.route in routes
+                # Up to the checkpoint, the state itself says which lane holds a routed entry.
+                if (entry.route in routes or entry.serial <= saved.through)
                 and any(saved.is_pending(s, entry.writer, entry.serial) for s in sources.values())
             )
             if name in gone:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from collector import InvalidValue, Ragged, UsageError
+from collector import BudgetFull, InvalidValue, Ragged, UsageError
 from collector.trajectory.dtypes import BY_NAME
 from tests.support.trajectories import AWKWARD_NAMES, assert_same, every_kind
 
@@ -214,3 +214,35 @@ def test_an_ended_episode_takes_no_more(wire):
         episode.step(x=1)
     assert episode.interrupt() == episode.id
     assert not wire.episode().interrupted
+
+
+def test_large_arrays_come_back_whatever_the_lengths_of_earlier_episodes(wire):
+    client = wire.client(part_bytes=200_000)
+    frames = np.random.default_rng(0).integers(0, 256, (60, 2, 100, 200), np.uint8)
+    for length in (4, 4, 2, 5, 12, 1, 4):
+        episode, frames = client.episode(), frames[1:]
+        for t in range(length):
+            episode.step(a=frames[t, 0], b=frames[t, 1].T)
+        episode.end()
+        expected = {"a": frames[:length, 0], "b": frames[:length, 1].transpose(0, 2, 1)}
+        assert_same(wire.episode().steps, expected)
+
+
+def test_a_large_step_that_the_budget_refused_leaves_no_hole(wire):
+    client = wire.client(on_full="raise", budget_bytes=1 << 20)
+    frames = np.random.default_rng(0).integers(0, 256, (4, 20_000), np.uint8)
+    for refuse in (False, True):
+        episode = client.episode()
+        for t, frame in enumerate(frames):
+            if refuse and t == 1:
+                episode._return_lease()
+                client.publish({"filler": frames})
+                client._session.ledger.budget = 1
+                with pytest.raises(BudgetFull):
+                    episode.step(frame=frame)
+                client._session.ledger.budget = 1 << 20
+                wire.episode()
+            else:
+                episode.step(frame=frame)
+        episode.end()
+        assert_same(wire.episode().steps["frame"], frames[[0, 2, 3]] if refuse else frames)
