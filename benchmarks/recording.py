@@ -57,8 +57,8 @@ def _nanoseconds(function: Callable[..., None], *arguments: Any) -> int:
 
 
 def _rows(workload: str, python_scalars: bool) -> Rows:
-    columns = load(workload)[0].values()
-    columns = [c.tolist() if python_scalars and c.ndim == 1 else c for c in columns]
+    episode = load(workload)[0]
+    columns = [c.tolist() if python_scalars and c.ndim == 1 else c for c in episode.values()]
     return list(zip(*columns, strict=True))
 
 

@@ -80,12 +80,13 @@ class Demo:
 
     def _start(self, *arguments: object, **streams: Any) -> "subprocess.Popen[str]":
         with open(self._folder / "log.txt", "a") as log:
+            streams = {"stdout": log, "stderr": log} | streams
             process = subprocess.Popen(
                 [sys.executable, "-m", *map(str, arguments)],
                 text=True,
                 # The settings of a real collector are not the demo's.
                 env={k: v for k, v in os.environ.items() if not k.startswith("COLLECTOR_")},
-                **{"stdout": log, "stderr": log} | streams,
+                **streams,
             )
         self._cleanup.callback(process.wait)
         self._cleanup.callback(process.kill)

@@ -54,7 +54,7 @@ def write_step(layout: Layout, pattern: object) -> Callable[..., None] | None:
     forms = tuple(map(_form, fields))
     if layout.blanks or not 0 < len(fields) <= _MOST_FIELDS or None in forms:
         return None
-    names = [sys.intern(str.__str__(field.path[0])) for field in fields]  # type: ignore[arg-type]
+    names = [sys.intern(str.__str__(field.path[0])) for field in fields]
 
     def given(*values: Any) -> dict[str, Any]:
         return {n: value for n, value in zip(names, values, strict=True) if value is not _ABSENT}
