@@ -48,6 +48,15 @@ class Checkpoint:
             return False
         return serial >= lane.first_pending.get(writer, serial + 1)
 
+    def named_serials(self) -> set[int]:
+        """Pending entries that the log must hold."""
+        return {
+            serial
+            for lane in self.lanes.values()
+            for writer, serial in lane.first_pending.items()
+            if self.is_pending(lane, writer, serial)
+        }
+
     def pack(self) -> bytes:
         document = {"through": self.through, "writers": self.writers, "lanes": self.lanes}
         return seal(_MAGIC, VERSION, document)

@@ -59,8 +59,7 @@ def recover(fs: FileSystem, directory: Path) -> Recovered:
             current.add(entries[serial], offset)
     fs.sync_directory(directory)
     state.entries = [entries[serial] for serial in sorted(entries)]
-    owed = {serial for lane in checkpoint.lanes.values() for serial in lane.first_pending.values()}
-    if (missing := len(owed - entries.keys())) and not state.damaged_records:
+    if (missing := len(checkpoint.named_serials() - entries.keys())) and not state.damaged_records:
         log.error("%s: a segment is missing or cut short, and what it held is lost", directory)
         state.damaged_records = missing  # at least: the checkpoint names only each writer's first
     return state
