@@ -10,12 +10,12 @@ _NAME_CHARS = 200
 
 
 def content_id(name: str, episode: Trajectory) -> str:
-    """`name` and a digest of the values: the same on every run, wherever the source was moved.
+    """`name` and a digest of the actor and values: the same wherever the source was moved.
 
     A name alone would take a rebuilt dataset for one that is already imported. Stored ids are
     compared with this one, so what goes into the digest must never change.
     """
-    digest = xxhash.xxh3_64(name.encode(errors="replace"))
+    digest = xxhash.xxh3_64(f"{name}\0{episode.actor_id}\0".encode(errors="replace"))
     final = {path: as_column(value) for path, value in flatten(episode.final).items()}
     for leaves in (flatten(episode.steps), final):
         for path in sorted(leaves, key=repr):

@@ -62,8 +62,9 @@ def test_an_id_follows_the_values_and_not_the_format_or_folder(tmp_path):
     (same,) = read_file(write_arrow(tmp_path / "moved" / "a.arrow", episode()))
     (changed,) = read_file(write_csv(tmp_path / "a.csv", episode(start=1)))
     (twin,) = read_file(write_csv(tmp_path / "b.csv", episode()))
-    assert first.id == same.id == "a-0-b30a395c5fe2df98"  # stored folders hold such ids
-    assert len({first.id, changed.id, twin.id}) == 3
+    assert first.id == same.id == "a-0-11433ea32c1fca2f"  # stored folders hold such ids
+    (other,) = read_file(write_csv(tmp_path / "a.csv", [r | {"actor": "x"} for r in episode()]))
+    assert len({first.id, changed.id, twin.id, other.id}) == 4
 
 
 def test_aux_data_is_typed_by_its_tags(tmp_path):
