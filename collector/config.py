@@ -3,16 +3,17 @@
 import codecs
 import difflib
 import json
+import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from collector.errors import UsageError
-from collector.limits import GIB, KIB, MAX_NAME_CHARS, MIB
+from collector.limits import GIB, KIB, MAX_INTEGER, MAX_NAME_CHARS, MIB
 from collector.text import parse_size, quoted
 from collector.transport.address import DEFAULT_URL
 
@@ -20,10 +21,13 @@ _PREFIX = "COLLECTOR_"
 _ALIASES = {"sinks": "sink"}
 _MAX_FILE_BYTES = MIB
 _MAX_ITEMS = 64
-_DURATION = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*")
+_DURATION = re.compile(r"\s*((?:\d++\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(ms|s|m|h|d)?\s*")
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 # A list in one string splits only before a scheme: NATS addresses hold commas, and paths spaces.
-_BETWEEN_URLS = re.compile(r"[\s,]+(?=(?:arrow|csv|tcp|ipc|nats):|null(?:$|[\s,?]))")
+# Any word counts as one unless a port follows, or a misspelt sink would end up in a folder's name.
+_BETWEEN_URLS = re.compile(r"[\s,;]+(?=(?:arrow|csv):|[A-Za-z]+:(?!\d)|null(?:$|[\s,;?]))")
+# What Kubernetes sets for each service whose name starts with "collector".
+_INJECTED = re.compile(r"_(PORT|SERVICE_HOST)(_|$)")
 
 
 def _number(value: Any) -> Any:
@@ -37,14 +41,21 @@ def _size(value: Any) -> Any:
 
 
 def _seconds(value: Any) -> Any:
-    match = _DURATION.fullmatch(value) if isinstance(value, str) else None
-    return float(match[1]) * _UNIT_SECONDS[match[2]] if match else _number(value)
+    if not isinstance(value, str):
+        return _number(value)
+    if not (match := _DURATION.fullmatch(value.lower())):
+        raise ValueError("it needs a time such as 30, 500ms, 30s, 5m, 2h or 3d")
+    return float(match[1]) * _UNIT_SECONDS[match[2] or "s"]
 
 
 def _urls(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    return json.loads(value) if value.startswith("[") else _BETWEEN_URLS.split(value.strip())
+    text = value.strip().rstrip(",;")
+    try:
+        return json.loads(text) if text.startswith("[") else _BETWEEN_URLS.split(text)
+    except (ValueError, RecursionError):
+        raise ValueError("it starts with [ and is not a JSON list") from None
 
 
 def _lower(value: Any) -> Any:
@@ -61,7 +72,9 @@ class Settings(BaseModel):
     listen: Urls = Field([DEFAULT_URL], repr=False)
     sink: Urls = Field(["arrow:data/arrow"], repr=False)
     spool: Path = Path("data/spool")
-    spool_limit: Annotated[int, BeforeValidator(_size), Field(ge=16 * KIB)] = 8 * GIB
+    spool_limit: Annotated[int, BeforeValidator(_size), Field(ge=16 * KIB, le=MAX_INTEGER)] = (
+        8 * GIB
+    )
     http: str = "127.0.0.1:9464"
     name: Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)] = "default"
     insecure: bool = False
@@ -74,20 +87,22 @@ class Settings(BaseModel):
     )
     log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower)] = "text"
 
-    @field_validator("http")
+    @field_validator("http", mode="before")
     @classmethod
-    def _check_http(cls, value: str) -> str:
-        match = re.fullmatch(r"\S+:(\d{1,5})", value, re.ASCII)
-        if value != "off" and not (match and 0 < int(match[1]) < 65_536):
+    def _check_http(cls, value: Any) -> Any:
+        if value is False or _lower(value) == "off":
+            return "off"
+        match = re.fullmatch(r"[^\s/]+:(\d{1,5})", str(value), re.ASCII)
+        if not (match and 0 < int(match[1]) < 65_536):
             raise ValueError("it needs HOST:PORT or off")
         return value
 
     @field_validator("spool", mode="before")
     @classmethod
     def _check_spool(cls, value: Any) -> Any:
-        if value == "" or "\0" in str(value):
+        if not isinstance(value, str | Path) or value == "" or "\0" in str(value):
             raise ValueError("it needs the path of a folder")
-        return Path(value).expanduser() if isinstance(value, str) else value
+        return os.path.expanduser(value)
 
     @property
     def http_address(self) -> tuple[str, int] | None:
@@ -99,7 +114,7 @@ def load(flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | 
     """`flags` may hold None for a flag that was not given. Raises `UsageError`."""
     if file is None and environment.get(f"{_PREFIX}CONFIG"):
         file = Path(environment[f"{_PREFIX}CONFIG"])
-    given = _from_file(file) if file else {}
+    given = _from_file(Path(os.path.expanduser(file))) if file else {}
     given |= _from_environment(environment)
     given |= {k: (f"--{k.replace('_', '-')}", v) for k, v in flags.items() if v not in (None, [])}
     try:
@@ -107,7 +122,8 @@ def load(flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | 
     except ValidationError as error:
         # The value is left out: it may hold a secret.
         first = error.errors(include_input=False)[0]
-        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        reason = re.sub("^(Input|Value|String) should", "it should", first["msg"])
+        reason = reason.removeprefix("Value error, ").replace(" after validation", "")
         raise UsageError(f"{given[str(first['loc'][0])][0]} is invalid: {reason}") from None
 
 
@@ -116,8 +132,12 @@ def _canonical(key: str) -> str:
     return _ALIASES.get(name, name)
 
 
-def _nearest(name: str, cutoff: float) -> str | None:
-    return next(iter(difflib.get_close_matches(name, Settings.model_fields, 1, cutoff)), None)
+def _nearest(name: str, known: Collection[str], cutoff: float) -> str | None:
+    """One that is spelt much like `name`, or else one with the same first word."""
+    word = name.partition("_")[0]
+    related = [other for other in known if other.partition("_")[0] == word]
+    close = difflib.get_close_matches(name, known, 1, cutoff)
+    return next(iter(close or difflib.get_close_matches(name, related, 1, 0)), None)
 
 
 def _from_environment(environment: Mapping[str, str]) -> dict[str, tuple[str, Any]]:
@@ -128,7 +148,9 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, tuple[str, An
             name = _canonical(key.removeprefix(_PREFIX))
             if name in Settings.model_fields:
                 given[name] = (key, value)
-            elif meant := _nearest(name, 0.75):
+            elif name == "config" or _INJECTED.search(key):
+                continue
+            elif meant := _nearest(name, [*Settings.model_fields, "config"], 0.75):
                 raise UsageError(f"{key} is not a setting: did you mean {_PREFIX}{meant.upper()}?")
     return given
 
@@ -138,8 +160,10 @@ def _from_file(path: Path) -> dict[str, tuple[str, Any]]:
     for key, value in _read_toml(path).items():
         name = _canonical(key)
         if name not in Settings.model_fields:
-            meant = _nearest(name, 0.6)
+            meant = _nearest(name, Settings.model_fields, 0.6)
             hint = f": did you mean {meant}?" if meant else ""
+            if isinstance(value, dict):
+                hint = ": settings stand at the top of the file, under no [table]"
             raise UsageError(f"{path}: {quoted(key)} is not a setting{hint}")
         if name in given:
             raise UsageError(f"{path}: {name} is set twice")
@@ -151,13 +175,14 @@ def _read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise UsageError(f"{path} is over {_MAX_FILE_BYTES} bytes: too large for settings")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
     except OSError as error:
         raise UsageError(f"cannot read the settings {path}: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise UsageError(f"{path} is over {_MAX_FILE_BYTES} bytes: too large for settings")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None

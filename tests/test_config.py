@@ -31,6 +31,7 @@ def test_a_file_from_windows_works(tmp_path, encoding):
     [
         "arrow:my data,nats://a,b?replicas=3, null",
         "arrow:my data nats://a,b?replicas=3 null",
+        "arrow:my data;nats://a,b?replicas=3;null;",
         '["arrow:my data", "nats://a,b?replicas=3", "null"]',
     ],
 )
@@ -51,6 +52,13 @@ def test_a_variable_holds_a_list(value):
         ("sink = []", "sink is invalid"),
         ('sink = "null"\nsinks = "null"', "set twice"),
         ('http = "9464"', "HOST:PORT or off"),
+        ('http = "http://127.0.0.1:9464"', "HOST:PORT or off"),
+        ("spool = 3", "needs the path of a folder"),
+        ('drain_timeout = "1min"', "a time such as 30"),
+        ("spool_limit = " + "9" * 30, "spool_limit is invalid"),
+        ("spool_limit = " + "9" * 5000, "not valid TOML"),
+        ("sink = '" + "[" * 5000 + "'", "not a JSON list"),
+        ('[serve]\nspool = "x"', "top of the file"),
         ("name = ", "not valid TOML"),
         ("a = " + "[" * 5000, "not valid TOML"),
         (b'name = "\xe9"', "UTF-8"),
@@ -65,9 +73,26 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, text, named):
 
 def test_only_a_near_miss_among_variables_is_an_error():
     others = ["URL", "TEST_DATA", "PORT", "SERVICE_HOST", "PORT_7776_TCP", "SERVICE_PORT_HTTP"]
+    others += ["HTTP_PORT", "HTTP_SERVICE_HOST", "NAMESPACE"]
     assert load({}, {f"COLLECTOR_{name}": "x" for name in others}, None) == Settings()
-    with pytest.raises(UsageError, match="did you mean COLLECTOR_SPOOL_LIMIT"):
-        load({}, {"COLLECTOR_SPOOLLIMIT": "1GiB"}, None)
+    misses = {"SPOOLLIMIT": "SPOOL_LIMIT", "DRAIN": "DRAIN_TIMEOUT", "CONFG": "CONFIG"}
+    for wrong, right in (misses | {"SPOOL_DIR": "SPOOL", "CONFIG_FILE": "CONFIG"}).items():
+        with pytest.raises(UsageError, match=f"_{wrong} .* did you mean COLLECTOR_{right}"):
+            load({}, {f"COLLECTOR_{wrong}": "1"}, None)
+
+
+def test_a_misspelt_sink_does_not_become_part_of_a_folders_name():
+    sinks = load({}, {"COLLECTOR_SINK": "arrow:a,cvs:b,nats://c:1,d:2,csv:3"}, None).sink
+    assert sinks == ["arrow:a", "cvs:b", "nats://c:1,d:2", "csv:3"]
+
+
+def test_other_natural_spellings(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    text = 'http = false\nspool = "~no-such-user/x"\ndrain_timeout = ".5 S"\nage_cap = "1e2"'
+    (tmp_path / "c.toml").write_text(text)
+    settings = load({}, {"COLLECTOR_CONFIG": "~/c.toml"}, None)
+    assert (settings.http_address, settings.spool) == (None, Path("~no-such-user/x"))
+    assert (settings.drain_timeout, settings.age_cap) == (0.5, 100)
 
 
 def test_the_docs_list_every_setting():

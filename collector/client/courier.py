@@ -17,7 +17,7 @@ from collector.wire.link import Outcome
 from collector.wire.record import WRITER_BYTES
 
 PART_OVERHEAD_BYTES = 512  # what a part costs in memory beyond its bytes
-_ENCODE_BYTES = 2 * MIB  # between looks at the socket, and at the process's other clients
+_ENCODE_BYTES = 16 * MIB  # between looks at the socket, and at the process's other clients
 _POLL_SECONDS = 0.001
 _IDLE_PROBES = 15
 _PATIENCE_SECONDS = 10.0

@@ -90,6 +90,8 @@ def _step_columns(steps: Mapping[str, Any]) -> tuple[Leaves, int | None]:
     first: FieldPath = ()
     length = None
     for path, value in leaves(steps):
+        if isinstance(value, np.ndarray) and value.dtype.kind in "UTO" and value.ndim == 1:
+            value = value.tolist()  # text, or one object for each step
         if isinstance(value, list):
             columns.update(_from_list(path, value))
         elif type(value) in (dict, tuple):

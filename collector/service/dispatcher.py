@@ -112,7 +112,8 @@ class Dispatcher:
             else:
                 lane.plan = plan
         for lane in removed:
-            log.warning("sink %s is removed, once it has its last %d", lane.name, len(lane.backlog))
+            owed = f", once it has its last {len(lane.backlog)}" if lane.backlog else ""
+            log.info("sink %s is removed%s", lane.name, owed)
             lane.until = self._spool.durable
             lane.drain()
         for lane in self.lanes.values():

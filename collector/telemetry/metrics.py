@@ -29,7 +29,7 @@ _PLAIN = (
     (_Gauge, "links", "links", "Connected senders."),
     (_Gauge, "links_held_back", "links_held_back", "Senders that wait for room in the spool."),
     (_Gauge, "spool_bytes", "spool.bytes", "The size of the spool's segments."),
-    (_Gauge, "spool_pending_bytes", "spool.pending_bytes", "What sinks have yet to settle."),
+    (_Gauge, "spool_pending_bytes", "spool.pending_bytes", "Unsettled, as the limit counts it."),
     (_Gauge, "spool_limit_bytes", "spool.limit", "The spool's limit."),
     (_Gauge, "spool_writers", "spool.writers", "Writers remembered for dedupe."),
 )

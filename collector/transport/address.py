@@ -70,7 +70,9 @@ class Address:
         if scheme == "ipc":
             return cls(scheme, path=rest, options=options)
         credentials, _, hosts = rest.removesuffix("/").rpartition("@")
-        servers = tuple(_server(host, scheme, shown) for host in hosts.split(","))
+        servers = tuple(
+            _server(host.removeprefix(f"{scheme}://"), scheme, shown) for host in hosts.split(",")
+        )
         if scheme == "tcp" and (credentials or len(servers) > 1):
             raise UsageError(f"{shown}: a tcp address is one HOST:PORT, with no user or password")
         user, _, password = (unquote(piece) or None for piece in credentials.partition(":"))

@@ -190,6 +190,11 @@ def test_publish_names_what_it_refuses(wire, steps, options, named):
     assert client.stats.sent == 0
 
 
+def test_publish_takes_an_array_of_text_like_a_list(wire):
+    wire.client().publish({"say": np.array(["a", "bb"])})
+    assert_same(wire.episode().steps["say"], ["a", "bb"])
+
+
 def test_any_text_is_a_field_name(wire):
     step = dict.fromkeys([*AWKWARD_NAMES, "self", "fields"], 1)
     episode = wire.client().episode()

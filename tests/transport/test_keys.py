@@ -96,3 +96,7 @@ def test_no_secret_leaves_an_address(url):
     except collector.UsageError as error:
         shown = str(error)
     assert "hunter2" not in shown + redact(url)
+
+
+def test_a_cluster_may_repeat_its_scheme():
+    assert Address.parse("nats://a:1,nats://b") == Address.parse("nats://a:1,b:4222")

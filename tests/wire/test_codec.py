@@ -1,9 +1,12 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from collector.errors import BadMessage
 from collector.trajectory import Trajectory, join, split
 from collector.wire.codec import decode, encode
+from collector.wire.compression import inflate, shrink
 from collector.wire.record import parse
 from tests.support.trajectories import assert_same, every_kind, trajectories
 
@@ -37,3 +40,9 @@ def test_only_what_compresses_is_compressed():
     back = decode(record)
     assert_same(back, trajectory)
     assert all(array.flags.writeable and array.flags.aligned for array in back.steps.values())
+
+
+@pytest.mark.parametrize("size", [99_999, 100_001])
+def test_a_buffer_must_inflate_to_exactly_its_declared_size(size):
+    with pytest.raises(BadMessage, match=f"inflate to its {size} bytes"):
+        inflate(shrink(bytes(100_000)), size)
