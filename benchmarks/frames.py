@@ -23,13 +23,13 @@ from pathlib import Path
 import av
 import numpy as np
 
+from benchmarks.environments import python_with
 from collector.stages.frames import FrameCache
 from collector.stages.frames.from_videos import from_videos
 from collector.stages.frames.settings import VideoSettings
 
 RATE, WIDTH, HEIGHT = 16, 640, 360
 SETTINGS = VideoSettings()
-PEER = Path(__file__).parents[1] / ".tools" / "decord"
 DECORD = """
 import json, sys, time
 import decord, numpy as np
@@ -96,10 +96,10 @@ def run_cache(video: Path, times: list[float], out: Path, watch: bool = False) -
         return pool.submit(build_cache, video, times, out, watch).result()
 
 
-def run_decord(video: Path, times: list[float], mode: str, cache: Path) -> float:
+def run_decord(python: Path, video: Path, times: list[float], mode: str, cache: Path) -> float:
     last = video.with_name("last.npy")
     request = json.dumps([str(video), mode, frames_of(times), *SETTINGS.size, str(last)])
-    output = subprocess.check_output([PEER / "bin/python", "-c", DECORD], input=request.encode())
+    output = subprocess.check_output([python, "-c", DECORD], input=request.encode())
     # Its scaler is another, so the pixels are near ours; a neighbouring frame would be far off.
     ours = FrameCache(cache)[-1]["rgb"].transpose(0, 2, 3, 1)
     if (difference := np.abs(np.load(last).astype(int) - ours).mean()) > 5:
@@ -122,13 +122,8 @@ def check(video: Path, times: list[float], out: Path) -> None:
             sys.exit(f"the cache has the wrong pixels for frames {numbers}")
 
 
-def install_decord() -> None:
-    if not list(PEER.glob("lib/*/site-packages/decord")):
-        subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
-        subprocess.run([PEER / "bin/python", "-m", "pip", "install", "decord==0.6.0"], check=True)
-
-
 def measure(folder: Path, tiny: bool) -> None:
+    peer = None if tiny else python_with("decord", "decord==0.6.0")
     seconds, video = 4 if tiny else 60, folder / "moving.mp4"
     write_video(video, seconds)
     times = np.arange(2, seconds, 0.5).tolist()
@@ -137,8 +132,9 @@ def measure(folder: Path, tiny: bool) -> None:
         out = folder / f"cache-{turn}"
         runs.setdefault("collector frames", []).append(run_cache(video, times, out)[0])
         for mode, name in {"batch": "in one sorted batch", "sample": "sample by sample"}.items():
-            if not tiny:
-                runs.setdefault(f"decord, {name}", []).append(run_decord(video, times, mode, out))
+            if peer:
+                theirs = run_decord(peer, video, times, mode, out)
+                runs.setdefault(f"decord, {name}", []).append(theirs)
     check(video, times, out)
     ours = statistics.median(runs["collector frames"])
     print(
@@ -159,8 +155,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tiny", action="store_true", help="a short video, and no decord")
     tiny = parser.parse_args().tiny
-    if not tiny:
-        install_decord()
     with tempfile.TemporaryDirectory() as folder:
         measure(Path(folder), tiny)
 
