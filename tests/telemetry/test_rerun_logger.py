@@ -3,6 +3,7 @@ import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from uuid import uuid4
 
 import ml_dtypes
 import numpy as np
@@ -50,6 +51,15 @@ def test_ids_job_name_and_timeline_are_in_every_file(tmp_path):
         (job,) = found["/job_name"]
         assert job["TextDocument:text"] == ["run 7"]
         assert "update" not in job
+
+
+def test_arguments_as_a_training_script_has_them(tmp_path):
+    run_id, file = uuid4(), tmp_path / "run.rrd"
+    with RerunLogger(recording_id=run_id, save=None, connect=None) as logger:
+        logger.log_scalar("loss", 0.5, torch.tensor(3))
+        logger.save(file)
+    assert [store.recording_id for store in RrdReader(file).recordings()] == [str(run_id)]
+    assert scalars(rows(file)["/metrics/loss"]) == [(3, 0.5)]
 
 
 def test_a_file_is_replaced_only_on_request(tmp_path):
@@ -157,7 +167,9 @@ def test_a_value_that_cannot_be_shown_is_refused(logger, logged, method, value, 
         {"timeline": "frame"},
         {"timeline": ""},
         {"recording_id": ""},
+        {"save": 3},
         {"connect": "no-port"},
+        {"connect": 9876},
         {"connect": "tcp://127.0.0.1:1"},
         {"connect": "127.0.0.1:99999"},
         {"connect": "127.0.0.1:1", "spawn": True},
@@ -167,7 +179,7 @@ def test_a_value_that_cannot_be_shown_is_refused(logger, logged, method, value, 
 )
 def test_bad_options_are_refused_before_a_file_is_made(tmp_path, options):
     with pytest.raises(UsageError):
-        RerunLogger(save=tmp_path / "a.rrd", **options)
+        RerunLogger(**{"save": tmp_path / "a.rrd"} | options)
     assert not list(tmp_path.iterdir())
 
 

@@ -1,10 +1,12 @@
 """`RerunLogger`: training curves, notes, images and video from an actor or a learner."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Iterable
-from numbers import Integral
+from contextlib import suppress
 from typing import Any, Self
+from uuid import UUID
 
 import rerun as rr
 
@@ -19,9 +21,10 @@ _TAKEN_TIMELINES = ("frame", "log_time", "log_tick")
 
 
 def _position(value: int) -> int:
-    if not isinstance(value, Integral) or abs(int(value)) > MAX_INTEGER:
-        raise InvalidValue(f"the epoch or step {quoted(value)} is not a 64-bit integer")
-    return int(value)
+    with suppress(TypeError):
+        if abs(position := operator.index(value)) <= MAX_INTEGER:  # numpy's and torch's too
+            return position
+    raise InvalidValue(f"the epoch or step {quoted(value)} is not a 64-bit integer")
 
 
 class RerunLogger:
@@ -41,10 +44,10 @@ class RerunLogger:
         self,
         application_id: str = "collector",
         *,
-        recording_id: str | None = None,
+        recording_id: str | UUID | None = None,
         job_name: str | None = None,
         timeline: str = "epoch",
-        save: FileName | Iterable[FileName] = (),
+        save: FileName | Iterable[FileName] | None = None,
         overwrite: bool = False,
         connect: str | None = None,
         spawn: bool = False,
@@ -61,7 +64,7 @@ class RerunLogger:
         self._lock = threading.Lock()
         self._recording = Recording(
             application_id,
-            recording_id=recording_id,
+            recording_id=str(recording_id) if isinstance(recording_id, UUID) else recording_id,
             save=save,
             overwrite=overwrite,
             connect=connect,
@@ -98,21 +101,21 @@ class RerunLogger:
         else:
             self.log_scalar(name, number)
 
-    def log_scalar(self, name: str, value: Any, *, step: int | None = None) -> None:
+    def log_scalar(self, name: str, value: Any, step: int | None = None) -> None:
         if (number := values.as_number(value)) is None:
             raise InvalidValue(f"the scalar {quoted(name)} is not one number: {quoted(value)}")
         self._log(named_path("metrics", name), rr.Scalars(number), step, 8)
 
-    def log_text(self, name: str, text: object, *, step: int | None = None) -> None:
+    def log_text(self, name: str, text: object, step: int | None = None) -> None:
         line = values.encodable(text)
         self._log(named_path("annotations", name), rr.TextLog(line), step, len(line))
 
-    def log_image(self, name: str, image: Any, *, step: int | None = None) -> None:
+    def log_image(self, name: str, image: Any, step: int | None = None) -> None:
         """Grey, RGB or RGBA, with the channels last or first."""
         array = values.as_array(name, image)
         self._log(named_path("images", name), values.image(name, array), step, array.nbytes)
 
-    def log_tensor(self, name: str, tensor: Any, *, step: int | None = None) -> None:
+    def log_tensor(self, name: str, tensor: Any, step: int | None = None) -> None:
         array = values.as_array(name, tensor)
         self._log(named_path("tensors", name), values.tensor(name, array), step, array.nbytes)
 
@@ -179,7 +182,7 @@ class VideoStream:
         with self._lock:
             self._count = 0
 
-    def log_frame(self, image: Any, *, step: int | None = None) -> None:
+    def log_frame(self, image: Any, step: int | None = None) -> None:
         """On the logger's timeline it goes at `step`, but never before an earlier frame."""
         array = values.as_array(self._name, image)
         frame = values.image(self._name, array)

@@ -31,10 +31,16 @@ _PIECES = 8  # a piece is cut early at this fraction of the memory, so dropping 
 _log = logging.getLogger("collector")
 
 
-def _create(names: FileName | Iterable[FileName], overwrite: bool) -> list[rr.FileSink]:
-    """A sink for each distinct file. Rerun itself would empty an existing one without a word."""
+def _distinct(names: FileName | Iterable[FileName] | None) -> list[Path]:
     given = [names] if isinstance(names, str | os.PathLike) else names
-    paths = list(dict.fromkeys(Path(name).expanduser().resolve() for name in given))
+    try:
+        return list(dict.fromkeys(Path(name).expanduser().resolve() for name in given or ()))
+    except (TypeError, ValueError):
+        raise UsageError(f"save takes a path or several, not {quoted(names)}") from None
+
+
+def _create(paths: list[Path], overwrite: bool) -> list[rr.FileSink]:
+    """A sink for each file. Rerun itself would empty an existing one without a word."""
     made: list[Path] = []
     try:
         for path in paths:
@@ -45,8 +51,10 @@ def _create(names: FileName | Iterable[FileName], overwrite: bool) -> list[rr.Fi
     except OSError as error:
         for new in made:
             new.unlink()
-        hint = "it exists, and overwriting was not asked for" if path.is_file() else ""
-        reason = hint if hint and not overwrite else error.strerror
+        taken = path.is_file() and not overwrite
+        reason = (
+            "it exists (--overwrite or overwrite=True replaces it)" if taken else error.strerror
+        )
         raise UsageError(f"cannot write {quoted(str(path))}: {reason}") from error
     return [rr.FileSink(path) for path in paths]
 
@@ -59,7 +67,7 @@ class Recording:
         application_id: str,
         *,
         recording_id: str | None = None,
-        save: FileName | Iterable[FileName] = (),
+        save: FileName | Iterable[FileName] | None = None,
         overwrite: bool = False,
         connect: str | None = None,
         spawn: bool = False,
@@ -77,7 +85,7 @@ class Recording:
         self.stream = _new_stream(application_id, recording_id)
         if spawn:
             url = spawn_viewer(self.stream, warn)
-        files = _create(save, overwrite)
+        files = _create(_distinct(save), overwrite)
         self._memory = rr.binary_stream(self.stream) if url or not files else None
         self.stream.set_sinks(*files, *filter(None, [self._memory]))
         self.stream.send_recording_start_time_nanos(time.time_ns())
@@ -127,7 +135,7 @@ class Recording:
             raise UsageError("only a logger with no file and no viewer keeps its data in memory")
         self.flush()
         copy = _new_stream(str(rr.get_application_id(self.stream)), self.stream.get_recording_id())
-        copy.set_sinks(*_create(name, overwrite))
+        copy.set_sinks(*_create(_distinct(name), overwrite))
         for piece in self._backlog.pieces():
             copy.log_file_from_contents("piece.rrd", piece)
             _flush(copy)  # or Rerun starts a thread for every piece at once

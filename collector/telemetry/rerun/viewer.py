@@ -31,6 +31,7 @@ _START_SECONDS = 30  # for the child to load Rerun; a second, unless the machine
 
 def viewer_url(address: str) -> str:
     """Rerun's URL for `HOST:PORT`, `http://HOST:PORT`, or one of its own with or without a path."""
+    address = str(address)  # a bare port is then refused like any other mistake
     scheme, _, rest = address.rpartition("://")
     host, _, path = rest.partition("/")
     prefix = "" if scheme.startswith("rerun") else "rerun+"
