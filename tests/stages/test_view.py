@@ -132,6 +132,12 @@ def test_filters_choose_actors_and_episodes(folder, file):
     assert "/returns/a" not in rows(file)
 
 
+def test_a_reward_field_that_no_episode_has_is_named(folder, file):
+    done = run("view", folder, "--save", file, "--reward", "rewards")
+    assert (done.returncode, "returns: 0" in done.stdout) == (0, True)
+    assert "no episode has numbers in 'rewards'" in done.stderr
+
+
 def test_mistakes_get_one_line_and_leave_the_file_alone(folder, file):
     file.write_text("precious")
     for args, cause in [

@@ -10,6 +10,7 @@ from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.source import takes_source
 from collector.errors import UsageError
 from collector.stages.source import Source
+from collector.text import quoted
 
 app = typer.Typer()
 
@@ -49,7 +50,7 @@ def view_command(
     viewer_only = not (save or source.is_live)  # neither a file nor a collector waits for it
     episodes = open_source(source)
     recording = Recording(
-        "collector", save=save or (), overwrite=overwrite, connect=connect, spawn=spawn, warn=warn
+        "collector", save=save, overwrite=overwrite, connect=connect, spawn=spawn, warn=warn
     )
     with closing(recording), progress("episodes") as update:
         report = view(
@@ -63,6 +64,8 @@ def view_command(
         )
     if report["filtered_out"] and not report["episodes"]:
         warn("no episode matches --actor and --episode")
+    if report["episodes"] and not report["returns"]:
+        warn(f"no returns are shown, as no episode has numbers in {quoted(reward)}: pass --reward")
     show(report | {"viewer_missed_bytes": recording.dropped_bytes}, as_json)
     if viewer_only and recording.dropped_bytes:
         raise typer.Exit(1)

@@ -32,6 +32,7 @@ _LABELS = ("id", "actor_id", "policy_version", "group_id", "task_id", "metadata"
 class _Clock:
     step: int = 0
     episode: int = 0
+    returns: int = 0
 
 
 def open_source(source: Source) -> Iterator[Trajectory]:
@@ -67,8 +68,13 @@ def view(
                 recording.keep_pace()
         progress(seen, None)
     shown = sum(clock.episode for clock in clocks.values())
-    steps = sum(clock.step for clock in clocks.values())
-    return {"episodes": shown, "steps": steps, "actors": len(clocks), "filtered_out": seen - shown}
+    return {
+        "episodes": shown,
+        "steps": sum(clock.step for clock in clocks.values()),
+        "actors": len(clocks),
+        "returns": sum(clock.returns for clock in clocks.values()),
+        "filtered_out": seen - shown,
+    }
 
 
 def _draw(
@@ -86,6 +92,7 @@ def _draw(
             layout.add(actor, path_name(field), path, kind)
         if path_name(field) == reward and (total := _total(column)) is not None:
             draw_value(recording, entity_path(["returns", actor]), total, last)
+            clock.returns += 1
     for field, value in flatten(episode.final).items():
         if not isinstance(value, dict | tuple):
             draw_value(recording, entity_path(["final", actor, *field]), value, last)
