@@ -149,7 +149,8 @@ class Sheet:
                         )
                     if not line.isascii() and _UNDECODED.search(line):
                         raise UsageError(
-                            f"{self.path}, line {number} is not UTF-8: save the table as CSV UTF-8"
+                            f"{self.path}, line {number} is not UTF-8, and its encoding is "
+                            "ambiguous (Windows-1252 is one of many): save the table as CSV UTF-8"
                         )
                     yield line
             except UnicodeError:

@@ -69,6 +69,7 @@ def frames(
 
     Give either SOURCE and --field, or --samples and --videos.
     """
+    from collector.stages.frames.audit import for_people
     from collector.stages.frames.settings import EpisodeSettings, VideoSettings
 
     shared: dict[str, Any] = {
@@ -102,7 +103,7 @@ def frames(
             audit = from_videos(samples, videos, out, of_videos, workers=workers, progress=update)
         else:
             raise UsageError("give either SOURCE and --field, or --samples and --videos")
-    show(audit, as_json)
+    show(audit if as_json else for_people(audit), as_json)
     if skipped := sum(audit["missing"].values()):
         warn(f"skipped {skipped} of {audit['requested']} samples: {', '.join(audit['missing'])}")
 

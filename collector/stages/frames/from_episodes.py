@@ -27,6 +27,7 @@ from collector.stages.frames.build import (
     check_output,
     digests,
 )
+from collector.stages.frames.cache import RECEIVED
 from collector.stages.frames.pieces import Piece
 from collector.stages.frames.plan import Plan, Sample, chunks
 from collector.stages.frames.settings import EpisodeSettings
@@ -72,7 +73,7 @@ def from_episodes(
     progress: Progress = lambda done, total: None,
 ) -> dict[str, Any]:
     check_output(out)  # before a feed is told that anything has been received
-    return build(_Episodes(source.gather(out / "received"), settings, progress), out, settings)
+    return build(_Episodes(source.gather(out / RECEIVED), settings, progress), out, settings)
 
 
 class _Episodes:

@@ -1,6 +1,7 @@
 """A cache from a table of moments in videos."""
 
 import math
+import os
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -131,7 +132,8 @@ class _Videos:
                 continue
             stratum = labels.as_text(values[stratum_column]) if stratum_column else ""
             video, cell = values.pop(video_column), values.pop(time_column)
-            name, time = video if isinstance(video, str) else labels.as_text(video), seconds(cell)
+            name = os.fsdecode(video) if isinstance(video, str | bytes) else labels.as_text(video)
+            time = seconds(cell)
             try:
                 record = labels.pack(values, {"video": name, "time": time})
                 clip = self._clip(name)

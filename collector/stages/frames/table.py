@@ -12,7 +12,6 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from collector.limits import MAX_FIELDS
 from collector.text import quoted
 
 _BATCH_ROWS = 1024
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]*)")  # so 007 stays text
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,17})([.,][0-9]+)?(e[+-]?[0-9]{1,3})?|nan|-?inf", re.I)
 
@@ -57,8 +57,6 @@ def seconds(value: Any) -> float | None:
     """A cell of the time column: NaN if it is empty, and None if it is not a number."""
     if value is None or value == "":
         return math.nan
-    if isinstance(value, timedelta):
-        return value.total_seconds()
     with suppress(TypeError, ValueError, OverflowError):
         return None if isinstance(value, bool) else float(value)
     return None
@@ -166,7 +164,7 @@ def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UsageError(f"{path} cannot be read as a table: {error}") from None
 
 
@@ -184,10 +182,22 @@ def _arrow_table(path: Path, start: bytes, time_column: str) -> Table:
             for batch in batches:
                 batch.validate(full=True)
                 for first in range(0, len(batch), _BATCH_ROWS):
-                    for values in batch.slice(first, _BATCH_ROWS).to_pylist():
-                        yield _filled(values, blanks)
+                    columns = map(_python_values, batch.slice(first, _BATCH_ROWS).columns)
+                    for values in zip(*columns, strict=True):
+                        yield _filled(dict(zip(blanks, values, strict=True)), blanks)
 
     return Table(path, schema.names, enumerate(rows(), 1), narrow.get(time_type, np.float64))
+
+
+def _python_values(column: Any) -> list[Any]:
+    """A duration becomes seconds. Python's own types cannot hold the nanoseconds of pandas."""
+    if pa.types.is_duration(column.type):
+        per_second = _TICKS_PER_SECOND[column.type.unit]
+        ticks = column.view(pa.int64()).to_pylist()
+        return [math.nan if count is None else count / per_second for count in ticks]
+    in_nanoseconds = getattr(column.type, "unit", None) == "ns"
+    values: list[Any] = (column.cast(pa.string()) if in_nanoseconds else column).to_pylist()
+    return values
 
 
 def _arrow_batches(path: Path, start: bytes) -> tuple[Any, Iterator[Any]]:

@@ -81,7 +81,9 @@ class Video:
             last_duration = int(np.median(np.diff(stamps)))
         tick = stream.time_base
         span = int(stamps[-1] - stamps[0]) * tick
-        rate = (len(stamps) - 1) / span if span else Fraction(stream.guessed_rate or 1)
+        rate = Fraction(stream.guessed_rate or 1)
+        if span and abs((len(stamps) - 1) / rate - span) >= tick:  # more than the stamps' rounding
+            rate = (len(stamps) - 1) / span
         self.timeline = Timeline(
             (stamps - stamps[0]) * float(tick.numerator) / tick.denominator,
             float(span + (last_duration * tick or 1 / rate)),

@@ -13,6 +13,7 @@ import collector
 from collector import FrameCache, Trajectory
 from collector.errors import UsageError
 from collector.files.writer import FolderWriter
+from collector.stages.frames import check
 from collector.stages.frames.from_episodes import from_episodes
 from collector.stages.frames.images import resized
 from collector.stages.frames.settings import EpisodeSettings
@@ -219,6 +220,10 @@ def test_episodes_through_a_collector_from_a_folder_and_live(serve, tmp_path):
     assert run("frames", tmp_path / "data", *flags, tmp_path / "stored").returncode == 0
     for name in ("live", "stored"):
         assert histories(FrameCache(tmp_path / name)) == expected(lengths)
+    assert check.verify(tmp_path / "live") == []
+    only_copy = next((tmp_path / "live" / "received").glob("*.arrow"))
+    only_copy.write_bytes(only_copy.read_bytes()[:-1])
+    assert only_copy.name in "".join(check.verify(tmp_path / "live"))
 
 
 @given(st.tuples(*[st.integers(1, 12)] * 4), st.integers(0, 99))

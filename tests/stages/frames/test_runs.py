@@ -152,6 +152,23 @@ def test_the_command_prints_the_audit_and_warns_of_skips(videos, tmp_path):
     assert cache[0]["rgb"].shape == (4, 3, 8, 9)
 
 
+def test_the_printed_audit_has_a_line_for_each_video_and_label(videos, tmp_path):
+    write_video(videos / "c.mkv", 40)  # whose stamps are whole milliseconds
+    rows = [*(("c.mkv", 2, max(n, 1)) for n in range(15)), ("gone.mp4", 1, 0)]
+    table = write_table(tmp_path / "t.csv", rows, "video,time,n")
+    result = run("frames", "--samples", table, "--videos", videos, "--out", tmp_path / "cache")
+    lines, singles = result.stdout.splitlines(), ", ".join(f"{n} (1)" for n in range(2, 13))
+    assert lines[lines.index("videos:") - 2 :][:7] == [
+        "frame_range: 2 to 30",
+        "cell_range: 8 to 8",
+        "videos:",
+        "  c.mkv: kept 15 of 15; 40 frames, 128 wide, 16 high, 16 fps, 2.5 s",
+        "  gone.mp4: kept 0 of 1; missing video",
+        "labels:",
+        f"  n: 1 (2), {singles}, and 2 more, which --json lists",
+    ]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

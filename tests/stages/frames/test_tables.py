@@ -76,6 +76,20 @@ def test_other_column_names_and_types(build, tmp_path):
     assert sample["labels"] == {"day": "2020-01-02", "xy": [1, 2]}
 
 
+def test_nanoseconds_and_paths_stored_as_bytes(build, tmp_path):
+    columns = {
+        "video": [b"a.mp4"] * 2,
+        "time": pa.array([2_499_999_001, None], pa.duration("ns")),
+        "taken": pa.array([1, 2], pa.timestamp("ns")),
+        "waited": pa.array([1500, 0], pa.duration("ms")),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "t")
+    cache = build(tmp_path / "t")
+    assert cache.origin(0) == {"video": "a.mp4", "time": 2.499999001}
+    assert cache[0]["labels"] == {"taken": "1970-01-01 00:00:00.000000001", "waited": 1.5}
+    assert cache.report["missing"] == {"empty time": 1}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
