@@ -1,5 +1,7 @@
 """Flipped bits in a spool: what they cost, and that `verify` finds each one."""
 
+import os
+
 import pytest
 
 import collector
@@ -52,10 +54,21 @@ def test_a_damaged_checkpoint_loses_nothing_and_is_reported(stopped):
     delivers(stopped, SENT, "the checkpoint was damaged")
 
 
+def test_a_segment_that_is_cut_short_does_not_pass_for_an_unfinished_write(stopped):
+    (path,) = stopped.spool.glob("*.segment")
+    os.truncate(path, path.read_bytes().index(SENT[3].steps["obs"].tobytes()))
+    delivers(stopped, SENT[:3], "damage in the spool cost 4 records")
+
+
 def test_a_segment_that_is_gone_is_reported(stopped):
     (path,) = stopped.spool.glob("*.segment")
     path.unlink()
-    assert stopped.start().status()["spool"]["damaged_records"]
+    delivers(stopped, [], "damage in the spool cost 7 records")
+
+
+def test_verify_misses_a_checkpoint(spool):
+    (spool / checkpoint.NAME).unlink()
+    assert "checkpoint is missing" in find_damage(spool)[0]
 
 
 def test_a_record_that_is_damaged_while_it_waits_is_never_delivered(stopped):

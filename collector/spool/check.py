@@ -23,22 +23,26 @@ def recognises(path: Path) -> bool:
     )
 
 
-def _scans(path: Path) -> Iterator[tuple[Path, segment.Scan]]:
+def _scans(path: Path) -> Iterator[tuple[int, segment.Scan]]:
     for name in LOCAL.list(path):
         if (number := segment.number_of(name)) is not None:
             try:
                 data = (path / name).read_bytes()
             except FileNotFoundError:  # reclaimed meanwhile
                 continue
-            yield path / name, segment.scan(number, data)
+            yield number, segment.scan(number, data)
+
+
+def _saved(path: Path) -> checkpoint.Checkpoint:
+    try:
+        return checkpoint.read_checkpoint(LOCAL, path) or checkpoint.Checkpoint()
+    except DamagedData:
+        return checkpoint.Checkpoint()
 
 
 def inspect(path: Path) -> dict[str, Any]:
     """The episodes, steps, actors and fields are those that some sink still waits for."""
-    try:
-        saved = checkpoint.read_checkpoint(LOCAL, path) or checkpoint.Checkpoint()
-    except DamagedData:
-        saved = checkpoint.Checkpoint()
+    saved = _saved(path)
     totals: Counter[str] = Counter()
     actors: Counter[str] = Counter()
     backlog = dict.fromkeys(saved.lanes, 0)
@@ -78,15 +82,24 @@ def inspect(path: Path) -> dict[str, Any]:
 
 
 def verify(path: Path) -> list[str]:
-    problems = []
+    problems, sizes = [], {}
     try:
-        checkpoint.read_checkpoint(LOCAL, path)
+        if not checkpoint.read_checkpoint(LOCAL, path):
+            problems.append(f"{path / checkpoint.NAME} is missing, so sinks may get repeats")
     except DamagedData as error:
         problems.append(str(error))
-    for file, scan in _scans(path):
+    saved = _saved(path)
+    for number, scan in _scans(path):
+        file, sizes[number] = path / segment.file_name(number), scan.end
         problems += [f"{file}: bytes {start} to {end} are damaged" for start, end in scan.damage]
         if scan.torn and not scan.cut_short:
             problems.append(f"{file}: all from byte {scan.end} is damaged, or torn by a power loss")
+    needed = {extent.number for extent in _saved(path).extents}  # else it was reclaimed meanwhile
+    problems += [
+        f"{path / segment.file_name(extent.number)} is missing or cut short"
+        for extent in saved.shortfalls(sizes)
+        if extent.number in needed
+    ]
     letters = DeadLetters(LOCAL, path)
     for file in letters.paths():
         try:

@@ -6,6 +6,7 @@ size depends on the writers, not on the backlog.
 """
 
 import errno
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from operator import index
@@ -35,11 +36,20 @@ class WriterState(NamedTuple):
     closed: bool
 
 
+class Extent(NamedTuple):
+    """A segment with pending entries. Without this, a cut would pass for an unfinished write."""
+
+    number: int
+    size: int  # synced bytes
+    entries: int
+
+
 @dataclass
 class Checkpoint:
     through: int = 0  # the last serial that it accounts for
     writers: dict[bytes, WriterState] = field(default_factory=dict)
     lanes: dict[str, LaneState] = field(default_factory=dict)
+    extents: list[Extent] = field(default_factory=list)
 
     def is_pending(self, lane: LaneState, writer: bytes, serial: int) -> bool:
         if serial > self.through:  # even for a removed sink: it may have come back since
@@ -48,18 +58,13 @@ class Checkpoint:
             return False
         return serial >= lane.first_pending.get(writer, serial + 1)
 
-    def named_serials(self) -> set[int]:
-        """Pending entries that the log must hold."""
-        return {
-            serial
-            for lane in self.lanes.values()
-            for writer, serial in lane.first_pending.items()
-            if self.is_pending(lane, writer, serial)
-        }
+    def shortfalls(self, sizes: Mapping[int, int]) -> list[Extent]:
+        """The segments that are gone or cut short, given the sound bytes of each that is there."""
+        return [extent for extent in self.extents if sizes.get(extent.number, 0) < extent.size]
 
     def pack(self) -> bytes:
         document = {"through": self.through, "writers": self.writers, "lanes": self.lanes}
-        return seal(_MAGIC, VERSION, document)
+        return seal(_MAGIC, VERSION, document | {"extents": self.extents})
 
 
 def read_checkpoint(fs: FileSystem, directory: Path) -> Checkpoint | None:
@@ -73,6 +78,7 @@ def read_checkpoint(fs: FileSystem, directory: Path) -> Checkpoint | None:
             index(document["through"]),
             {writer: _writer(*state) for writer, state in document["writers"].items()},
             {name: _lane(*state) for name, state in document["lanes"].items()},
+            [Extent(*map(index, extent)) for extent in document.get("extents", ())],
         )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise DamagedData(f"{path} is damaged") from None

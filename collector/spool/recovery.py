@@ -59,10 +59,17 @@ def recover(fs: FileSystem, directory: Path) -> Recovered:
             current.add(entries[serial], offset)
     fs.sync_directory(directory)
     state.entries = [entries[serial] for serial in sorted(entries)]
-    if (missing := len(checkpoint.named_serials() - entries.keys())) and not state.damaged_records:
-        log.error("%s: a segment is missing or cut short, and what it held is lost", directory)
-        state.damaged_records = missing  # at least: the checkpoint names only each writer's first
+    _count_shortfalls(directory, state)
     return state
+
+
+def _count_shortfalls(directory: Path, state: Recovered) -> None:
+    kept = {each.number: len(each.entries) for each in state.segments}
+    for extent in state.checkpoint.shortfalls({each.number: each.size for each in state.segments}):
+        lost = max(1, extent.entries - kept.get(extent.number, 0))
+        state.damaged_records += lost
+        path = directory / segment.file_name(extent.number)
+        log.error("%s is missing or cut short: %d acknowledged records are lost", path, lost)
 
 
 def _repair(fs: FileSystem, directory: Path, number: int, state: Recovered) -> segment.Scan:

@@ -5,8 +5,9 @@ import logging
 from collections.abc import Callable
 
 from collector.limits import KIB
-from collector.spool.checkpoint import Checkpoint, CheckpointWriter, LaneState
+from collector.spool.checkpoint import Checkpoint, CheckpointWriter, Extent, LaneState
 from collector.spool.entry import Segment
+from collector.spool.segment import ENTRY_BYTES
 from collector.spool.store import Spool
 
 _ROUND_SECONDS = 1.0
@@ -74,8 +75,14 @@ class Upkeep:
         spool.changed = False
         lanes, saved = self._snapshot()
         writers = spool.writers.save(asyncio.get_running_loop().time())
+        extents = [  # a segment's last mark may not be synced yet
+            Extent(s.number, s.size - ENTRY_BYTES, len(s.entries))
+            for s in spool.segments.values()
+            if s.entries
+        ]
+        checkpoint = Checkpoint(spool.durable, writers, lanes, extents)
         try:
-            await self._save_then_unlink(Checkpoint(spool.durable, writers, lanes), victims)
+            await self._save_then_unlink(checkpoint, victims)
         except BaseException:  # a cancellation too: the closing checkpoint must not be skipped
             spool.changed = True
             raise

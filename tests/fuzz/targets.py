@@ -127,9 +127,9 @@ class Spool:
             return segment.entry(0, 0, len(data), serial, 0.0, 0)[:-8] + bytes(8) + data
 
         writers, lanes = {bytes(16): (2, 0.5, False)}, {"sink": ({bytes(16): 2}, None)}
-        document = msgpack.packb({"through": 2, "writers": writers, "lanes": lanes})
+        saved = {"through": 2, "writers": writers, "lanes": lanes, "extents": [(1, 400, 1)]}
         logs = [segment.header() + b"".join(map(entry, s)) for s in ((1, 2, 0), (2, 0, 3, 4))]
-        yield _CUT.join([document, *logs])
+        yield _CUT.join([msgpack.packb(saved), *logs])
 
 
 class Chunks:
