@@ -119,9 +119,15 @@ class Intake:
 
 
 def stream(source: Source) -> Iterator[Trajectory]:
-    """`Source.episodes`. A database with no name is a temporary file that SQLite removes."""
-    db = sqlite3.connect("", check_same_thread=False)
-    with closing(db), Intake(source, db) as intake:
-        while not intake.ended:
-            yield from intake.batch()
-            intake.commit()
+    """`Source.episodes`. The source is opened here, so that a port in use fails this very call."""
+
+    def run() -> Iterator[Any]:
+        db = sqlite3.connect("", check_same_thread=False)  # a temporary file that SQLite removes
+        with closing(db), Intake(source, db) as intake:
+            yield
+            while not intake.ended:
+                yield from intake.batch()
+                intake.commit()
+
+    next(episodes := run())
+    return episodes

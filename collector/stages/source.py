@@ -46,6 +46,8 @@ class Source:
     notify: Callable[[str], None] = logging.getLogger("collector").info
 
     def __post_init__(self) -> None:
+        if not isinstance(self.location, str | os.PathLike):
+            raise UsageError(f"SOURCE is a folder or a URL, not {type(self.location).__name__}")
         for option in ("episode_timeout", "idle_timeout", "max_episodes"):
             if (value := getattr(self, option)) is not None and not value > 0:
                 raise UsageError(f"--{option.replace('_', '-')} must be above 0, not {value}")

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from collector import Client, CollectorError, DamagedData, UsageError, read
+from collector import Client, CollectorError, DamagedData, UsageError, read, subscribe
 from collector.errors import NewerFormat
 from collector.files.folder import committed_files
 from collector.sources.read import read_files
@@ -154,12 +154,19 @@ def test_by_default_a_nats_feed_with_nothing_new_ends(tmp_path, broker, monkeypa
         ("data", {"workers": 2}, "divides a NATS feed"),
         ("nats://127.0.0.1", {"worker": 2, "workers": 2}, "--feed-worker counts from 0"),
         ("data", {"episode_timeout": float("nan")}, "--episode-timeout must be above 0"),
+        ([], {}, "a folder or a URL, not list"),
         ("data", {"max_episodes": 0}, "--max-episodes must be above 0"),
     ],
 )
 def test_a_bad_source_is_refused(location, options, cause):
     with pytest.raises(UsageError, match=cause):
         Source(location, **options)
+
+
+def test_a_port_in_use_fails_the_call_that_asks_for_episodes():
+    url = free_url()
+    with subscribe(url), pytest.raises(CollectorError, match="in use"):
+        Source(url).episodes()
 
 
 def test_a_source_shows_no_secret():
