@@ -34,8 +34,9 @@ def manifest_of(path: Path) -> Path | None:
 
 def lone_shards(path: Path) -> list[Path]:
     """One shard, or those that lie directly in a folder such as `side/`."""
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    return [file for file in files if manifest.has_shard_name(file) and file.is_file()]
+    if not path.is_dir():
+        return [path] if manifest.is_shard(path) else []
+    return sorted(filter(Path.is_file, filter(manifest.has_shard_name, path.iterdir())))
 
 
 def is_dataset(path: str | PathLike[str]) -> bool:

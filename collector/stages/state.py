@@ -24,6 +24,7 @@ from collector.wire.record import parse
 VERSION = 1
 FOLDER = ".state"
 _DATABASE, _JOURNAL, _CHECKSUM = "state.sqlite", "state.sqlite-journal", "checksum"
+FILES = (f"{FOLDER}/{_DATABASE}", f"{FOLDER}/{_CHECKSUM}")  # what a finished run leaves
 _ROW_BYTES = 64 * MIB
 # A rollback journal skips new and reused pages, so a payload is written once, and not twice.
 _SETTINGS = """

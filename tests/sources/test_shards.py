@@ -98,6 +98,14 @@ def test_the_manifest_or_one_shard_may_stand_for_the_folder(tmp_path, kind):
         ShardReader(tmp_path / "out/indexes")
 
 
+def test_a_shard_may_be_copied_under_any_name(tmp_path, kind):
+    shard(groups("ab"), tmp_path, format=kind, index_format=kind)
+    copy = ShardReader(tmp_path).files[0].rename(tmp_path / f"train.{kind}")
+    assert_same(list(read(copy)), groups("ab"))
+    assert (inspect(copy)["num_groups"], verify(copy)) == (2, [])
+    assert not recognises(tmp_path / manifest(tmp_path)["group_index_path"])
+
+
 def test_load_group_needs_only_its_own_part_of_the_shard(tmp_path, kind):
     shard(groups(range(64)), tmp_path, format=kind)
     path = tmp_path / f"shards/shard_000000.{kind}"

@@ -29,10 +29,30 @@ _NAMES = {
 FOLDERS = tuple(_NAMES)
 _SHARD = re.compile(rf"(?:shard|{'|'.join(REASONS)})_{_NUMBER}(?:\.{_NUMBER})?{_SUFFIX}")
 _SNIFF_BYTES = 1 << 16
+_SHARD_SIGNS = {".parquet": b'"layouts":[{"stamp":', ".jsonl": b'"last_row":1,"schema_version":'}
 
 
 def has_shard_name(path: Path) -> bool:
     return _SHARD.fullmatch(path.name) is not None
+
+
+def is_shard(path: Path) -> bool:
+    """By its name, which also a damaged one has, or else by its end."""
+    if not path.is_file() or path.suffix not in _SHARD_SIGNS:
+        return False
+    with open(path, "rb") as file:
+        file.seek(max(0, path.stat().st_size - _SNIFF_BYTES))
+        return has_shard_name(path) or _SHARD_SIGNS[path.suffix] in file.read()
+
+
+def size_problem(folder: Path, shard: Mapping[str, Any]) -> str | None:
+    """What is wrong with a listed shard, as far as that shows without reading it."""
+    path = folder / shard["path"]
+    try:
+        size = path.stat().st_size
+    except FileNotFoundError:
+        return f"{path} is missing"
+    return None if size == shard["bytes"] else f"{path} is damaged: it is not of its listed size"
 
 
 def our_files(folder: Path) -> Iterator[str]:

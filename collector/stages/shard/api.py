@@ -48,7 +48,17 @@ def shard(
     if isinstance(source, Source | str | PathLike):
         source = Source.of(source)
         _check_source(source, Path(out))
-    with open_output(Path(out), options, keep_short=keep_short, overwrite=overwrite) as output:
+    elif not isinstance(source, Iterable):
+        kind = type(source).__name__
+        raise UsageError(
+            f"the source is a folder, a URL or an iterable of trajectories, not {kind}"
+        )
+    draft = not isinstance(
+        source, Source
+    )  # an iterable may be reading the dataset that it replaces
+    with open_output(
+        Path(out), options, keep_short=keep_short, overwrite=overwrite, draft=draft
+    ) as output:
         if isinstance(source, Source):
             return _from_source(source, output, group_timeout, progress)
         return _from_iterable(source, output, progress)

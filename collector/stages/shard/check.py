@@ -35,6 +35,10 @@ def inspect(path: Path) -> dict[str, Any]:
     summary |= {"num_groups": reader.num_groups, "num_records": reader.num_records}
     summary |= {"num_steps": int(reader.record_lengths().sum()), "shard_count": len(reader.files)}
     if named := manifest_of(path):
+        for shard in reader.manifest["shards"]:
+            sealed = shard["path"].startswith("shards/")  # a running writer replaces the others
+            if sealed and (problem := manifest.size_problem(named.parent, shard)):
+                raise DamagedData(problem)
         aside = Counter[str]()
         for row in _side_report(named.parent):
             aside[row["reason"]] += len(row["record_ids"])

@@ -6,9 +6,10 @@ next run either redoes the work from the ledger or sweeps it away.
 """
 
 import json
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import islice
@@ -18,8 +19,8 @@ from typing import Any
 from collector.errors import DamagedData, UsageError
 from collector.files.shards import SCHEMA_VERSION, manifest
 from collector.files.shards.index import write_index
-from collector.files.shards.store import write_file
-from collector.filesystem import LOCAL
+from collector.files.shards.store import checksum_of, write_file
+from collector.filesystem import LOCAL, make_directories
 from collector.stages import state
 from collector.stages.shard.groups import Groups
 from collector.stages.shard.ledger import Ledger
@@ -28,28 +29,59 @@ from collector.stages.shard.settings import Options, Settings
 from collector.stages.shard.side import Side
 
 _EXAMPLES = 20  # of groups with records set aside, in a run's report
+_DRAFT = f"{state.FOLDER}/draft"
 
 
 @contextmanager
 def open_output(
-    out: Path, options: Options, *, keep_short: bool, overwrite: bool
+    out: Path, options: Options, *, keep_short: bool, overwrite: bool, draft: bool = False
 ) -> Iterator["Output"]:
+    """With `draft`, a dataset that is overwritten stays until the block has ended well."""
     Settings().given(options)  # a bad setting is refused before anything is touched
     named = out / manifest.NAME
     if named.exists() and not manifest.is_manifest(named) and not state.exists(out):
         raise UsageError(f"{named} belongs to something else: choose another --out")
-    with closing(state.lock(out)):
-        if overwrite:
-            state.remove(out)  # first: what a kill leaves of the rest cannot be added to
-            named.unlink(missing_ok=True)
-            _sweep(out, set())
+    with closing(state.lock(out)), ExitStack() as stack:
+        if named.exists():  # else a kill may have cut the move short, and it has the only copy
+            shutil.rmtree(out / _DRAFT, ignore_errors=True)
+        folder = out
+        if overwrite and draft and named.exists():
+            folder = stack.enter_context(_draft(out))
+        elif overwrite:
+            _remove(out)
         elif not state.exists(out) and (named.exists() or any(manifest.our_files(out))):
             raise UsageError(
                 f"{out} holds a dataset without its {state.FOLDER} folder, so it cannot be "
                 "added to: replace it with --overwrite"
             )
-        with state.State(out) as db:
-            yield Output(out, Ledger(db), options, keep_short)
+        with state.State(folder) as db:
+            yield Output(folder, out, Ledger(db), options, keep_short)
+
+
+@contextmanager
+def _draft(out: Path) -> Iterator[Path]:
+    """A folder to build in, whose dataset then takes the place of the one in `out`."""
+    draft = out / _DRAFT
+    make_directories(LOCAL, draft / state.FOLDER)
+    try:
+        yield draft
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+    _remove(out)
+    for name in [*manifest.our_files(draft), *state.FILES, manifest.NAME]:
+        (out / name).parent.mkdir(exist_ok=True)
+        LOCAL.rename(draft / name, out / name)
+    for folder in [*manifest.FOLDERS, state.FOLDER, "."]:
+        if (out / folder).is_dir():
+            LOCAL.sync_directory(out / folder)
+    shutil.rmtree(draft)
+
+
+def _remove(out: Path) -> None:
+    state.remove(out)  # first: what a kill leaves of the rest cannot be added to
+    (out / manifest.NAME).unlink(missing_ok=True)
+    _sweep(out, set())
 
 
 def _sweep(out: Path, keep: set[str]) -> None:
@@ -62,8 +94,11 @@ def _sweep(out: Path, keep: set[str]) -> None:
 
 
 class Output:
-    def __init__(self, out: Path, ledger: Ledger, options: Options, keep_short: bool) -> None:
-        self._out = out
+    def __init__(
+        self, out: Path, home: Path, ledger: Ledger, options: Options, keep_short: bool
+    ) -> None:
+        """`home` is the folder that the user named. It is `out`, unless that is a draft."""
+        self._out, self._home = out, home
         self.ledger = ledger
         stored = ledger.one("SELECT 1 FROM groups") and ledger.fact("settings")
         self._settings = Settings(**stored or {}).given(options)
@@ -71,16 +106,24 @@ class Output:
             self._settings.check_extends(Settings(**stored), out)
         if not ledger.fact("created_at"):
             ledger.note("created_at", datetime.now(UTC).isoformat())
-            ledger.note("folder_name", out.resolve().name)
+            ledger.note("folder_name", home.resolve().name)
         ledger.note("settings", asdict(self._settings))
         self._packer = Packer(ledger, out, self._settings)
         self._side = Side(ledger, out, self._settings)
         self.groups = Groups(ledger, self._packer.add, keep_short, time.monotonic())
         self._listed = self._read_manifest()
         self._before = self._listed.get("num_groups", 0), self._listed.get("num_records", 0)
-        for (path,) in ledger.run("SELECT path FROM shards"):
-            if not (out / path).is_file():
-                raise DamagedData(f"{out / path} is missing: restore it, or use --overwrite")
+        for (entry,) in ledger.run("SELECT entry FROM shards"):
+            if problem := manifest.size_problem(out, json.loads(entry)):
+                raise DamagedData(f"{problem}: restore it, or use --overwrite")
+        self._indexes_are_sound = all(map(self._index_is_sound, ("group", "record")))
+
+    def _index_is_sound(self, kind: str) -> bool:
+        if not self._listed:
+            return False
+        path = self._out / self._listed[f"{kind}_index_path"]
+        checksum: str = self._listed[f"{kind}_index_checksum"]
+        return path.is_file() and checksum_of(path) == checksum
 
     def _read_manifest(self) -> manifest.Manifest:
         try:
@@ -119,7 +162,7 @@ class Output:
             not self._head().items() <= self._listed.items()
             or last != [(shard["path"],) for shard in self._listed["shards"]]
             or self._packer.has_unwritten
-            or not all((self._out / name).exists() for name in _files_of(self._listed))
+            or not self._indexes_are_sound
         )
 
     def publish(self) -> None:
@@ -153,6 +196,7 @@ class Output:
         write_file(self._out / manifest.NAME, manifest.pack(head, entries))
         last = ledger.run("SELECT path FROM shards ORDER BY number DESC LIMIT 1")
         self._listed = head | {"shards": [{"path": path} for (path,) in last]}
+        self._indexes_are_sound = True
 
     def _sweep(self, also_keep: set[str]) -> None:
         shards = {path for (path,) in self.ledger.run("SELECT path FROM shards")}
@@ -172,7 +216,7 @@ class Output:
             for row in islice(self._side.report(), _EXAMPLES)
         ]
         return {
-            "out": str(self._out),
+            "out": str(self._home),
             **{name: listed[name] for name in ("num_groups", "num_records", "shard_count")},
             "added_groups": listed["num_groups"] - self._before[0],
             "added_records": listed["num_records"] - self._before[1],

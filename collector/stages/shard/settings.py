@@ -62,6 +62,8 @@ class Settings:
                 raise UsageError(f"the {what} is {wanted}, not {quoted(value)}")
 
     def given(self, options: Mapping[str, Any]) -> "Settings":
+        if unknown := options.keys() - (known := asdict(self)).keys():
+            raise UsageError(f"{quoted(min(unknown))} is none of the options {', '.join(known)}")
         plain: dict[str, Any] = {
             name: value.item() if isinstance(value, np.generic) else value
             for name, value in options.items()

@@ -11,6 +11,7 @@ from collector.stages.shard.ledger import Ledger
 from collector.stages.shard.settings import Settings
 
 _ASIDE = "FROM held WHERE reason IS NOT NULL"
+_FILED = f"SELECT DISTINCT reason, file {_ASIDE} AND file IS NOT NULL"
 _UNFILED = "SELECT number, bytes FROM held WHERE reason = ? AND file IS NULL LIMIT 1"
 
 
@@ -19,14 +20,17 @@ class Side:
         self._ledger = ledger
         self._out = out
         self._settings = settings
+        has_report = (out / manifest.SIDE_REPORT).exists()
+        for place in ledger.run(_FILED).fetchall():  # the ledger can make a lost file again
+            if not (has_report and (out / self._path(*place)).exists()):
+                ledger.run("INSERT OR IGNORE INTO stale_side VALUES (?, ?)", place)
 
     def _path(self, reason: str, file: int) -> str:
         return f"side/{reason}_{file:06}.{self._settings.format}"
 
     @property
     def files(self) -> set[str]:
-        rows = self._ledger.run(f"SELECT DISTINCT reason, file {_ASIDE} AND file IS NOT NULL")
-        paths = {self._path(reason, file) for reason, file in rows}
+        paths = {self._path(reason, file) for reason, file in self._ledger.run(_FILED)}
         return paths | {manifest.SIDE_REPORT} if paths else paths
 
     @property

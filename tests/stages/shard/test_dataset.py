@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from collector import CollectorError, DamagedData, ShardWriter, Trajectory, UsageError, shard
+from collector import CollectorError, DamagedData, ShardWriter, Trajectory, UsageError, read, shard
 from collector.stages.shard.check import inspect, verify
 from tests.support.folders import write
 from tests.support.groups import aside, contents, groups, ids_by_group, index, manifest, member
@@ -167,10 +167,30 @@ def test_overwrite_removes_nothing_if_the_run_cannot_start(tmp_path):
         (tmp_path / "manifest.json", {}, "part of --out"),
         ([], {"shard_size": 0}, r"\(--shard-size\) is a whole number of at least 1, not 0"),
         ([], {"format": "csv"}, "parquet or jsonl, not 'csv'"),
+        ([], {"shard_format": "jsonl"}, "'shard_format' is none of the options format, "),
+        (None, {}, "iterable of trajectories, not NoneType"),
     ]:
         with pytest.raises(UsageError, match=cause):
             shard(source, tmp_path, overwrite=True, **options)
     assert list(contents(tmp_path)) == ["a"]
+
+
+def test_a_dataset_can_be_repacked_in_place_and_then_added_to(tmp_path):
+    shard(groups("abc"), tmp_path)
+    report = shard(read(tmp_path), tmp_path, overwrite=True, shard_size=4, format="jsonl")
+    assert (report["out"], report["shard_count"]) == (str(tmp_path), 3)
+    assert (manifest(tmp_path)["dataset_name"], verify(tmp_path)) == (tmp_path.name, [])
+    assert shard(groups("cd"), tmp_path)["added_groups"] == 1
+    assert contents(tmp_path) == ids_by_group(groups("abcd"))
+    assert [*tmp_path.rglob("*.parquet"), *tmp_path.rglob("draft")] == []
+
+
+def test_an_iterable_that_fails_replaces_nothing(tmp_path):
+    shard(groups("a"), tmp_path)
+    with pytest.raises(CollectorError, match="not a str"):
+        shard([*groups("xy"), "z"], tmp_path, overwrite=True, shard_size=4)
+    assert (list(contents(tmp_path)), verify(tmp_path)) == (["a"], [])
+    assert list(tmp_path.rglob("draft")) == []
 
 
 def test_someone_elses_manifest_is_never_replaced(tmp_path):
@@ -182,9 +202,12 @@ def test_someone_elses_manifest_is_never_replaced(tmp_path):
 
 def test_a_dataset_that_lost_a_shard_or_its_state_is_not_added_to(tmp_path):
     shard(groups("a"), tmp_path)
-    (tmp_path / "shards/shard_000000.parquet").unlink()
-    with pytest.raises(DamagedData, match=r"shard_000000\.parquet is missing"):
-        shard(groups("b"), tmp_path)
+    path = tmp_path / "shards/shard_000000.parquet"
+    for harm, cause in [(lambda: os.truncate(path, 9), "damaged"), (path.unlink, "missing")]:
+        harm()
+        for action in (inspect, lambda out: shard(groups("b"), out)):
+            with pytest.raises(DamagedData, match=rf"shard_000000\.parquet is {cause}"):
+                action(tmp_path)
     shutil.rmtree(tmp_path / ".state")
     with pytest.raises(UsageError, match=r"without its \.state"):
         shard(groups("b"), tmp_path)
@@ -197,6 +220,16 @@ def test_a_rerun_restores_a_lost_manifest_or_index(tmp_path):
         assert name in verify(tmp_path)[0]
         shard([], tmp_path)
         assert verify(tmp_path) == []
+
+
+def test_a_rerun_restores_a_damaged_index_and_a_lost_side_folder(tmp_path):
+    shard(groups("ab")[:-1], tmp_path)
+    rows = index(tmp_path, "group")
+    (tmp_path / manifest(tmp_path)["group_index_path"]).write_text("{}")
+    shutil.rmtree(tmp_path / "side")
+    shard([], tmp_path)
+    assert (index(tmp_path, "group"), aside(tmp_path)) == (rows, ["b/0", "b/1", "b/2"])
+    assert (inspect(tmp_path)["records_set_aside"], verify(tmp_path)) == ({"short": 3}, [])
 
 
 def test_a_run_that_fails_at_any_rename_leaves_a_dataset_that_the_next_completes(tmp_path):
