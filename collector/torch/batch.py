@@ -120,7 +120,7 @@ def _of_transitions(items: Sequence[Transition]) -> Batch:
         final={},
         final_masks={},
         group_index=torch.arange(len(items)),
-        first_steps=[item.step for item in items],
+        first_steps=[item.episode.first_step + item.step for item in items],
         last=[item.step == len(item.episode) - 1 for item in items],
         **_labels([item.episode for item in items]),
     )

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import replace
+from itertools import groupby
 from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
@@ -14,21 +15,46 @@ from collector.errors import UsageError
 from collector.limits import KIB, MIB
 from collector.sources import shards
 from collector.sources.episodes import EpisodeIndex
+from collector.stages.source import Source
 from collector.text import quoted
 from collector.torch.batch import Transition
-from collector.torch.epochs import EpochDataset, Item, Order, Run
+from collector.torch.epochs import EpochDataset, Item, Order, Run, whole_number
 from collector.trajectory import Array, Ragged, Trajectory, flatten
 
 SHUFFLE_BYTES = 256 * MIB
 
 
+class _Stretches(EpisodeIndex):
+    """An episode that lost a part is cut there, since the steps on its two sides do not follow
+    one another. Each stretch is `interrupted`."""
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        super().__init__(path)
+        self._episodes = [
+            [place for _, place in stretch]
+            for parts in self._episodes
+            for _, stretch in groupby(enumerate(parts), lambda pair: pair[1].head.part - pair[0])
+        ]
+        self.ids = [parts[0].head.id for parts in self._episodes]
+        self.lengths = [sum(place.head.length for place in parts) for parts in self._episodes]
+
+    def __getitem__(self, index: Any) -> Any:
+        stretch, first = super().__getitem__(index), self._episodes[index][0]
+        if stretch.last and not first.head.part:
+            return stretch
+        first_step = self._fetcher.part(first).first_step
+        return replace(stretch, first_step=first_step, last=True, interrupted=True)
+
+
 class _Episodes:
     """Random access to either kind of store."""
 
-    def __init__(self, path: str | PathLike[str]) -> None:
+    def __init__(self, path: str | PathLike[str], kind: type[EpisodeIndex] = EpisodeIndex) -> None:
+        if Source(path).is_live:
+            raise UsageError(f"{Source(path)} is a live feed: read it with LiveDataset")
         self.shards = shards.ShardReader(path) if shards.is_dataset(Path(path)) else None
         if self.shards is None:
-            index = EpisodeIndex(path)
+            index = kind(path)
             self.at, self.lengths = index.__getitem__, np.array(index.lengths, np.int64)
         else:
             self.at, self.lengths = self.shards.record_at, self.shards.record_lengths()
@@ -153,7 +179,7 @@ class TransitionDataset(_PieceDataset[Transition]):
     ) -> None:
         self._next_fields = [next_fields] if isinstance(next_fields, str) else list(next_fields)
         self._next_key = next_key
-        episodes = _Episodes(path)
+        episodes = _Episodes(path, _Stretches)
         super().__init__(episodes, episodes.lengths, shuffle_bytes, order)
 
     def _piece(self, episode: Trajectory, labels: Trajectory, number: int) -> Transition:
@@ -193,11 +219,9 @@ class WindowDataset(_PieceDataset[Trajectory]):
         shuffle_bytes: int = SHUFFLE_BYTES,
         **order: Unpack[Order],
     ) -> None:
-        stride = length if stride is None else stride
-        if length < 1 or stride < 1:
-            raise UsageError(f"length and stride must be 1 or more, not {length} and {stride}")
-        self._length, self._stride = length, stride
-        episodes = _Episodes(path)
+        self._length = length = whole_number("length", length, 1)
+        self._stride = stride = length if stride is None else whole_number("stride", stride, 1)
+        episodes = _Episodes(path, _Stretches)
         steps = episodes.lengths
         counts = np.maximum((steps - length) // stride + 1, 0)
         if keep_short:
@@ -214,7 +238,7 @@ class WindowDataset(_PieceDataset[Trajectory]):
             labels,
             steps=_at(episode.steps, slice(start, stop)),
             final=_following(episode, names, stop),
-            first_step=start,
+            first_step=episode.first_step + start,
             length=stop - start,
             last=ends,
         )

@@ -51,10 +51,10 @@ def _share(whole: range, index: int, shares: int) -> range:
     return whole[index * size + min(index, larger) : (index + 1) * size + min(index + 1, larger)]
 
 
-def _natural(name: str, value: int) -> int:
-    if value < 0:
-        raise UsageError(f"{name} must be 0 or more, not {value}")
-    return value
+def whole_number(name: str, value: object, least: int = 0) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise UsageError(f"{name} must be a whole number, {least} or more, not {quoted(value)}")
+    return int(value)
 
 
 class EpochDataset(IterableDataset[Item], Generic[Item]):
@@ -76,13 +76,13 @@ class EpochDataset(IterableDataset[Item], Generic[Item]):
         elif (rank, world_size) != (None, None):
             raise UsageError(f"rank {rank} is not one of a world_size of {world_size}")
         self._counts = counts  # of items, by unit
-        self._shuffle, self._seed, self._even = shuffle, _natural("seed", seed), even
+        self._shuffle, self._seed, self._even = shuffle, whole_number("seed", seed), even
         # Shared, so that a loader's persistent workers see `set_epoch`.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the passes that follow. Call it alike on every rank."""
-        self._epoch.fill_(_natural("epoch", epoch))
+        self._epoch.fill_(whole_number("epoch", epoch))
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is in no process group, so it is told its rank.

@@ -67,6 +67,19 @@ def test_an_episode_with_no_final_has_its_last_next_observation_masked(tmp_path)
         list(TransitionDataset(tmp_path, next_key="reward"))
 
 
+def test_no_transition_or_window_spans_a_lost_part(tmp_path):
+    whole = Trajectory(id="e", actor_id="a", steps={"obs": np.arange(9)}, final={"obs": 9})
+    first, _, last = split(whole, 3 * 8)
+    write(tmp_path, [first, last])
+    batch = collate(list(TransitionDataset(tmp_path)))
+    assert batch["obs"].tolist() == batch.first_steps == [0, 1, 2, 6, 7, 8]
+    assert batch["next"]["obs"].tolist() == [1, 2, 0, 7, 8, 9]
+    assert batch.masks["next"]["obs"].tolist() == [True, True, False, True, True, True]
+    assert all(batch.interrupted)
+    windows = [(w.first_step, w.steps["obs"].tolist()) for w in WindowDataset(tmp_path, 2)]
+    assert windows == [(0, [0, 1]), (6, [6, 7])]
+
+
 def test_the_cartpole_experts_transitions(real_data, tmp_path):
     pairs = cartpole(real_data)[:5]
     episodes = [
@@ -150,11 +163,19 @@ def test_an_empty_folder_has_no_items(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"even": True}, {"rank": 2, "world_size": 2}, {"rank": 0}, {"seed": -1}]
+    "options",
+    [{"even": True}, {"rank": 2, "world_size": 2}, {"rank": 0}, {"seed": -1}, {"seed": None}],
 )
 def test_bad_options_are_named(tmp_path, options):
     with pytest.raises(UsageError, match=next(iter(options))):
         EpisodeDataset(tmp_path, **options)
+
+
+def test_a_url_or_a_fractional_length_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="read it with LiveDataset"):
+        EpisodeDataset("tcp://127.0.0.1:7777")
+    with pytest.raises(UsageError, match="length must be a whole number"):
+        WindowDataset(tmp_path, 2.5)
 
 
 def test_two_ranks_with_two_workers_each_see_every_group_once_an_epoch(tmp_path):

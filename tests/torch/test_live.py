@@ -1,4 +1,5 @@
 import threading
+from contextlib import ExitStack
 from itertools import islice
 
 import numpy as np
@@ -38,6 +39,37 @@ def test_only_what_the_loop_acked_is_gone(serve, workers, start):
         again = [trajectory.id for trajectory in islice(live, 7)]
     assert again == [other for other in ids if other not in used.ids]
     assert fetched.ids[0] in again
+
+
+def test_a_nats_feed_resumes_after_what_the_loop_acked(serve, broker):
+    ids = publish(serve(broker.url), 6)
+    with LiveDataset(broker.url, name="learner") as live:
+        batches = iter(DataLoader(live, batch_size=2, collate_fn=collate, num_workers=1))
+        used, _ = islice(batches, 2)
+        live.ack(used)
+    del batches
+    with LiveDataset(broker.url, name="learner", timeout=60) as live:
+        again = [trajectory.id for trajectory in islice(live, 4)]
+    assert sorted(used.ids + again) == sorted(ids)
+
+
+def test_ranks_divide_a_nats_feed(serve, broker, monkeypatch):
+    with collector.Client(serve(broker.url).url) as client:
+        ids = [client.publish({"x": np.ones(1)}, group_id=f"g{n}") for n in range(40)]
+    with ExitStack() as stack:
+        seen = {}
+        for rank in range(2):
+            monkeypatch.setattr("collector.torch.live.current_rank", lambda rank=rank: (rank, 2))
+            seen[stack.enter_context(LiveDataset(broker.url, timeout=0.05))] = []
+
+        def all_came():
+            for live, own in seen.items():
+                own.extend(trajectory.id for trajectory in live)
+            return sum(map(len, seen.values())) >= len(ids)
+
+        wait_for(all_came)
+    first, second = seen.values()
+    assert (sorted(first + second), bool(first), bool(second)) == (sorted(ids), True, True)
 
 
 def test_workers_share_a_feed_and_a_pass_ends_when_it_is_idle(serve):
