@@ -49,7 +49,7 @@ def tensorize(
         objects=[objects] if isinstance(objects, str) else list(objects),
         exclude=[exclude] if isinstance(exclude, str) else list(exclude),
         accept=accept,
-        dtype=None if dtype is None else getattr(dtype, "__name__", str(dtype)).split(".")[-1],
+        dtype=None if dtype is None else _dtype_name(dtype),
         like=None if like is None else layout_of(like),
     )
     built = build(Source.of(source), None if out is None else Path(out), settings, workers)
@@ -57,3 +57,13 @@ def tensorize(
         warnings.warn(message, stacklevel=2)
     data, mask, verdicts = map(to_tensor, (built.data, built.mask, built.accept))
     return Tensors(data, mask, verdicts, built.layout.feature_map())
+
+
+def _dtype_name(dtype: Any) -> str:
+    """Of whatever numpy or torch takes for a dtype."""
+    import numpy as np
+
+    try:
+        return str(np.dtype(dtype).name)
+    except (TypeError, ValueError):
+        return str(dtype).removeprefix("torch.")

@@ -19,7 +19,7 @@ from collector.stages.tensorize.fill import ACCEPT, DATA, MASK, Pass, Progress
 from collector.stages.tensorize.inputs import Input, find_input
 from collector.stages.tensorize.layout import Layout, Settings, plan
 from collector.stages.tensorize.steps import IDS, STEPS
-from collector.text import format_size
+from collector.text import format_size, quoted
 from collector.trajectory import Array
 
 FEATURE_MAP = "feature_map.json"
@@ -48,8 +48,8 @@ def build(
     progress: Progress = lambda done, total: None,
 ) -> Built:
     workers = min(os.cpu_count() or 1, 4) if workers is None else workers
-    if not 1 <= workers <= MAX_WORKERS:
-        raise UsageError(f"--workers must be from 1 to {MAX_WORKERS}, not {workers}")
+    if workers not in range(1, MAX_WORKERS + 1):
+        raise UsageError(f"--workers must be from 1 to {MAX_WORKERS}, not {quoted(workers)}")
     if out is None:
         if source.waits or source.max_episodes:
             raise UsageError(f"what comes from {source} needs a folder to stay in: give `out`")

@@ -74,6 +74,8 @@ class Settings:
     like: Layout | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.sizes, Mapping):
+            raise UsageError(f"sizes maps objects' names to sizes, and is not {quoted(self.sizes)}")
         for name, size in self.sizes.items():
             if not isinstance(size, numbers.Integral) or size < 1:
                 raise UsageError(f"--size of {quoted(name)} must be 1 or more, not {quoted(size)}")

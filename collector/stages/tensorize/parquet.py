@@ -86,6 +86,7 @@ class ParquetEvents:
             raise UsageError(f"two files in {paths[0].parent} differ only in their suffix's case")
         self._opened: dict[str, _File] = {}  # on demand: a file that is not picked may be anything
         self._threads = threads
+        accept = next((path.stem for path in paths if path.name == accept), accept)
         self._not_objects = {VERDICTS, accept}
         self.extras: Mapping[str, str] = {}
         self.verdict = self._find_verdict(accept)

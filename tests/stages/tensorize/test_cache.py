@@ -108,6 +108,11 @@ def test_one_call_gives_torch_tensors(objects, tmp_path, out):
         data += 1
 
 
+@pytest.mark.parametrize("dtype", [float, "f8", np.float64, torch.double])
+def test_a_dtype_may_be_spelled_as_numpy_or_torch_do(objects, dtype):
+    assert collector.tensorize(objects(**FILES), dtype=dtype).data.dtype == torch.float64
+
+
 def test_the_command_needs_no_torch_and_the_call_names_the_extra(objects, tmp_path):
     hide = "import sys; sys.modules['torch'] = None; "
     arguments = ["tensorize", objects(**FILES), "--out", tmp_path / "out", "--size", "jet=1"]

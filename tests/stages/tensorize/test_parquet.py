@@ -126,7 +126,7 @@ def test_the_files_hold_objects_and_features_in_alphabetical_order(objects, stag
     assert [w for w in report["warnings"] if "clipped" not in w] == []
 
 
-@pytest.mark.parametrize("accept", ["cuts", "cuts.passed", "passed"])
+@pytest.mark.parametrize("accept", ["cuts", "cuts.parquet", "cuts.passed", "passed"])
 def test_accept_names_a_file_or_a_column_which_is_then_no_feature(objects, stage, accept):
     source = objects(jet={"pt": [1, 2]}, cuts={"passed": [False, True]}, L1bit={"v": [1, 0]})
     built = stage(source, accept=accept)
@@ -229,6 +229,8 @@ JET = {"jet": {"pt": [[1.0], [2.0]]}}
         (JET, {"objects": ["mu"]}, r"--object 'mu'"),
         (JET, {"exclude": ["eta"]}, r"--exclude 'eta'"),
         (JET, {"dtype": "object"}, r"--dtype 'object'"),
+        (JET, {"sizes": 2}, r"sizes maps objects' names to sizes"),
+        (JET, {"workers": "2"}, r"--workers must be from 1 to 256, not '2'"),
         (JET, {"accept": "ok"}, r"--accept 'ok'"),
         (JET, {"workers": 0}, r"--workers"),
         ({}, {}, r"in is empty"),
