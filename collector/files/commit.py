@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from collector.errors import CollectorError, DamagedData, UsageError
+from collector.errors import CollectorError, DamagedData, Unavailable, UsageError
 from collector.files import folder
 from collector.files.folder import Commit, Name
 from collector.filesystem import Closable, File, FileSystem, make_directories, replace_file
@@ -106,6 +106,10 @@ class Committer:
     def commit(self, state: Any) -> None:
         commit = self._next_commit(state)
         self.sync_directory()  # the record must not name a file that a power cut can lose
+        # Nor one that went with a replaced folder: recovery would believe the record's state.
+        for name in (folder.LOCK, *commit.renames):
+            if not self.fs.exists(self.directory / name):
+                raise Unavailable(f"{self.directory / name} was moved or removed while in use")
         self.write_record(commit)
         self.rename_files(commit.renames)
         self.sync_directory()  # the next record no longer lists these renames

@@ -1,5 +1,6 @@
 """Sorts parts into a file for each partition, and commits the files together."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
@@ -69,7 +70,7 @@ class Partitions:
         self._open: dict[Partition, _OpenFile] = {}  # least recently used first
         self._finished_bytes = 0
         self.rows = 0
-        self.left_out = 0
+        self.left_out: Counter[str] = Counter()  # parts, by the column that they lack
 
     @property
     def size(self) -> int:
@@ -85,7 +86,8 @@ class Partitions:
         file = self._open[partition] = file or self._start(partition)
         row.arrival = self.rows
         self.rows += 1
-        self.left_out += len(partition.left_out)
+        if partition.left_out:
+            self.left_out.update(partition.left_out)
         file.add(row)
         if file.written >= self._file_bytes:
             self._finish(partition)
@@ -110,7 +112,8 @@ class Partitions:
         while self._open:
             with suppress(OSError):
                 self._open.popitem()[1].file.close()
-        self._finished_bytes = self.rows = self.left_out = 0
+        self._finished_bytes = self.rows = 0
+        self.left_out = Counter()
 
 
 class FolderWriter:

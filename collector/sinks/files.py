@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from collector.errors import BadMessage, DamagedData, InvalidValue, UsageError
@@ -26,6 +26,7 @@ _OPTIONS = {"arrow": "compression", "csv": "max-field-values"}
 _BATCH_RECORDS = 1024
 _BATCH_BYTES = 2 * MIB
 _MAX_UNSETTLED = 1 << 16  # the lane and we keep a key for each
+_MAX_WARNINGS = 32
 
 _log = logging.getLogger(__name__)
 
@@ -98,6 +99,7 @@ class FileSink:
             format_ = ArrowFormat(options.get("compression", "auto"))
         else:
             format_ = CsvFormat(_size(options, "max-field-values", FIELD_VALUES))
+        self._warned: set[str] = set()
         self._disk = _Disk(lambda: host.worker(kind), self._release)
         # Once a run has begun, only the worker changes these two.
         self._committer = Committer(host.fs, directory, kind)
@@ -119,7 +121,18 @@ class FileSink:
                 await self._disk.run(self._partitions.commit, dict(outbox.progress(keys)))
                 outbox.delivered(keys)
                 if left_out:
-                    outbox.count("fields_left_out", left_out)
+                    outbox.count("fields_left_out", left_out.total())
+                    self._warn_of(left_out)
+
+    def _warn_of(self, left_out: Iterable[str]) -> None:
+        for name in left_out:
+            if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
+                self._warned.add(name)
+                _log.warning(
+                    "%s leaves out the large field %s: raise max-field-values, or use arrow:",
+                    self._committer.directory,
+                    quoted(name),
+                )
 
     async def _fill(self, outbox: Outbox) -> list[Key]:
         """Write records until it is time to commit them, and return their keys."""

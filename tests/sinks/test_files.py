@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import collector
-from collector.errors import CollectorError, UsageError
+from collector.errors import CollectorError, Unavailable, UsageError
 from collector.files.folder import committed_files
 from collector.files.writer import MAX_OPEN_FILES, FolderWriter
 from collector.filesystem import LOCAL
@@ -114,6 +114,24 @@ async def test_a_failure_at_any_disk_call_stores_each_part_once(tmp_path, kind, 
     assert failing > 40
 
 
+async def test_a_folder_that_is_replaced_under_an_open_file_loses_nothing(tmp_path):
+    folder, old = tmp_path / "out", tmp_path / "old"
+
+    def rotate(name, arguments):
+        if name == "write" and list(folder.glob(".0*.tmp")) and not old.exists():
+            folder.rename(old)
+            folder.mkdir()
+
+    sink = make(folder, fs=Watched(rotate))
+    outbox = MemoryOutbox(records([simple(0)]), closed=True)
+    with pytest.raises(Unavailable, match="was moved or removed"):
+        await sink.run(outbox)
+    outbox.give_back()
+    await sink.run(outbox)
+    sink.close()
+    assert (stored_ids(folder), verify(folder)) == (["actor-0"], [])
+
+
 async def test_a_commit_syncs_each_step_before_the_next(tmp_path):
     calls = []
     outbox = MemoryOutbox(records([simple()]), closed=True)
@@ -206,12 +224,13 @@ async def test_a_record_that_cannot_be_stored_is_rejected_alone(tmp_path, kind):
     assert stored_ids(tmp_path) == ["actor-0", "actor-1"]
 
 
-async def test_csv_leaves_out_large_fields_and_counts_them(tmp_path):
+async def test_csv_leaves_out_large_fields_and_counts_them(tmp_path, caplog):
     image, small = np.ones((2, 101), np.uint8), np.ones((2, 100), np.uint8)
     steps = {"image": image, "small": small, "pair": (image, np.arange(2))}
     given = Trajectory(id="x", actor_id="a", steps=steps, final={"image": image[0]})
     outbox = await store(tmp_path, records([given]), "csv", max_field_values=100)
     assert outbox.counts == {"fields_left_out": 3}
+    assert [line.split("'")[1] for line in caplog.messages] == ["image", "pair.0", "final.image"]
     (got,) = collector.read(tmp_path)
     assert (list(got.steps), got.final) == (["small", "pair"], {})
     assert [list(column) for column in got.steps["pair"]] == [[None, None], [0, 1]]
