@@ -126,19 +126,24 @@ def committed_files(directory: Path, after: str = "", fs: FileSystem = LOCAL) ->
     newest = _newest_whole_commit(directory, fs)
     if (done := Name.parse(after)) and (done.commit, done.number) == (newest, done.total):
         return []  # a follower that has caught up need not list a large folder
-    if newest is None:
-        names = fs.list(directory)
-        newest = _newest_whole_commit(directory, fs)  # unless the first commit came meanwhile
-    if newest is not None:
-        names = [name for name in fs.list(directory) if name < f"{newest + 1:010}"]
-    return [directory / name for name in names if name > after and Name.parse(name)]
+    names = data_names([name for name in fs.list(directory) if name > after])
+    if any(name.commit > newest for name in names):
+        # A writer records before it renames. So files that are still ahead of the record now
+        # were copied in, or the record was lost or restored, and they count.
+        later = _sound_commit(directory, fs)
+        if later is not None and later.number >= max(names).commit:
+            names = [name for name in names if name.commit <= newest]
+    return [directory / str(name) for name in names]
 
 
-def _newest_whole_commit(directory: Path, fs: FileSystem) -> int | None:
+def _sound_commit(directory: Path, fs: FileSystem) -> Commit | None:
     try:
-        commit = read_commit(directory, fs)
+        return read_commit(directory, fs)
     except DamagedData:  # the files vouch for themselves, and `verify` reports the record
         return None
-    if commit is None:
-        return None
+
+
+def _newest_whole_commit(directory: Path, fs: FileSystem) -> int:
+    if (commit := _sound_commit(directory, fs)) is None:
+        return 0
     return commit.number - any(fs.exists(directory / name) for name in commit.renames)

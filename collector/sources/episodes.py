@@ -36,11 +36,13 @@ class Place(NamedTuple):
 
 
 def files_of(path: Path) -> list[Path]:
-    """The data files that a user means by `path`."""
+    """The data files that a user means by `path`. They are opened later, so they are absolute."""
     if is_data_file(path):
-        return [path]
+        return [path.absolute()]
     if is_folder(path):
-        return committed_files(path)
+        return committed_files(path.absolute())
+    if str(path).startswith(("tcp:/", "ipc:/", "nats:/")):  # not shown: it may hold a secret
+        raise UsageError("this needs a folder, and not a URL: collector.subscribe takes those")
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     if not path.is_dir():

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 import threading
 import tracemalloc
 from dataclasses import replace
@@ -10,6 +11,7 @@ import collector
 from collector.errors import InvalidValue, UsageError
 from collector.files.folder import committed_files, temporary_name
 from collector.files.writer import FolderWriter
+from collector.filesystem import LOCAL
 from collector.sources import episodes
 from collector.sources.episodes import EpisodeIndex
 from collector.sources.read import read_parts
@@ -122,6 +124,35 @@ def test_files_can_be_read_away_from_their_folder(tmp_path, kind):
     assert ids(collector.read(alone)) == ["actor-1"]
 
 
+def test_files_that_are_ahead_of_the_commit_record_are_read(tmp_path):
+    for number in range(3):
+        write(tmp_path / "merged", [simple(number)])
+    shutil.copytree(write(tmp_path / "b", [every_kind()]), tmp_path / "merged", dirs_exist_ok=True)
+    got = sorted(ids(collector.read(tmp_path / "merged")))
+    assert got == ["actor-0", "actor-1", "actor-2", "every-kind"]
+
+
+@pytest.mark.parametrize("before", [0, 1])
+def test_a_commit_that_races_with_the_listing_is_left_for_the_next(tmp_path, before):
+    class Racing(type(LOCAL)):
+        def list(self, directory):
+            write(tmp_path, [simple(1), every_kind()])
+            return [name for name in super().list(directory) if "-1of2-" not in name]
+
+    for _ in range(before):
+        write(tmp_path, [simple(0)])
+    earlier = committed_files(tmp_path)
+    assert committed_files(tmp_path, fs=Racing()) == earlier
+
+
+def test_a_relative_path_outlives_a_change_of_directory(tmp_path, monkeypatch):
+    write(tmp_path / "data", [simple(0)])
+    monkeypatch.chdir(tmp_path)
+    reader, index = collector.read("data"), EpisodeIndex("data")
+    monkeypatch.chdir("data")
+    assert ids(reader) == ids(index) == ["actor-0"]
+
+
 def test_a_wrong_path_is_refused_at_the_call(tmp_path):
     assert list(collector.read(tmp_path)) == []
     (tmp_path / "notes.txt").write_text("hello")
@@ -129,6 +160,8 @@ def test_a_wrong_path_is_refused_at_the_call(tmp_path):
         collector.read(tmp_path / "absent")
     with pytest.raises(UsageError, match=r"notes\.txt is not a folder"):
         collector.read(tmp_path / "notes.txt")
+    with pytest.raises(UsageError, match=r"^[^@]*collector\.subscribe[^@]*$"):
+        collector.read("nats://user:secret@127.0.0.1")
     write(tmp_path / "arrow", [simple()])
     with pytest.raises(UsageError, match=r"not a folder of trajectories: did you mean .*/arrow"):
         collector.read(tmp_path)
