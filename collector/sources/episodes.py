@@ -54,11 +54,11 @@ def files_of(path: Path) -> list[Path]:
 
 def scan(paths: Iterable[Path]) -> Iterator[Place]:
     """Every part in these files, in the order in which their writer got them."""
-    for _, commit in groupby(paths, _commit_of):
+    for _, commit in groupby(paths, commit_of):
         yield from heapq.merge(*map(_scan_file, commit), key=lambda place: place.head.arrival)
 
 
-def _commit_of(path: Path) -> object:
+def commit_of(path: Path) -> object:
     name = Name.parse(path.name)
     return (path.parent, name.commit) if name else path
 

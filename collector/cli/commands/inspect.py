@@ -22,11 +22,14 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Summarise stored data: episodes, steps, actors, fields and sizes."""
-    report = check_for(path).inspect(path)
+    check = check_for(path)
+    report = check.inspect(path)
     if contact_sheet is not None:
         _draw(path, contact_sheet)
         report["contact_sheet"] = str(contact_sheet)
-    show(report if as_json else _for_people(report), as_json)
+    if not as_json:  # a format may shorten its own report first
+        report = _for_people(getattr(check, "for_people", dict)(report))
+    show(report, as_json)
 
 
 def _draw(path: Path, picture: Path) -> None:
