@@ -29,8 +29,8 @@ log = logging.getLogger("collector.client")
 
 @dataclass(slots=True)
 class _Part:
-    header: dict[str, Any]
-    encoder: Encoder | None
+    id: str
+    seq: int
     charge: int
     data: bytes = b""
 
@@ -53,7 +53,7 @@ class Courier:
         self._sender: Sender[_Part] = Sender(
             channel, self, random, idle_probes=_IDLE_PROBES, sink=sink
         )
-        self._raw: deque[_Part] = deque()
+        self._raw: deque[tuple[_Part, dict[str, Any], Encoder]] = deque()
         self._ready: deque[_Part] = deque()
         self._awake = False
         self._complaint: asyncio.TimerHandle | None = None
@@ -72,12 +72,11 @@ class Courier:
         """Number a part, queue it, and charge it to the budget. The caller holds the lock."""
         stats = self._ledger.stats
         header["writer"], header["seq"] = self.writer, stats.sent + 1
-        part = _Part(
-            header, encoder, charge + len(header.get("metadata", b"")) + PART_OVERHEAD_BYTES
-        )
+        charge += len(header.get("metadata", b"")) + PART_OVERHEAD_BYTES
+        part = _Part(header["id"], header["seq"], charge)
         stats.sent += 1
         stats.held_bytes += part.charge
-        self._raw.append(part)
+        self._raw.append((part, header, encoder))
         if not self._awake:
             self._awake = True
             self._loop.call_soon_threadsafe(self._work)
@@ -91,27 +90,22 @@ class Courier:
                 return
         before = after = 0
         while self._raw and before < _ENCODE_BYTES:
-            part = self._raw.popleft()
+            part, header, encoder = self._raw.popleft()
             before += part.charge
-            if self._encode(part):
-                part.charge = len(part.data) + PART_OVERHEAD_BYTES
-                after += part.charge
-                self._ready.append(part)
+            try:
+                part.data = encoder(header)
+            except Exception as error:  # such as MemoryError: `flush` must tell, not wait for ever
+                self._refuse(part, f"it could not be encoded: {error!r}", 0)
+                continue
+            part.charge = len(part.data) + PART_OVERHEAD_BYTES
+            after += part.charge
+            self._ready.append(part)
         self._ledger.release(before - after)
         self._send()
         if self._raw:
             self._loop.call_soon(self._work)
         else:
             self._loop.call_later(_POLL_SECONDS, self._work)
-
-    def _encode(self, part: _Part) -> bool:
-        encoder, part.encoder = part.encoder, None
-        assert encoder
-        try:
-            part.data = encoder(part.header)
-        except Exception as error:  # such as MemoryError: `flush` must tell, not wait for ever
-            self._refuse(part, f"it could not be encoded: {error!r}", 0)
-        return bool(part.data)
 
     def _send(self) -> None:
         ready = self._ready
@@ -124,16 +118,16 @@ class Courier:
             self._sender.send(parts, [part.data for part in parts])
 
     def _refuse(self, part: _Part, reason: str, charge: int) -> None:
-        message = f"trajectory {quoted(part.header['id'])}: {reason}"
+        message = f"trajectory {quoted(part.id)}: {reason}"
         if not self._ledger.refusals:
             log.error("%s refused %s", self._destination, message)
-        self._ledger.settle([part.header["seq"]], charge, message)
+        self._ledger.settle([part.seq], charge, message)
 
     def on_outcome(self, outcome: Outcome[_Part]) -> None:
         for part, reason in outcome.refused:
             self._refuse(part, reason, part.charge)
         parts = outcome.accepted
-        self._ledger.settle([p.header["seq"] for p in parts], sum([p.charge for p in parts]))
+        self._ledger.settle([p.seq for p in parts], sum([p.charge for p in parts]))
 
     def on_reset(self, unsettled: list[_Part]) -> None:
         self._ready.extendleft(reversed(unsettled))

@@ -12,6 +12,9 @@ class Ranges:
     def add(self, first: int, last: int) -> list[range]:
         """Add `first` through `last`. Returns those of them that are new."""
         firsts, lasts = self._firsts, self._lasts
+        if lasts and first == lasts[-1] + 1:  # nearly always
+            lasts[-1] = last
+            return [range(first, last + 1)]
         low, high = bisect_left(lasts, first - 1), bisect_right(firsts, last + 1)
         new = []
         start = first
