@@ -6,7 +6,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -111,10 +111,13 @@ def run_all(
     context = multiprocessing.get_context("spawn")  # a fork would inherit FFmpeg's dead threads
     lifeline, held = context.Pipe(duplex=False)
     queued: deque[Future[Outcome]] = deque()
-    with lifeline, ProcessPoolExecutor(workers, context, _follow, (lifeline,)) as pool, held:
+    pool = ProcessPoolExecutor(workers, context, _follow, (lifeline,))
+    # Workers inherit this thread's mask, so Ctrl-C reaches none, not even during its imports.
+    starter = ThreadPoolExecutor(1, "", signal.pthread_sigmask, (signal.SIG_BLOCK, [signal.SIGINT]))
+    with lifeline, pool, held, starter:
         try:
             for job in jobs:
-                queued.append(pool.submit(run, job))
+                queued.append(starter.submit(pool.submit, run, job).result())
                 if len(queued) >= workers * _QUEUED_PER_WORKER:
                     yield queued.popleft().result()
             while queued:
@@ -130,5 +133,4 @@ def _follow(lifeline: Connection) -> None:
         lifeline.poll(None)
         os._exit(0)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=wait, daemon=True).start()

@@ -141,6 +141,22 @@ def test_workers_die_with_a_killed_run_and_the_next_one_finishes(build, videos, 
     assert not (out / ".building").exists()
 
 
+def test_ctrl_c_while_a_worker_starts_shows_no_traceback(videos, tmp_path):
+    # Python runs this as each process starts, and one worker signals as a terminal would.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import contextlib, os, signal, sys\n"
+        "if '--multiprocessing-fork' in sys.argv:\n"
+        "    with contextlib.suppress(FileExistsError):\n"
+        "        os.mkdir('sent')\n"
+        "        os.killpg(0, signal.SIGINT)\n"
+    )
+    table = write_table(tmp_path / "t.csv", ROWS)
+    arguments = ["--samples", table, "--videos", videos, "--out", "cache", "--workers", "2"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    result = run("frames", *arguments, cwd=tmp_path, env=environment, start_new_session=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (130, False), result.stderr
+
+
 def test_the_command_prints_the_audit_and_warns_of_skips(videos, tmp_path):
     table = write_table(tmp_path / "t.csv", ROWS)
     arguments = ["--samples", table, "--videos", videos, "--out", tmp_path / "cache", "--json"]
