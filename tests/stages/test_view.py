@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 from contextlib import closing
 
@@ -148,6 +149,9 @@ def test_mistakes_get_one_line_and_leave_the_file_alone(folder, file):
         done = run("view", *args)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
         assert cause in done.stderr
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        url = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
+        assert "in use" in run("view", url, "--save", file, "--overwrite").stderr
     assert file.read_text() == "precious"
 
 

@@ -36,7 +36,7 @@ class _Clock:
 
 
 def open_source(source: Source) -> Iterator[Trajectory]:
-    """The episodes. A folder that cannot be read fails here, before any file is made or emptied."""
+    """The episodes. A source that cannot be read fails here, before any file is made or emptied."""
     url = str(source.location)
     if url.startswith("nats://") and source.name == "default":
         # Keep no place in the stream: it would move a learner's, and stop `?reclaim` once we exit.
