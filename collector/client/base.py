@@ -5,11 +5,13 @@ import math
 import os
 import socket
 import threading
+import time
 import weakref
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from random import SystemRandom
 from typing import Any, Literal
 
@@ -128,10 +130,16 @@ class BaseClient(ABC):
         return background.submit(session.shut_down())
 
     def _close_at_exit(self) -> None:
-        try:
-            self._close_blocking(self._close_timeout)
+        timeout, began = self._close_timeout, _exit_began()
+        try:  # all of a process's clients wait at once, not one after another
+            self._close_blocking(timeout and max(0.0, began + timeout - time.monotonic()))
         except CollectorError as error:
             report_loss(error)
+
+
+@cache
+def _exit_began() -> float:
+    return time.monotonic()
 
 
 def flush_blocking(session: Session, timeout: float | None) -> None:

@@ -196,12 +196,15 @@ def test_publish_takes_an_array_of_text_like_a_list(wire):
 
 
 def test_any_text_is_a_field_name(wire):
-    step = dict.fromkeys([*AWKWARD_NAMES, "self", "fields"], 1)
+    names = [*AWKWARD_NAMES, "self", "fields", "episode", "others", "row", "v0", "type", "pattern"]
+    step = {name: number for number, name in enumerate(names)}
     episode = wire.client().episode()
     episode.step(**step)
+    episode.step(**dict(reversed(step.items())))
     episode.end(**step)
     got = wire.episode()
-    assert list(got.steps) == list(got.final) == list(step)
+    assert_same(got.steps, {name: np.array([number] * 2) for name, number in step.items()})
+    assert list(got.final.items()) == list(step.items())
 
 
 @pytest.mark.parametrize("part_bytes", [1 << 20, 100])
