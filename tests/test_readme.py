@@ -1,0 +1,61 @@
+"""The Python blocks that a newcomer pastes first, against `collector serve` with no sink given."""
+
+import ast
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import collector
+from collector.files.folder import is_folder
+from tests.support.processes import wait_for
+from tests.support.trajectories import assert_same
+
+ROOT = Path(__file__).parents[1]
+ARROW = Path("data/arrow")
+
+
+@pytest.fixture
+def run_page(serve, monkeypatch):
+    """Runs a page's blocks in order, with `names` defined, and returns the stored episodes."""
+    service = serve()
+    monkeypatch.chdir(service.folder)
+    monkeypatch.setenv("COLLECTOR_URL", service.url)
+
+    def run(page, **names):
+        blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+        for statement in ast.parse("\n".join(blocks)).body:
+            if "collector.read(" in ast.unparse(statement):  # the files follow within seconds
+                wait_for(lambda: is_folder(ARROW) and list(collector.read(ARROW)))
+            exec(compile(ast.Module([statement], []), page, "exec"), names)
+        assert service.stop() == 0
+        return list(collector.read(ARROW))
+
+    return run
+
+
+def test_the_readme_records_and_reads_back(run_page, capsys):
+    obs, last_obs = np.arange(3.0), np.ones(3)
+    stored = run_page("README.md", obs=obs, action=1, reward=0.5, last_obs=last_obs)
+    played, walked = sorted(stored, key=lambda episode: episode.actor_id == "walker-3")
+
+    assert (played.metadata["env_id"], played.metadata["seed"]) == ("CartPole-v1", 0)
+    assert played.steps["terminated"].tolist() == [False] * (len(played) - 1) + [True]
+    assert f"{len(played)} ({len(played)}, 4) {played.final['obs']}\n" in capsys.readouterr().out
+
+    assert (walked.actor_id, walked.policy_version) == ("walker-3", 7)
+    assert_same(
+        walked.steps, {"obs": obs[None], "action": np.array([1]), "reward": np.array([0.5])}
+    )
+    assert_same(walked.final, {"obs": last_obs})
+
+
+def test_the_gymnasium_page_records_with_both_wrappers(run_page):
+    stored = run_page("docs/gymnasium.md")
+    assert sum(len(episode) for episode in stored if episode.task_id is None) == 100
+    assert {
+        (episode.task_id, episode.policy_version, *set(episode.steps["action"].tolist()))
+        for episode in stored
+        if "log_prob" in episode.steps
+    } == {("left", 7, 0), ("right", 7, 1)}
