@@ -49,8 +49,9 @@ def environment_metadata(
 
 def reset_metadata(seed: Any, options: Mapping[str, Any] | None) -> dict[str, Any]:
     """What it takes to repeat a reset. Options that are not JSON-like are left out."""
-    if seed is not None:
-        seed = int(seed) if seed < 1 << 64 else str(seed)  # as `SeedSequence.entropy` is
+    if seed is not None:  # whether it is a legal seed is for the environment to say
+        fits = isinstance(seed, int | np.integer) and -(1 << 63) <= int(seed) < 1 << 64
+        seed = int(seed) if fits else str(seed)
     if options:
         with suppress(InvalidValue):
             return {"seed": seed, "options": parse_metadata(pack_metadata(options))}
@@ -69,15 +70,20 @@ class Recorder:
         self,
         labels: Labels,
         client: Client | str | None,
-        metadata: dict[str, Any],
+        environment: dict[str, Any],
+        metadata: Mapping[str, Any] | None,
         infos: bool | Collection[str],
         count: int | None = None,
     ) -> None:
         if not isinstance(client, Client | str | None):
             raise UsageError(f"client is a collector.Client or a URL, not {type(client).__name__}")
-        pack_metadata(metadata)  # refuse it now, and not in the middle of a run
+        if not isinstance(infos, bool | Collection | None):
+            raise UsageError(f"infos is True, False or a list of keys, not {quoted(infos)}")
+        if not isinstance(metadata, Mapping | None):
+            raise UsageError(f"metadata is a dict, not {type(metadata).__name__}")
         self.labels = labels
-        self.metadata = metadata
+        self.metadata = {**environment, **(metadata or {})}
+        pack_metadata(self.metadata)  # refuse it now, and not in the middle of a run
         self.infos = [infos] if isinstance(infos, str) else infos
         self._owns_client = not isinstance(client, Client)
         self.client = client if isinstance(client, Client) else Client(client)

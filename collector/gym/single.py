@@ -46,7 +46,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], Labels):
             )
         super().__init__(env)
         shared = environment_metadata(env.spec, env.observation_space, env.action_space)
-        self._recorder = Recorder(self, client, {**shared, **(metadata or {})}, infos)
+        self._recorder = Recorder(self, client, shared, metadata, infos)
         self._track = self._recorder.tracks[0]
         self._copy_obs, self._copy_action = copier(env.observation_space), copier(env.action_space)
         self._attached: dict[str, Any] = {}

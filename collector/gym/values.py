@@ -46,7 +46,9 @@ def copier(space: spaces.Space[Any], *, cast: bool = False) -> Copier:
         return lambda value: tuple(copy(v) for copy, v in zip(listed, value, strict=True))
     if isinstance(space, spaces.Text):
         return str
-    return (lambda value: copy_array(value).astype(space.dtype)) if cast else _copy_leaf
+    if cast:
+        return lambda value: copy_array(value).astype(space.dtype, copy=False)
+    return _copy_leaf
 
 
 def splitter(space: spaces.Space[Any], count: int) -> Callable[[Any], list[Any]]:

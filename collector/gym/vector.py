@@ -56,7 +56,7 @@ class RecordVector(VectorWrapper, Labels):
         spec = base.envs[0].spec if isinstance(base, SyncVectorEnv) else None
         shared = environment_metadata(spec, obs_space, action_space)
         shared["env_id"] = shared["env_id"] or _env_id(base)
-        self._recorder = Recorder(self, client, {**shared, **(metadata or {})}, infos, count)
+        self._recorder = Recorder(self, client, shared, metadata, infos, count)
         self._split_obs, self._split_actions = (
             splitter(obs_space, count),
             splitter(action_space, count),

@@ -171,6 +171,19 @@ def test_the_wrong_thing_is_refused_when_wrapping(receiver):
         RecordVector(Dice(), receiver.client)
     with pytest.raises(collector.UsageError, match="or a URL"):
         Record(Dice(), 7776)
+    with pytest.raises(collector.UsageError, match="infos is True, False or a list of keys, not 1"):
+        Record(Dice(), receiver.client, infos=1)
+    with pytest.raises(collector.UsageError, match="metadata is a dict, not list"):
+        Record(Dice(), receiver.client, metadata=["seed"])
+
+
+def test_any_seed_that_the_environment_takes_is_recorded(receiver):
+    with Record(Reuses(), receiver.client) as env:
+        for seed in (np.uint64(2**64 - 1), 2**64, "level-3"):
+            env.reset(seed=seed)
+            env.step(np.ones(2, np.float32))
+    seeds = [episode.metadata["seed"] for episode in receiver.episodes()]
+    assert seeds == [2**64 - 1, str(2**64), "level-3"]
 
 
 def test_closing_the_client_first_still_stores_the_open_episode(receiver):
