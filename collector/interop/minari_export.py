@@ -72,7 +72,8 @@ def export_minari(
     if (first := next(converted, None)) is None:
         reasons = "; ".join(f"{count} skipped: {why}" for why, count in report.skipped.items())
         raise CollectorError(f"there is no episode to export ({reasons or 'the source is empty'})")
-    scratch = Path(mkdtemp(prefix=".export-", dir=get_dataset_path()))
+    # Minari fails to measure a dataset under a relative path.
+    scratch = Path(mkdtemp(prefix=".export-", dir=get_dataset_path())).absolute()
     try:
         (built := scratch / "dataset").mkdir()
         writer = _Writer(built / "data", *first, report, progress)
@@ -90,8 +91,8 @@ def _convert(
 ) -> Iterator[tuple[Trajectory, Any]]:
     for episode in episodes:
         try:
-            if env_id is not None and episode.metadata.get("env_id") != env_id:
-                raise _Unfit("another environment")
+            if env_id is not None and (own := episode.metadata.get("env_id")) != env_id:
+                raise _Unfit(f"its env_id is {quoted(own)}")
             if skip_interrupted and episode.interrupted:
                 raise _Unfit("interrupted")
             buffer = _buffer(episode)
@@ -162,10 +163,15 @@ class _Writer:
 
     def _check_environment(self, environment: dict[str, Any]) -> None:
         for key, value in environment.items():
-            if value != self._environment[key]:
+            if value != (first := self._environment[key]):
+                remedy = (
+                    f"choose {quoted(first)} or {quoted(value)} with --env-id"
+                    if key == "env_id"
+                    else "record each pair of spaces under its own metadata['env_id']"
+                )
                 raise UsageError(
                     f"episodes {quoted(self._first)} and {quoted(self._current)} differ in {key}, "
-                    "and a Minari dataset has one environment: choose it with --env-id"
+                    f"and a Minari dataset has one environment: {remedy}"
                 )
 
 

@@ -121,6 +121,8 @@ def test_damage_in_a_folder_is_reported(tmp_path):
         (["relayrl", "absent.csv", "--out", "out"], "absent.csv does not exist"),
         (["folder", "absent", "--out", "out"], "absent does not exist"),
         (["folder", ".", "--out", "tcp://127.0.0.1:1"], "a URL goes after --to"),
+        (["folder", ".", "--out", "arrow:out"], "no sink's prefix"),
+        (["folder", ".", "--to", "ipc://absent", "--ledger", "."], ". is a folder"),
     ],
 )
 def test_a_mistake_gets_one_line_and_makes_nothing(tmp_path, args, message):

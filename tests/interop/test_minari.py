@@ -150,14 +150,30 @@ def test_what_minari_cannot_hold_is_counted_by_reason(tmp_path):
 
 def test_a_failed_export_leaves_nothing(tmp_path):
     mixed = [simple(n, metadata={"env_id": name}) for n, name in enumerate("aab")]
-    with pytest.raises(collector.UsageError, match="'actor-0' and 'actor-2' differ in env_id"):
+    with pytest.raises(collector.UsageError, match=r"'actor-2' differ in env_id.*'a' or 'b' with"):
         export_minari(mixed, "space/mixed-v0")
-    with pytest.raises(collector.CollectorError, match="3 skipped: another environment"):
+    with pytest.raises(collector.CollectorError, match="2 skipped: its env_id is 'a'; 1 skipped"):
         export_minari(mixed, "space/mixed-v0", env_id="c")
     assert list((tmp_path / "minari").iterdir()) == []
     assert export_minari(mixed, "space/mixed-v0", env_id="a").episodes == 2
     with pytest.raises(collector.UsageError, match="exists"):
         export_minari(mixed, "space/mixed-v0", env_id="b")
+
+
+def test_relative_paths_work_both_ways(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "sets")
+    export_minari([simple()], "space/near-v0")
+    for name in ("space/near-v0", "sets/space/near-v0"):
+        assert_same(list(MinariSource(name)), [simple()])
+
+
+def test_an_option_that_cannot_part_two_pairs_of_spaces_is_not_suggested():
+    wider = simple(1)
+    wider.steps["action"] = np.zeros((len(wider), 9))
+    with pytest.raises(collector.UsageError, match="differ in action_space") as refusal:
+        export_minari([simple(0), wider], "mixed-v0")
+    assert "--env-id" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("name", ["no-version", "../up-v0", "/root-v0", "a//b-v0", ""])

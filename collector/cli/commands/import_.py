@@ -53,6 +53,10 @@ class _Import:
             raise UsageError("--again and --ledger go with --to: a folder holds an episode once")
         if str(self.out).startswith(("tcp:/", "ipc:/", "nats:/")):
             raise UsageError("--out takes a folder; a URL goes after --to")
+        if str(self.out).startswith(("arrow:", "csv:")):
+            raise UsageError("--out takes a folder with no sink's prefix, and writes Arrow there")
+        if self.ledger is not None and self.ledger.is_dir():
+            raise UsageError(f"--ledger takes a file, and {self.ledger} is a folder")
         if not self.timeout > 0:
             raise UsageError(f"--timeout must be above 0, not {self.timeout}")
 
