@@ -13,7 +13,7 @@ from collector.torch import TransitionDataset, collate
 from examples.local import LocalCollector
 
 
-def demonstrate(folder: Path, episodes: int) -> Path:
+def demonstrate(folder: Path, episodes: int) -> None:
     """Records a hand-written controller, which pushes the cart under the pole."""
     with (
         LocalCollector(folder) as service,
@@ -25,7 +25,6 @@ def demonstrate(folder: Path, episodes: int) -> Path:
             while not done:
                 obs, _, terminated, truncated, _ = env.step(int(obs @ [0.1, 0.3, 3, 1] > 0))
                 done = terminated or truncated
-    return service.arrow
 
 
 def clone(data: Path, epochs: int) -> nn.Module:
@@ -62,13 +61,15 @@ def evaluate(policy: nn.Module, episodes: int = 5) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="stored episodes; if absent, they are recorded")
+    parser.add_argument("data", type=Path, help="stored episodes, or a new folder to record in")
     parser.add_argument("--episodes", type=int, default=20, help="how many to record")
     parser.add_argument("--epochs", type=int, default=5)
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    data = args.data if args.data.exists() else demonstrate(args.data, args.episodes)
+    if not any(args.data.glob("*")):
+        demonstrate(args.data, args.episodes)
+    data = args.data / "arrow" if (args.data / "arrow").is_dir() else args.data
     print(f"mean return of the clone: {evaluate(clone(data, args.epochs)):.0f}")
 
 

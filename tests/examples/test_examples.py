@@ -74,7 +74,7 @@ def test_only_a_terminated_episode_is_not_bootstrapped(terminated, last_value):
 
 
 def test_a_clone_balances_the_pole(tmp_path):
-    said = output("examples.cloning", tmp_path / "new", "--episodes", 4)
+    said = output("examples.cloning", tmp_path, "--episodes", 4)
     assert "of 2000 steps" in said
     assert last_number(said, r"clone: (\d+)") > 150  # random actions get about 22
 
