@@ -80,7 +80,7 @@ class Intake:
 
     @property
     def caught_up(self) -> bool:
-        """Whether timeouts may run: in a backlog or an outage, nothing counts as late."""
+        """Whether timeouts may run: in a backlog or a broker's outage, nothing counts as late."""
         return self._source.waits and self._supplier.caught_up
 
     def batch(self) -> Iterator[Trajectory]:
@@ -109,7 +109,7 @@ class Intake:
     def _is_idle(self) -> bool:
         now = time.monotonic()
         # A broker hands over its backlog at once. A collector may well connect before its actors.
-        if self._active is None and str(self._source).startswith("nats") and self.caught_up:
+        if self._active is None and self._source.is_broker and self.caught_up:
             self._active = now
         return self._active is not None and now - self._active >= self._idle_seconds
 

@@ -72,6 +72,10 @@ class Source:
         return isinstance(self.location, str) and bool(re.match(r"[A-Za-z]+://", self.location))
 
     @property
+    def is_broker(self) -> bool:
+        return self.is_live and Address.parse(str(self.location)).scheme == "nats"
+
+    @property
     def waits(self) -> bool:
         """Whether more may come once all that is there has been taken."""
         return self.follow or self.is_live

@@ -8,9 +8,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
-from collector.files.folder import Name
 from collector.sources import shards
-from collector.sources.episodes import files_of
+from collector.sources.episodes import commit_of, files_of
 from collector.sources.read import read_files
 from collector.stages.source import Source
 from collector.trajectory import Trajectory
@@ -75,7 +74,7 @@ class FolderSupplier:
             for shard in shards.open_shards(path)[1]:
                 yield shard.checksum, shard.records
             return
-        for _, group in groupby(files_of(path), _commit_of):
+        for _, group in groupby(files_of(path), commit_of):
             files = list(group)
             stamps = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns) for file in files]
             yield ascii(stamps), partial(read_files, files)
@@ -87,11 +86,6 @@ class FolderSupplier:
         pass
 
 
-def _commit_of(file: Path) -> object:
-    name = Name.parse(file.name)
-    return name.commit if name else file
-
-
 class FeedSupplier:
     def __init__(self, source: Source) -> None:
         from collector.sources.feed import subscribe
@@ -101,16 +95,19 @@ class FeedSupplier:
             str(source.location), name=source.name, worker=source.worker, workers=source.workers
         )
         self._unsettled: list[tuple[str, int]] = []
+        self._has_received = False
         self._told: object = None
         self._patient_until = time.monotonic() + _PATIENCE_SECONDS
 
     @property
     def caught_up(self) -> bool:
-        return self._feed.connected
+        # A broker is meant to be there always. A sender that has left may simply be done.
+        return self._feed.connected or (not self._source.is_broker and self._has_received)
 
     def get(self) -> Trajectory | None:
         part = self._feed.get(timeout=_POLL_SECONDS)
         if part is not None:
+            self._has_received = True
             self._unsettled.append((part.id, part.part))
         elif time.monotonic() > self._patient_until and self._feed.problem != self._told:
             self._told = self._feed.problem

@@ -97,6 +97,15 @@ def test_a_group_that_timed_out_is_promoted_by_the_same_run(tmp_path):
     assert aside(out) == []
 
 
+def test_a_group_times_out_after_its_sender_has_left(tmp_path):
+    url = free_url()
+    with following(url, tmp_path, "--group-timeout", "1.5") as process:
+        with Client(url) as client:
+            client.forward(member("unsized", 0, None))
+        wait_for_records(tmp_path, 1)
+        assert stop(process)["open_groups"] == 0
+
+
 def test_twenty_kills_leave_the_groups_of_an_unbroken_run(tmp_path):
     rng, source, out = random.Random(0), tmp_path / "in", tmp_path / "out"
     whole = groups(range(300))
