@@ -28,7 +28,6 @@ FILES = FRAMES, SLOTS, FRAME_INDEX, LABELS, LABEL_ENDS = (
     "labels.npy",
     "label_ends.npy",
 )
-RECEIVED = "received"  # the folder that keeps what a live source sent
 
 
 class FrameCache:

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from collector.sources import check as trajectories
-from collector.stages import state
+from collector.stages import received
 from collector.stages.frames.audit import for_people
-from collector.stages.frames.cache import FORMAT, RECEIVED
+from collector.stages.frames.cache import FORMAT
 from collector.stages.frames.contact_sheet import contact_sheet
 
 __all__ = ["contact_sheet", "for_people", "inspect", "recognises", "verify"]
@@ -15,10 +14,7 @@ recognises = FORMAT.recognises
 
 
 def verify(path: Path) -> list[str]:
-    damage = FORMAT.verify(path)
-    if (received := path / RECEIVED).is_dir():
-        damage += trajectories.verify(received) + state.verify(received)
-    return damage
+    return FORMAT.verify(path) + received.verify(path)
 
 
 def inspect(path: Path) -> dict[str, Any]:

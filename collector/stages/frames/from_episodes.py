@@ -18,6 +18,7 @@ from collector.limits import MAX_FIELDS
 from collector.sources import shards
 from collector.sources.episodes import files_of
 from collector.sources.read import read_parts
+from collector.stages import received
 from collector.stages.frames import images, labels
 from collector.stages.frames.build import (
     Extracted,
@@ -27,7 +28,6 @@ from collector.stages.frames.build import (
     check_output,
     digests,
 )
-from collector.stages.frames.cache import RECEIVED
 from collector.stages.frames.pieces import Piece
 from collector.stages.frames.plan import Plan, Sample, chunks
 from collector.stages.frames.settings import EpisodeSettings
@@ -73,7 +73,8 @@ def from_episodes(
     progress: Progress = lambda done, total: None,
 ) -> dict[str, Any]:
     check_output(out)  # before a feed is told that anything has been received
-    return build(_Episodes(source.gather(out / RECEIVED), settings, progress), out, settings)
+    path = source.gather(out / received.FOLDER)
+    return build(_Episodes(path, settings, progress), out, settings)
 
 
 class _Episodes:
