@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from collector.errors import CollectorError, DamagedData, UsageError, needs_extra
+from collector.errors import CollectorError, DamagedData, MissingExtra, UsageError, needs_extra
 from collector.interop.identity import content_id
 from collector.interop.minari_remainder import ATTRIBUTE, with_remainder
 from collector.text import quoted
@@ -42,6 +42,10 @@ class MinariSource:
             self._metadata = environment_metadata(
                 dataset.env_spec, dataset.observation_space, dataset.action_space
             )
+        except ImportError as error:  # Minari is there, without the reader for this format
+            raise MissingExtra(
+                f"{self._path} needs more of Minari: run pip install 'rl-collector[minari]'"
+            ) from error
         except Exception as error:  # Minari checks its input with whatever happens to fail
             raise DamagedData(
                 f"{self._path} is not a sound Minari dataset: {_why(error)}"

@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 
 import gymnasium
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import collector
+from collector.errors import MissingExtra
 from collector.files.writer import FolderWriter
 from collector.gym import Record
 from collector.gym.spaces import restore
@@ -205,6 +207,14 @@ def test_a_dataset_cannot_make_the_import_run_code(tmp_path):
     with pytest.raises(collector.DamagedData, match="states no spaces"):
         MinariSource("code-v0")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_missing_reader_is_not_blamed_on_the_dataset(monkeypatch):
+    export_minari([simple()], "sound-v0")
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    monkeypatch.delitem(sys.modules, "minari.dataset._storages.hdf5_storage")
+    with pytest.raises(MissingExtra, match=r"rl-collector\[minari\]"):
+        MinariSource("sound-v0")
 
 
 def test_what_is_no_dataset_is_named(tmp_path):
