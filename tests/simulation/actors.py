@@ -43,18 +43,19 @@ class _WatchedCourier(Courier):
         world = actor.world
         super().__init__(channel, ledger, world.loop, world.random, destination="collector")
         self._actor, self._world = actor, world
+        self._by_seq = {}
 
     def submit(self, header, encoder, charge):
         super().submit(header, encoder, charge)
         place = header.get("first_step", 0), header["length"]
         sent = Sent(self.writer, header["seq"], place, *self._actor.episode, self._world.loop.now)
-        self._world.sent[header["id"], header.get("part", 0)] = sent
+        self._world.sent[header["id"], header.get("part", 0)] = self._by_seq[sent.seq] = sent
 
     def on_outcome(self, outcome):
         if outcome.refused:
             raise Violation(f"a sound record was refused: {outcome.refused[0][1]}")
         for part in outcome.accepted:
-            self._world.sent[part.header["id"], part.header.get("part", 0)].acknowledged = True
+            self._by_seq[part.seq].acknowledged = True
         super().on_outcome(outcome)
         if outcome.accepted:
             self._world.nodes[0].on_ack()
