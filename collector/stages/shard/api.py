@@ -17,6 +17,7 @@ from collector.stages.shard.ledger import Payload
 from collector.stages.shard.output import Output, open_output
 from collector.stages.shard.settings import Options
 from collector.stages.source import Source
+from collector.stages.suppliers import FeedSupplier
 from collector.text import quoted
 from collector.trajectory import Trajectory
 
@@ -47,7 +48,7 @@ def shard(
         raise UsageError(f"--group-timeout must be above 0, not {group_timeout}")
     if isinstance(source, Source | str | PathLike):
         source = Source.of(source)
-        _check_source(source, Path(out))
+        _check_source(source, Path(out), overwrite)
     elif not isinstance(source, Iterable):
         kind = type(source).__name__
         raise UsageError(
@@ -64,9 +65,11 @@ def shard(
         return _from_iterable(source, output, progress)
 
 
-def _check_source(source: Source, out: Path) -> None:
+def _check_source(source: Source, out: Path, overwrite: bool) -> None:
     """Before `--overwrite` removes anything."""
     if source.is_live:
+        if overwrite and not source.is_broker:
+            FeedSupplier(source).close()  # the address may be in use
         return
     path = Path(source.location)
     if out.resolve() in (path.resolve(), *path.resolve().parents) and (

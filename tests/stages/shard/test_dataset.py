@@ -14,10 +14,13 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+import collector
 from collector import CollectorError, DamagedData, ShardWriter, Trajectory, UsageError, read, shard
 from collector.stages.shard.check import inspect, verify
+from collector.stages.source import Source
 from tests.support.folders import write
 from tests.support.groups import aside, contents, groups, ids_by_group, index, manifest, member
+from tests.support.processes import free_url
 from tests.support.trajectories import ragged
 
 NAN = float("nan")
@@ -173,6 +176,15 @@ def test_overwrite_removes_nothing_if_the_run_cannot_start(tmp_path):
         with pytest.raises(UsageError, match=cause):
             shard(source, tmp_path, overwrite=True, **options)
     assert list(contents(tmp_path)) == ["a"]
+
+
+def test_overwrite_removes_nothing_while_the_address_is_in_use(tmp_path):
+    shard(groups("a"), tmp_path)
+    source = Source(free_url(), idle_timeout=0.01)
+    with collector.subscribe(source.location), pytest.raises(CollectorError, match="in use"):
+        shard(source, tmp_path, overwrite=True)
+    assert list(contents(tmp_path)) == ["a"]
+    assert shard(source, tmp_path, overwrite=True)["num_records"] == 0
 
 
 def test_a_dataset_can_be_repacked_in_place_and_then_added_to(tmp_path):
