@@ -1,5 +1,6 @@
 """The entry point: gathers the commands, and turns errors into one line and an exit status."""
 
+import io
 import os
 import pkgutil
 import sys
@@ -43,6 +44,8 @@ def _fail(message: object, status: int) -> NoReturn:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' names, on a terminal that lacks them
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(build()(sys.argv[1:] or ["--help"], "collector", standalone_mode=False) or 0)
     except CollectorError as error:
