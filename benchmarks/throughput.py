@@ -26,12 +26,11 @@ CASES = [
     Case("one Breakout", False, 150),
     Case("MsPacman", True, 150),
     Case("MsPacman", False, 150),
-    Case("noise", True, 40),
-    Case("noise", False, 40),
+    Case("noise", True, 24),
+    Case("noise", False, 24),
 ]
 OURS = {"ZMQ learner": "zmq", "Arrow files": "arrow", "NATS learner": "nats"}
-_SECONDS = 1.5  # a slower contender gets only as many episodes as fill this, at its own pace
-_TRIAL_SHARE = 40
+_SECONDS = 1.2  # a peer gets no more episodes than fill this, at its own pace
 
 Rates = dict[str, dict[str, list[float]]]  # case -> contender -> steps a second, by round
 
@@ -41,9 +40,11 @@ def _steps(case: Case) -> int:
 
 
 def _sized(case: Case, peer: Peer) -> Case:
-    trial = replace(case, episodes=max(2, case.episodes // _TRIAL_SHARE))
-    fitting = int(trial.episodes * _SECONDS / peer.seconds(trial))
-    return replace(case, episodes=max(trial.episodes, min(case.episodes, fitting)))
+    count = 2
+    while (seconds := peer.seconds(replace(case, episodes=count))) < _SECONDS / 8:
+        if (count := count * 4) >= case.episodes:
+            return case
+    return replace(case, episodes=min(case.episodes, max(2, int(count * _SECONDS / seconds))))
 
 
 def measure(cases: list[Case], ours: list[str], peers: list[Peer], rounds: int) -> dict[str, Any]:

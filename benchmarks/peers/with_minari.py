@@ -1,6 +1,7 @@
 """Minari's storage, lossless, in the actor's own process, with no sync: its faster format."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +59,15 @@ def _store(case: Case, folder: Path, data_format: str) -> float:
     return seconds
 
 
+_formats: dict[str, str] = {}  # the faster for each case, by a trial
+
+
 def run(case: Case, folder: Path) -> float:
-    return min(_store(case, folder / name, name) for name in ("hdf5", "arrow"))
+    if str(case) not in _formats:
+        trial = replace(case, episodes=8)
+        seconds = {name: _store(trial, folder / name, name) for name in ("hdf5", "arrow")}
+        _formats[str(case)] = min(seconds, key=seconds.__getitem__)
+    return _store(case, folder / "run", _formats[str(case)])
 
 
 if __name__ == "__main__":
