@@ -35,7 +35,7 @@ class Node:
         self.fuse = None  # (operations that count, how many are left, whether power fails)
         self.crash_on_ack = self.stay_down = False
         self.process = self.collector = None
-        self.lives = 0
+        self.lives = self._reloads = 0
         self._power_fails = False
         self.supervisor = world.spawn(self._supervise())
 
@@ -60,22 +60,23 @@ class Node:
         worker = partial(FakeWorker, process, self._disk_delay)
         self.host = Host(self._mount, world.calendar, world.random, lambda name: worker())
         self.collector = collector = Collector(SPOOL, [listener], self._policy(), self.host)
-        process.spawn(self._once_running(collector, self._present()))
+        process.spawn(self._once_running(collector, self._reloads))
         try:
             await collector.run()
         except CollectorError as error:
             world.note("exit", self.address, str(error))
         process.kill()
 
-    async def _once_running(self, collector, destinations):
+    async def _once_running(self, collector, reloads):
         await collector.running.wait()
         if problems := [problem for problem in collector.problems() if "damage" in problem]:
             raise Violation(f"no disk was damaged, and yet: {problems[0]}")
-        self._promise(destinations)
+        self._promise(reloads)
 
-    def _promise(self, destinations):
-        for destination in destinations:
-            if destination.owed_since is None and destination not in self.absent:
+    def _promise(self, reloads):
+        """A new sink is owed what comes from now on, unless the settings have changed again."""
+        for destination in self._present() if reloads == self._reloads else ():
+            if destination.owed_since is None:
                 destination.owed_since = self.world.loop.now
 
     def _disk_delay(self):
@@ -119,14 +120,15 @@ class Node:
 
         async def apply(collector):
             await collector.running.wait()
-            destinations = self._present()
+            reloads = self._reloads
             try:
                 await collector.reconfigure(self._policy())
             except (CollectorError, OSError):
                 self.crash(power=False)
             if collector.state == "running" and self.process.alive:
-                self._promise(destinations)
+                self._promise(reloads)
 
+        self._reloads += 1
         if self.collector and self.process.alive:
             self.process.spawn(apply(self.collector))
 
@@ -156,12 +158,17 @@ class Node:
             await asyncio.sleep(2)
             with suppress(OSError):
                 for path, letter, destination in list(self.letters()):
-                    key = letter.record.id, letter.record.part
-                    if self.world.sent[key].poisoned or destination.owed_since != 0:
-                        destination.buried.add(key)
-                    elif not await self._replay(letter.record, destination.names[-1]):
-                        continue
-                    DeadLetters(Mount(self.disk), SPOOL).remove(path)
+                    if await self._deal_with(letter.record, destination):
+                        DeadLetters(Mount(self.disk), SPOOL).remove(path)
+
+    async def _deal_with(self, record, destination):
+        key = record.id, record.part
+        if destination.owed_since == 0 and not self.world.sent[key].poisoned:
+            with suppress(TimeoutError):  # full dead letters can leave the spool no room for it
+                async with asyncio.timeout(100):
+                    return await self._replay(record, destination.names[-1])
+        destination.buried.add(key)
+        return True
 
     async def _replay(self, record, sink):
         world, ledger, process = self.world, Ledger(1 << 20), Process(self.world.loop)
@@ -169,7 +176,9 @@ class Node:
         courier = Courier(channel, ledger, world.loop, world.random, destination="", sink=sink)
         courier.open()
         courier.submit({"id": record.id}, lambda h: renumber(record, h["writer"], h["seq"]), 0)
-        while ledger.unsettled:
-            await asyncio.sleep(0.2)
-        await courier.close()
+        try:
+            while ledger.unsettled:
+                await asyncio.sleep(0.2)
+        finally:
+            await courier.close()
         return not ledger.refusals

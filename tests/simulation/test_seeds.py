@@ -22,7 +22,7 @@ _HARM = {
 }
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, 1301, 1955, 2683])
 def test_the_promises_hold(seed):
     assert any(sent.acknowledged for sent in World(seed).run().sent.values())
 
