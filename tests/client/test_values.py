@@ -75,7 +75,7 @@ def test_every_dtype_keeps_its_bits(wire):
     ("good", "bad"),
     [
         (1, [1]),
-        (1, object()),
+        (1, {1}),
         (1, "text"),
         ("text", b"bytes"),
         (1, 2**64),
