@@ -151,14 +151,13 @@ def run(case: Case, sink: str, pause: float = 0.0) -> Result:
         started = time.monotonic()
         pipes[0].send("go")
         ended = max(pipe.recv() for pipe in pipes)
-        if sink == "arrow":
-            ended = _commit(service)
         result = Result(
             ended - started,
             {name: cpu_seconds(pid) - before[name] for name, pid in pids.items()},
             {name: memory_mib(pid) for name, pid in pids.items()},
         )
         if sink == "arrow":
+            result.seconds = _commit(service) - started
             assert service.process.wait() == 0
             check(case, collector.read(folder / "out"))()
         elif sink == "null":

@@ -21,6 +21,9 @@ from collector.wire.record import Record, parse
 MAX_LINKS = 16_384
 _SILENCE_SECONDS = 60.0  # a sender that comes back after this just opens a new link
 _WARNING_SECONDS = 5.0
+# Refusals that settle nothing, since the same record may do well next time. A record's checksum
+# does not cover its version, so a wrong one may be damage on the way.
+_PASSING = ("corrupt", "version", "busy")
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +142,7 @@ class Receiver(ABC):
             try:
                 taken = link.has_credit() and self.accept(link, parse(body[start : start + size]))
             except BadMessage as error:
-                if error.code in ("corrupt", "busy"):  # the same record may do well next time
+                if error.code in _PASSING:
                     link.reset = True
                     self.owe_ack(link)
                     raise

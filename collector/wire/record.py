@@ -108,7 +108,7 @@ def parse(data: Buffer) -> Record:
         raise BadMessage(f"a record of {size} bytes is shorter than its prefix")
     magic, version, zero, checksum, header_size, body_size = PREFIX.unpack_from(data)
     if magic != MAGIC:
-        raise BadMessage("a record does not start with RLTR")
+        raise BadMessage("a record does not start with RLTR", "corrupt")
     if version != VERSION or zero:
         raise BadMessage(
             f"a record has format version {version | zero << 16}, and this release reads {VERSION}",

@@ -1,7 +1,6 @@
 """The link protocol against a real collector, from a sender that makes mistakes."""
 
 import json
-import struct
 
 import pytest
 
@@ -58,26 +57,26 @@ def test_bad_records_are_refused_with_a_reason_and_their_neighbours_are_kept(ser
         good = sender.record(2)
         huge = parse(good).header["buffers"]
         huge[0] += [1 << 30]
-        newer = good[:4] + struct.pack("<H", 2) + good[6:]
         sender.hello()
-        bad = [b"junk", newer, changed(good, buffers=huge), changed(good, actor_id="")]
+        bad = [b"junk", changed(good, buffers=huge), changed(good, actor_id="")]
         sender.data(0, sender.record(1), *bad, sender.record(3))
-        refused = sender.settled(6)["refused"]
-    codes = ["malformed", "version", "too_large", "malformed"]
+        refused = sender.settled(5)["refused"]
+    codes = ["malformed", "too_large", "malformed"]
     assert [row[:2] for row in refused] == [list(pair) for pair in enumerate(codes, 2)]
     assert "actor_id" in refused[-1][2]
-    assert served.status()["refusals"] == {"malformed": 2, "version": 1, "too_large": 1}
+    assert served.status()["refusals"] == {"malformed": 2, "too_large": 1}
     assert stored(served) == ["actor-1", "actor-3"]
 
 
-def test_a_corrupt_record_settles_nothing_so_that_its_resend_is_no_duplicate(serve):
+@pytest.mark.parametrize(("place", "code"), [(-20, "corrupt"), (0, "corrupt"), (5, "version")])
+def test_a_damaged_record_settles_nothing_so_that_its_resend_is_no_duplicate(serve, place, code):
     served = serve("arrow:out")
     with RawSender(served.url) as sender:
         flipped = bytearray(sender.record(1))
-        flipped[-20] ^= 1
+        flipped[place] ^= 1
         sender.hello()
         sender.data(0, flipped, sender.record(2))
-        assert sender.refusal()["code"] == "corrupt"
+        assert sender.refusal()["code"] == code
         assert sender.until(lambda ack: ack["reset"])["settled"] == []
         sender.hello()
         sender.data(0, sender.record(1), sender.record(2))
