@@ -53,4 +53,5 @@ def frames_for(
     instants = (4 * cells[:, None] + quarters) * (settings.cell_seconds / 4) + EPSILON
     instants = np.minimum(instants, (times + tolerances)[:, None])
     frames = np.searchsorted(timeline.starts, instants, side="right") - 1
-    return np.where(instants < timeline.end, frames, -1)
+    # The tolerance alone does not put a sample's own moment past the end.
+    return np.where(np.minimum(instants, times[:, None]) < timeline.end, frames, -1)

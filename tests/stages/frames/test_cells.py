@@ -23,6 +23,7 @@ def cells(times, dtype, length):
     offsets=st.lists(st.integers(-9, 0), min_size=1, max_size=4),
 )
 @example(time=0.0, dtype=np.float32, length=0.25, near=[0.001], offsets=[-1, 0])
+@example(time=2048.0, dtype=np.float16, length=8.0, near=[], offsets=[0])
 def test_no_slot_is_later_than_its_sample(time, dtype, length, near, offsets):
     stored = dtype(time)
     times = np.array([stored], np.float64)
