@@ -72,13 +72,15 @@ def test_duplicates_and_refusals_are_counted_apart(serve):
             sender.hello()
             sender.data(0, sender.record(1))
             sender.settled(1)
-        sender.data(1, b"not a record" * 10)
+        sender.data(1, b"too short")
         sender.settled(2)
+        sender.data(2, b"not a record" * 10)
+        sender.refusal()
     found = scrape(service)
     assert found["collector_acknowledged_trajectories_total"] == 1
     assert found["collector_duplicates_total"] == 1
     refusals = {key[1]: n for key, n in found.items() if key[0] == "collector_refusals_total" and n}
-    assert refusals == {"malformed": 1}
+    assert refusals == {"malformed": 1, "corrupt": 1}
 
 
 def test_alerts_and_the_manual_name_the_metrics_that_exist(serve):
