@@ -72,11 +72,13 @@ class LiveDataset(IterableDataset[Trajectory]):
     def ack(self, done: Batch | Trajectory | Iterable[Trajectory]) -> None:
         """Say that these have been used, so that they are not delivered again."""
         if isinstance(done, Batch):
-            keys = list(zip(done.ids, done.parts, strict=True))
+            # Not by id and number alone: a worker may have fetched another cut of the episode.
+            lengths = done.lengths.tolist()
+            for key in zip(done.ids, done.parts, done.first_steps, lengths, done.last, strict=True):
+                self.feed.ack(key)
         else:
-            keys = [(t.id, t.part) for t in ([done] if isinstance(done, Trajectory) else done)]
-        for key in keys:
-            self.feed.ack(key)
+            for trajectory in [done] if isinstance(done, Trajectory) else done:
+                self.feed.ack(trajectory)
 
     def close(self) -> None:
         """What was not acknowledged goes to the next subscriber."""

@@ -5,10 +5,16 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import collector
+from collector.sources.feed import Feed
+from collector.sources.zmq import ZmqInlet
+from collector.transport.address import Address
+from collector.transport.zmq import ZmqListener
 from tests.support.processes import free_url, wait_for
 from tests.support.trajectories import assert_same, every_kind, simple
 
@@ -187,3 +193,95 @@ def test_an_ack_just_before_closing_is_not_lost(serve):
         with collector.subscribe(url) as feed:
             feed.ack(trajectory := feed.get(60))
         assert trajectory.id == name
+
+
+def cut(first_step, length, last=False):
+    """Part 1 of one episode, as some way of cutting it gives."""
+    steps = {"n": np.arange(first_step, first_step + length)}
+    return collector.Trajectory(
+        id="episode", actor_id="a", steps=steps, part=1, first_step=first_step, last=last
+    )
+
+
+def forward(url, *parts):
+    with collector.Client(url) as client:
+        for part in parts:
+            client.forward(part)
+
+
+def test_a_part_that_was_cut_another_way_is_no_repeat_and_has_its_own_ack(serve):
+    url = free_url()
+    served = serve(url)
+    cuts = [cut(4, 4), cut(2, 4), cut(4, 6), cut(4, 4, last=True)]
+    forward(served.url, *cuts, cuts[1])
+    with collector.subscribe(url) as feed:
+        got = [feed.get(60)]
+        wait_for(lambda: feed.stats.duplicates)
+        assert feed.stats.duplicates == 1
+        got += [feed.get(60) for _ in cuts[1:]]
+        for each, sent in zip(got, cuts, strict=True):
+            assert_same(each, sent)
+        for each in (got[0], got[1], got[3], got[0]):
+            feed.ack(each)
+        wait_for(lambda: backlog(served) == 1)
+        feed.ack(got[0])  # again, when only another cut is left
+        assert feed.stats.acked == 3
+    with collector.subscribe(url) as feed:
+        assert_same(feed.get(60), cuts[2])
+
+
+def test_an_id_and_number_ack_every_cut_that_was_given_and_none_that_waits(serve):
+    url = free_url()
+    served = serve(url)
+    forward(served.url, cut(4, 4), cut(2, 4), cut(3, 4), cut(4, 4))
+    with collector.subscribe(url) as feed:
+        wait_for(lambda: feed.stats.duplicates)  # so all have come
+        feed.ack(("episode", 1))
+        assert feed.stats.acked == 0
+        assert [feed.get(60).first_step for _ in range(2)] == [4, 2]
+        feed.ack(("episode", 1))
+        assert feed.stats.acked == 2
+    with collector.subscribe(url) as feed:
+        assert feed.get(60).first_step == 3
+
+
+def test_a_part_that_the_learner_cropped_can_still_be_acked(serve):
+    url = free_url()
+    served = serve(url)
+    forward(served.url, cut(4, 4))
+    with collector.subscribe(url) as feed:
+        feed.ack(replace(feed.get(60), steps={"n": np.arange(2)}, length=2))
+    assert served.stop() == 0
+
+
+def test_a_reader_that_does_not_ack_is_bounded_and_the_oldest_come_again(
+    serve, broker, monkeypatch, caplog
+):
+    monkeypatch.setattr("collector.sources.inbox.MAX_UNACKED_PARTS", 50, raising=False)
+    sent = publish(serve(broker.url).url, 200)
+    with collector.subscribe(broker.url) as feed:
+        got = [feed.get(60) for _ in sent]
+        assert [t.id for t in got] == sent
+        for trajectory in got:
+            feed.ack(trajectory)
+        assert feed.stats.acked == 50
+    assert caplog.text.count("over 50 parts are not acked") == 1
+    with collector.subscribe(broker.url) as feed:
+        assert [feed.get(60).id for _ in range(150)] == sent[:150]
+
+
+async def test_a_feed_on_the_callers_loop_needs_no_thread_and_no_exit_hook(serve, monkeypatch):
+    url = free_url()
+    served = serve(url)
+    sent = publish(served.url, 20)
+    monkeypatch.setattr("collector.sources.feed.background", None)
+    inlet = ZmqInlet(ZmqListener(Address.parse(url)))
+    blocking = Feed(inlet, None, loop=asyncio.get_running_loop())
+    assert blocking.get(0) is None
+    with pytest.raises(collector.UsageError, match="cannot block the loop"):
+        blocking.get()
+    async with blocking as feed:
+        for name in sent:
+            feed.ack(trajectory := await feed.get(60))
+            assert trajectory.id == name
+    assert served.stop() == 0
