@@ -2,25 +2,42 @@
 
 import asyncio
 from collections.abc import Mapping
-from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Self
 
-from collector.client.base import BaseClient, report_loss
+from collector.client.base import DISCONNECT_SECONDS, BaseClient, report_loss
 from collector.client.episode import Episode
+from collector.client.ledger import Wait
 from collector.client.values import labels
 from collector.errors import CollectorError
 from collector.trajectory import Trajectory
 
 # Recording never blocks here: it leaves what it would have waited for, and its caller awaits that.
-_room: ContextVar["Future[None] | None"] = ContextVar("room", default=None)
+_room: ContextVar[Wait | None] = ContextVar("room", default=None)
+
+
+async def _until(wait: Wait, timeout: float | None = None) -> None:
+    """`Wait.block`, for asyncio."""
+    loop, over = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: Wait) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(over.set)
+
+    try:
+        wait.add_done_callback(wake)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await over.wait()
+    finally:
+        wait.cancel()
 
 
 async def _wait_for_room() -> None:
     if room := _room.get():
         _room.set(None)
-        await asyncio.wrap_future(room)
+        await _until(room)
 
 
 class AsyncEpisode:
@@ -95,22 +112,22 @@ class AsyncClient(BaseClient):
         return id
 
     async def flush(self, timeout: float | None = None) -> None:
-        flushed, check = (self._session or self._start()).flush()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.wrap_future(flushed), timeout)
-        check(timeout)
+        if session := self._session:
+            flushed, check = session.flush()
+            await _until(flushed, timeout)
+            check(timeout)
 
     async def close(self, timeout: float | None = None) -> None:
-        session = self._session
-        if session and session.stop_recording():
+        """If this is cancelled, the client goes on sending, and the next close takes over."""
+        if session := self._session:
             try:
-                await self.flush(self._close_timeout if timeout is None else timeout)
-            except asyncio.CancelledError:
-                if count := session.ledger.unsettled:
-                    report_loss(CollectorError(f"cancelled with {count} parts unacknowledged"))
+                if not session.ledger.closed:
+                    session.stop_recording()
+                    await self.flush(self._close_timeout if timeout is None else timeout)
+            except CollectorError:
+                await _until(self._shut_down(session), DISCONNECT_SECONDS)
                 raise
-            finally:
-                await asyncio.shield(asyncio.wrap_future(self._shut_down(session)))
+            await _until(self._shut_down(session), DISCONNECT_SECONDS)
 
     async def __aenter__(self) -> Self:
         return self
@@ -123,5 +140,5 @@ class AsyncClient(BaseClient):
                 raise
             report_loss(error)
 
-    def _wait(self, room: "Future[None]") -> None:
+    def _wait(self, room: Wait) -> None:
         _room.set(room)

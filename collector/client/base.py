@@ -8,15 +8,12 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from random import SystemRandom
 from typing import Any, Literal
 
 from collector.client.courier import Courier
-from collector.client.ledger import ClientStats, Ledger
+from collector.client.ledger import ClientStats, Ledger, Wait
 from collector.client.session import Options, Session
 from collector.client.values import check_name, labels
 from collector.errors import CollectorError, UsageError
@@ -28,6 +25,8 @@ from collector.transport.address import Address, default_url
 from collector.transport.base import Channel
 
 log = logging.getLogger("collector.client")
+
+DISCONNECT_SECONDS = 3.0  # at most, after the flush; it takes milliseconds on a healthy link
 
 _clients: "weakref.WeakSet[BaseClient]" = weakref.WeakSet()
 
@@ -78,7 +77,7 @@ class BaseClient(ABC):
     @property
     def stats(self) -> ClientStats:
         """Counts for this process, as of now."""
-        return replace((self._session or self._start()).ledger.stats)
+        return (self._session or self._start()).ledger.stats
 
     @property
     def connected(self) -> bool:
@@ -86,7 +85,7 @@ class BaseClient(ABC):
         return ledger.problem is None and not ledger.closed
 
     @abstractmethod
-    def _wait(self, room: "Future[None]") -> None:
+    def _wait(self, room: Wait) -> None:
         """Hold the caller back until the budget has room."""
 
     def _start(self) -> Session:
@@ -101,8 +100,8 @@ class BaseClient(ABC):
                     destination=self._options.destination,
                 )
                 background.call(courier.open)
-                self._session = Session(self._options, ledger, courier, self._wait)
                 self._cancel_exit = background.at_exit(self._close_at_exit)
+                self._session = Session(self._options, ledger, courier, self._wait)
             return self._session
 
     def _forward(self, trajectory: Trajectory) -> str:
@@ -114,20 +113,25 @@ class BaseClient(ABC):
         return (self._session or self._start()).publish(t.steps, t.final, header)
 
     def _close_blocking(self, timeout: float | None) -> None:
-        session = self._session
-        if session and session.stop_recording():
+        """If this is interrupted, the client goes on sending, and the next close takes over."""
+        if session := self._session:
             try:
-                flush_blocking(session, timeout)
-            finally:
-                self._shut_down(session).result()
+                if not session.ledger.closed:
+                    session.stop_recording()
+                    flush_blocking(session, timeout)
+            except CollectorError:
+                self._shut_down(session).block(DISCONNECT_SECONDS)
+                raise
+            self._shut_down(session).block(DISCONNECT_SECONDS)
 
-    def _shut_down(self, session: Session) -> "Future[None]":
+    def _shut_down(self, session: Session) -> Wait:
+        if not session.ledger.closed:
+            if dropped := session.ledger.stats.dropped_steps:
+                actor = quoted(self.actor_id)
+                log.warning("actor %s dropped %d steps on a full budget", actor, dropped)
+            background.spawn(session.shut_down)
         self._cancel_exit()
-        if dropped := session.ledger.stats.dropped_steps:
-            log.warning(
-                "actor %s dropped %d steps on a full budget", quoted(self.actor_id), dropped
-            )
-        return background.submit(session.shut_down())
+        return session.ledger.when_disconnected()
 
     def _close_at_exit(self) -> None:
         timeout, began = self._close_timeout, _exit_began()
@@ -144,11 +148,7 @@ def _exit_began() -> float:
 
 def flush_blocking(session: Session, timeout: float | None) -> None:
     flushed, check = session.flush()
-    try:
-        with suppress(TimeoutError):
-            flushed.result(None if timeout == math.inf else timeout)
-    finally:
-        flushed.cancel()
+    flushed.block(timeout)
     check(timeout)
 
 
@@ -169,9 +169,10 @@ def _check_range(name: str, value: Any, least: float, most: float) -> None:
 def _after_fork() -> None:
     for client in _clients:
         client._starting = threading.Lock()
-        if client._session and not client._session.closing:
-            client._session.disown()
-            client._session = None  # the next use draws a new writer id
+        if session := client._session:
+            if not session.closing:
+                client._session = None  # the next use draws a new writer id
+            session.disown()
 
 
 os.register_at_fork(after_in_child=_after_fork)

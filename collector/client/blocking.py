@@ -1,11 +1,11 @@
 """The client for an ordinary actor loop."""
 
 from collections.abc import Mapping
-from concurrent.futures import Future
 from typing import Any, Self
 
 from collector.client.base import BaseClient, flush_blocking, report_loss
 from collector.client.episode import Episode
+from collector.client.ledger import Wait
 from collector.client.values import labels
 from collector.errors import CollectorError
 from collector.trajectory import Trajectory
@@ -62,7 +62,8 @@ class Client(BaseClient):
 
         Raises `FlushTimeout`, and keeps trying in the background; or `Refused`.
         """
-        flush_blocking(self._session or self._start(), timeout)
+        if session := self._session:
+            flush_blocking(session, timeout)
 
     def close(self, timeout: float | None = None) -> None:
         """Interrupt open episodes, flush for `timeout` or `close_timeout` seconds, and stop."""
@@ -79,5 +80,5 @@ class Client(BaseClient):
                 raise
             report_loss(error)
 
-    def _wait(self, room: "Future[None]") -> None:
-        room.result()
+    def _wait(self, room: Wait) -> None:
+        room.block()

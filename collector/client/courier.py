@@ -3,11 +3,12 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from collector.client.atomic import Call
 from collector.client.ledger import Ledger
 from collector.limits import MIB
 from collector.text import quoted
@@ -23,6 +24,7 @@ _IDLE_PROBES = 15
 _PATIENCE_SECONDS = 10.0
 
 Encoder = Callable[[dict[str, Any]], bytes]  # makes the record for a header
+RawPart = tuple[dict[str, Any], Encoder, int]  # a header, its encoder, and its bytes in memory
 
 log = logging.getLogger("collector.client")
 
@@ -31,12 +33,12 @@ log = logging.getLogger("collector.client")
 class _Part:
     id: str
     seq: int
-    charge: int
+    charge: int = 0
     data: bytes = b""
 
 
 class Courier:
-    """`submit` may be called from any thread; all else runs on `loop`."""
+    """Any thread may call `submit`, `submit_all` and `wake`; all else runs on `loop`."""
 
     def __init__(
         self,
@@ -53,9 +55,11 @@ class Courier:
         self._sender: Sender[_Part] = Sender(
             channel, self, random, idle_probes=_IDLE_PROBES, sink=sink
         )
-        self._raw: deque[tuple[_Part, dict[str, Any], Encoder]] = deque()
+        self._raw: deque[RawPart] = deque()
         self._ready: deque[_Part] = deque()
-        self._awake = False
+        self._seq = 0
+        self._working = False
+        self._sleep = [True]  # a new list for each sleep, emptied by whoever ends that sleep
         self._complaint: asyncio.TimerHandle | None = None
 
     def open(self) -> None:
@@ -69,29 +73,51 @@ class Courier:
         await self._sender.close(None if self._ledger.unsettled else self.writer)
 
     def submit(self, header: dict[str, Any], encoder: Encoder, charge: int) -> None:
-        """Number a part, queue it, and charge it to the budget. The caller holds the lock."""
-        stats = self._ledger.stats
-        header["writer"], header["seq"] = self.writer, stats.sent + 1
-        charge += len(header.get("metadata", b"")) + PART_OVERHEAD_BYTES
-        part = _Part(header["id"], header["seq"], charge)
-        stats.sent += 1
-        stats.held_bytes += part.charge
-        self._raw.append((part, header, encoder))
-        if not self._awake:
-            self._awake = True
-            self._loop.call_soon_threadsafe(self._work)
+        """Queue a part, and charge it to the budget."""
+        self.submit_all([(header, encoder, charge)], ())
+
+    def submit_all(
+        self, parts: Sequence[RawPart], calls: tuple[Call, ...], open_bytes: int = 0
+    ) -> bool:
+        """Queue parts in one commit with `calls`. False if a condition among those failed.
+
+        `open_bytes` is what the parts were charged while their episode was open.
+        """
+        total = -open_bytes
+        for header, encoder, charge in parts:
+            charge += len(header.get("metadata", b"")) + PART_OVERHEAD_BYTES
+            total += charge
+            calls += ((self._raw.append, (header, encoder, charge)),)
+        queued = self._ledger.add(calls, len(parts), total, -open_bytes)
+        if self._sleep:
+            self.wake()
+        return queued
+
+    def wake(self) -> None:
+        """Get the queue going. Call it before any wait: `submit` may have been interrupted."""
+        if sleep := self._sleep:
+            self._loop.call_soon_threadsafe(self._start_work)
+            sleep.clear()
+
+    def _start_work(self) -> None:
+        if not self._working:
+            self._working = True
+            self._work()
 
     def _work(self) -> None:
         """Poll while parts keep coming: waking this thread for each would cost the actor more."""
         if not self._raw:
-            with self._ledger.lock:
-                self._awake = bool(self._raw)
-            if not self._awake:
+            self._sleep = [True]
+            self._working = bool(self._raw)  # a part that came just before has not woken it
+            if not self._working:
                 return
         before = after = 0
         while self._raw and before < _ENCODE_BYTES:
-            part, header, encoder = self._raw.popleft()
-            before += part.charge
+            header, encoder, charge = self._raw.popleft()
+            before += charge
+            self._seq += 1
+            header["writer"], header["seq"] = self.writer, self._seq
+            part = _Part(header["id"], self._seq)
             try:
                 part.data = encoder(header)
             except Exception as error:  # such as MemoryError: `flush` must tell, not wait for ever

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import delitem, ne
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Self
 
+from collector.client.atomic import Call
 from collector.client.layout import Layout, Row
 from collector.client.shortcut import write_step
 from collector.client.slabs import Slabs
 from collector.client.whole import Leaves, check_totals, final_columns, size_of
-from collector.errors import UsageError
 from collector.limits import KIB, MAX_RAW_BYTES, MAX_STEPS, MIB
 from collector.wire.codec import Columns
 
@@ -36,27 +38,51 @@ class Pattern:
 NO_PATTERN = Pattern(Layout())
 
 
+@dataclass(slots=True, eq=False)
+class OpenPart:
+    """All about an episode that changes, but for its rows. It is a version: see `atomic`."""
+
+    pattern: Pattern
+    number: int = 0
+    first_step: int = 0
+    paid: int = 0  # the rows that `size` and `charge` cover; those yet to come are the lease
+    size: int = 0  # raw bytes
+    charge: int = 0  # bytes in memory, which count against the budget
+    uniform: bool = True  # every row but the episode's first took the shortcut
+    dropped: bool = False  # a step did not fit the budget, so no later one may be kept
+    closed: str | None = None  # why the episode takes no more steps
+    replaced: bool = False
+
+    def without_lease(self, rows: int) -> tuple[int, int]:
+        """The size and the charge of the part when it has that many rows."""
+        unused, pattern = self.paid - rows, self.pattern
+        size = unused * pattern.step_bytes
+        return self.size - size, self.charge - size - unused * pattern.overhead
+
+
 class Episode:
     """Made by `Client.episode`. As a context manager, it ends or interrupts itself on leaving.
 
-    The budget is drawn in leases of several steps, so that most steps take no lock: they check
-    their types, copy their arrays, and append one row, which no other thread can see half done.
+    The budget is drawn in leases of several steps, so that most steps only check their types, copy
+    their arrays, and append one row. Every other change is a commit that replaces `_part`. A method
+    named `_try_...` returns False if that has failed, and its caller starts over.
     """
 
     def __init__(self, session: "Session", id: str, labels: dict[str, Any]) -> None:
         self.id = id
         self._session, self._labels = session, labels
-        self._adopt(session.first_pattern)  # a guess, until a step has been recorded
+        self._part = OpenPart(session.first_pattern)  # a guess, until a step has been recorded
+        self.step = self._step_for(self._part.pattern)  # type: ignore[method-assign]
         self._rows: list[Row] = []
         self._slabs = Slabs(session.slab_bytes())
-        self._lease = 0  # steps that are paid for and not yet taken
-        self._size = self._charge = 0  # of the open part, its lease included: raw, and in memory
-        self._part = self._first_step = self._dropped = 0
-        self._uniform = True  # every row but the episode's first took the shortcut
-        self._closed: str | None = None
+        self._due = 0  # the steps before this one are to leave now
 
     def __len__(self) -> int:
-        return self._first_step + len(self._rows)
+        while True:
+            part = self._part
+            length = part.first_step + len(self._rows)
+            if not part.replaced:
+                return length
 
     def __bool__(self) -> bool:
         return True
@@ -65,8 +91,7 @@ class Episode:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if not self._closed:
-            self._finish({}, interrupted=error is not None)
+        self._finish({}, interrupted=error is not None)
 
     def step(self, /, **fields: Any) -> None:
         """Record one step, by copy. If a value is refused, nothing is recorded."""
@@ -74,146 +99,207 @@ class Episode:
 
     def end(self, /, **final: Any) -> str:
         """Close the episode, and return its id. The keywords become `final`."""
-        return self._finish(final, interrupted=False)
+        if not self._finish(final, interrupted=False):
+            self._open_part()  # raises
+        return self.id
 
     def interrupt(self, /, **final: Any) -> str:
         """Close an episode that did not reach its end. It is stored, marked `interrupted`.
 
         It does nothing to an episode that is closed already, so it is safe in a clean-up.
         """
-        return self.id if self._closed else self._finish(final, interrupted=True)
+        self._finish(final, interrupted=True)
+        return self.id
 
-    def _adopt(self, pattern: Pattern) -> None:
-        self._pattern = pattern
-        self.step = MethodType(pattern.step or Episode.step, self)  # type: ignore[method-assign]
+    def _open_part(self) -> OpenPart:
+        part = self._part
+        if part.closed:
+            self._session.refuse_call(f"episode {self.id} {part.closed}")
+        return part
+
+    def _step_for(self, pattern: Pattern) -> Callable[..., None]:
+        return MethodType(pattern.step or Episode.step, self)
+
+    def _replacing(self, old: OpenPart, new: OpenPart) -> tuple[Call, ...]:
+        """The calls that put `new` in place. The first is their condition."""
+        calls: tuple[Call, ...] = (
+            (getattr, old, "replaced"),
+            (setattr, old, "replaced", True),
+            (setattr, self, "_part", new),
+        )
+        if new.closed:
+            forget = delitem, self._session.open_episodes, self
+            return *calls, forget, (delattr, self, "step")  # `step` refers back to this episode
+        if new.pattern is not old.pattern:
+            return *calls, (setattr, self, "step", self._step_for(new.pattern))
+        return calls
+
+    # ---- steps ----
 
     def _step_slowly(self, fields: dict[str, Any]) -> None:
-        session = self._session
-        with session.ledger.lock:
-            self._check_open()
-            first = len(self) == 0
-            pattern = NO_PATTERN if first else self._pattern
+        while True:
+            part = self._open_part()
+            first = not (part.first_step or self._rows)
+            pattern = NO_PATTERN if first else part.pattern
             layout, row, size = pattern.layout.admit(fields, self._rows)
-            self._uniform = first
             if layout is not pattern.layout:
                 pattern = Pattern(layout)
                 if first:
-                    session.first_pattern = pattern
-            charge = self._append(pattern, row, size, lease=False)
-        session.wait_for_room(charge)
+                    self._session.first_pattern = pattern
+            elif not first:
+                self._record(row, size, False)
+                return
+            if self._try_append(part, pattern, row, size, uniform=first, lease=False):
+                return
 
-    def _record(self, pattern: Pattern, row: Row) -> None:
-        """A step that took the shortcut, but found its lease spent."""
-        with self._session.ledger.lock:
-            self._check_open()
-            charge = self._append(self._pattern, row, pattern.step_bytes, lease=True)
-        self._session.wait_for_room(charge)
+    def _record(self, row: Row, size: int, shortcut: bool) -> None:
+        """Add a row that fits the layout as it is."""
+        while True:
+            part = self._open_part()
+            usual = size == part.pattern.step_bytes
+            if usual and not part.uniform and len(self._rows) < part.paid:
+                self._rows.append(row)  # as the shortcut does
+                self._open_part()
+                return
+            uniform = part.uniform and shortcut
+            if self._try_append(part, part.pattern, row, size, uniform=uniform, lease=usual):
+                return
 
-    def _append(self, pattern: Pattern, row: Row, size: int, *, lease: bool) -> int:
-        session = self._session
-        self._return_lease()
-        # A wider layout makes the earlier rows larger too.
-        grown = pattern.step_bytes - self._pattern.step_bytes
-        if pattern is not self._pattern:
-            grown = max(0, grown) + 16 * len(pattern.layout.fields)
-        grown *= len(self._rows)
-        if self._size + grown + size > session.part_bytes or len(self._rows) >= MAX_STEPS:
-            same = pattern is self._pattern
-            widened = pattern.layout if same else pattern.layout.after(self._rows)
+    def _try_append(
+        self, part: OpenPart, pattern: Pattern, row: Row, size: int, *, uniform: bool, lease: bool
+    ) -> bool:
+        session, rows = self._session, len(self._rows)
+        part_size, charge = part.without_lease(rows)
+        part_size += size
+        if pattern is not part.pattern:  # a wider layout makes the earlier rows larger too
+            wider = max(0, pattern.step_bytes - part.pattern.step_bytes)
+            part_size += rows * (wider + 16 * len(pattern.layout.fields))
+        if rows and (
+            part_size > session.part_bytes or rows >= MAX_STEPS or part.first_step < self._due
+        ):
             self._send_early()
-            pattern, grown = self._pattern if same else Pattern(widened), 0
+            return False
         cost = size + pattern.overhead
-        if self._dropped or not session.admits(cost):
-            session.count_drop(1, episodes=int(not self._dropped))
-            self._dropped += 1
-            return 0
-        if pattern is not self._pattern:
-            self._adopt(pattern)
-        self._rows.append(row)
-        self._lease = self._lease_steps(size, cost) if lease else 0
-        self._account(grown + size * (1 + self._lease), cost * (1 + self._lease))
-        session.relieve()
-        return cost
+        extra = charge + cost - part.charge
+        if part.dropped or not session.admits(extra):
+            return self._try_drop(part, rows)
+        steps = self._lease_steps(part_size, charge, size, cost, extra) if lease else 0
+        extra += steps * cost
+        new = OpenPart(
+            pattern,
+            part.number,
+            part.first_step,
+            rows + 1 + steps,
+            part_size + steps * size,
+            part.charge + extra,
+            uniform,
+        )
+        calls = *self._replacing(part, new), (self._rows.append, row)
+        if not session.ledger.add(calls, 0, extra, extra):
+            return False
+        session.after_step(cost)
+        return True
 
-    def _lease_steps(self, size: int, cost: int) -> int:
+    def _lease_steps(self, part_size: int, charge: int, size: int, cost: int, extra: int) -> int:
         session = self._session
-        wanted = min(max(_FIRST_LEASE_BYTES, self._charge), _LONGEST_LEASE_BYTES)
+        wanted = min(max(_FIRST_LEASE_BYTES, charge), _LONGEST_LEASE_BYTES)
         steps = min(
-            min(wanted, session.spare_bytes() - cost) // cost,
-            (session.part_bytes - self._size - size) // max(size, 1),
-            MAX_STEPS - len(self._rows),
+            min(wanted, session.spare_bytes() - extra) // cost,
+            (session.part_bytes - part_size) // max(size, 1),
+            MAX_STEPS - len(self._rows) - 1,
         )
         return max(0, steps)
 
-    def _return_lease(self) -> None:
-        steps, self._lease = max(0, self._lease), 0
-        if steps:
-            size = self._pattern.step_bytes
-            self._account(-steps * size, -steps * (size + self._pattern.overhead))
+    def _try_drop(self, part: OpenPart, rows: int) -> bool:
+        size, charge = part.without_lease(rows)
+        new = replace(part, paid=rows, size=size, charge=charge, dropped=True, replaced=False)
+        extra = charge - part.charge
+        calls = self._replacing(part, new)
+        return self._session.ledger.add(calls, 0, extra, extra, int(not part.dropped), 1)
 
-    def _account(self, size: int, charge: int) -> None:
-        self._size += size
-        self._charge += charge
-        self._session.charge_open(charge)
+    # ---- parts; the session calls these too, from any thread ----
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise UsageError(f"episode {self.id} {self._closed}")
-
-    def _finish(self, final: dict[str, Any], *, interrupted: bool) -> str:
+    def _finish(self, final: dict[str, Any], *, interrupted: bool) -> bool:
+        """False if the episode was closed already."""
+        if self._part.closed:
+            return False
         columns = final_columns(final)
-        size, session = size_of(columns), self._session
-        with session.ledger.lock:
-            self._check_open()
-            fields = len(self._pattern.layout.paths()) if len(self) else 0
-            check_totals(fields + len(columns), size)
-            if self._size + size > MAX_RAW_BYTES:
-                self._send_early()
-            charge = self._close({} if self._dropped else columns, interrupted, "has ended")
-        session.wait_for_room(charge)
-        return self.id
+        size, part = size_of(columns), self._part
+        fields = len(part.pattern.layout.paths()) if part.first_step or self._rows else 0
+        check_totals(fields + len(columns), size)
+        if part.size + size > MAX_RAW_BYTES:
+            self._send_early()
+        closed = self._close(columns, size, interrupted, "has ended")
+        self._session.wait_for_room(part.charge + size)
+        return closed
 
-    # The session calls the rest too, with the lock held.
-
-    def _close(self, final: Leaves, interrupted: bool, reason: str) -> int:
-        self._disown(reason)
-        del self._session.open_episodes[self]
-        if not len(self) and (self._dropped or (interrupted and not final)):
-            return 0  # nothing was ever recorded
-        marks = {"interrupted": True} if interrupted or self._dropped else {}
-        return self._send(self._rows[:], final, marks)
-
-    def _disown(self, reason: str) -> None:
-        self._closed = reason
-        self._return_lease()  # from here on, no thread can add a row
-        del self.step  # it refers back to this episode
+    def _close(self, final: Leaves, size: int, interrupted: bool, reason: str) -> bool:
+        """Send the last part, with `final` of that size. False if it was closed already."""
+        while not (part := self._part).closed:
+            rows = self._rows[:]
+            length = part.first_step + len(rows)
+            if part.dropped:
+                final, size, interrupted = {}, 0, True
+            new = OpenPart(part.pattern, part.number + 1, length, 0, 0, 0, False, False, reason)
+            # A row that came in since the copy must not be left behind.
+            condition, *changes = self._replacing(part, new)
+            calls = condition, (ne, self._rows, rows), *changes
+            if length or final or not interrupted:
+                marks = {"interrupted": True} if interrupted else {}
+                done = self._try_send(part, rows, final, size, marks, calls)
+            else:  # nothing was ever recorded
+                done = self._session.ledger.add(calls, 0, -part.charge, -part.charge)
+            if done:
+                self._slabs.clear()
+                return True
+        return False
 
     def _send_early(self) -> None:
-        if rows := self._rows[:]:
-            self._send(rows, {}, {"last": False})
-            layout = self._pattern.layout.after(rows)
-            if layout is not self._pattern.layout:
-                self._adopt(Pattern(layout))
+        """Send every step so far."""
+        due = len(self)
+        while (part := self._part).first_step < due and not part.closed:
+            # A thread that records could replace the part before each try, so it is told to help.
+            self._due = due
+            rows = self._rows[:]
+            if part.replaced:
+                continue
+            layout = part.pattern.layout.after(rows)
+            pattern = part.pattern if layout is part.pattern.layout else Pattern(layout)
+            new = OpenPart(pattern, part.number + 1, part.first_step + len(rows))
+            new.uniform, new.dropped = part.uniform, part.dropped
+            if self._try_send(part, rows, {}, 0, {"last": False}, self._replacing(part, new)):
+                self._slabs = Slabs(self._session.slab_bytes())
 
-    def _send(self, rows: list[Row], final: Leaves, marks: dict[str, Any]) -> int:
+    def _try_send(
+        self,
+        part: OpenPart,
+        rows: list[Row],
+        final: Leaves,
+        final_size: int,
+        marks: dict[str, Any],
+        calls: tuple[Call, ...],
+    ) -> bool:
         session = self._session
-        layout = self._pattern.layout if len(self) else NO_PATTERN.layout
-        self._return_lease()
-        charge = self._charge + size_of(final)
-        session.usual_part_bytes = max(self._size, session.usual_part_bytes * 7 // 8)
-        self._slabs = Slabs(0 if self._closed else session.slab_bytes())
-        self._account(-self._size, -self._charge)
-        del self._rows[: len(rows)]  # not all: the episode's own thread may just have added one
         header = {"id": self.id, "actor_id": session.actor_id, "created_ns": time.time_ns()}
-        header |= {"length": len(rows)} | self._labels | marks
-        if self._part:
-            header |= {"part": self._part, "first_step": self._first_step}
-        self._part += 1
-        self._first_step += len(rows)
-        uniform = bool(self._uniform and rows and self._pattern.step)
-        steps = partial(layout.columns, rows, uniform=uniform)
-        session.courier.submit(header, partial(_encode, steps, final, session.compress), charge)
-        return charge
+        header["length"] = len(rows)
+        header |= self._labels
+        header |= marks
+        if part.number:
+            header |= {"part": part.number, "first_step": part.first_step}
+        pattern = part.pattern if rows or part.first_step else NO_PATTERN
+        uniform = bool(part.uniform and rows and pattern.step)
+        steps = partial(pattern.layout.columns, rows, uniform=uniform)
+        size, charge = part.without_lease(len(rows))
+        session.usual_part_bytes = max(size, session.usual_part_bytes * 7 // 8)
+        raw = header, partial(_encode, steps, final, session.compress), charge + final_size
+        # Not all the rows: the episode's own thread may add one before the commit.
+        calls += ((delitem, self._rows, slice(len(rows))),)
+        return session.courier.submit_all([raw], calls, part.charge)
+
+    def _disown(self, reason: str) -> None:
+        """In a forked child, which has one thread."""
+        self._part = replace(self._part, paid=0, closed=reason)
+        del self.step
 
 
 def _encode(

@@ -49,7 +49,7 @@ class Layout:
     def admit(self, step: Mapping[str, Any], rows: Sequence[Row]) -> tuple["Layout", Row, int]:
         """The layout that holds `step` after `rows`, its row, and its bytes."""
         row: list[Any] = [None] * len(self.fields)
-        size = 0
+        size = present = 0
         changed: dict[FieldPath, Field] = {}
         blanks: dict[FieldPath, Any] = {}
         for path, value in leaves(step):
@@ -68,11 +68,12 @@ class Layout:
             else:
                 row.append(cell)
             size += cell_size
+            present += 1
             if current is not known:
                 changed[path] = current
         if size > MAX_RAW_BYTES:
             raise InvalidValue(f"one step takes {size} bytes; the limit is {MAX_RAW_BYTES}")
-        size += 16 * sum([cell is None for cell in row])  # absence takes room on the wire too
+        size += 16 * (len(row) - present)  # absence takes room on the wire too
         return (self._with(changed, blanks) if changed or blanks else self), tuple(row), size
 
     def _with(self, changed: dict[FieldPath, Field], blanks: dict[FieldPath, Any]) -> "Layout":
@@ -129,7 +130,7 @@ class Layout:
 def _admit_value(
     path: FieldPath, value: Any, known: Field | None, place: int, rows: Sequence[Row]
 ) -> tuple[Field, Any, int]:
-    if isinstance(value, str | bytes | bytearray):
+    if isinstance(value, (str, bytes, bytearray)):
         kind: Kind = "text" if isinstance(value, str) else "bytes"
         try:
             data = value.encode() if isinstance(value, str) else bytes(value)
@@ -138,6 +139,8 @@ def _admit_value(
         known = known or Field(path, place, kind, UINT8, UINT8, (0,), None)
         _check_kind(known, kind)
         return known, data, len(data) + 16
+    if known and type(value) is known.scalar_type and _is_usual_scalar(value, known):
+        return known, value, known.dtype.itemsize
     array = as_array(path, value)
     scalar = type(value) if type(value) in _SCALARS or isinstance(value, np.generic) else None
     if known is None:
@@ -154,6 +157,11 @@ def _admit_value(
     if array.dtype == known.first_dtype and array.shape == known.first_shape:
         return known, array.tobytes(), size
     return known, array.copy(), size + 8 + 8 * array.ndim
+
+
+def _is_usual_scalar(value: Any, known: Field) -> bool:
+    """For a value of the type that decided the field's dtype. Only an int may not fit that."""
+    return type(value) is not int or (known.dtype == INT64 and value.bit_length() < 64)
 
 
 def _check_kind(known: Field, kind: Kind) -> None:
@@ -178,7 +186,7 @@ def _widened(known: Field, array: Array, rows: Sequence[Row]) -> DType:
 
 def _extremes(item: Field, rows: Sequence[Row]) -> tuple[int, ...]:
     """A few integers that fit a dtype only if all of the field's do."""
-    values = Ragged.of(_column(item, rows)).values
+    values = Ragged.of(_column(item, rows[:])).values  # a flush may take rows meanwhile
     seen = [*item.extremes, *((int(values.min()), int(values.max())) if values.size else ())]
     if not seen:
         return ()
@@ -188,10 +196,10 @@ def _extremes(item: Field, rows: Sequence[Row]) -> tuple[int, ...]:
 
 def _column(item: Field, rows: Sequence[Row]) -> Column:
     place = item.place
-    if rows and len(rows[0]) <= place:  # rows only grow, and the first are from before this field
-        cells = [row[place] if place < len(row) else None for row in rows]
-    else:
+    try:
         cells = [row[place] for row in rows]
+    except IndexError:  # some rows are from before this field
+        cells = [row[place] if place < len(row) else None for row in rows]
     if item.kind != "array":
         return Ragged.of_strings(item.kind, cells)
     forms = set(map(type, cells))

@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 
+from collector.client.atomic import Call, commit
 from collector.wire.ranges import Ranges
 
 _KEPT_REFUSALS = 5
@@ -20,58 +22,155 @@ class ClientStats:
     held_bytes: int = 0  # counted against `budget_bytes`
 
 
+@dataclass(slots=True, eq=False)
+class Totals:
+    """What the actor's threads have put in, as a version."""
+
+    sent: int = 0
+    charged_bytes: int = 0
+    open_bytes: int = 0  # of those charged, the ones that open episodes hold
+    dropped: int = 0
+    dropped_steps: int = 0
+    replaced: bool = False
+
+
+class Wait:
+    """A wait for a condition, by one caller.
+
+    A `Future` would not do: it has a lock, and an actor that was interrupted while it held that
+    lock would stop the I/O thread for good.
+    """
+
+    def __init__(self, waits: "_Waits", done: Callable[[], bool]) -> None:
+        self._waits, self.done = waits, done
+
+    def add_done_callback(self, callback: Callable[["Wait"], object]) -> None:
+        self._waits[self] = callback
+        self.check()
+
+    def check(self) -> None:
+        if self.done() and (callback := self._waits.pop(self, None)):
+            callback(self)
+
+    def cancel(self) -> None:
+        self._waits.pop(self, None)
+
+    def block(self, timeout: float | None = None) -> bool:
+        """Wait for up to `timeout` seconds. Returns whether the wait is over."""
+        woken: SimpleQueue[Wait] = SimpleQueue()
+        try:
+            self.add_done_callback(woken.put)
+            with suppress(Empty):
+                woken.get(timeout=timeout and min(max(timeout, 0), threading.TIMEOUT_MAX))
+        finally:
+            self.cancel()
+        return self.done()
+
+    def result(self, timeout: float | None = None) -> None:
+        if not self.block(timeout):
+            raise TimeoutError
+
+
+_Waits = dict[Wait, Callable[[Wait], object]]
+
+
 class Ledger:
-    """Shared by the actor's threads and the I/O thread. Change it under `lock`."""
+    """Any thread may read it. The actor's threads add to `totals`; the I/O thread owns the rest."""
 
     def __init__(self, budget: int) -> None:
-        self.lock = threading.RLock()
         self.budget = budget
-        self.stats = ClientStats()
+        self.totals = Totals()
         self.problem: str | None = "not connected yet"
         self.refusals: list[str] = []  # the first few since the last flush
-        self.unreported_refusals = 0
-        self.closed = False
-        self.settled = Ranges()
-        self._waiters: list[tuple[Callable[[], bool], Future[None]]] = []
+        self.settled_through = 0  # this part is settled, and so are all before it
+        self.closed = False  # nothing more will be sent
+        self.disconnected = False
+        self._acknowledged = self._refused = self._reported = self._freed_bytes = 0
+        self._settled = Ranges()
+        self._waits: _Waits = {}
 
-    def fits(self, size: int) -> bool:
-        """An empty budget admits anything."""
-        return self.stats.held_bytes + size <= self.budget or self.unsettled == 0
+    @property
+    def stats(self) -> ClientStats:
+        acknowledged, refused, freed = self._acknowledged, self._refused, self._freed_bytes
+        totals = self.totals  # read last, so that it has all that the others count
+        held = totals.charged_bytes - freed
+        return ClientStats(
+            totals.sent, acknowledged, refused, totals.dropped, totals.dropped_steps, held
+        )
 
     @property
     def unsettled(self) -> int:
-        return self.stats.sent - self.stats.acknowledged - self.stats.refused
+        return self.totals.sent - self._acknowledged - self._refused
 
-    def when(self, condition: Callable[[], bool]) -> "Future[None]":
-        """A future that is done once `condition()` holds, or the client has closed."""
-        future: Future[None] = Future()
-        with self.lock:
-            self._waiters.append((condition, future))
-            self.notify()
-        return future
+    def free_bytes(self) -> int:
+        """Negative if more than the budget is held."""
+        return self.budget - self.totals.charged_bytes + self._freed_bytes
+
+    def fits(self, size: int) -> bool:
+        """An empty budget admits anything."""
+        return size <= self.free_bytes() or self.unsettled == 0
+
+    def when(self, condition: Callable[[], bool]) -> Wait:
+        """A wait that is over once `condition()` holds, or the client has closed."""
+        return Wait(self._waits, lambda: self.closed or condition())
+
+    def when_disconnected(self) -> Wait:
+        return Wait(self._waits, lambda: self.disconnected)
+
+    # ---- for the actor's threads ----
+
+    def add(
+        self,
+        calls: tuple[Call, ...],
+        sent: int = 0,
+        charge: int = 0,
+        open_bytes: int = 0,
+        dropped: int = 0,
+        dropped_steps: int = 0,
+    ) -> bool:
+        """Add to the totals in one commit with `calls`. False if a condition among those failed."""
+        while True:
+            old = self.totals
+            new = Totals(
+                old.sent + sent,
+                old.charged_bytes + charge,
+                old.open_bytes + open_bytes,
+                old.dropped + dropped,
+                old.dropped_steps + dropped_steps,
+            )
+            retire, install = (setattr, old, "replaced", True), (setattr, self, "totals", new)
+            if commit(((getattr, old, "replaced"), *calls, retire, install)):
+                return True
+            if not old.replaced:
+                return False
+
+    def take_refusals(self) -> tuple[int, list[str]]:
+        """How many parts were refused since the last call, and the first few reasons."""
+        refused, reasons = self._refused, self.refusals[:]
+        if (count := refused - self._reported) > 0:
+            forget = self.refusals.__delitem__, slice(min(count, len(reasons)))
+            commit((forget, (setattr, self, "_reported", refused)))
+        return max(count, 0), reasons
+
+    # ---- for the I/O thread ----
 
     def release(self, size: int) -> None:
-        with self.lock:
-            self.stats.held_bytes -= size
-            self.notify()
+        self._freed_bytes += size
+        self.notify()
 
     def settle(self, numbers: Iterable[int], size: int, refusal: str | None = None) -> None:
-        with self.lock:
-            for number in numbers:
-                self.settled.add(number, number)
-                if refusal is None:
-                    self.stats.acknowledged += 1
-                    continue
-                self.stats.refused += 1
-                self.unreported_refusals += 1
-                self.refusals = [*self.refusals, refusal][:_KEPT_REFUSALS]
-            self.release(size)
+        self._freed_bytes += size
+        for number in numbers:
+            self._settled.add(number, number)
+            if refusal is None:
+                self._acknowledged += 1
+                continue
+            if len(self.refusals) < _KEPT_REFUSALS:
+                self.refusals.append(refusal)
+            self._refused += 1
+        self.settled_through = self._settled.through  # last: a flush returns on seeing it
+        self.notify()
 
     def notify(self) -> None:
-        with self.lock:
-            waiters, self._waiters = self._waiters, []
-            for condition, future in waiters:
-                if not (self.closed or future.cancelled() or condition()):
-                    self._waiters.append((condition, future))
-                elif future.set_running_or_notify_cancel():
-                    future.set_result(None)
+        for wait in list(self._waits):
+            wait.check()

@@ -36,13 +36,16 @@ _FORMS = {
 }
 _SOURCE = """
 def step(episode, /, *, {parameters}, **others):
-    if {tests} and not others and episode._pattern is pattern:
+    part = episode._part
+    if {tests} and not others and part.pattern is pattern:
         row = ({cells},)
-        if episode._lease > 0:
-            episode._lease -= 1
-            episode._rows.append(row)
+        rows = episode._rows
+        if len(rows) < part.paid:
+            rows.append(row)
+            if part.replaced:
+                episode._open_part()  # raises if the episode was closed before the row went in
         else:
-            episode._record(pattern, row)
+            episode._record(row, pattern.step_bytes, True)
     else:
         episode._step_slowly(given({values}) | others)
 """

@@ -31,6 +31,9 @@ class Slabs:
         self._free[place] = free[1:]
         return cell
 
+    def clear(self) -> None:
+        self._free.clear()
+
 
 def adjoining(cells: Sequence[Any]) -> memoryview | None:
     """The cells' bytes without a copy, if they are one run of one slab."""

@@ -14,6 +14,7 @@ from collector.trajectory.dtypes import BY_NAME, name_of
 from collector.wire.metadata import pack_metadata
 
 _NEVER_NESTED = frozenset((np.ndarray, float, int, bool, str))
+_AS_THEY_ARE = (bool, float, complex, np.generic, np.ndarray)  # what numpy converts unaided
 
 
 def invalid(path: FieldPath, problem: str) -> InvalidValue:
@@ -68,7 +69,7 @@ def leaves(tree: Any, prefix: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]
         children = ((check_name(what, key), value) for key, value in tree.items())
     for key, value in children:
         path = (*prefix, key)
-        if type(value) in _NEVER_NESTED or not isinstance(value, Mapping | tuple):
+        if type(value) in _NEVER_NESTED or not isinstance(value, (Mapping, tuple)):
             yield path, value
         elif not value:
             yield path, () if isinstance(value, tuple) else {}
@@ -99,7 +100,7 @@ def _convert(path: FieldPath, value: Any) -> Array:
         return np.array(int(value), np.int64 if value <= MAX_INTEGER else np.uint64)
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise invalid(path, "is a masked array; record its data and its mask as two fields")
-    if isinstance(value, bool | float | complex | np.generic | np.ndarray):
+    if isinstance(value, _AS_THEY_ARE):
         return np.asarray(value)
     torch = sys.modules.get("torch")  # if it is not loaded, this is no tensor
     if torch and isinstance(value, torch.Tensor):

@@ -29,21 +29,29 @@ def _copy_plain(steps: Any, final: Any, part_bytes: int) -> tuple[int, Columns] 
     """
     if type(steps) is not dict or not steps or not (final is None or type(final) is dict):
         return None
-    part, lengths = Columns(), set()
+    part, length = Columns(), 0
     fields, buffers, size = part.fields, part.buffers, 0
-    for section, values in (("steps", steps), ("final", final or {})):
-        for name, array in values.items():
-            if type(array) is not np.ndarray or (size := size + array.nbytes) > _PLAIN_BYTES:
-                return None
-            shape = array.shape if section == "steps" else (1, *array.shape)
-            fields.append(_plain_field(section, name, array.dtype, len(shape)))
-            buffers.append((shape, array.tobytes()))
-            if section == "steps":
-                lengths.add(shape[:1])
-    if None in fields or len(lengths) > 1 or size > part_bytes or len(fields) > MAX_FIELDS:
-        return None
-    (length,), part.size = lengths.pop(), size
-    return (length, part) if length <= MAX_STEPS else None
+    for name, array in steps.items():
+        if type(array) is not np.ndarray or (size := size + array.nbytes) > _PLAIN_BYTES:
+            return None
+        shape = array.shape
+        field = _plain_field("steps", name, array.dtype, len(shape))
+        if field is None or (fields and shape[0] != length):
+            return None
+        length = shape[0]
+        fields.append(field)
+        buffers.append((shape, array.tobytes()))
+    for name, array in final.items() if final else ():
+        if type(array) is not np.ndarray or (size := size + array.nbytes) > _PLAIN_BYTES:
+            return None
+        shape = (1, *array.shape)
+        if (field := _plain_field("final", name, array.dtype, len(shape))) is None:
+            return None
+        fields.append(field)
+        buffers.append((shape, array.tobytes()))
+    part.size = size
+    fits = size <= part_bytes and len(fields) <= MAX_FIELDS and length <= MAX_STEPS
+    return (length, part) if fits else None
 
 
 @lru_cache(maxsize=1024)
@@ -57,11 +65,11 @@ def final_columns(final: Mapping[str, Any] | None) -> Leaves:
     """Private copies of the values of `final`, as columns of one step."""
     if final is None:
         return {}
-    if not isinstance(final, Mapping):
+    if type(final) is not dict and not isinstance(final, Mapping):
         raise InvalidValue(f"final must be a dict of fields, not {type(final).__name__}")
     columns = {}
     for path, value in leaves(final):
-        if value is None or isinstance(value, str | bytes | bytearray | dict | tuple):
+        if value is None or isinstance(value, (str, bytes, bytearray, dict, tuple)):
             try:
                 columns[path] = as_column(bytes(value) if type(value) is bytearray else value)
             except UnicodeEncodeError:
@@ -72,7 +80,7 @@ def final_columns(final: Mapping[str, Any] | None) -> Leaves:
 
 
 def size_of(columns: Leaves) -> int:
-    return sum(column.nbytes for column in columns.values() if is_column(column))
+    return sum([leaf.nbytes for leaf in columns.values() if not isinstance(leaf, (dict, tuple))])
 
 
 def check_totals(fields: int, size: int) -> None:

@@ -28,8 +28,7 @@ def replay(
     try:
         for path in paths:  # one at a time, so that a kill can repeat no more than one
             record = letters.read(path).record
-            with ledger.lock:
-                courier.submit({"id": record.id}, partial(_renumbered, record), len(record.data))
+            courier.submit({"id": record.id}, partial(_renumbered, record), len(record.data))
             try:
                 ledger.when(lambda: not ledger.unsettled).result(timeout)
             except TimeoutError:

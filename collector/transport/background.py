@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from multiprocessing.util import Finalize
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from collector.host import keep_freed_memory
@@ -15,29 +16,52 @@ T = TypeVar("T")
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _inherited: list[object] = []
+_tasks: set["asyncio.Task[None]"] = set()  # the loop alone would not keep them alive
 
 
 def loop() -> asyncio.AbstractEventLoop:
     global _loop
-    with _lock:
-        if _loop is None:
-            keep_freed_memory()
-            _loop = asyncio.SelectorEventLoop()
-            threading.Thread(target=_loop.run_forever, name="collector-io", daemon=True).start()
-        return _loop
+    if _loop is None:  # a signal handler may come here, so take the lock only to start
+        with _lock:
+            if _loop is None:
+                keep_freed_memory()
+                new = asyncio.SelectorEventLoop()
+                threading.Thread(target=new.run_forever, name="collector-io", daemon=True).start()
+                _loop = new
+    return _loop
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(coroutine, loop())
 
 
+def spawn(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run `function()` on the thread. Unlike `submit`, this shares no lock with that thread."""
+
+    def start() -> None:
+        task = asyncio.create_task(function())
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)
+
+    loop().call_soon_threadsafe(start)
+
+
 def call(function: Callable[[], T]) -> T:
     """Run a function that does not block on the thread, and wait for its result."""
+    # A future has a lock, which Ctrl-C here could leave held, and the thread waiting for it.
+    outcome: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
 
-    async def run() -> T:
-        return function()
+    async def run() -> None:
+        try:
+            outcome.put((function(), None))
+        except Exception as error:
+            outcome.put((None, error))
 
-    return submit(run()).result()
+    spawn(run)
+    result, error = outcome.get()
+    if error:
+        raise error
+    return result  # type: ignore[no-any-return]
 
 
 def at_exit(function: Callable[[], None]) -> Callable[[], None]:

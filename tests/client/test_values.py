@@ -236,14 +236,14 @@ def test_large_arrays_come_back_whatever_the_lengths_of_earlier_episodes(wire):
         assert_same(wire.episode().steps, expected)
 
 
-def test_a_large_step_that_the_budget_refused_leaves_no_hole(wire):
+def test_a_large_step_that_the_budget_refused_leaves_no_hole(wire, monkeypatch):
+    monkeypatch.setattr("collector.client.episode._LONGEST_LEASE_BYTES", 0)
     client = wire.client(on_full="raise", budget_bytes=1 << 20)
     frames = np.random.default_rng(0).integers(0, 256, (4, 20_000), np.uint8)
     for refuse in (False, True):
         episode = client.episode()
         for t, frame in enumerate(frames):
             if refuse and t == 1:
-                episode._return_lease()
                 client.publish({"filler": frames})
                 client._session.ledger.budget = 1
                 with pytest.raises(BudgetFull):

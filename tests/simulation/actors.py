@@ -45,11 +45,13 @@ class _WatchedCourier(Courier):
         self._actor, self._world = actor, world
         self._by_seq = {}
 
-    def submit(self, header, encoder, charge):
-        super().submit(header, encoder, charge)
-        place = header.get("first_step", 0), header["length"]
-        sent = Sent(self.writer, header["seq"], place, *self._actor.episode, self._world.loop.now)
-        self._world.sent[header["id"], header.get("part", 0)] = self._by_seq[sent.seq] = sent
+    def submit_all(self, parts, calls, open_bytes=0):
+        assert super().submit_all(parts, calls, open_bytes)
+        for header, _, _ in parts:
+            seq, place = len(self._by_seq) + 1, (header.get("first_step", 0), header["length"])
+            sent = Sent(self.writer, seq, place, *self._actor.episode, self._world.loop.now)
+            self._world.sent[header["id"], header.get("part", 0)] = self._by_seq[seq] = sent
+        return True
 
     def on_outcome(self, outcome):
         if outcome.refused:
