@@ -1,5 +1,6 @@
 """Finds the module that can inspect and verify a path."""
 
+from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -32,13 +33,25 @@ def _find(path: Path) -> Check | None:
 
 
 def find_damage(path: Path) -> list[str]:
-    check = check_for(path)
-    damage = check.verify(path)
-    if check is import_module(_CHECKS[0]) and path.is_dir():
-        from collector.stages import state
+    return examine(path)[0]
 
-        damage += state.verify(path)  # a stage that receives into a folder keeps its place there
-    return damage
+
+def examine(path: Path) -> tuple[list[str], dict[str, Any]]:
+    """The damage and, if these are a sink's files, the report of their `Survey`."""
+    check = check_for(path)
+    if check is not import_module(_CHECKS[0]):
+        return check.verify(path), {}
+    from collector.sources.check import verify
+    from collector.sources.survey import Survey
+    from collector.stages import state
+
+    with closing(Survey(whole_folder=path.is_dir())) as survey:
+        damage = verify(path, survey)
+        if path.is_dir():
+            damage += state.verify(
+                path
+            )  # a stage that receives into a folder keeps its place there
+        return damage, survey.report()
 
 
 def check_for(path: Path) -> Check:

@@ -25,6 +25,7 @@ class Head(NamedTuple):
     arrival: int
     id: str
     part: int
+    first_step: int
     last: bool
     length: int
     actor_id: str

@@ -62,6 +62,15 @@ def fingerprint(path: Path, known: Mapping[str, str] | None = None) -> dict[str,
     return {"digest": digest_file(path), "stamp": stamp}
 
 
+def fingerprints(paths: Iterable[Path], known: Mapping[str, Any]) -> dict[str, Any]:
+    """The `fingerprint` of each file by its name, without those that have been deleted."""
+    found = {}
+    for path in paths:
+        with suppress(FileNotFoundError):
+            found[path.name] = fingerprint(path, known.get(path.name))
+    return found
+
+
 class ArrayWriter:
     """Writes a .npy file by rows, in any order, without holding it in memory.
 

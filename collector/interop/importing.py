@@ -1,13 +1,15 @@
 """Takes episodes from any reader to a folder or a collector, each of them once.
 
-A destination commits only between episodes, and knows which ids it holds. So an import can stop
-anywhere, and the same command goes on from its last commit.
+A destination commits only between episodes, and knows which steps it holds. So an import can stop
+anywhere, and the same command goes on from its last commit. An episode travels as its stretches:
+one for each run of steps between gaps, so that the gaps can still be filled where it arrives.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from collector.client.blocking import Client
 from collector.errors import CollectorError, DamagedData, FlushTimeout, InvalidValue
@@ -15,17 +17,22 @@ from collector.files.folder import committed_files
 from collector.files.writer import FILE_BYTES, FolderWriter
 from collector.interop.ledger import Ledger, default_path, key_of
 from collector.limits import KIB, PART_BYTES
-from collector.sources.episodes import scan
-from collector.sources.read import read
+from collector.sources.places import scan
+from collector.sources.read import read_stretches
+from collector.sources.taken import Taken, scratch_database
 from collector.text import quoted
 from collector.trajectory import Trajectory, flatten, split
+from collector.trajectory.coverage import Coverage
+from collector.trajectory.parts import cut
 from collector.transport.address import Address
+
+Stretches: TypeAlias = list[Trajectory]
+Item: TypeAlias = Trajectory | Stretches | CollectorError
 
 
 class Destination(Protocol):
-    def holds(self, episode_id: str) -> bool: ...
-
-    def add(self, episode: Trajectory) -> None: ...
+    def add(self, episode: Stretches) -> Stretches:
+        """Returns what it took, which is nothing if it had all of that."""
 
     def commit(self) -> None: ...
 
@@ -42,7 +49,7 @@ class Imported:
 
 
 def import_episodes(
-    items: Iterable[Trajectory | CollectorError],
+    items: Iterable[Item],
     destination: Destination,
     progress: Callable[[int], None] = lambda done: None,
 ) -> Imported:
@@ -51,58 +58,66 @@ def import_episodes(
     for done, item in enumerate(items, 1):
         if isinstance(item, CollectorError):
             report.problems.append(str(item))
-        elif destination.holds(item.id):
-            report.already_imported += 1
         else:
-            _add(item, destination, report)
+            _add(item if isinstance(item, list) else [item], destination, report)
         progress(done)
     destination.commit()
     return report
 
 
-def _add(episode: Trajectory, destination: Destination, report: Imported) -> None:
+def _add(episode: Stretches, destination: Destination, report: Imported) -> None:
     try:
-        destination.add(episode)
+        added = destination.add(episode)
     except InvalidValue as error:
-        report.problems.append(f"episode {quoted(episode.id)} is not imported: {error}")
+        report.problems.append(f"episode {quoted(episode[0].id)} is not imported: {error}")
+        return
+    if not added:
+        report.already_imported += 1
         return
     report.episodes += 1
-    report.steps += len(episode)
-    report.interrupted += episode.interrupted
+    report.steps += sum(map(len, added))
+    report.interrupted += Coverage().add(episode).interrupted
 
 
-def read_folder(path: Path) -> Iterator[Trajectory | CollectorError]:
+def read_folder(path: Path) -> Iterator[Item]:
     """One of our own folders. A wrong path raises at once, before a destination is made."""
 
-    def until_damage(episodes: Iterator[Trajectory]) -> Iterator[Trajectory | CollectorError]:
+    def until_damage(episodes: Iterator[Stretches]) -> Iterator[Item]:
         try:
             yield from episodes
         except DamagedData as error:
             yield DamagedData(f"{error}; nothing from there on is imported")
 
-    return until_damage(read(path))
+    return until_damage(read_stretches(path))
 
 
 class ToFolder:
+    """Takes only the steps that the folder lacks."""
+
     def __init__(self, path: Path) -> None:
         self._writer = FolderWriter(path)
         self._pending = False
+        self._db = scratch_database()
         try:
-            heads = (place.head for place in scan(committed_files(path)))
-            self._keys = {key_of(head.id) for head in heads if head.last}
+            self._taken = Taken(self._db)
+            for head in (place.head for place in scan(committed_files(path))):
+                coverage = self._taken.get(head.id)
+                coverage.add([head])
+                self._taken.put(head.id, coverage)
         except BaseException:
             self.close()
             raise
 
-    def holds(self, episode_id: str) -> bool:
-        return key_of(episode_id) in self._keys
-
-    def add(self, episode: Trajectory) -> None:
-        self._writer.add(episode)
-        self._keys.add(key_of(episode.id))
-        self._pending = True
+    def add(self, episode: Stretches) -> Stretches:
+        coverage = self._taken.get(episode[0].id)
+        new = [cut(episode[piece.source], piece) for piece in coverage.add(episode).pieces]
+        for part in chain.from_iterable(map(split, new)):
+            self._writer.add(part)
+            self._pending = True
+        self._taken.put(episode[0].id, coverage)
         if self._writer.pending_bytes >= FILE_BYTES:
             self.commit()
+        return new
 
     def commit(self) -> None:
         if self._pending:
@@ -110,6 +125,7 @@ class ToFolder:
         self._pending = False
 
     def close(self) -> None:
+        self._db.close()
         self._writer.close()
 
 
@@ -124,19 +140,21 @@ class ToCollector:
         self._pending: set[bytes] = set()
         self._pending_bytes = self._acknowledged = 0
 
-    def holds(self, episode_id: str) -> bool:
-        key = key_of(episode_id)
-        return not self._again and (key in self._pending or key in self._ledger.keys)
-
-    def add(self, episode: Trajectory) -> None:
-        for part in split(episode):
+    def add(self, episode: Stretches) -> Stretches:
+        key, known = key_of(episode[0].id, episode), self._ledger.keys
+        if not self._again and (
+            key in self._pending or key in known or key_of(episode[0].id) in known
+        ):
+            return []
+        for part in chain.from_iterable(map(split, episode)):
             # Flushing long before the client's budget fills puts a deadline on every wait.
             if self._pending_bytes >= PART_BYTES:
                 self.commit()
             self._client.forward(part)
             leaves = (*flatten(part.steps).values(), *flatten(part.final).values())
             self._pending_bytes += 4 * KIB + sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
-        self._pending.add(key_of(episode.id))
+        self._pending.add(key)
+        return episode
 
     def commit(self) -> None:
         try:

@@ -1,7 +1,10 @@
 """Which episodes an import has published to one URL. A collector cannot be asked that.
 
     header:  the magic "RLIMPORT", a 4-byte version, and the checksum of those 12 bytes
-    entry:   the 16-byte digest of an episode's id, and the checksum of those 16 bytes
+    entry:   the 16-byte key of an episode, and the checksum of those 16 bytes
+
+A key is the digest of the episode's id and of which steps were published. Release 0.1.0 took the
+digest of the id alone, and such a key stands for all of the episode.
 
 Checksums are 8 bytes of xxh3. An entry is added after the acknowledgement, so losing one causes a
 repeat, which readers drop, and never a gap. That is why a damaged entry is merely passed over.
@@ -17,6 +20,7 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest, xxh3_128_digest
 
 from collector.errors import CollectorError, DamagedData, NewerFormat
 from collector.filesystem import LOCAL, make_directories, read_file, replace_file
+from collector.trajectory.coverage import Part
 from collector.transport.address import Address
 
 VERSION = 1
@@ -26,8 +30,9 @@ _HEADER_BYTES = 20
 _ENTRY_BYTES = 24
 
 
-def key_of(episode_id: str) -> bytes:
-    return xxh3_128_digest(episode_id.encode())
+def key_of(episode_id: str, stretches: Iterable[Part] = ()) -> bytes:
+    steps = "".join(f"\0{s.first_step}+{s.length}{'!' * s.interrupted}" for s in stretches)
+    return xxh3_128_digest(f"{episode_id}{steps}".encode())
 
 
 def default_path(address: Address) -> Path:

@@ -14,7 +14,8 @@ from collector.files.folder import Name
 from collector.interop.identity import content_id
 from collector.interop.relayrl_rows import Step, read_steps
 from collector.limits import MAX_INTEGER
-from collector.trajectory import Trajectory, flatten, join, nest
+from collector.trajectory import Trajectory, flatten, nest
+from collector.trajectory.parts import concatenate
 from collector.wire.codec import as_column
 
 SUFFIXES = (".csv", ".arrow")
@@ -74,12 +75,12 @@ def read_file(path: Path) -> Iterator[Trajectory]:
 
 
 def _episode(path: Path, number: int, actor: str, steps: list[Step]) -> Trajectory:
-    def as_part(index: int, step: Step) -> Trajectory:
+    def as_part(step: Step) -> Trajectory:
         columns = {name: as_column(value) for name, value in flatten(step.fields).items()}
-        return Trajectory(id="", actor_id=actor, steps=nest(columns), part=index, length=1)
+        return Trajectory(id="", actor_id=actor, steps=nest(columns), length=1)
 
     try:
-        episode = join([as_part(index, step) for index, step in enumerate(steps)])
+        episode = concatenate(list(map(as_part, steps)))
     except DamagedData as error:
         cause = str(error).replace("the parts", "the rows")
         raise DamagedData(f"{path}, rows {steps[0].row} to {steps[-1].row}: {cause}") from None

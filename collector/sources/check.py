@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from collector.files import folder
 from collector.files.folder import Commit, Name
 from collector.files.reader import StoredFile, is_data_file
 from collector.filesystem import LOCAL
-from collector.sources.episodes import episodes, files_of, once, scan
+from collector.sources.episodes import episodes
+from collector.sources.places import files_of
+from collector.sources.survey import Survey
 from collector.trajectory import Ragged, flatten, path_name
 
 
@@ -22,22 +25,24 @@ def inspect(path: Path) -> dict[str, Any]:
     paths = files_of(path)
     totals: Counter[str] = Counter()
     actors: defaultdict[str, dict[str, int]] = defaultdict(lambda: {"episodes": 0, "steps": 0})
-    for parts in episodes(once(scan(paths)), unfinished=True):
-        heads = [place.head for place in parts]
-        steps, last = sum(head.length for head in heads), heads[-1]
-        totals["parts"] += len(heads)
-        if not last.last:
+    for _, places, plan in episodes(paths, unfinished=True):
+        totals["parts"] += len({piece.source for piece in plan.pieces})
+        if not plan.last:
             totals["unfinished"] += 1
             continue
-        totals["interrupted"] += last.part >= len(heads) or any(h.interrupted for h in heads)
-        for counts in (totals, actors[last.actor_id]):
+        totals["interrupted"] += plan.interrupted
+        for counts in (totals, actors[places[plan.pieces[-1].source].head.actor_id]):
             counts["episodes"] += 1
-            counts["steps"] += steps
+            counts["steps"] += plan.length
+    sizes = []
+    for file in paths:
+        with suppress(FileNotFoundError):  # old files may be deleted at any time
+            sizes.append(file.stat().st_size)
     return {
         "format": paths[0].suffix[1:] if paths else "empty",
         **{key: totals[key] for key in ("episodes", "steps", "interrupted", "unfinished", "parts")},
-        "files": len(paths),
-        "bytes": sum(file.stat().st_size for file in paths),
+        "files": len(sizes),
+        "bytes": sum(sizes),
         "actors": dict(sorted(actors.items())),
         **_fields(paths),
     }
@@ -48,15 +53,17 @@ def _fields(paths: list[Path]) -> dict[str, Any]:
     seen: dict[tuple[str, str, str, int], list[object]] = {}
     left_out: set[str] = set()
     for path in paths:
-        file = StoredFile(path)
+        try:
+            part = next(iter(file := StoredFile(path)), None)
+        except FileNotFoundError:
+            continue
         left_out.update(file.decoder.left_out)
-        for part in file:
+        if part is not None:
             leaves = {"steps": flatten(part.steps), "final": flatten(part.final)}
             for section, field, type_, rank in file.decoder.layout.stored:
                 shape = _step_shape(leaves[section].get(field), section, rank)
                 known = seen.setdefault((section, path_name(field), type_, rank), shape)
                 known[:] = [a if a == b else "?" for a, b in zip(known, shape, strict=True)]
-            break
     report: dict[str, dict[str, str]] = {"steps": {}, "final": {}}
     for (section, name, type_, _), shape in seen.items():
         text = f"{type_}[{', '.join(map(str, shape))}]" if shape else type_
@@ -71,9 +78,10 @@ def _step_shape(leaf: Any, section: str, rank: int) -> list[object]:
     return list(leaf.shape[1:] if section == "steps" else leaf.shape)
 
 
-def verify(path: Path) -> list[str]:
+def verify(path: Path, survey: Survey | None = None) -> list[str]:
+    """One line for each piece of damage. `survey` is shown every part that can be read."""
     if is_data_file(path):
-        return list(_verify_file(path))
+        return list(_verify_file(path, survey))
     problems = []
     commit = None
     try:
@@ -88,21 +96,23 @@ def verify(path: Path) -> list[str]:
             data = (path / temporary).read_bytes()
         except FileNotFoundError:
             continue
-        problems += _verify_file(path / name, data)
+        problems += _verify_file(path / name, survey, data)
         unrenamed.append(name)
     present = folder.data_names(LOCAL.list(path))
     if present and not (path / folder.RECORD).exists():
         problems.append(f"{path / folder.RECORD} is missing")
     problems += _missing(path, present + folder.data_names(unrenamed), commit)
     for stored in present:
-        problems += _verify_file(path / str(stored))
+        seen = str(stored) in unrenamed  # it was renamed just now
+        problems += _verify_file(path / str(stored), None if seen else survey)
     return problems
 
 
-def _verify_file(path: Path, data: bytes | None = None) -> Iterator[str]:
+def _verify_file(path: Path, survey: Survey | None, data: bytes | None = None) -> Iterator[str]:
     try:
-        for _ in StoredFile(path, data):
-            pass
+        for part in StoredFile(path, data):
+            if survey:
+                survey.add(part, path.name)
     except DamagedData as error:
         yield str(error)
     except OSError as error:

@@ -1,106 +1,91 @@
-"""Finding the episodes in a folder's files, and fetching them.
+"""Putting together the episodes in a folder's files, and fetching them.
 
-A scan reads only the parts' heads and notes where they are. Fields are decoded when an episode is
-fetched, so the parts of long, interleaved episodes never wait in memory.
+An episode is planned from its parts' heads. Fields are decoded when it is fetched, so the parts of
+long, interleaved episodes never wait in memory.
 """
 
-import heapq
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import groupby
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_128_digest
-
-from collector.errors import UsageError
-from collector.files.base import Block, Head, Parts, blaming
-from collector.files.folder import Name, committed_files, is_folder
-from collector.files.reader import StoredFile, is_data_file
+from collector.errors import CollectorError
+from collector.files.base import Block, Parts, blaming
+from collector.files.reader import StoredFile
 from collector.limits import MIB
-from collector.trajectory import Trajectory, join
+from collector.sources.places import Place, files_of, fuller_first, note_deleted, scan
+from collector.sources.taken import Taken, scratch_database
+from collector.trajectory import Trajectory
+from collector.trajectory.coverage import Coverage, Plan, is_episode
+from collector.trajectory.parts import assemble
 
 _CACHED_BYTES = 64 * MIB
 _CACHED_FILES = 256
 
 
-class Place(NamedTuple):
-    """A stored part, and where it is."""
-
-    head: Head
-    path: Path
-    block: Block
-    row: int
+class FileDeleted(CollectorError):
+    """A file was there when its folder was listed, and is gone."""
 
 
-def files_of(path: Path) -> list[Path]:
-    """The data files that a user means by `path`. They are opened later, so they are absolute."""
-    if is_data_file(path):
-        return [path.absolute()]
-    if is_folder(path):
-        return committed_files(path.absolute())
-    if str(path).startswith(("tcp:/", "ipc:/", "nats:/")):  # not shown: it may hold a secret
-        raise UsageError("this needs a folder, and not a URL: collector.subscribe takes those")
-    if not path.exists():
-        raise UsageError(f"{path} does not exist")
-    if not path.is_dir():
-        raise UsageError(f"{path} is not a folder, or an .arrow or .csv file")
-    inner = (child for child in sorted(path.iterdir()) if (child / "_commit").exists())
-    hint = next((f": did you mean {child}?" for child in inner), "")
-    raise UsageError(f"{path} is not a folder of trajectories{hint}")
+class StoredEpisode(NamedTuple):
+    id: str
+    places: Sequence[Place]  # the sources of the plan's pieces
+    plan: Plan
 
 
-def scan(paths: Iterable[Path]) -> Iterator[Place]:
-    """Every part in these files, in the order in which their writer got them."""
-    for _, commit in groupby(paths, commit_of):
-        yield from heapq.merge(*map(_scan_file, commit), key=lambda place: place.head.arrival)
+@dataclass(slots=True)
+class _Waiting:
+    """The parts of an episode that is not complete yet."""
+
+    places: list[Place] = field(default_factory=list)
+    steps: int = 0
+    end: int | None = None  # of the first ending that came
+
+    def add(self, place: Place) -> None:
+        self.places.append(place)
+        self.steps += place.head.length
+        if place.head.last and self.end is None:
+            self.end = place.head.first_step + place.head.length
+
+    @property
+    def may_be_complete(self) -> bool:
+        """A quick test, which spares planning the episode again at each part."""
+        return self.end is not None and self.steps >= self.end
 
 
-def commit_of(path: Path) -> object:
-    name = Name.parse(path.name)
-    return (path.parent, name.commit) if name else path
+def episodes(paths: Iterable[Path], unfinished: bool) -> Iterator[StoredEpisode]:
+    """Each episode as soon as all its steps are found. Those that lack some come last."""
+    waiting: dict[str, _Waiting] = {}
+    with closing(scratch_database()) as db:
+        taken = Taken(db)
 
+        def take(places: list[Place], coverage: Coverage, plan: Plan) -> StoredEpisode:
+            head = places[plan.pieces[0].source].head
+            taken.put(head.id, coverage)
+            name = taken.name_remainder(head.id, head.part) if plan.late else head.id
+            return StoredEpisode(name, places, plan)
 
-def _scan_file(path: Path) -> Iterator[Place]:
-    for block, heads in StoredFile(path).scan():
-        for row, head in enumerate(heads):
-            yield Place(head, path, block, row)
-
-
-def once(places: Iterable[Place]) -> Iterator[Place]:
-    """Drops repeats of an (id, part), as an actor's resend or a replayed dead letter may cause."""
-    # A nameless database stays in memory up to its cache's size, then moves to a temporary file.
-    with closing(sqlite3.connect("", check_same_thread=False)) as seen:
-        seen.execute("PRAGMA cache_size = -32768")
-        seen.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
-        for place in places:
-            key = xxh3_128_digest(place.head.id.encode(), seed=place.head.part)
-            if seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", (key,)).rowcount:
-                yield place
-
-
-def episodes(places: Iterable[Place], unfinished: bool) -> Iterator[list[Place]]:
-    """Each episode's parts in order, as soon as all are found. Those that lack one come last."""
-    waiting: dict[str, list[Place]] = {}
-    totals: dict[str, int] = {}
-    for place in places:
-        head = place.head
-        parts = waiting.setdefault(head.id, [])
-        parts.append(place)
-        if head.last:
-            totals[head.id] = head.part + 1
-        if len(parts) == totals.get(head.id):
-            del waiting[head.id], totals[head.id]
-            yield sorted(parts, key=_part_number)
-    for id_, parts in waiting.items():
-        if unfinished or id_ in totals:
-            yield sorted(parts, key=_part_number)
-
-
-def _part_number(place: Place) -> int:
-    return place.head.part
+        for place in fuller_first(scan(paths)):
+            head = place.head
+            if head.id not in waiting:
+                coverage = taken.get(head.id)
+                if not (plan := coverage.add([head])).pieces:
+                    continue
+                if is_episode(head):
+                    yield take([place], coverage, plan)
+                    continue
+            parts = waiting.setdefault(head.id, _Waiting())
+            parts.add(place)
+            if parts.may_be_complete:
+                plan = (coverage := taken.get(head.id)).add([p.head for p in parts.places])
+                if coverage.complete:
+                    yield take(waiting.pop(head.id).places, coverage, plan)
+        for id_, parts in waiting.items():
+            plan = (coverage := taken.get(id_)).add([place.head for place in parts.places])
+            if unfinished or plan.last:
+                yield take(parts.places, coverage, plan)
 
 
 class Fetcher:
@@ -110,19 +95,45 @@ class Fetcher:
         self._files: dict[Path, StoredFile] = {}
         self._blocks: dict[tuple[Path, Block], Parts] = {}
         self._bytes = 0
+        self._deleted: set[Path] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fetcher, ()  # a loader's worker process starts with empty caches
 
     def part(self, place: Place) -> Trajectory:
+        """Raises `FileDeleted`, as `episode` does."""
         parts = self._blocks.get((place.path, place.block))
         if parts is None:
-            parts = self._load(place.path, place.block)
+            try:
+                parts = self._load(place.path, place.block)
+            except FileNotFoundError:
+                raise FileDeleted(f"{place.path} was deleted after its folder was opened") from None
         with blaming(place.path):
             return parts[place.row]
 
-    def episode(self, places: Sequence[Place]) -> Trajectory:
-        return join([self.part(place) for place in places])
+    def part_if_left(self, place: Place) -> Trajectory | None:
+        """None if its file has been deleted."""
+        try:
+            return self.part(place)
+        except FileDeleted:
+            if place.path not in self._deleted:
+                self._deleted.add(place.path)
+                note_deleted(place.path)
+            return None
+
+    def episode(self, stored: StoredEpisode) -> Trajectory:
+        return _named(assemble(stored.plan, lambda n: self.part(stored.places[n])), stored.id)
+
+    def what_is_left(self, stored: StoredEpisode) -> tuple[Plan, dict[int, Trajectory]] | None:
+        """The episode's plan and the parts that it uses, without those in deleted files."""
+        places, plan = stored.places, stored.plan
+        while True:
+            parts = {p.source: self.part_if_left(places[p.source]) for p in plan.pieces}
+            if all(parts.values()):
+                return plan, {n: _named(part, stored.id) for n, part in parts.items() if part}
+            if not (places := [place for place in places if place.path not in self._deleted]):
+                return None
+            plan = Coverage().add([place.head for place in places])._replace(late=plan.late)
 
     def _load(self, path: Path, block: Block) -> Parts:
         if path not in self._files:
@@ -136,6 +147,10 @@ class Fetcher:
         return parts
 
 
+def _named(trajectory: Trajectory, id: str) -> Trajectory:
+    return trajectory if trajectory.id == id else replace(trajectory, id=id)
+
+
 def _weight(parts: Parts) -> int:
     return parts.nbytes + MIB // 4  # the Python objects around the arrays
 
@@ -143,14 +158,19 @@ def _weight(parts: Parts) -> int:
 class EpisodeIndex(Sequence[Trajectory]):
     """Random access to the episodes that a folder or file holds now, in the order of `read`.
 
-    It keeps no file open, so it can be forked or sent to a loader's workers.
+    It keeps no file open, so it can be forked or sent to a loader's workers. An episode whose file
+    has been deleted since raises `FileDeleted`.
     """
 
     def __init__(self, path: str | PathLike[str], *, unfinished: bool = False) -> None:
-        self._episodes = list(episodes(once(scan(files_of(Path(path)))), unfinished))
+        found = episodes(files_of(Path(path)), unfinished)
+        self._episodes = [entry for episode in found for entry in self._entries(episode)]
         self._fetcher = Fetcher()
-        self.ids = [parts[0].head.id for parts in self._episodes]
-        self.lengths = [sum(place.head.length for place in parts) for parts in self._episodes]
+        self.ids = [episode.id for episode in self._episodes]
+        self.lengths = [episode.plan.length for episode in self._episodes]
+
+    def _entries(self, episode: StoredEpisode) -> list[StoredEpisode]:
+        return [episode]
 
     def __len__(self) -> int:
         return len(self._episodes)

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, Self
 
-from collector.stages.assembly import Episodes
+from collector.stages.assembly import REMEMBERED_EPISODES, Episodes
 from collector.stages.source import IDLE_TIMEOUT, Source
 from collector.stages.suppliers import FeedSupplier, FolderSupplier, Supplier
 from collector.trajectory import Trajectory
@@ -37,7 +37,9 @@ class Intake:
         self._active: float | None = time.monotonic()
         if source.is_live and not (source.follow or source.idle_timeout or source.max_episodes):
             self._idle_seconds, self._active = IDLE_TIMEOUT, None
-        self.episodes = Episodes(db, time.monotonic())
+        self.episodes = Episodes(
+            db, time.monotonic(), REMEMBERED_EPISODES if source.waits else None
+        )
         self.count = 0  # of the episodes handed over in this run
         self.exhausted = False  # the input is at its end, as opposed to the run being stopped
 

@@ -16,12 +16,12 @@ from collector.errors import CollectorError, DamagedData, NewerFormat, UsageErro
 from collector.files.npy import digest_file
 from collector.filesystem import LOCAL, Closable, make_directories, replace_file
 from collector.limits import MAX_STEPS, MIB
-from collector.trajectory import Trajectory, flatten, join, split
-from collector.trajectory.parts import is_column
+from collector.trajectory import Trajectory, flatten, split
+from collector.trajectory.parts import concatenate, is_column
 from collector.wire.codec import decode, encode
 from collector.wire.record import parse
 
-VERSION = 1
+VERSION = 2  # version 1 knew episodes by id and part number; its tables are still read
 FOLDER = ".state"
 _DATABASE, _JOURNAL, _CHECKSUM = "state.sqlite", "state.sqlite-journal", "checksum"
 FILES = (f"{FOLDER}/{_DATABASE}", f"{FOLDER}/{_CHECKSUM}")  # what a finished run leaves
@@ -42,8 +42,11 @@ def to_records(trajectory: Trajectory) -> Iterator[bytes]:
 
 
 def from_records(records: Iterable[bytes]) -> Trajectory:
-    parts = [decode(parse(record)) for record in records]
-    return parts[0] if len(parts) == 1 else join(parts)
+    return concatenate([decode(parse(record)) for record in records])
+
+
+def has_table(db: sqlite3.Connection, name: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone())
 
 
 def lock(out: Path) -> Closable:

@@ -1,18 +1,24 @@
 """A folder and a feed behind one interface: parts, as they become available."""
 
+import ast
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from collector.sources import shards
-from collector.sources.episodes import commit_of, files_of
-from collector.sources.read import read_files
+from collector.sources.episodes import Fetcher
+from collector.sources.places import Lookahead, commit_of, files_of, scan
 from collector.stages.source import Source
+from collector.stages.state import has_table
 from collector.trajectory import Trajectory
+
+if TYPE_CHECKING:
+    from collector.files.shards.dataset import Shard
 
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 5.0  # before a feed that has not connected is worth a word
@@ -32,16 +38,44 @@ class Supplier(Protocol):
     def close(self) -> None: ...
 
 
+class Finished:
+    """The files that a stage has read to their end, by keys that change with their content.
+
+    A file is forgotten once it has left its source, so this is no larger than the sources are.
+    """
+
+    def __init__(self, db: sqlite3.Connection, source: Path) -> None:
+        self.db = db
+        self._source = ascii(str(source.resolve()))
+        db.execute("CREATE TABLE IF NOT EXISTS files (key TEXT PRIMARY KEY, source) WITHOUT ROWID")
+        if has_table(db, "finished"):  # state of version 1, with one key for a commit's files
+            for (key,) in db.execute("SELECT file FROM finished"):
+                for each in map(ascii, ast.literal_eval(key)) if key[0] == "[" else [key]:
+                    db.execute("INSERT OR IGNORE INTO files VALUES (?, NULL)", (each,))
+            db.execute("DROP TABLE finished")
+
+    def unread(self, keys: set[str]) -> set[str]:
+        """Which of the files that the source has now are still to be read."""
+        run = self.db.execute
+        noted = {key for (key,) in run("SELECT key FROM files WHERE source = ?", (self._source,))}
+        for key in noted - keys:
+            run("DELETE FROM files WHERE key = ?", (key,))
+        moved = "UPDATE files SET source = ? WHERE key = ?"  # it was read under another path
+        return {key for key in keys - noted if not run(moved, (self._source, key)).rowcount}
+
+    def add(self, key: str) -> None:
+        self.db.execute("REPLACE INTO files VALUES (?, ?)", (key, self._source))
+
+
 class FolderSupplier:
     """Notes each file that it has finished, so that neither a rerun nor a poll reads it again."""
 
     def __init__(self, source: Source, db: sqlite3.Connection) -> None:
         self._source = source
         self._path = Path(source.location)
-        self._db = db
+        self.finished = Finished(db, self._path)
         self._next_look = 0.0
         self.caught_up = False
-        db.execute("CREATE TABLE IF NOT EXISTS finished (file TEXT PRIMARY KEY) WITHOUT ROWID")
         if source.follow and not self._path.exists():
             source.notify(f"waiting for {source} to appear")
         self._parts = self._new_parts()
@@ -58,32 +92,48 @@ class FolderSupplier:
 
     def _new_parts(self) -> Iterator[Trajectory]:
         started = time.monotonic()
-        known = "SELECT 1 FROM finished WHERE file = ?"
-        new = [unit for unit in self._units() if not self._db.execute(known, unit[:1]).fetchone()]
+        if self._source.follow and not self._path.exists():
+            return
+        if shards.is_dataset(self._path):
+            listed = shards.open_shards(self._path)[1]
+            unread = self.finished.unread({shard.checksum for shard in listed})
+            parts = self._from_shards([shard for shard in listed if shard.checksum in unread])
+        else:
+            keys = _keys_of(files_of(self._path))
+            unread = self.finished.unread(set(keys.values()))
+            parts = self._from_files({file: key for file, key in keys.items() if key in unread})
         self._next_look = started + 10 * (time.monotonic() - started)  # a huge folder lists slowly
-        for key, parts in new:
-            yield from parts()
-            self._db.execute("INSERT OR IGNORE INTO finished VALUES (?)", (key,))
+        yield from parts
 
-    def _units(self) -> Iterator[tuple[str, Callable[[], Iterable[Trajectory]]]]:
-        """Each shard, or the files of each commit, under a key that changes with the content."""
-        path = self._path
-        if self._source.follow and not path.exists():
-            return
-        if shards.is_dataset(path):
-            for shard in shards.open_shards(path)[1]:
-                yield shard.checksum, shard.records
-            return
-        for _, group in groupby(files_of(path), commit_of):
-            files = list(group)
-            stamps = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns) for file in files]
-            yield ascii(stamps), partial(read_files, files)
+    def _from_shards(self, new: list["Shard"]) -> Iterator[Trajectory]:
+        for shard in new:
+            yield from shard.records()
+            self.finished.add(shard.checksum)
+
+    def _from_files(self, keys: dict[Path, str]) -> Iterator[Trajectory]:
+        ahead = Lookahead(scan(keys))
+        for _, commit in groupby(ahead, lambda place: commit_of(place.path)):
+            fetcher, files = Fetcher(), set()
+            for place in commit:
+                files.add(place.path)
+                yield from filter(None, map(fetcher.part_if_left, ahead.fuller_first(place)))
+            for file in files:
+                self.finished.add(keys[file])
 
     def settle(self) -> None:
         self.caught_up = False
 
     def close(self) -> None:
         pass
+
+
+def _keys_of(files: list[Path]) -> dict[Path, str]:
+    keys = {}
+    for file in files:
+        with suppress(FileNotFoundError):  # old files may be deleted at any time
+            status = file.stat()
+            keys[file] = ascii((file.name, status.st_size, status.st_mtime_ns))
+    return keys
 
 
 class FeedSupplier:
@@ -94,7 +144,7 @@ class FeedSupplier:
         self._feed = subscribe(
             str(source.location), name=source.name, worker=source.worker, workers=source.workers
         )
-        self._unsettled: list[tuple[str, int]] = []
+        self._unsettled: list[Trajectory] = []
         self._has_received = False
         self._told: object = None
         self._patient_until = time.monotonic() + _PATIENCE_SECONDS
@@ -108,15 +158,16 @@ class FeedSupplier:
         part = self._feed.get(timeout=_POLL_SECONDS)
         if part is not None:
             self._has_received = True
-            self._unsettled.append((part.id, part.part))
+            # Not its id and number, which would also ack a part of that number that is yet to come.
+            self._unsettled.append(replace(part, steps={}, final={}, metadata={}))
         elif time.monotonic() > self._patient_until and self._feed.problem != self._told:
             self._told = self._feed.problem
             self._source.notify(f"{self._source}: {self._told or 'connected'}")
         return part
 
     def settle(self) -> None:
-        for ticket in self._unsettled:
-            self._feed.ack(ticket)
+        for labels in self._unsettled:
+            self._feed.ack(labels)
         self._unsettled.clear()
 
     def close(self) -> None:

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import replace
-from itertools import groupby
 from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
@@ -14,11 +13,11 @@ import numpy as np
 from collector.errors import UsageError
 from collector.limits import KIB, MIB
 from collector.sources import shards
-from collector.sources.episodes import EpisodeIndex
+from collector.sources.episodes import EpisodeIndex, FileDeleted, StoredEpisode
 from collector.stages.source import Source
 from collector.text import quoted
 from collector.torch.batch import Transition
-from collector.torch.epochs import EpochDataset, Item, Order, Run, whole_number
+from collector.torch.epochs import EpochDataset, Even, Item, Order, Run, whole_number
 from collector.trajectory import Array, Ragged, Trajectory, flatten
 
 SHUFFLE_BYTES = 256 * MIB
@@ -28,22 +27,10 @@ class _Stretches(EpisodeIndex):
     """An episode that lost a part is cut there, since the steps on its two sides do not follow
     one another. Each stretch is `interrupted`."""
 
-    def __init__(self, path: str | PathLike[str]) -> None:
-        super().__init__(path)
-        self._episodes = [
-            [place for _, place in stretch]
-            for parts in self._episodes
-            for _, stretch in groupby(enumerate(parts), lambda pair: pair[1].head.part - pair[0])
-        ]
-        self.ids = [parts[0].head.id for parts in self._episodes]
-        self.lengths = [sum(place.head.length for place in parts) for parts in self._episodes]
-
-    def __getitem__(self, index: Any) -> Any:
-        stretch, first = super().__getitem__(index), self._episodes[index][0]
-        if stretch.last and not first.head.part:
-            return stretch
-        first_step = self._fetcher.part(first).first_step
-        return replace(stretch, first_step=first_step, last=True, interrupted=True)
+    def _entries(self, episode: StoredEpisode) -> list[StoredEpisode]:
+        if len(stretches := episode.plan.stretches()) == 1:
+            return [episode]
+        return [episode._replace(plan=plan._replace(late=True)) for plan in stretches]
 
 
 class _Episodes:
@@ -59,6 +46,17 @@ class _Episodes:
         else:
             self.at, self.lengths = self.shards.record_at, self.shards.record_lengths()
 
+    def if_left(self, index: int, even: Even = None) -> Trajectory | None:
+        """None, with a warning, if its file has been deleted."""
+        try:
+            episode: Trajectory = self.at(index)
+        except FileDeleted as error:
+            if even:  # a rank with fewer batches than the others would leave them waiting for ever
+                raise FileDeleted(f"{error}, so ranks cannot stay even: open it again") from None
+            warnings.warn(f"{error}: its episodes are left out", stacklevel=1)
+            return None
+        return episode
+
 
 class EpisodeDataset(EpochDataset[Trajectory]):
     """Whole episodes."""
@@ -68,7 +66,7 @@ class EpisodeDataset(EpochDataset[Trajectory]):
         super().__init__(np.ones_like(self._episodes.lengths), **order)
 
     def _items(self, runs: Iterator[Run], random: object) -> Iterator[Trajectory]:
-        return (self._episodes.at(run.unit) for run in runs)
+        return filter(None, (self._episodes.if_left(run.unit, self._even) for run in runs))
 
 
 class GroupDataset(EpochDataset[list[Trajectory]]):
@@ -91,7 +89,8 @@ class GroupDataset(EpochDataset[list[Trajectory]]):
         groups: dict[str | int, list[int]] = {}
         sizes: dict[str | int, int] = {}
         for index in range(len(self._episodes.lengths)):
-            episode = self._episodes.at(index)
+            if (episode := self._episodes.if_left(index)) is None:
+                continue
             key = index if episode.group_id is None else episode.group_id
             groups.setdefault(key, []).append(index)
             if episode.group_id is not None and episode.group_size:
@@ -111,10 +110,12 @@ class GroupDataset(EpochDataset[list[Trajectory]]):
     def _items(self, runs: Iterator[Run], random: object) -> Iterator[list[Trajectory]]:
         reader = self._episodes.shards
         for unit, _ in runs:
-            if reader is None:
-                yield [self._episodes.at(index) for index in self._members[unit]]
-            else:
+            if reader is not None:
                 yield reader.group_at(unit)
+                continue
+            members = [self._episodes.if_left(index, self._even) for index in self._members[unit]]
+            if all(members):
+                yield list(filter(None, members))
 
 
 class _PieceDataset(EpochDataset[Item]):
@@ -143,7 +144,8 @@ class _PieceDataset(EpochDataset[Item]):
     def _take(self, runs: Iterator[Run], budget: int) -> list[tuple[Trajectory, range]]:
         held = []
         for unit, items in runs:
-            episode = self._episodes.at(unit)
+            if (episode := self._episodes.if_left(unit, self._even)) is None:
+                continue
             # A copy, as the original's arrays keep its neighbours on disk in memory too.
             held.append((deepcopy(episode) if budget else episode, items))
             leaves = [*flatten(episode.steps).values(), *flatten(episode.final).values()]

@@ -1,6 +1,6 @@
 """Cutting an episode into parts, and putting parts together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from collector.errors import DamagedData
 from collector.limits import MAX_STEPS, PART_BYTES
 from collector.text import quoted
+from collector.trajectory.coverage import Coverage, Piece, Plan
 from collector.trajectory.dtypes import common_dtype
 from collector.trajectory.model import Trajectory
 from collector.trajectory.ragged import Column, Ragged
@@ -49,23 +50,57 @@ def split(whole: Trajectory, part_bytes: int = PART_BYTES) -> Iterator[Trajector
     """An episode as numbered parts, which share its memory."""
     leaves = flatten(whole.steps)
     columns = [leaf for leaf in leaves.values() if is_column(leaf)]
-    for number, cut in enumerate(cuts(columns, len(whole), part_bytes)):
-        end = cut.stop == len(whole)
+    for number, steps in enumerate(cuts(columns, len(whole), part_bytes)):
+        end = steps.stop == len(whole)
         yield replace(
             whole,
-            steps=nest({p: leaf[cut] if is_column(leaf) else leaf for p, leaf in leaves.items()}),
+            steps=_steps(leaves, steps),
             final=whole.final if end else {},
             part=whole.part + number,
-            first_step=whole.first_step + cut.start,
+            first_step=whole.first_step + steps.start,
             last=whole.last and end,
             interrupted=whole.interrupted and end,
-            length=cut.stop - cut.start,
+            length=steps.stop - steps.start,
         )
 
 
+def _steps(leaves: dict[FieldPath, Any], steps: slice) -> dict[str, Any]:
+    return nest({path: leaf[steps] if is_column(leaf) else leaf for path, leaf in leaves.items()})
+
+
+def cut(part: Trajectory, piece: Piece) -> Trajectory:
+    """A piece of a part, as a part."""
+    length = piece.stop - piece.start
+    if (piece.start, length, piece.last) == (part.first_step, len(part), part.last):
+        return part
+    return replace(
+        part,
+        steps=_steps(flatten(part.steps), slice(piece.skip, piece.skip + length)),
+        final=part.final if piece.last else {},
+        part=max(part.part, 1) if piece.start else 0,
+        first_step=piece.start,
+        last=piece.last,
+        length=length,
+    )
+
+
 def join(parts: Sequence[Trajectory]) -> Trajectory:
-    """One episode from its parts, in order. It is `interrupted` if one is missing in between."""
-    if len(parts) == 1 and parts[0].part == 0:
+    """One episode from its parts, with each step once. It is `interrupted` if some are missing."""
+    return assemble(Coverage().add(parts), parts.__getitem__)
+
+
+def assemble(plan: Plan, part_at: Callable[[int], Trajectory]) -> Trajectory:
+    """The episode that a plan describes. Its `first_step` is 0 unless its start is missing."""
+    whole = concatenate([cut(part_at(piece.source), piece) for piece in plan.pieces])
+    last, interrupted = plan.last, plan.interrupted
+    if (whole.part, whole.last, whole.interrupted) == (0, last, interrupted):
+        return whole
+    return replace(whole, part=0, last=last, interrupted=interrupted)
+
+
+def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
+    """These parts end to end, as one that starts where the first does."""
+    if len(parts) == 1:
         return parts[0]
     flat = [flatten(part.steps) for part in parts]
     lengths = [len(part) for part in parts]
@@ -79,13 +114,12 @@ def join(parts: Sequence[Trajectory]) -> Trajectory:
         elif path not in above:  # an early `None` or `{}` gives way to the fields that follow
             empty = [piece for piece in pieces if isinstance(piece, dict | tuple)]
             joined[path] = empty[0] if empty else Ragged.absent(sum(lengths))
-    gap = any(part.part != number for number, part in enumerate(parts))
     return replace(
         parts[-1],
         steps=nest(joined),
-        part=0,
-        first_step=0,
-        interrupted=gap or any(part.interrupted for part in parts),
+        part=parts[0].part,
+        first_step=parts[0].first_step,
+        interrupted=any(part.interrupted for part in parts),
         length=sum(lengths),
     )
 

@@ -46,7 +46,7 @@ def start_actor(url, name):
 
 def numbers_by_actor(*folders):
     """From the parts in the files themselves, since `read` would hide a repeat."""
-    from collector.sources.episodes import files_of
+    from collector.sources.places import files_of
     from collector.sources.read import read_files
 
     found = {}

@@ -183,8 +183,8 @@ def test_state_that_is_damaged_newer_or_out_of_room_is_refused_by_name(tmp_path)
         with pytest.raises(CollectorError, match=f"{path}: database or disk is full"):
             fill()
         with state.State(tmp_path) as db:
-            db.execute("PRAGMA user_version = 2")
-        with pytest.raises(NewerFormat, match=f"{path} has format version 2"):
+            db.execute("PRAGMA user_version = 3")
+        with pytest.raises(NewerFormat, match=f"{path} has format version 3"):
             fill()
         path.write_bytes(path.read_bytes()[:-1])
         with pytest.raises(DamagedData, match=f"{path} is damaged"):

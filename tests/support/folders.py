@@ -1,5 +1,8 @@
 """Folders of trajectories, written without a collector."""
 
+import numpy as np
+
+from collector import Trajectory
 from collector.files.writer import FolderWriter
 
 KINDS = ("arrow", "csv")
@@ -11,6 +14,14 @@ def write(folder, trajectories, kind="arrow", **options):
         for trajectory in trajectories:
             writer.add(trajectory)
     return folder
+
+
+def cut(start, stop, *, last=False, **labels):
+    """Some steps of the episode "e", in which each step's field `t` is its place."""
+    steps, final = {"t": np.arange(start, stop)}, {"t": np.int64(stop)} if last else {}
+    return Trajectory(
+        id="e", actor_id="a", steps=steps, final=final, first_step=start, last=last, **labels
+    )
 
 
 def flip_bit(path, offset, bit=0):

@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from collections import Counter
@@ -12,10 +13,11 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import collector
+from collector import CollectorError
 from collector.errors import UsageError
 from collector.torch import EpisodeDataset, GroupDataset, TransitionDataset, WindowDataset, collate
 from collector.trajectory import Trajectory, split
-from tests.support.folders import write
+from tests.support.folders import cut, write
 from tests.support.trajectories import assert_same, cartpole, simple
 
 LENGTHS = [3, 0, 7, 1, 4]
@@ -78,6 +80,26 @@ def test_no_transition_or_window_spans_a_lost_part(tmp_path):
     assert all(batch.interrupted)
     windows = [(w.first_step, w.steps["obs"].tolist()) for w in WindowDataset(tmp_path, 2)]
     assert windows == [(0, [0, 1]), (6, [6, 7])]
+
+
+def test_transitions_follow_the_steps_and_not_the_parts_numbers(tmp_path):
+    write(tmp_path, [cut(0, 2), cut(4, 6, part=1), cut(5, 7, part=2), cut(9, 9, part=3, last=True)])
+    items = TransitionDataset(tmp_path, next_fields="t")
+    pairs = [(item["t"], item["next"]["t"]) for item in items]
+    assert pairs == [(0, 1), (1, None), (4, 5), (5, 6), (6, None)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "left"), [(EpisodeDataset, 1), (GroupDataset, 1), (TransitionDataset, 5)]
+)
+def test_a_deleted_files_episodes_are_left_out_unless_ranks_must_be_even(tmp_path, kind, left):
+    write(write(tmp_path, [simple(0)]), [simple(1)])
+    loose, even = (pickle.loads(pickle.dumps(kind(tmp_path, even=e))) for e in (None, "drop"))
+    min(tmp_path.glob("*.arrow")).unlink()
+    with pytest.warns(UserWarning, match="was deleted"):
+        assert len(list(loose)) == left
+    with pytest.raises(CollectorError, match="ranks cannot stay even"):
+        list(even)
 
 
 def test_the_cartpole_experts_transitions(real_data, tmp_path):

@@ -12,7 +12,7 @@ from collector.cli.output import JsonFlag, progress, show, warn
 from collector.errors import CollectorError, UsageError
 
 if TYPE_CHECKING:
-    from collector.trajectory import Trajectory
+    from collector.interop.importing import Item
 
 app = typer.Typer()
 formats = typer.Typer(rich_markup_mode=None)
@@ -60,7 +60,7 @@ class _Import:
         if not self.timeout > 0:
             raise UsageError(f"--timeout must be above 0, not {self.timeout}")
 
-    def run(self, items: Iterable["Trajectory | CollectorError"], total: int | None) -> None:
+    def run(self, items: Iterable["Item"], total: int | None) -> None:
         from collector.interop.importing import ToCollector, ToFolder, import_episodes
 
         destination = (

@@ -13,10 +13,10 @@ import numpy as np
 import xxhash
 
 from collector.errors import DamagedData, UsageError
-from collector.files.npy import digest_json, fingerprint
+from collector.files.npy import digest_json, fingerprints
 from collector.limits import MAX_FIELDS
 from collector.sources import shards
-from collector.sources.episodes import files_of
+from collector.sources.places import files_of
 from collector.sources.read import read_parts
 from collector.stages import received
 from collector.stages.frames import images, labels
@@ -59,7 +59,7 @@ _SLOTS = """
     WHERE samples.id BETWEEN ? AND ? ORDER BY samples.id, slot
 """
 _FRAMES_OF_PART = f"""
-    SELECT id & {_STEP_MASK} FROM episodes JOIN frames
+    SELECT id & {_STEP_MASK}, number FROM episodes JOIN frames
     ON id BETWEEN (clip << {_STEP_BITS}) + :first AND (clip << {_STEP_BITS}) + :last
     WHERE name = :name AND +number > :stored ORDER BY id
 """
@@ -90,7 +90,7 @@ class _Episodes:
         self._labels = StepLabels()
 
     def fingerprints(self, known: Fingerprints) -> Fingerprints:
-        return {file.name: fingerprint(file, known.get(file.name)) for file in self._files}
+        return fingerprints(self._files, known)
 
     def extract(self, plan: Plan, work: Path) -> Extracted:
         inputs, database = self.fingerprints({}), plan.database
@@ -190,13 +190,19 @@ class _Episodes:
             first, field = part.first_step, _columns(part).get(self._settings.field)
             span = {"name": part.id, "first": first, "last": first + len(part) - 1}
             steps = plan.database.execute(_FRAMES_OF_PART, span | {"stored": stored}).fetchall()
-            for image in (field[step - first] for (step,) in steps if field is not None):
+            for step, number in steps:
+                if field is None or number != stored + 1:
+                    raise self._changed()
+                image = field[step - first]
                 yield images.as_frame(image, self._channel_axis(part, image), self._settings.size)
                 stored += 1
                 self._progress(stored, total)
             if stored == total:
                 return
-        raise DamagedData(f"{self._path} lost some episodes while it was being read")
+        raise self._changed()
+
+    def _changed(self) -> DamagedData:
+        return DamagedData(f"{self._path} lost some episodes while it was read: run this again")
 
 
 def _number(plan: Plan, part: Trajectory) -> int:

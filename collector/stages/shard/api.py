@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack
 from collector.errors import InvalidValue, UsageError
 from collector.files.shards.dataset import group_key
 from collector.sources import shards
-from collector.sources.episodes import files_of
+from collector.sources.places import files_of
 from collector.stages.assembly import Episodes, is_remainder
 from collector.stages.intake import Intake
 from collector.stages.shard.ledger import Payload
@@ -172,7 +172,7 @@ class ShardWriter:
         try:
             if self._group not in (None, name):
                 groups.close(self._group)
-            self._episodes.add(record, 0)
+            self._episodes.add_whole(record)
             groups.add(record, payload, time.monotonic())
         except BaseException as error:  # half of a change must never be committed
             self.__exit__(type(error), error, None)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from collector.errors import CollectorError, UsageError
-from collector.files.npy import ArrayWriter, digest_json, fingerprint, open_array
+from collector.files.npy import ArrayWriter, digest_json, fingerprints, open_array
 from collector.stages.source import Source
 from collector.stages.tensorize.check import FORMAT, RECEIVED
 from collector.stages.tensorize.fill import ACCEPT, DATA, MASK, Pass, Progress
@@ -65,10 +65,6 @@ def build(
     return _mapped(out, description, True)
 
 
-def _fingerprints(found: Input, known: Mapping[str, Any]) -> dict[str, Any]:
-    return {path.name: fingerprint(path, known.get(path.name)) for path in found.files}
-
-
 def _key(inputs: Mapping[str, Any], settings: Settings) -> str:
     content = {name: entry["digest"] for name, entry in inputs.items()}
     return digest_json([FORMAT.version, content, settings.to_json()])
@@ -79,7 +75,7 @@ def _reusable(
 ) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """The description if `out` holds this very build, and the input's fingerprints."""
     description = FORMAT.intact(out)
-    inputs = _fingerprints(found, known or (description or {}).get("inputs", {}))
+    inputs = fingerprints(found.files, known or (description or {}).get("inputs", {}))
     same = description is not None and description["key"] == _key(inputs, settings)
     return description if same else None, inputs
 
@@ -147,7 +143,7 @@ def _write(
             for name, (dtype, shape) in work.arrays.items():
                 files[name] = stack.enter_context(closing(ArrayWriter(out / name, dtype, shape)))
             report = work.run(files, workers, progress)
-            if _key(_fingerprints(found, inputs), settings) != key:
+            if _key(fingerprints(found.files, inputs), settings) != key:
                 raise CollectorError(f"{found.path} changed while it was read: run this again")
             for writer in files.values():
                 writer.finish(work.count)

@@ -7,7 +7,8 @@ from pathlib import Path
 from collector.errors import UsageError
 from collector.files.folder import is_folder
 from collector.sources import shards
-from collector.sources.episodes import Fetcher, episodes, files_of, once, scan
+from collector.sources.places import files_of
+from collector.sources.read import episodes_in
 from collector.stages.tensorize.events import Events
 from collector.stages.tensorize.parquet import ParquetEvents, parquet_files
 from collector.stages.tensorize.steps import StepEvents
@@ -40,4 +41,4 @@ def find_input(path: Path) -> Input:
         raise UsageError(f"there is no .parquet file, and {error}") from None
     if not files:
         raise UsageError(f"{path} is empty: it has no .parquet file and no trajectories")
-    return Input(path, files, lambda: map(Fetcher().episode, episodes(once(scan(files)), False)))
+    return Input(path, files, lambda: episodes_in(files))
