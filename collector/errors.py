@@ -20,6 +20,10 @@ class MissingExtra(UsageError, ImportError):
     """An optional dependency is not installed."""
 
 
+class UnsupportedSystem(UsageError, ImportError):
+    """This operating system lacks something that we need."""
+
+
 class BudgetFull(CollectorError):
     """The client's byte budget is full and `on_full="raise"`. The call had no effect."""
 

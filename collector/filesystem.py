@@ -6,18 +6,29 @@ durable after `File.sync`, and its name (a creation, rename or unlink) after `sy
 """
 
 import errno
-import fcntl
 import os
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
+from collector.errors import UnsupportedSystem
+
+try:
+    import fcntl
+except ModuleNotFoundError:  # whatever needs POSIX imports this module first
+    raise UnsupportedSystem(
+        "collector needs Linux or macOS: on Windows, run it inside WSL (wsl --install)"
+    ) from None
+
 Buffer: TypeAlias = bytes | bytearray | memoryview
 Mode: TypeAlias = Literal["read", "update", "create"]  # "create" empties a file that exists
 
 _FLAGS = {"read": os.O_RDONLY, "update": os.O_RDWR, "create": os.O_RDWR | os.O_CREAT | os.O_TRUNC}
 _MAX_VECTORS = 1024  # IOV_MAX
+# How file systems say that they lack a call. None of these means that an attempt failed.
+_NO_FULL_SYNC = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
+_NO_LOCKS = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOLCK)
 
 
 class Closable(Protocol):
@@ -58,7 +69,10 @@ class FileSystem(Protocol):
     def sync_directory(self, path: Path) -> None: ...
 
     def lock(self, path: Path) -> Closable:
-        """Hold a lock until it is closed or the process dies; `BlockingIOError` if it is taken."""
+        """Hold a lock until it is closed or the process dies; `BlockingIOError` if it is taken.
+
+        A forked child has no share in it.
+        """
 
 
 def make_directories(fs: FileSystem, path: Path) -> None:
@@ -126,7 +140,13 @@ class _LocalFile:
 
     def sync(self) -> None:
         if hasattr(fcntl, "F_FULLFSYNC"):  # macOS, whose fsync stops at the drive's cache
-            fcntl.fcntl(self._descriptor, fcntl.F_FULLFSYNC)
+            try:
+                fcntl.fcntl(self._descriptor, fcntl.F_FULLFSYNC)
+            except OSError as error:
+                # After a real error, a second sync could succeed with the data lost.
+                if error.errno not in _NO_FULL_SYNC:
+                    raise
+                os.fsync(self._descriptor)
         else:
             os.fdatasync(self._descriptor)
 
@@ -134,6 +154,46 @@ class _LocalFile:
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             os.close(descriptor)
+
+
+class _Lock:
+    """A `flock` lasts while any copy of its descriptor is open, and a fork copies them all."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        _locks.add(self)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self.close_copy()
+            if error.errno not in _NO_LOCKS:
+                raise
+            reason = (
+                f"its file system gives no locks (flock: {error.strerror}); "
+                "use a local disk, or mount it with locking on"
+            )
+            raise OSError(error.errno, reason, str(path)) from None
+
+    def close(self) -> None:
+        if self in _locks:
+            with suppress(OSError):  # for a child so new that it still has its copy
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            self.close_copy()
+
+    def close_copy(self) -> None:
+        _locks.remove(self)
+        os.close(self._descriptor)
+
+
+_locks: set[_Lock] = set()  # those that this process has open
+
+
+def _leave_locks_to_parent() -> None:
+    for lock in list(_locks):
+        lock.close_copy()
+
+
+os.register_at_fork(after_in_child=_leave_locks_to_parent)
 
 
 class LocalFileSystem:
@@ -163,13 +223,7 @@ class LocalFileSystem:
             os.close(descriptor)
 
     def lock(self, path: Path) -> Closable:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            os.close(descriptor)
-            raise
-        return _LocalFile(descriptor)
+        return _Lock(path)
 
 
 LOCAL = LocalFileSystem()

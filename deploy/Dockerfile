@@ -36,6 +36,9 @@ ENV PATH=/opt/collector/bin:$PATH \
 EXPOSE 7776 9464
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
     CMD ["collector", "status", "--ready"]
+# The default, but unless it is stated, Docker takes any `docker kill --signal` for a stop, and
+# turns the restart policy off.
+STOPSIGNAL SIGTERM
 # No shell in front: the collector is PID 1, and gets SIGTERM and SIGHUP itself.
 ENTRYPOINT ["collector"]
 # Whoever can reach the port can publish: keep it on loopback or a private network, or use keys.

@@ -30,7 +30,6 @@ spec:
       terminationGracePeriodSeconds: 75
       automountServiceAccountToken: false
       securityContext:
-        runAsNonRoot: true
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
@@ -64,6 +63,8 @@ spec:
             requests: {cpu: 500m, memory: 512Mi}
             limits: {memory: 2Gi}
           securityContext:
+            # Not for the whole pod: most actors' images run as root.
+            runAsNonRoot: true
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

@@ -47,6 +47,7 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' names, on a terminal that lacks them
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        import_module("collector.filesystem")  # on Windows, this says what to do
         sys.exit(build()(sys.argv[1:] or ["--help"], "collector", standalone_mode=False) or 0)
     except CollectorError as error:
         _fail(error, 2 if isinstance(error, UsageError) else 1)

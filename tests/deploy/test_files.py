@@ -65,6 +65,18 @@ def test_the_unit_waits_for_the_drain():
     assert unit.getint("Service", "TimeoutStopSec") > Settings().drain_timeout
 
 
+def test_only_the_sidecar_must_not_be_root():
+    _, workload = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    pod = workload["spec"]["template"]["spec"]
+    assert "runAsNonRoot" not in pod["securityContext"]
+    assert pod["initContainers"][0]["securityContext"]["runAsNonRoot"] is True
+
+
+def test_the_image_names_its_stop_signal_so_that_a_reload_is_not_taken_for_a_stop():
+    last_stage = (DEPLOY / "Dockerfile").read_text().rpartition("\nFROM ")[2]
+    assert "STOPSIGNAL SIGTERM" in last_stage.splitlines()
+
+
 def test_the_sidecar_stores_in_the_three_node_cluster_with_a_node_down(tmp_path, request):
     def start(command, **variables):
         process = subprocess.Popen(command, env=os.environ | variables, cwd=tmp_path)
