@@ -8,7 +8,6 @@ import resource
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import collector
@@ -25,6 +24,7 @@ from collector.transport.zmq import ZmqListener
 EXIT_DATA_LEFT = 3
 _FIXED = ("listen", "spool", "http", "name", "insecure")  # a reload cannot change these
 _GC_ALLOCATIONS = 50_000  # records make many containers and no cycles
+_MOST_OPEN_FILES = 1 << 20  # asked for where there is no hard limit
 _WATCHDOG_SECONDS = 15.0  # past the drain's own deadline
 
 log = logging.getLogger("collector")
@@ -91,28 +91,34 @@ class Server:
         )
         while True:
             await self._reload_wanted.wait()
-            try:
-                await self._apply(self._load())
-            except (CollectorError, OSError) as error:
-                log.error("the reload failed, and the old settings stay in force: %s", error)
-                self._reload["failures"] += 1
-                self._reload["last_error"] = str(error)
-            else:
-                log.info("reloaded the settings")
-                self._reload["successes"] += 1
-                self._reload["last_error"] = None
+            error = await self._try_reload()
+            self._reload["successes" if error is None else "failures"] += 1
+            self._reload["last_error"] = error
 
-    async def _apply(self, settings: Settings) -> None:
-        for name in _FIXED:
-            if getattr(settings, name) != getattr(self._settings, name):
-                raise UsageError(f"a change of {name} needs a restart")
-        guarded = [each for each in self._listeners if isinstance(each, ZmqListener)]
-        allowed = [listener.read_allowed() for listener in guarded]
-        await self._collector.reconfigure(make_policy(settings, self._host))
-        for listener, keys in zip(guarded, allowed, strict=True):
-            listener.allowed = keys
-        logs.configure(settings.log_level, settings.log_format)
-        self._settings = settings
+    async def _try_reload(self) -> str | None:
+        """Returns what went wrong, if anything did."""
+        outcome = "and the old settings stay in force"
+        try:
+            settings = self._load()
+            for name in _FIXED:
+                if getattr(settings, name) != getattr(self._settings, name):
+                    raise UsageError(f"a change of {name} needs a restart")
+            guarded = [each for each in self._listeners if isinstance(each, ZmqListener)]
+            keys = [listener.read_keys() for listener in guarded]
+            await self._collector.reconfigure(make_policy(settings, self._host))
+            outcome = "with the other settings applied"
+            logs.configure(settings.log_level, settings.log_format)
+            self._settings = settings
+            for listener, new in zip(guarded, keys, strict=True):
+                listener.use_keys(new)
+        except (CollectorError, OSError) as error:
+            log.error("the reload failed, %s: %s", outcome, error)
+            return str(error)
+        except Exception as error:  # our own bug, which must not end reloading
+            log.exception("the reload failed unexpectedly, and may have been applied in part")
+            return f"{type(error).__name__}: {error}"
+        log.info("reloaded the settings")
+        return None
 
     def _addresses(self) -> list[str]:
         return [str(Address.parse(url)) for url in self._settings.listen]
@@ -162,9 +168,15 @@ class Server:
 
 
 def _allow_many_connections() -> None:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS calls the hard limit infinite, and refuses a soft one above a maximum of its own.
+    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    while soft != resource.RLIM_INFINITY and wanted > soft:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return
+        except (ValueError, OSError):
+            wanted = wanted * 3 // 4
 
 
 def _give_up() -> None:

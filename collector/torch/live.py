@@ -14,7 +14,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import Client, Connection
 from typing import Any, Self
 
@@ -26,6 +26,7 @@ from collector.torch.batch import Batch
 from collector.torch.epochs import current_rank
 from collector.trajectory import Trajectory
 from collector.transport.address import Address, default_url
+from collector.transport.forks import ForkGuard
 from collector.wire.codec import decode, encode
 from collector.wire.record import parse
 
@@ -122,7 +123,8 @@ class _Relay:
         listener.bind(self.address)
         listener.listen()
         listener.settimeout(_POLL_SECONDS)
-        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+        guard = ForkGuard(listener)  # or a worker would wait on its own copy after our death
+        threading.Thread(target=self._accept, args=[listener, guard], daemon=True).start()
 
     def take(self, worker: "Connection[Any, Any] | None" = None) -> Trajectory | None:
         """None at the end of a pass, or if the waiting `worker` hangs up."""
@@ -138,8 +140,8 @@ class _Relay:
                 return trajectory
         return None
 
-    def _accept(self, listener: socket.socket) -> None:
-        with listener:
+    def _accept(self, listener: socket.socket, guard: ForkGuard) -> None:
+        with closing(guard), listener:
             while not self._closed.is_set():
                 with suppress(TimeoutError):
                     peer, _ = listener.accept()

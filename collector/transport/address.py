@@ -95,6 +95,15 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_host_name(host: str) -> bool:
+    """As opposed to an IP address."""
+    try:
+        ip_address(host)
+    except ValueError:
+        return True
+    return False
+
+
 def _server(text: str, scheme: str, shown: str) -> tuple[str, int]:
     try:
         parts = urlsplit(f"//{text}")

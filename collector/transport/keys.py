@@ -1,6 +1,9 @@
 """CURVE key files. A key is one line: its kind and format version, the key in Z85, a remark."""
 
+import logging
 import os
+import re
+from functools import lru_cache
 from pathlib import Path
 
 import zmq
@@ -11,6 +14,9 @@ from collector.limits import MIB
 
 SECRET, PUBLIC = "curve-secret-1", "curve-public-1"
 _MAX_FILE_BYTES = 16 * MIB
+_KEY = re.compile(rf"(?:{SECRET}|{PUBLIC})\s+\S{{40}}")
+
+log = logging.getLogger(__name__)
 
 
 def generate(stem: Path) -> tuple[Path, Path]:
@@ -27,17 +33,17 @@ def generate(stem: Path) -> tuple[Path, Path]:
     return secret_path, public_path
 
 
-def read_key(path: str, kind: str) -> bytes:
-    keys = _read(Path(path), kind)
+def read_secret(path: str) -> bytes:
+    keys = _read(Path(path), SECRET)
     if len(keys) != 1:
         raise UsageError(f"{path} holds {len(keys)} keys, where one is needed")
     return keys[0]
 
 
-def read_allowed(path: str) -> frozenset[bytes]:
-    """The public keys in a file, or in all the `.pub` files of a folder."""
-    files = sorted(Path(path).glob("*.pub")) if Path(path).is_dir() else [Path(path)]
-    return frozenset(key for file in files for key in _read(file, PUBLIC))
+def read_public(path: str) -> list[bytes]:
+    """The public keys in a file, or in all the `.pub` files of a folder: in order, once each."""
+    files = sorted(Path(path).glob("*.pub")) if os.path.isdir(path) else [Path(path)]
+    return list(dict.fromkeys(key for file in files for key in _read(file, PUBLIC)))
 
 
 def _read(path: Path, kind: str) -> list[bytes]:
@@ -52,6 +58,7 @@ def _read(path: Path, kind: str) -> list[bytes]:
         raise UsageError(f"{path} is too large for a key file")
     keys = []
     for number, line in enumerate(data.decode("utf-8-sig", "replace").splitlines(), 1):
+        _check_for_joined_key(line, f"{path}, line {number}")
         words = line.split()
         if not words or words[0].startswith("#"):
             continue
@@ -62,10 +69,30 @@ def _read(path: Path, kind: str) -> list[bytes]:
     return keys
 
 
+def _check_for_joined_key(line: str, where: str) -> None:
+    """`cat` joins two lines if the first has no line break.
+
+    Such a key is never read, since a remark may just as well name a key that was revoked.
+    """
+    for key in _KEY.finditer(line):
+        before = line[: key.start()]
+        if not before.strip("# \t\ufeff"):  # the line's own key, perhaps commented out
+            continue
+        if not (before.lstrip().startswith("#") and before[-1].isspace()):
+            raise UsageError(
+                f"{where}: a key is joined to the text before it, at column {key.start() + 1}; "
+                "give each key a line of its own"
+            )
+        _warn_of_comment(where)
+
+
+@lru_cache(1024)  # once, though a client reads its files at every reconnect
+def _warn_of_comment(where: str) -> None:
+    log.warning("%s: the key after the text of this comment is not read", where)
+
+
 def _is_key(text: str) -> bool:
     try:
         return len(z85.decode(text)) == 32
-    except (
-        Exception
-    ):  # z85 has no error of its own: KeyError, ValueError and struct.error all occur
+    except Exception:  # z85 has none of its own: KeyError, ValueError and struct.error all occur
         return False

@@ -165,6 +165,29 @@ def test_closing_ends_an_iteration_in_another_thread_and_frees_the_port():
     collector.subscribe(url).close()
 
 
+def test_threads_that_share_a_feed_get_each_part_once(serve):
+    url = free_url()
+    served = serve(url)
+    got, interval = [], sys.getswitchinterval()
+
+    def learn():
+        for trajectory in feed:
+            feed.ack(trajectory)
+            got.append(trajectory.id)
+
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor() as pool, collector.subscribe(url) as feed:
+            learners = [pool.submit(learn) for _ in range(4)]
+            sent = publish(served.url, 3000)
+            wait_for(lambda: len(got) >= len(sent))
+    finally:
+        sys.setswitchinterval(interval)
+    assert [learner.result() for learner in learners] == [None] * 4
+    assert sorted(got) == sorted(sent)
+    assert served.stop() == 0
+
+
 async def test_the_async_feed_loses_nothing_to_timeouts_and_cancellation(serve):
     url = free_url()
     served = serve(url)

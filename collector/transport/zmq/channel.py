@@ -3,7 +3,9 @@
 import asyncio
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
+from socket import AF_INET6
 from typing import Any
 
 import zmq
@@ -11,17 +13,18 @@ from zmq.utils.monitor import parse_monitor_message
 
 from collector.errors import CollectorError, UsageError
 from collector.filesystem import Buffer
+from collector.host import ThreadWorker
 from collector.limits import MIB
-from collector.transport import keys
-from collector.transport.address import Address, check_options
+from collector.transport.address import Address, check_options, is_host_name
 from collector.transport.base import Denied
-from collector.transport.zmq.sockets import Pump, endpoint, make_socket, payload
+from collector.transport.zmq.keyring import Keyring
+from collector.transport.zmq.sockets import Pump, endpoint, look_up, make_socket, payload
 
 _RECONNECT_MS = 40  # ZMQ adds up to as much again; a peer that appears is found within 100 ms
 _RETRY_SECONDS = 0.25
+_LOOKUP_SECONDS = 1.0
 _MAX_REPLY_BYTES = 2 * MIB
 _QUEUED_FRAMES = 20_000  # credit bounds the bytes; this bounds probes to a frozen peer
-_FAILURES_TO_BLAME_KEYS = 3  # one broken handshake may be just a peer that was killed
 _FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -38,20 +41,27 @@ def _context(pid: int) -> "zmq.Context[Any]":
     return context
 
 
+@cache
+def _resolver(pid: int) -> ThreadWorker:
+    return ThreadWorker("resolver")
+
+
 class ZmqChannel:
     def __init__(self, address: Address) -> None:
         options = address.options
         check_options(address, options, ("key", "server-key"))
         if ("key" in options) != ("server-key" in options):
             raise UsageError(f"{address}: the options key and server-key go together")
-        self._address = address
-        self._endpoint = endpoint(address, binding=False)
-        self._secret = keys.read_key(options["key"], keys.SECRET) if options else None
-        self._server = keys.read_key(options["server-key"], keys.PUBLIC) if options else None
+        endpoint(address)  # checks it
+        self._address = self._target = address  # the target may have an IPv6 address for its name
+        self._keyring = Keyring(options)
+        named = any(is_host_name(host) for host, _ in address.servers)
+        # Started here, because an exiting process may start no thread.
+        self._resolver = _resolver(os.getpid()) if named else None
+        self._lookup: asyncio.Task[None] | None = None
         self._pumps: list[Pump] = []  # the socket's, then its monitor's
         self._retry: asyncio.TimerHandle | None = None
         self._connected = False
-        self._failures = 0
 
     def open(
         self, on_frame: Callable[[Buffer], None], on_state: Callable[[str | None], None]
@@ -70,26 +80,30 @@ class ZmqChannel:
         self._disconnect(None)
 
     def _connect(self) -> None:
-        socket = make_socket(_context(os.getpid()), zmq.DEALER, self._address)
+        socket = make_socket(_context(os.getpid()), zmq.DEALER, self._target)
         # Not IMMEDIATE: with it, a disconnect discards the peer's last acks before we read them.
         socket.reconnect_ivl = _RECONNECT_MS
         socket.handshake_ivl = 0  # a frozen peer is not a wrong key
         socket.sndhwm = _QUEUED_FRAMES
         socket.maxmsgsize = _MAX_REPLY_BYTES
-        if self._secret and self._server:
-            socket.curve_secretkey, socket.curve_serverkey = self._secret, self._server
-            socket.curve_publickey = zmq.curve_public(self._secret)
+        if secret := self._keyring.secret:
+            socket.curve_secretkey, socket.curve_serverkey = secret, self._keyring.server
+            socket.curve_publickey = zmq.curve_public(secret)
         self._pumps = [Pump(socket, lambda parts: self._on_frame(payload(parts[-1])))]
         try:
             events = _FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
             monitor = socket.get_monitor_socket(events, f"inproc://{os.urandom(8).hex()}")
             self._pumps.append(Pump(monitor, self._on_event))
-            socket.connect(self._endpoint)
+            socket.connect(endpoint(self._target))
         except zmq.ZMQError as error:
             self._disconnect(0)
             raise CollectorError(f"cannot connect to {self._address}: {error.strerror}") from None
+        if self._resolver:
+            self._lookup = asyncio.create_task(self._follow_name(self._resolver))
 
     def _disconnect(self, linger: int | None) -> None:
+        if self._lookup:
+            self._lookup.cancel()
         pumps, self._pumps, self._connected = self._pumps, [], False
         if len(pumps) == 2:
             # Before the monitor's reader goes: an event with no reader blocks all of ZMQ's I/O.
@@ -99,23 +113,45 @@ class ZmqChannel:
 
     def _on_event(self, parts: list[zmq.Frame]) -> None:
         event = parse_monitor_message([part.bytes for part in parts])["event"]
-        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._connected, self._failures = True, 0
+        keyring = self._keyring
+        # The socket may have waited long for this peer, with keys that were replaced meanwhile.
+        outdated = keyring.read_again()
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED and not outdated:
+            keyring.server_key_worked()
+            self._connected = True
             self._on_state(None)
             return
         self._pumps[0].read_all()
+        problem = _ABSENT if outdated or not event & _FAILED else self._on_failed_handshake(event)
+        slowly = isinstance(problem, Denied) or keyring.rounds_failed > 1
         # After a protocol error ZMQ never reconnects, so every connection gets a new socket.
-        self._disconnect(0)
-        self._failures += bool(event & _FAILED)
-        blamed = self._failures >= _FAILURES_TO_BLAME_KEYS
+        self._start_over(_RETRY_SECONDS if slowly else _RECONNECT_MS / 1000)
+        self._on_state(problem)
+
+    def _on_failed_handshake(self, event: int) -> str:
+        """Returns the reason to show."""
+        keyring = self._keyring
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
-            self._on_state(Denied("it does not list this client's key among those allowed"))
-        elif blamed and event & _FAILED:
-            cause = "server-key is wrong, or it uses no keys" if self._secret else "it needs a key"
-            self._on_state(Denied(f"the handshake fails: {cause} (or it is not a collector)"))
-        else:
-            self._on_state(_ABSENT)
-        delay = _RETRY_SECONDS if self._failures > 1 else _RECONNECT_MS / 1000
+            keyring.server_key_worked()  # or it could not have read ours
+            return Denied("it does not list this client's key among those allowed")
+        keyring.handshake_broke()
+        return Denied(f"the handshake fails: {keyring.problem}") if keyring.problem else _ABSENT
+
+    async def _follow_name(self, resolver: ThreadWorker) -> None:
+        """ZMQ looks a name up for IPv4. Until it connects, see whether this one has only IPv6."""
+        await asyncio.sleep(_RECONNECT_MS / 1000)
+        while not self._connected:
+            if found := await resolver.run(look_up, *self._address.servers[0]):
+                family, name = found
+                servers = (name[:2],) if family == AF_INET6 else self._address.servers
+                if servers != self._target.servers and not self._connected:
+                    self._target = replace(self._address, servers=servers)
+                    self._start_over(0)
+                    return
+            await asyncio.sleep(_LOOKUP_SECONDS)
+
+    def _start_over(self, delay: float) -> None:
+        self._disconnect(0)
         self._retry = asyncio.get_running_loop().call_later(delay, self._reconnect)
 
     def _reconnect(self) -> None:
@@ -123,4 +159,4 @@ class ZmqChannel:
             self._connect()
         except CollectorError as error:  # out of descriptors, for now
             self._on_state(str(error))
-            self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._reconnect)
+            self._start_over(_RETRY_SECONDS)

@@ -26,18 +26,20 @@ _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
-def endpoint(address: Address, *, binding: bool) -> str:
-    if address.scheme == "ipc":
-        if len(os.fsencode(address.path)) > _MAX_IPC_PATH_BYTES:
-            raise UsageError(f"{address}: an ipc path holds at most {_MAX_IPC_PATH_BYTES} bytes")
-        return str(address)
-    host, port = address.servers[0]
-    if binding and host != "*" and ":" not in host:  # ZMQ binds to addresses, not to names
-        try:
-            return f"tcp://{socket.gethostbyname(host)}:{port}"
-        except (OSError, UnicodeError):
-            raise UsageError(f"cannot listen on {address}: the host is unknown") from None
+def endpoint(address: Address) -> str:
+    if len(os.fsencode(address.path)) > _MAX_IPC_PATH_BYTES:
+        raise UsageError(f"{address}: an ipc path holds at most {_MAX_IPC_PATH_BYTES} bytes")
     return str(address)
+
+
+def look_up(host: str, port: int) -> tuple[int, Any] | None:
+    """A host's family and socket address: for IPv4 if it has one, else for IPv6. It may block."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return None
+    family, *_, name = min(found, key=lambda each: each[0] != socket.AF_INET)
+    return family, name
 
 
 def make_socket(context: "zmq.Context[Any]", kind: int, address: Address) -> "zmq.Socket[bytes]":
