@@ -19,9 +19,9 @@ from typing import Any, TypeAlias, TypeVar
 from collector.transport.base import Inlet
 from collector.wire.record import Record
 
-REMEMBERED_PARTS = 200_000  # acked parts whose repeats are dropped; about 50 MB when full
+REMEMBERED_PARTS = 200_000  # acked parts whose repeats are dropped; about 60 MB when full
 # Past this, the oldest are forgotten, and come again after a restart. It is as many as a spool
-# holds, so one collector alone never gets there.
+# holds, so one collector alone never gets there; about 400 MB when full.
 MAX_UNACKED_PARTS = 500_000
 _REPORT_SECONDS = 0.005  # how long takes and acks may gather into one report
 
