@@ -4,13 +4,31 @@ BASE := .venv/base
 DEV := .venv/dev
 RUN := PATH="$(CURDIR)/$(DEV)/bin:$$PATH:$(CURDIR)/.tools/nats/usr/sbin"
 
-.PHONY: demo test lint broker bench simulate chaos fuzz soak cartpole image validate constraints
+# `make test-nats NATS=2.10`, and likewise `chaos` and `bench`, take nats-server from another Debian
+# suite: NATS is 2.10 or newest. Without it, the server is this machine's own.
+NATS :=
+SUITE_2.10 := trixie
+SUITE_newest := sid
+ifdef NATS
+export NATS_SERVER := $(CURDIR)/.tools/nats-$(NATS)/usr/sbin/nats-server
+endif
+NATS_TESTS := $(wildcard tests/test_nats*.py tests/*/test_nats*.py) tests/chaos/test_short_runs.py \
+	tests/test_topologies.py tests/sinks/test_contract.py tests/deploy/test_compose.py
+
+.PHONY: demo test test-nats test-newer-nats lint broker bench simulate chaos fuzz soak cartpole image validate constraints
 
 demo: $(BASE)/ready
 	$(BASE)/bin/collector demo
 
 test: lint broker
 	$(RUN) pytest -n auto --maxprocesses 4 --dist worksteal
+
+test-nats: $(DEV)/ready broker
+	$(RUN) pytest -n auto --maxprocesses 4 --dist worksteal $(NATS_TESTS)
+
+test-newer-nats:
+	$(MAKE) test-nats NATS=2.10
+	$(MAKE) test-nats NATS=newest
 
 lint: $(DEV)/ready
 	$(RUN) ruff check .
@@ -27,7 +45,7 @@ simulate: $(DEV)/ready
 	$(RUN) python -m tests.simulation --seeds 10000
 
 chaos: $(DEV)/ready broker
-	$(RUN) python -m tests.chaos.chaos
+	$(RUN) python -m tests.chaos.chaos $(ARGS)
 
 soak: $(DEV)/ready
 	$(RUN) python -m tests.chaos.soak
@@ -45,7 +63,13 @@ validate: $(DEV)/ready
 	$(RUN) pytest tests/deploy -k validator
 
 broker:
+ifdef NATS
+	@sh tests/support/get-nats-server.sh .tools/nats-$(NATS) \
+		$(or $(SUITE_$(NATS)),$(error NATS is 2.10 or newest, not $(NATS)))
+	@$(NATS_SERVER) --version
+else
 	@$(RUN) sh tests/support/get-nats-server.sh .tools/nats
+endif
 
 $(BASE)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(BASE)
