@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from collections import Counter
 from contextlib import ExitStack
 
@@ -11,7 +12,7 @@ import pytest
 import collector
 from collector.limits import KIB, MIB
 from tests.support.nats import Broker
-from tests.support.processes import wait_for
+from tests.support.processes import Collector, wait_for
 
 # Notes each id before it acks. With "hold", it never acks.
 LEARNER = """
@@ -24,6 +25,20 @@ with collector.subscribe(url, worker=int(worker), workers=int(workers)) as feed:
             notes.write(trajectory.id + "\\n")
         if mode != "hold":
             feed.ack(trajectory)
+"""
+
+# Ends without `close`; or closes in a signal handler that interrupted an executor's `submit`.
+LEAVING_ACTOR = """
+import concurrent.futures.thread, os, signal, sys, collector
+url, ending = sys.argv[1:]
+client = collector.Client(url, close_timeout=30)
+print(client.publish({"reward": [1.0]}), flush=True)
+if ending == "handler":
+    signal.signal(signal.SIGUSR1, lambda *_: (client.close(), os._exit(0)))
+    with concurrent.futures.thread._global_shutdown_lock:
+        print("leaving", flush=True)
+        signal.raise_signal(signal.SIGUSR1)
+print("leaving", flush=True)
 """
 
 
@@ -132,6 +147,86 @@ def test_a_full_stream_pushes_back_on_actors_until_it_is_freed(serve, broker):
                 [got] = receive(feed, 1)
                 assert got.id == expected
                 feed.ack(got)
+
+
+def test_a_learner_that_pauses_while_the_sink_reclaims_gets_everything(serve, broker):
+    service = serve(f"{broker.url}?max-bytes=128MiB&reclaim")
+    steps = {"noise": np.frombuffer(np.random.default_rng(0).bytes(200_000), np.uint8)[None]}
+    with collector.Client(service.url) as client, collector.subscribe(broker.url) as feed:
+
+        def send(numbers):
+            ids = [client.publish(steps, group_id=f"g{number // 8}") for number in numbers]
+            client.flush(timeout=90)
+            wait_for(lambda: not service.status()["sinks"][0]["backlog"])
+            return ids
+
+        sent = send(range(300))  # more than the feed reads ahead, and under half of the stream
+        got = receive(feed, 20)
+        for trajectory in got:
+            feed.ack(trajectory)
+        sent += send(range(300, 440))
+        assert service.status()["sinks"][0]["events"]["reclaimed"]
+        got += receive(feed, 420)
+    assert [trajectory.id for trajectory in got] == sent
+
+
+def test_a_stream_that_no_longer_fits_its_broker_is_kept_and_health_says_why(serve, tmp_path):
+    with Broker(tmp_path / "broker", disk=18 * MIB) as broker:
+        service = serve(f"{broker.url}?max-bytes=12MiB")
+        with collector.Client(service.url) as client:
+            sent = list(publish(client, range(100 * KIB, 100 * KIB + 90)))
+        with collector.subscribe(broker.url) as feed:
+            for trajectory in receive(feed, 90)[:10]:
+                feed.ack(trajectory)
+        assert service.stop() == 0
+        broker.stop()
+        broker.start()
+
+        service = serve(broker.url)  # on a new spool: it knows nothing of the stream
+        with collector.Client(service.url) as client:
+            [last] = publish(client, [10])
+        wait_for(lambda: "max_file_store" in service.get("/healthz")[1])
+        with collector.subscribe(broker.url) as feed:
+            got = receive(feed, 80)
+            assert [trajectory.id for trajectory in got] == sent[10:]
+            for trajectory in got[:70]:
+                feed.ack(trajectory)
+
+            broker.stop()
+            broker.disk = None
+            broker.start()
+            assert receive(feed, 1)[0].id == last
+        wait_for(lambda: not service.status()["problems"])
+        with collector.subscribe(broker.url) as feed:
+            assert [trajectory.id for trajectory in receive(feed, 11)] == [*sent[80:], last]
+
+
+def test_a_feed_on_a_mistyped_stream_names_it(serve, broker):
+    serve(broker.url)
+    wait_for(broker.stream)
+    with collector.subscribe(f"{broker.url}?stream=trajectorys") as feed:
+        wait_for(lambda: "connecting" not in (feed.problem or ""))
+        assert not feed.connected
+        assert "no stream named trajectorys" in feed.problem
+
+
+@pytest.mark.parametrize("ending", ["exit", "handler"])
+def test_an_actor_finds_a_broker_by_name_in_its_last_moments(tmp_path, ending):
+    broker = Broker(tmp_path / "broker")
+    service = Collector(tmp_path / "collector", f"arrow:{tmp_path / 'arrow'}", url=broker.url)
+    command = [sys.executable, "-c", LEAVING_ACTOR, f"nats://localhost:{broker.port}", ending]
+    with ExitStack() as stack:
+        actor = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        for process in (actor, service, broker):
+            stack.callback(process.kill)
+        sent = actor.stdout.readline().strip()
+        assert actor.stdout.readline() == "leaving\n"
+        service.start(wait=False)
+        time.sleep(0.2)  # so that it connects only after its main thread has ended, or is stuck
+        broker.start()
+        assert actor.wait(60) == 0
+        assert service.stop() == 0
+    assert on_disk(tmp_path / "arrow") == {sent}
 
 
 def test_a_cluster_loses_its_leader_and_a_worker_and_no_trajectory(serve, cluster, learner):

@@ -27,8 +27,9 @@ from collector.transport.nats.connection import (
     status_of,
     wait,
 )
+from collector.transport.nats.creation import ensure_stream
 from collector.transport.nats.positions import Positions
-from collector.transport.nats.stream import STREAM_OPTIONS, Settings, Stream, checked, ensure_stream
+from collector.transport.nats.stream import STREAM_OPTIONS, Settings, Stream, checked
 from collector.transport.nats.subjects import partition_of
 from collector.wire.chunks import cut
 from collector.wire.record import Record

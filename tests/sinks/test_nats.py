@@ -25,13 +25,11 @@ async def test_a_new_stream_is_on_disk_and_never_discards(broker):
 
 
 async def test_the_default_size_shrinks_to_a_small_broker_and_a_chosen_one_does_not(tmp_path):
-    small = Broker(tmp_path)
-    small.config = small.config.replace("1TB", "64MB")
-    with small:
+    with Broker(tmp_path, limit="64MB") as small:
         with pytest.raises(CollectorError, match=r"max-bytes=1.0 GiB.*storage"):
             await store(f"{small.url}?max-bytes=1GiB", [])
         await store(small.url, [noise(0)])
-        assert small.stream()["config"]["max_bytes"] == 60 * MIB
+        assert small.stream()["config"]["max_bytes"] == 16 * MIB
         async with Reader(small.url) as reader:
             await reader.through("t0")
 

@@ -11,28 +11,9 @@ from collector.sources import nats as inlet
 from collector.transport.nats import consumer
 from collector.transport.nats.positions import Spans, pack_position, parse_position
 from collector.wire.chunks import cut
-from tests.support.jetstream import Reader, noise, store
+from tests.support.jetstream import SUBJECT, Reader, chunks, fill, names, noise, store
 from tests.support.nats import Broker
 from tests.support.outbox import until
-
-SUBJECT = "collector.stream.trajectories.0"
-
-
-def names(numbers):
-    return [f"t{number}" for number in numbers]
-
-
-def chunks(record, length):
-    name = record.id.encode().ljust(16)
-    return [cut(name, record.data, offset, length) for offset in range(0, len(record.data), length)]
-
-
-async def fill(broker, payloads):
-    """A stream of one partition that holds these messages, and then the record t99."""
-    await store(f"{broker.url}?partitions=1", [])
-    for payload in payloads:
-        broker.request(SUBJECT, payload)
-    await store(broker.url, [noise(99)])
 
 
 async def test_it_may_start_before_the_broker_and_the_stream(tmp_path):
@@ -40,9 +21,10 @@ async def test_it_may_start_before_the_broker_and_the_stream(tmp_path):
     async with Reader(late.url) as reader:
         await until(lambda: "connection refused" in reader.inlet.problem)
         with late:
-            await until(lambda: reader.inlet.problem is None)
+            await until(lambda: "no stream named trajectories" in reader.inlet.problem)
             await store(late.url, [noise(0)])
             await reader.through("t0")
+            assert reader.inlet.problem is None
         await until(lambda: reader.inlet.problem)
 
 

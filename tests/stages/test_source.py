@@ -141,7 +141,8 @@ def test_by_default_a_zmq_feed_waits_for_its_first_trajectory_and_then_ends_when
         assert_same(list(Source(url).episodes()), [simple()])
 
 
-def test_by_default_a_nats_feed_with_nothing_new_ends(tmp_path, broker, monkeypatch):
+def test_by_default_a_nats_feed_with_nothing_new_ends(tmp_path, serve, broker, monkeypatch):
+    serve(broker.url)
     monkeypatch.setattr("collector.stages.intake.IDLE_TIMEOUT", 0.01)
     assert list(read(Source(broker.url).gather(tmp_path))) == []
 

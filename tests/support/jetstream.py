@@ -10,10 +10,13 @@ from collector.sources.feed import subscribe
 from collector.sources.nats import NatsInlet
 from collector.trajectory import Trajectory
 from collector.transport.address import Address
+from collector.wire.chunks import cut
 from collector.wire.codec import encode
 from collector.wire.record import parse
 from tests.support.nats import Broker
 from tests.support.outbox import MemoryOutbox, until
+
+SUBJECT = "collector.stream.trajectories.0"
 
 
 def noise(number, size=10, **labels):
@@ -42,6 +45,23 @@ async def store(url, records):
     assert not backlog.waiting
     assert not backlog.rejected
     return backlog
+
+
+def names(numbers):
+    return [f"t{number}" for number in numbers]
+
+
+def chunks(record, length):
+    name = record.id.encode().ljust(16)
+    return [cut(name, record.data, offset, length) for offset in range(0, len(record.data), length)]
+
+
+async def fill(broker, payloads):
+    """A stream of one partition that holds these messages, and then the record t99."""
+    await store(f"{broker.url}?partitions=1", [])
+    for payload in payloads:
+        broker.request(SUBJECT, payload)
+    await store(broker.url, [noise(99)])
 
 
 @contextmanager
@@ -75,6 +95,11 @@ class Reader:
 
     def ack(self, ids=None):
         self.inlet.update([], [t for r, t in self.got if ids is None or r.id in ids], [])
+
+    def take_all(self):
+        """For one made with `take=False`: take what has come, and all that comes."""
+        self._take = True
+        self.inlet.update([ticket for _, ticket in self.got], [], [])
 
     def _deliver(self, pairs):
         self.got += pairs

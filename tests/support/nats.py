@@ -1,6 +1,7 @@
 """Real `nats-server` processes on loopback, and the fixtures `broker` and `cluster`."""
 
 import asyncio
+import base64
 import json
 import os
 import shutil
@@ -34,25 +35,35 @@ class Broker:
     """A JetStream server, which can be killed and started again on the same store and port.
 
     `config` is more of the server's own configuration. As a context manager it runs for the block.
+
+    `limit` is its `max_file_store`, against which streams reserve their size. `None` leaves the
+    default, which is 75% of the disk that is free at each start. `disk` gives a server that very
+    limit for a disk of so many bytes with only its store on it, so that no test needs a mount.
     """
 
-    def __init__(self, folder, config="", *, jetstream=True):
+    def __init__(self, folder, config="", *, jetstream=True, limit="1TB", disk=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.port, self.http_port = free_port(), free_port()
         self.name = f"broker-{self.port}"
         self.host = f"127.0.0.1:{self.port}"
         self.url = f"nats://{self.host}"
-        store = json.dumps(str(self.folder / "store"))
-        # Streams reserve their size against this limit, which is otherwise the free disk.
-        engine = f"jetstream {{ store_dir: {store}, max_file_store: 1TB }}" if jetstream else ""
-        self.config = f"{engine}\n{config}"
+        self.store = self.folder / "store"
+        self.config, self.jetstream, self.limit, self.disk = config, jetstream, limit, disk
         self.process = None
+
+    def _engine(self):
+        limit = self.limit
+        if self.disk is not None:
+            used = sum(path.stat().st_size for path in self.store.rglob("*") if path.is_file())
+            limit = (self.disk - used) * 3 // 4
+        more = "" if limit is None else f", max_file_store: {limit}"
+        return f"jetstream {{ store_dir: {json.dumps(str(self.store))}{more} }}"
 
     def start(self, wait=True):
         (self.folder / "nats.conf").write_text(
             f"listen: {self.host}\nhttp: 127.0.0.1:{self.http_port}\n"
-            f"server_name: {self.name}\n{self.config}\n"
+            f"server_name: {self.name}\n{self._engine() if self.jetstream else ''}\n{self.config}\n"
         )
         (self.folder / "log").write_text("")
         with open(self.folder / "log", "ab") as log:
@@ -88,17 +99,25 @@ class Broker:
 
     def request(self, subject, body=b"", headers=None):
         """One request as another program would make it, from any thread; the JSON reply."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return self.publish(subject, [data], headers)[0]
+
+    def publish(self, subject, payloads, headers=None):
+        """A request for each payload, in turn; the JSON replies."""
 
         async def ask():
             client = await nats.connect(self.url, allow_reconnect=False)
             try:
-                data = body if isinstance(body, bytes) else json.dumps(body).encode()
-                return json.loads((await client.request(subject, data, 30, headers=headers)).data)
+                return [await client.request(subject, p, 30, headers=headers) for p in payloads]
             finally:
                 await client.close()
 
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, ask()).result()
+            return [json.loads(reply.data) for reply in thread.submit(asyncio.run, ask()).result()]
+
+    def last_message(self, stream, subject):
+        answer = self.request(f"$JS.API.STREAM.MSG.GET.{stream}", {"last_by_subj": subject})
+        return base64.b64decode(answer["message"]["data"])
 
     def freeze(self):
         """SIGSTOP: connections stay open, and nothing answers."""
@@ -111,6 +130,11 @@ class Broker:
         if self.process is not None:
             self.process.kill()
             self.process.wait()
+
+    def stop(self):
+        """A clean shutdown."""
+        self.process.terminate()
+        self.process.wait(60)
 
     def restart(self):
         self.kill()
@@ -126,13 +150,14 @@ class Broker:
 class Cluster:
     """Three brokers that form one JetStream cluster. `url` names them all."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **options):
         ports = [free_port() for _ in range(3)]
         routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
         self.nodes = [
             Broker(
                 Path(folder) / f"node-{index}",
                 f"cluster {{ name: tests, listen: 127.0.0.1:{port}, routes: [{routes}] }}",
+                **options,
             )
             for index, port in enumerate(ports)
         ]

@@ -26,6 +26,7 @@ from collector.limits import KIB
 from collector.text import printable
 from collector.transport.address import Address, check_options
 from collector.transport.base import Denied
+from collector.transport.nats.names import Resolver
 from collector.transport.nats.security import SECURITY_OPTIONS, load_security
 from collector.wire.chunks import PREFIX_BYTES
 
@@ -37,10 +38,10 @@ SILENT_BEATS = 6
 REQUEST_SECONDS = 5.0
 CLOSE_SECONDS = 2.0
 RETRY_SECONDS = 0.25
+HEADER_BYTES = 128  # count against max_payload, which nats-py does not check
 
 _CONNECT_SECONDS = 3
 _CHUNK_BYTES = 512 * KIB
-_HEADER_BYTES = 128  # count against max_payload, which nats-py does not check
 _LEAST_PAYLOAD = KIB
 
 Job: TypeAlias = Coroutine[Any, Any, None]
@@ -98,6 +99,7 @@ class Broker:
         check_options(address, address.options, (*options, *SECURITY_OPTIONS))
         self.address = address
         self._security = load_security(address)
+        self._resolver = Resolver(host for host, _ in address.servers)
 
     async def run(self, work: Work) -> None:
         """Do the work on one connection. Raises `Unavailable` if waiting may help."""
@@ -126,18 +128,25 @@ class Broker:
             await asyncio.sleep(pause * random.uniform(0.5, 1.5))
 
     async def _connect(self) -> "Connection":
-        failures = []
-        for server in random.sample(self.address.servers, len(self.address.servers)):
-            connection = Connection(replace(self.address, servers=(server,)))
+        failures: list[CollectorError] = []
+        for host, port in random.sample(self.address.servers, len(self.address.servers)):
+            address = replace(self.address, servers=((host, port),))
             try:
-                await race(connection.open(self._security))
-            except BaseException as error:
-                await connection.abort()
-                if not isinstance(error, CollectorError):
-                    raise
-                failures.append(error)
-            else:
-                return connection
+                ips = await self._resolver.resolve(host)
+            except OSError as error:
+                failures.append(Unavailable(f"no broker at {address}: {error.strerror or error}"))
+                continue
+            for ip in ips:
+                connection = Connection(address)
+                try:
+                    await race(connection.open(ip, self._security))
+                except BaseException as error:
+                    await connection.abort()
+                    if not isinstance(error, CollectorError):
+                        raise
+                    failures.append(error)
+                else:
+                    return connection
         failure = min(failures, key=lambda error: (isinstance(error, Unavailable), str(error)))
         if not isinstance(failure, Unavailable):
             with suppress(UsageError):  # the files may have been renewed
@@ -165,12 +174,14 @@ class Connection:
         payload = min(self.max_payload, limit) if limit > 0 else self.max_payload
         if payload < _LEAST_PAYLOAD:
             raise CollectorError(f"{self.address} limits messages to {payload} bytes: allow 1 KiB")
-        return min(_CHUNK_BYTES, payload - _HEADER_BYTES - PREFIX_BYTES)
+        return min(_CHUNK_BYTES, payload - HEADER_BYTES - PREFIX_BYTES)
 
-    async def open(self, security: dict[str, Any]) -> None:
+    async def open(self, ip: str, security: dict[str, Any]) -> None:
+        [(host, port)] = self.address.servers
         try:
             await self._client.connect(
-                str(self.address),
+                str(replace(self.address, servers=((ip, port),))),
+                tls_hostname=host,
                 name="collector",
                 error_cb=self._on_error,
                 closed_cb=self._on_closed,
@@ -200,11 +211,15 @@ class Connection:
         return await self._client.subscribe(subject, group, callback)
 
     async def request(
-        self, subject: str, payload: bytes = b"", seconds: float = REQUEST_SECONDS
+        self,
+        subject: str,
+        payload: bytes = b"",
+        seconds: float = REQUEST_SECONDS,
+        headers: dict[str, str] | None = None,
     ) -> Msg | None:
         """The reply, or `None` if nobody listens on the subject."""
         try:
-            return await self._client.request(subject, payload, seconds)
+            return await self._client.request(subject, payload, seconds, headers=headers)
         except errors.NoRespondersError:
             return None
         except TimeoutError:

@@ -1,5 +1,6 @@
-"""A throwaway JetStream consumer: a stream's messages in order, from a given one, with no gap.
+"""A throwaway JetStream consumer: a stream's messages in order, from a given one.
 
+None that the broker sends is lost unnoticed, but a purge can make the broker leave some out.
 nats-py's `fetch` has no limit in bytes, so this makes the pull requests itself.
 """
 
@@ -13,6 +14,7 @@ from nats.aio.msg import Msg
 
 from collector.errors import Unavailable
 from collector.transport.nats.connection import REQUEST_SECONDS, Connection, status_of, wait
+from collector.transport.nats.messages import Stored
 from collector.transport.nats.stream import checked
 
 IDLE_SECONDS = 60  # without a pull, after which the broker removes a consumer
@@ -21,6 +23,7 @@ IDLE_SECONDS = 60  # without a pull, after which the broker removes a consumer
 # the first tries are short; the last are long enough for a busy server with a large stream.
 _CREATE_SECONDS = (0.5, 0.5, 0.5, 1, 1, 1, 2, 5, 20)
 _PULL_SECONDS = 2
+_LATE_SECONDS = 0.5
 _PULL_MESSAGES = 1024
 _NANOSECONDS = 10**9
 
@@ -32,6 +35,9 @@ class Consumer:
         self._path = ""
         self._inbox = connection.new_inbox()
         self._pull_bytes = pull_bytes
+        self.idle = False  # the last pull ran out of time, and brought nothing
+        self._pulls = 0
+        self._pulled_at = 0  # `_count` when the last pull began
         self._wanted = 0  # messages that the open pull may still bring
         self._singly = False
         self._count = 0  # of messages received, which the broker numbers too
@@ -40,7 +46,7 @@ class Consumer:
 
     @asynccontextmanager
     async def reading(self, subject: str | None, start: int) -> AsyncIterator[None]:
-        subscription = await self._connection.subscribe(self._inbox, self._on_message)
+        subscription = await self._connection.subscribe(f"{self._inbox}.*", self._on_message)
         await self._create(subject, start)
         yield
         # After a failure the connection goes, and the broker removes the consumer in time.
@@ -77,21 +83,35 @@ class Consumer:
         subject = f"$JS.API.CONSUMER.DELETE.{self._path}"
         await self._connection.publish(subject, b"", self._connection.new_inbox())
 
-    async def next(self) -> list[tuple[int, Msg]]:
-        """Some messages with their sequence numbers, or none after a short while."""
+    async def next(self) -> list[Stored]:
+        """Some messages, or none after a short while."""
         if not self._wanted:
             await self._pull()
-        while not self._arrived:
-            if not await wait(self._arrival, _PULL_SECONDS + REQUEST_SECONDS):
+        if not await self._hears_within(_PULL_SECONDS + _LATE_SECONDS):
+            # 2.9 drops a pull without a word if a message comes just as the pull runs out.
+            await self._pull()
+            if not await self._hears_within(REQUEST_SECONDS):
                 raise Unavailable(f"the stream {self._stream} does not answer")
         arrived, self._arrived = self._arrived, []
         messages = []
         for message in arrived:
             if message.reply.startswith("$JS.ACK."):
-                messages.append((self._number(message), message))
-            else:
+                messages.append(self._number(message))
+            # From 2.10 on, "409 Batch Completed" follows a full pull, maybe after the next began.
+            elif message.subject == self._reply_subject:
                 await self._end_pull(status_of(message))
         return messages
+
+    async def _hears_within(self, seconds: float) -> bool:
+        while not self._arrived:
+            if not await wait(self._arrival, seconds):
+                return False
+        return True
+
+    @property
+    def _reply_subject(self) -> str:
+        """The last pull's own."""
+        return f"{self._inbox}.{self._pulls}"
 
     def _on_message(self, message: Msg) -> None:
         self._arrived.append(message)
@@ -102,25 +122,27 @@ class Consumer:
         request = {
             "batch": self._wanted,
             "max_bytes": 0 if self._singly else self._pull_bytes,
-            "expires": _PULL_SECONDS * _NANOSECONDS,
+            "expires": int(_PULL_SECONDS * _NANOSECONDS),
         }
-        self._singly = False
+        self._singly = self.idle = False
+        self._pulls, self._pulled_at = self._pulls + 1, self._count
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._path}"
-        await self._connection.publish(subject, json.dumps(request).encode(), self._inbox)
+        await self._connection.publish(subject, json.dumps(request).encode(), self._reply_subject)
 
-    def _number(self, message: Msg) -> int:
+    def _number(self, message: Msg) -> Stored:
         tokens = message.reply.split(".")
-        seq, count = tokens[5:7] if len(tokens) == 9 else tokens[7:9]  # the latter has a domain
+        seq, count, stored_ns = tokens[5:8] if len(tokens) == 9 else tokens[7:10]  # with a domain
         self._expect(int(count), self._count + 1)
         self._count += 1
         self._wanted = max(self._wanted - 1, 0)
-        return int(seq)
+        return Stored(int(seq), int(stored_ns), message.subject, message.data)
 
     async def _end_pull(self, status: str | None) -> None:
-        brought_nothing, self._wanted = self._wanted == _PULL_MESSAGES, 0
+        brought_nothing, self._wanted = self._count == self._pulled_at, 0
         if status == "409" and not brought_nothing:
-            return  # it reached its bytes
+            return  # it reached its bytes, or its number of messages
         self._singly = status == "409"  # the next message alone is over the bytes of a pull
+        self.idle = brought_nothing and not self._singly
         # No later message may come to reveal that the last ones were lost on the way.
         answer = await self._connection.api(f"CONSUMER.INFO.{self._path}")
         if "error" in answer:

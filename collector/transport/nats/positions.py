@@ -9,32 +9,36 @@ and divide by subject only once. So a feed reads with throwaway consumers, and s
 
 A position is a fact about one partition, or about all. Facts only add up, so a name may change its
 number of workers, and a position that is stale or lost causes repeats and nothing worse.
+
+A broker that lost its newest messages gives their numbers to others. So a header says when the
+newest message that the feed had read was stored, and the position covers none that is newer.
 """
 
 import asyncio
-import base64
 import json
+import re
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from xxhash import xxh3_64_intdigest
 
 from collector.errors import DamagedData, NewerFormat, Unavailable
-from collector.limits import MIB
-from collector.transport.nats.connection import RETRY_SECONDS, Connection, log
-from collector.transport.nats.stream import NO_MESSAGE, Stream, checked, code_of, create
-from collector.transport.nats.subjects import position_subject
+from collector.transport.nats.connection import HEADER_BYTES, RETRY_SECONDS, Connection, log
+from collector.transport.nats.creation import ensure_positions_stream
+from collector.transport.nats.messages import end_of_known, stored_message
+from collector.transport.nats.stream import NO_SPACE, Stream, checked, code_of
+from collector.transport.nats.subjects import ALL, position_subject, positions_stream
 from collector.wire.record import LEAD
 
 VERSION = 1
-ALL = "all"  # in place of a partition's number
 MAX_SPANS = 16_384
 
 _MAGIC = b"RLPO"
 _PREFIX_BYTES = LEAD.size + 8
-LEADERLESS_TRIES = 8  # a cluster lists a new stream a moment before that has a leader
-_STORE_SIZES = [64 * MIB >> halved for halved in range(11)]
+_LEADERLESS_TRIES = 8  # a cluster lists a new stream a moment before that has a leader
+_NEWEST = "Collector-Newest"
 
 
 class Spans:
@@ -50,6 +54,11 @@ class Spans:
 
     def __contains__(self, seq: int) -> bool:
         return bisect_right(self._edges, seq) % 2 == 1
+
+    @property
+    def end(self) -> int:
+        """The number after the highest, or 1."""
+        return self._edges[-1] if self._edges else 1
 
     def add(self, first: int, end: int) -> None:
         if first < end:
@@ -86,12 +95,25 @@ def parse_position(data: bytes, what: str) -> tuple[int, Spans]:
     return int.from_bytes(body[:8], "little"), Spans(struct.iter_unpack("<QQ", body[8:]))
 
 
-async def stored_message(connection: Connection, stream: str, **which: object) -> bytes | None:
-    answer = await connection.api(f"STREAM.MSG.GET.{stream}", which)
-    if code_of(answer) == NO_MESSAGE:
-        return None
-    message = checked(answer, f"read from the stream {stream}")["message"]
-    return base64.b64decode(message.get("data", ""))
+@dataclass(eq=False)
+class Position:
+    """What is done in one partition, or in all of them."""
+
+    partition: str
+    done: Spans = field(default_factory=Spans)
+    newest_ns: int = 0  # no message that it speaks of was stored later, by the broker's clock
+
+    async def verified(self, connection: Connection, stream: Stream, cursor: int = 1) -> "Position":
+        """Itself, if its numbers and those below `cursor` still mean the same messages.
+
+        Otherwise a new position, which ends where they stop doing so.
+        """
+        end = max(self.done.end, cursor)
+        valid = await end_of_known(connection, stream, self.partition, end, self.newest_ns)
+        if valid == end:
+            return self
+        done = Spans((first, min(last, valid)) for first, last in self.done)
+        return Position(self.partition, done, self.newest_ns)
 
 
 class Positions:
@@ -100,69 +122,66 @@ class Positions:
     def __init__(self, connection: Connection, stream: Stream) -> None:
         self._connection = connection
         self._stream = stream
-        self._store = f"{stream.name}-positions"
+        self._store = positions_stream(stream.name)
 
-    async def ensure(self) -> None:
-        if "error" not in await self._connection.api(f"STREAM.INFO.{self._store}"):
-            return
-        config = {
-            "name": self._store,
-            "subjects": [position_subject(self._stream.name, "*", "*")],
-            "storage": "file",
-            "discard": "new",
-            "max_msgs_per_subject": 1,
-            "num_replicas": self._stream.config["num_replicas"],
-        }
-        await create(self._connection, config, _STORE_SIZES)
-
-    async def load(self, name: str = "*") -> dict[tuple[str, str], Spans]:
-        """What is done, by name and partition."""
+    async def load(self, name: str = "*") -> dict[tuple[str, str], Position]:
+        """By name and partition."""
         wanted = {"subjects_filter": position_subject(self._stream.name, name, "*")}
         answer = await self._connection.api(f"STREAM.INFO.{self._store}", wanted)
         subjects = checked(answer, f"describe the stream {self._store}")["state"].get("subjects")
         found = {}
         for subject in subjects or ():
             *_, owner, partition = subject.split(".")
-            if (done := await self._load(subject)) is not None:
-                found[owner, partition] = done
+            if (position := await self._load(subject, partition)) is not None:
+                found[owner, partition] = await position.verified(self._connection, self._stream)
         return found
 
-    async def _load(self, subject: str) -> Spans | None:
-        data = await stored_message(self._connection, self._store, last_by_subj=subject)
-        if data is None:
-            return None
+    async def _load(self, subject: str, partition: str) -> Position | None:
+        message = await stored_message(self._connection, self._store, last_by_subj=subject)
+        if message is None:
+            return Position(partition)  # it was listed a moment ago, so the name still counts
         try:
-            identity, done = parse_position(data, subject)
+            identity, done = parse_position(message.data, subject)
         except DamagedData as error:
             log.warning("%s: what it covered comes again", error)
-            return Spans()
-        if identity != self._stream.identity:
+            return Position(partition)
+        # The identity of a stream that was not restored is unknown. The times guard it alone.
+        if identity != self._stream.identity and not self._stream.unrestored:
             return None
-        # A broker that lost its newest messages gives their numbers to others.
-        return Spans((first, min(end, self._stream.last_seq + 1)) for first, end in done)
+        newest = re.search(rb"\n%b: *(\d{1,19})\r" % _NEWEST.encode(), message.headers)
+        return Position(partition, done, int(newest[1]) if newest else message.stored_ns)
 
-    async def save(self, name: str, partition: str, done: Spans) -> None:
-        subject = position_subject(self._stream.name, name, partition)
-        data = pack_position(self._stream.identity, done, self._connection.max_payload)
-        for _ in range(LEADERLESS_TRIES):
-            if reply := await self._connection.request(subject, data):
-                checked(json.loads(reply.data), "store a feed's position")
-                return
+    async def save(self, name: str, position: Position) -> bool:
+        """False if the broker is out of space."""
+        subject = position_subject(self._stream.name, name, position.partition)
+        limit = self._connection.max_payload - HEADER_BYTES
+        data = pack_position(self._stream.identity, position.done, limit)
+        headers = {_NEWEST: str(position.newest_ns)}
+        for _ in range(_LEADERLESS_TRIES):
+            if reply := await self._connection.request(subject, data, headers=headers):
+                if code_of(answer := json.loads(reply.data)) in NO_SPACE:
+                    return False
+                checked(answer, "store a feed's position")
+                return True
             await asyncio.sleep(RETRY_SECONDS)
         raise Unavailable(f"the stream {self._store} has no leader")
 
     async def reclaim(self) -> int:
         """Purge each partition up to the first message that some name still needs. The count."""
-        await self.ensure()
+        await ensure_positions_stream(self._connection, self._stream)
         found, purged = await self.load(), 0
         names = {name for name, _ in found}
         for index, subject in enumerate(self._stream.subjects if names else ()):
-            needed = min(
-                Spans([*found.get((name, ALL), ()), *found.get((name, str(index)), ())]).next_gap()
-                for name in names
-            )
-            if needed > 1:  # the server reads 1 as "no limit"
+            needed = min(position_in(found, name, str(index)).done.next_gap() for name in names)
+            if needed > max(self._stream.first_seq, 1):  # the server reads 1 as "no limit"
                 call = f"STREAM.PURGE.{self._stream.name}"
                 answer = await self._connection.api(call, {"filter": subject, "seq": needed})
                 purged += checked(answer, f"purge the stream {self._stream.name}")["purged"]
         return purged
+
+
+def position_in(found: Mapping[tuple[str, str], Position], name: str, partition: str) -> Position:
+    """All that a name has done in one partition, alone or with other workers."""
+    known = [found[name, key] for key in (partition, ALL) if (name, key) in found]
+    done = Spans(span for position in known for span in position.done)
+    return Position(partition, done, max((position.newest_ns for position in known), default=0))

@@ -9,6 +9,8 @@ from collector.limits import MAX_NAME_CHARS
 from collector.text import quoted
 from collector.wire.record import Record
 
+ALL = "all"  # in place of a partition's number
+
 _PLAIN = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -32,6 +34,10 @@ def ingest_subject(name: str) -> str:
 
 def partition_subject(stream: str, partition: int | str) -> str:
     return f"collector.stream.{stream}.{partition}"
+
+
+def positions_stream(stream: str) -> str:
+    return f"{stream}-positions"
 
 
 def position_subject(stream: str, *tokens: str) -> str:
