@@ -94,3 +94,15 @@ def test_closing_ends_a_waiting_pass(workers):
     batches = iter(DataLoader(live, collate_fn=collate, num_workers=workers))
     threading.Timer(0.1, live.close).start()
     assert list(batches) == []
+
+
+def test_a_batch_acks_its_own_cut_of_an_episode_and_not_one_that_was_fetched_ahead(serve):
+    url = free_url()
+    with collector.Client(serve(url).url) as client:
+        for length in (2, 3):
+            client.forward(collector.Trajectory(id="e", actor_id="a", steps={"x": np.ones(length)}))
+    with LiveDataset(url, timeout=30) as live:
+        used, ahead = islice(live, 2)
+        live.ack(collate([used]))
+    with LiveDataset(url, timeout=30) as live:
+        assert len(next(iter(live))) == len(ahead) == 3
