@@ -1,8 +1,8 @@
 """Folders of memory-mappable .npy files, as the stages that build caches leave them.
 
-A folder is valid exactly when its description, `<kind>.json`, is there. A build removes that file
-first and writes it last, after syncing every file that it lists. Files are replaced and never
-rewritten in place, so a process that has an earlier build mapped keeps reading that build.
+A folder is valid exactly when its description, `<kind>.json`, is there. A build is made as a draft,
+and takes the place of the earlier one as `replacement.py` says. Files are never rewritten in place,
+so a process that has an earlier build mapped keeps reading that build.
 """
 
 import json
@@ -23,6 +23,7 @@ import xxhash
 from numpy.typing import DTypeLike
 
 from collector.errors import DamagedData, NewerFormat, UsageError
+from collector.files.replacement import Replacement, current, sync_file
 from collector.filesystem import LOCAL, Closable, make_directories, replace_file
 from collector.limits import MIB
 from collector.trajectory import Array
@@ -148,9 +149,10 @@ class FolderFormat:
 
     kind: str
     version: int
+    names: tuple[str, ...] = ()  # of all the files that a build may have, beside the description
 
     def _description(self, folder: Path) -> Path:
-        return folder / f"{self.kind}.json"
+        return current(folder) / f"{self.kind}.json"
 
     def _lock(self, folder: Path) -> Path:
         return folder / f".{self.kind}.lock"
@@ -160,8 +162,11 @@ class FolderFormat:
         return self._description(folder).is_file() or self._lock(folder).is_file()
 
     @contextmanager
-    def locked(self, folder: Path) -> Iterator[None]:
-        """Make the folder and be its only builder, after waiting for any other."""
+    def locked(self, folder: Path) -> Iterator[Replacement]:
+        """Make the folder and be its only builder, after waiting for any other.
+
+        To build, fill the draft, `seal` it and install it.
+        """
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} is a file, and the output is a folder")
         make_directories(LOCAL, folder)
@@ -172,13 +177,9 @@ class FolderFormat:
             except BlockingIOError:
                 time.sleep(0.05)
         with closing(lock):
-            yield
-
-    def unseal(self, folder: Path) -> None:
-        """Make the folder invalid, durably. Call this before changing any of its files."""
-        with suppress(FileNotFoundError):
-            self._description(folder).unlink()
-            LOCAL.sync_directory(folder)
+            replacement = Replacement(folder, lambda _: (*self.names, f"{self.kind}.json"))
+            replacement.recover()
+            yield replacement
 
     def seal(
         self, folder: Path, files: Iterable[str], details: Mapping[str, Any]
@@ -186,7 +187,7 @@ class FolderFormat:
         """Sync and digest the finished files, then describe them. Returns what `read` will."""
         paths = {name: folder / name for name in sorted(files)}
         with ThreadPoolExecutor(1) as pool:  # the disk and the processor work side by side
-            synced = pool.map(_sync, paths.values())
+            synced = pool.map(sync_file, paths.values())
             listed = {
                 name: {"bytes": path.stat().st_size, "digest": digest_file(path)}
                 for name, path in paths.items()
@@ -250,12 +251,8 @@ def _start_flush(path: Path, offset: int, size: int) -> None:
             os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
 
 
-def _sync(path: Path) -> None:
-    with closing(LOCAL.open(path, "read")) as file:
-        file.sync()
-
-
 def _damage(folder: Path, description: Mapping[str, Any], since_ns: int | None) -> Iterator[str]:
+    folder = current(folder)
     for name, listed in description["files"].items():
         path = folder / name
         try:

@@ -12,6 +12,7 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from collector.errors import UsageError
+from collector.files.replacement import current
 from collector.files.shards import manifest
 from collector.text import quoted
 from collector.trajectory import Array, Trajectory
@@ -26,9 +27,11 @@ class UnknownGroup(UsageError, KeyError):
 
 def manifest_of(path: Path) -> Path | None:
     """The manifest that a user means by `path`. It may be missing from a folder that had one."""
+    if path.name == manifest.NAME and not path.is_dir():
+        path = current(path.parent) / path.name
     if not path.is_dir():
         return path if path.suffix == ".json" and manifest.is_manifest(path) else None
-    named = path / manifest.NAME
+    named = current(path) / manifest.NAME
     return named if manifest.is_manifest(named) or any(manifest.our_files(path)) else None
 
 

@@ -30,18 +30,28 @@ _BATCH_SECONDS = 0.5  # how long an acknowledgement waits, and how much work a k
 class Intake:
     def __init__(self, source: Source, db: sqlite3.Connection) -> None:
         self._source = source
-        self._db = db
         self._handlers: dict[int, Any] = {}
         self._signalled = False
         self._idle_seconds = source.idle_timeout or math.inf
         self._active: float | None = time.monotonic()
         if source.is_live and not (source.follow or source.idle_timeout or source.max_episodes):
             self._idle_seconds, self._active = IDLE_TIMEOUT, None
-        self.episodes = Episodes(
-            db, time.monotonic(), REMEMBERED_EPISODES if source.waits else None
-        )
+        self._use(db)
+        self._was_caught_up = False
+        self.has_received = False  # any part at all, in this run
         self.count = 0  # of the episodes handed over in this run
         self.exhausted = False  # the input is at its end, as opposed to the run being stopped
+
+    def _use(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        limit = REMEMBERED_EPISODES if self._source.waits else None
+        self.episodes = Episodes(db, time.monotonic(), limit)
+
+    def move_to(self, db: sqlite3.Connection) -> None:
+        """Go on after a commit, with a new connection to the same database."""
+        self._use(db)
+        if isinstance(self._supplier, FolderSupplier):
+            self._supplier.finished.db = db
 
     def __enter__(self) -> Self:
         source = self._source
@@ -85,6 +95,15 @@ class Intake:
         """Whether timeouts may run: in a backlog or a broker's outage, nothing counts as late."""
         return self._source.waits and self._supplier.caught_up
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a folder has not been read to its end yet, or a broker is out of reach."""
+        if self.count == self._source.max_episodes:
+            return False
+        if self._source.is_live:
+            return self._source.is_broker and not self._supplier.caught_up
+        return not self._was_caught_up
+
     def batch(self) -> Iterator[Trajectory]:
         """The episodes of the next moment, which may be none. Take them all, then `commit`."""
         for episode in self._arrivals():
@@ -100,7 +119,7 @@ class Intake:
             if (part := self._supplier.get()) is None:
                 self.exhausted = not self._source.waits or self._is_idle()
                 continue
-            self._active = time.monotonic()
+            self._active, self.has_received = time.monotonic(), True
             if episode := self.episodes.add(part, self._active):
                 yield episode
         if self.exhausted:
@@ -117,6 +136,7 @@ class Intake:
 
     def commit(self) -> None:
         self._db.commit()
+        self._was_caught_up |= self._supplier.caught_up
         self._supplier.settle()
 
 

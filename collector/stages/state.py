@@ -24,7 +24,7 @@ from collector.wire.record import parse
 VERSION = 2  # version 1 knew episodes by id and part number; its tables are still read
 FOLDER = ".state"
 _DATABASE, _JOURNAL, _CHECKSUM = "state.sqlite", "state.sqlite-journal", "checksum"
-FILES = (f"{FOLDER}/{_DATABASE}", f"{FOLDER}/{_CHECKSUM}")  # what a finished run leaves
+FILES = tuple(f"{FOLDER}/{name}" for name in (_DATABASE, _JOURNAL, _CHECKSUM))
 _ROW_BYTES = 64 * MIB
 # A rollback journal skips new and reused pages, so a payload is written once, and not twice.
 _SETTINGS = """
@@ -62,12 +62,6 @@ def lock(out: Path) -> Closable:
 
 def exists(out: Path) -> bool:
     return (out / FOLDER / _DATABASE).is_file()
-
-
-def remove(out: Path) -> None:
-    for name in (_CHECKSUM, _JOURNAL, _DATABASE):
-        (out / FOLDER / name).unlink(missing_ok=True)
-    LOCAL.sync_directory(out / FOLDER)
 
 
 def verify(out: Path) -> list[str]:

@@ -10,16 +10,18 @@ from collector.errors import DamagedData, NewerFormat, UsageError
 from collector.files import npy
 from collector.files.npy import ArrayWriter, FolderFormat, fingerprint, open_array
 
-FORMAT = FolderFormat("things", 1)
+FORMAT = FolderFormat("things", 1, ("a.npy",))
 
 
 def build(folder, values=(1, 2, 3), form=FORMAT):
-    with form.locked(folder):
-        form.unseal(folder)
-        writer = ArrayWriter(folder / "a.npy", np.int16)
+    with form.locked(folder) as replacement:
+        replacement.draft.mkdir()
+        writer = ArrayWriter(replacement.draft / "a.npy", np.int16)
         writer.append(np.array(values, np.int16))
         writer.finish()
-        return form.seal(folder, ["a.npy"], {"key": "é"})
+        description = form.seal(replacement.draft, ["a.npy"], {"key": "é"})
+        replacement.install()
+        return description
 
 
 def test_rows_written_in_any_order_and_by_a_second_writer_load_in_numpy(tmp_path):
@@ -89,7 +91,7 @@ def test_unfinished_foreign_and_newer_folders_are_told_apart(tmp_path):
     build(tmp_path, form=FolderFormat("things", 2))
     with pytest.raises(NewerFormat, match="version 2"):
         FORMAT.intact(tmp_path)
-    FORMAT.unseal(tmp_path)
+    (tmp_path / "things.json").unlink()
     assert FORMAT.recognises(tmp_path)
     assert FORMAT.intact(tmp_path) is None
     assert "has not finished" in FORMAT.verify(tmp_path)[0]

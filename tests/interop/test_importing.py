@@ -105,6 +105,14 @@ def test_what_no_collector_acknowledged_is_not_noted_as_published(tmp_path):
     assert ledger.inspect(book)["episodes"] == 0
 
 
+def test_a_ledger_of_bare_ids_still_counts(tmp_path):
+    source, book = stored(tmp_path / "stored", [simple()]), tmp_path / "own.imported"
+    with closing(ledger.Ledger(book)) as old:
+        old.add([ledger.key_of(simple().id)])
+    report = imported("folder", source, "--to", free_url(), "--ledger", book)
+    assert report["already_imported"] == 1
+
+
 def test_damage_in_a_folder_is_reported(tmp_path):
     source = stored(stored(tmp_path / "stored", [simple(0)]), [simple(1)])
     path = max(source.glob("*.arrow"))

@@ -125,6 +125,13 @@ def test_a_fragment_that_was_imported_first_does_not_shut_out_the_whole(tmp_path
     assert steps(read_files(committed_files(tmp_path / "out"))) == list(range(10))
 
 
+def test_the_whole_is_imported_over_a_fragment_whose_steps_were_renumbered(tmp_path):
+    write(tmp_path, [replace(TAIL, part=0, first_step=0, interrupted=True)])
+    with closing(ToFolder(tmp_path)) as folder:
+        assert import_episodes([WHOLE, WHOLE], folder).episodes == 1
+    assert_same(list(collector.read(tmp_path)), [WHOLE])
+
+
 def test_a_fragment_in_the_ledger_does_not_shut_out_the_whole(tmp_path, serve):
     service = serve(f"arrow:{tmp_path / 'out'}")
     for name, part, count in [("fragment", TAIL, 1), ("whole", WHOLE, 1), ("whole", WHOLE, 0)]:

@@ -7,6 +7,7 @@ import typer
 
 from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.source import takes_source
+from collector.errors import CollectorError
 from collector.stages.source import Source
 from collector.text import parse_size
 
@@ -79,6 +80,9 @@ def shard(
             task_count=task_count,
         )
     show(report, as_json)
+    if report.get("kept_old_dataset"):
+        cause = "was not read to its end" if report["num_records"] else "gave no complete group"
+        raise CollectorError(f"{source} {cause}, so the old dataset in {out} is kept")
     _warn_about(report, out)
 
 

@@ -1,6 +1,6 @@
 """`collector view`."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +8,8 @@ import typer
 
 from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.source import takes_source
-from collector.errors import UsageError
+from collector.errors import CollectorError, UsageError
+from collector.files.replacement import replacing_file
 from collector.stages.source import Source
 from collector.text import quoted
 
@@ -49,19 +50,31 @@ def view_command(
 
     viewer_only = not (save or source.is_live)  # neither a file nor a collector waits for it
     episodes = open_source(source)
-    recording = Recording(
-        "collector", save=save, overwrite=overwrite, connect=connect, spawn=spawn, warn=warn
-    )
-    with closing(recording), progress("episodes") as update:
-        report = view(
-            episodes,
-            recording,
-            actors=set(actor or ()),
-            ids=set(episode or ()),
-            reward=reward,
-            paced=viewer_only,
-            progress=update,
+    with ExitStack() as stack:
+        files = list(dict.fromkeys(path.expanduser().resolve() for path in save or ()))
+        drafts = {
+            f: stack.enter_context(replacing_file(f)) for f in files if overwrite and f.is_file()
+        }
+        recording = Recording(
+            "collector",
+            save=[drafts.get(file, file) for file in files],
+            overwrite=overwrite,
+            connect=connect,
+            spawn=spawn,
+            warn=warn,
         )
+        with closing(recording), progress("episodes") as update:
+            report = view(
+                episodes,
+                recording,
+                actors=set(actor or ()),
+                ids=set(episode or ()),
+                reward=reward,
+                paced=viewer_only,
+                progress=update,
+            )
+        if drafts and source.waits and not (report["episodes"] or report["filtered_out"]):
+            raise CollectorError(f"{source} gave no episode, so the old recording is kept")
     if report["filtered_out"] and not report["episodes"]:
         warn("no episode matches --actor and --episode")
     if report["episodes"] and not report["returns"]:

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from collector.errors import DamagedData
 from collector.files.base import blaming
+from collector.files.replacement import current
 from collector.files.shards import manifest
 from collector.files.shards.index import Index, IndexRow
 from collector.files.shards.store import ShardFile, open_shard
@@ -49,8 +50,8 @@ class Dataset:
         self._path = path
         self._use(manifest.read(path))
 
-    def _use(self, current: manifest.Manifest) -> None:
-        self.manifest = current
+    def _use(self, listed: manifest.Manifest) -> None:
+        self.manifest = listed
         self._indexes: dict[str, Index] = {}
         self._open: tuple[Path, ShardFile] | None = None
 
@@ -84,11 +85,13 @@ class Dataset:
                 with blaming(path):
                     return action(path)
             except FileNotFoundError:
-                newest = manifest.read(self._path)
+                named = current(self._path.parent) / self._path.name
+                newest = manifest.read(named)
             if newest["created_at"] != self.manifest["created_at"]:
                 raise DamagedData(f"{self._path.parent} was replaced while it was being read")
-            if newest["version"] <= self.manifest["version"]:
+            if named == self._path and newest["version"] <= self.manifest["version"]:
                 raise DamagedData(f"{path} is missing")
+            self._path = named  # a replacement's files may have moved into place
             self._use(newest)
 
 

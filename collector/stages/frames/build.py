@@ -1,10 +1,9 @@
 """What every build does: reuse an unchanged cache, or turn a plan and its pieces into a new one.
 
-Work happens in a hidden folder inside the cache. An earlier cache stays valid until the new files
-are complete, so a build that fails or is killed before then takes nothing away.
+Work happens in a hidden folder inside the cache. An earlier cache stays valid until the new one
+takes its place, so a build that fails or is killed takes nothing away.
 """
 
-import shutil
 import sqlite3
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -63,13 +62,13 @@ def build(source: Input, out: Path, settings: Settings) -> dict[str, Any]:
     """Returns the audit, and as `reused` whether the cache was there already."""
     check_output(out)
     key = digest_json(settings.report())
-    with FORMAT.locked(out):
+    with FORMAT.locked(out) as replacement:
         earlier = FORMAT.intact(out)
         if earlier and earlier["key"] == key:
             inputs = earlier["inputs"]
             if digests(source.fingerprints(inputs)) == digests(inputs):
                 return {"reused": True, **earlier["audit"]}
-        work = out / ".building"
+        work = replacement.draft
         work.mkdir(exist_ok=True)
         try:
             with closing(Plan(work, settings)) as plan:
@@ -77,11 +76,9 @@ def build(source: Input, out: Path, settings: Settings) -> dict[str, Any]:
                 audit = _write(plan, extracted, work)
         except sqlite3.Error as error:
             raise CollectorError(f"cannot sort the samples in {work}: {error}") from error
-        FORMAT.unseal(out)
-        for name in FILES:
-            (work / name).replace(out / name)
-        shutil.rmtree(work)
-        sealed = FORMAT.seal(out, FILES, {"key": key, "audit": audit, "inputs": extracted.inputs})
+        details = {"key": key, "audit": audit, "inputs": extracted.inputs}
+        sealed = FORMAT.seal(work, FILES, details)
+        replacement.install()
         return {"reused": False, **sealed["audit"]}
 
 

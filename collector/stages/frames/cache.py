@@ -18,9 +18,9 @@ import numpy as np
 
 from collector.errors import CollectorError
 from collector.files.npy import FolderFormat, open_array
+from collector.files.replacement import current
 from collector.stages.frames.labels import unpack
 
-FORMAT = FolderFormat("frames", 1)
 FILES = FRAMES, SLOTS, FRAME_INDEX, LABELS, LABEL_ENDS = (
     "frames.npy",
     "slots.npy",
@@ -28,6 +28,7 @@ FILES = FRAMES, SLOTS, FRAME_INDEX, LABELS, LABEL_ENDS = (
     "labels.npy",
     "label_ends.npy",
 )
+FORMAT = FolderFormat("frames", 1, FILES)
 
 
 class FrameCache:
@@ -46,7 +47,7 @@ class FrameCache:
         self.audit: dict[str, Any] = description["audit"]
         self._files = description["files"]
         self._frames, self._slots, self._frame_index, self._labels, self._label_ends = (
-            open_array(self.path / name) for name in FILES
+            open_array(current(self.path) / name) for name in FILES
         )
         self._require(FORMAT.read(self.path)["files"])  # or the maps might be of two builds
 

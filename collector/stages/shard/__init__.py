@@ -4,6 +4,7 @@ groups    which records make a group, and which are set aside
 ledger    the stage's state: held records, the queue of complete groups, sealed shards
 describe  the rows of the indexes
 output    the dataset's files, written from the ledger
+opening   the lock, and replacing a dataset
 api       `shard` and `ShardWriter`
 check     `inspect` and `verify`
 """

@@ -7,17 +7,17 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from collector.errors import InvalidValue, UsageError
+from collector.errors import InvalidValue, Unavailable, UsageError
 from collector.files.shards.dataset import group_key
 from collector.sources import shards
 from collector.sources.places import files_of
 from collector.stages.assembly import Episodes, is_remainder
 from collector.stages.intake import Intake
 from collector.stages.shard.ledger import Payload
-from collector.stages.shard.output import Output, open_output
+from collector.stages.shard.opening import OpenDataset
+from collector.stages.shard.output import Output
 from collector.stages.shard.settings import Options
 from collector.stages.source import Source
-from collector.stages.suppliers import FeedSupplier
 from collector.text import quoted
 from collector.trajectory import Trajectory
 
@@ -43,33 +43,35 @@ def shard(
 
     `source` is any iterable of trajectories, a folder or a URL. A dataset that is already in `out`
     gains the trajectories whose ids it does not have. The keywords are the flags of the command.
+
+    With `overwrite`, the old dataset stays until the new one exists. If a live or followed source
+    gives no complete group, it stays altogether, and the report has `kept_old_dataset`.
     """
     if not group_timeout > 0:
         raise UsageError(f"--group-timeout must be above 0, not {group_timeout}")
     if isinstance(source, Source | str | PathLike):
         source = Source.of(source)
-        _check_source(source, Path(out), overwrite)
+        _check_source(source, Path(out))
     elif not isinstance(source, Iterable):
         kind = type(source).__name__
         raise UsageError(
             f"the source is a folder, a URL or an iterable of trajectories, not {kind}"
         )
-    draft = not isinstance(
-        source, Source
-    )  # an iterable may be reading the dataset that it replaces
-    with open_output(
-        Path(out), options, keep_short=keep_short, overwrite=overwrite, draft=draft
-    ) as output:
+    with OpenDataset(
+        Path(out),
+        options,
+        keep_short=keep_short,
+        overwrite=overwrite,
+        source=source if isinstance(source, Source) else None,
+    ) as dataset:
         if isinstance(source, Source):
-            return _from_source(source, output, group_timeout, progress)
-        return _from_iterable(source, output, progress)
+            return _from_source(source, dataset, group_timeout, progress)
+        return _from_iterable(source, dataset, progress)
 
 
-def _check_source(source: Source, out: Path, overwrite: bool) -> None:
-    """Before `--overwrite` removes anything."""
+def _check_source(source: Source, out: Path) -> None:
+    """Before anything is made in `out`."""
     if source.is_live:
-        if overwrite and not source.is_broker:
-            FeedSupplier(source).close()  # the address may be in use
         return
     path = Path(source.location)
     if out.resolve() in (path.resolve(), *path.resolve().parents) and (
@@ -86,29 +88,44 @@ def _add(output: Output, episode: Trajectory) -> None:
 
 def _from_source(
     source: Source,
-    output: Output,
+    dataset: OpenDataset,
     group_timeout: float,
     progress: Callable[[int, int | None], None],
 ) -> dict[str, Any]:
+    def can_replace() -> bool:
+        return not intake.is_cut_short and (dataset.output.has_groups or not source.waits)
+
     due = 0.0
-    with Intake(source, output.ledger.db) as intake:
+    with Intake(source, dataset.output.ledger.db) as intake:
         while not intake.ended:
             if source.waits and (started := time.monotonic()) >= due:
-                output.publish()
+                dataset.output.publish()
                 due = started + max(_PUBLISH_SECONDS, (time.monotonic() - started) / _PUBLISH_SHARE)
+                if (
+                    dataset.is_draft and source.follow and can_replace()
+                ):  # it has no end to wait for
+                    dataset.install()
+                    intake.move_to(dataset.output.ledger.db)
             for episode in intake.batch():
-                _add(output, episode)
+                _add(dataset.output, episode)
             if intake.caught_up:
-                output.groups.close_idle(time.monotonic() - group_timeout)
+                dataset.output.groups.close_idle(time.monotonic() - group_timeout)
+            if intake.has_received:
+                dataset.before_acknowledging()
             intake.commit()
             progress(intake.count, None)
-        report = output.finish(end_of_input=intake.exhausted)
-        return report | {"unfinished_episodes": intake.episodes.unfinished}
+        if dataset.is_draft and source.is_broker and intake.is_cut_short:
+            raise Unavailable(f"{source} is out of reach, so the old dataset is kept")
+        if intake.exhausted:
+            dataset.output.groups.close_all()
+        waiting = {"unfinished_episodes": intake.episodes.unfinished}
+        return dataset.finish(replace=can_replace()) | waiting
 
 
 def _from_iterable(
-    parts: Iterable[Trajectory], output: Output, progress: Callable[[int, int | None], None]
+    parts: Iterable[Trajectory], dataset: OpenDataset, progress: Callable[[int, int | None], None]
 ) -> dict[str, Any]:
+    output = dataset.output
     episodes = Episodes(output.ledger.db, 0)
     for count, part in enumerate(parts, 1):
         if episode := episodes.add(_checked(part), 0):
@@ -116,7 +133,9 @@ def _from_iterable(
         progress(count, None)
     for episode in episodes.with_gaps():
         _add(output, episode)
-    return output.finish(end_of_input=True) | {"unfinished_episodes": episodes.unfinished}
+    output.groups.close_all()
+    waiting = {"unfinished_episodes": episodes.unfinished}
+    return dataset.finish() | waiting
 
 
 def _checked(record: object) -> Trajectory:
@@ -134,6 +153,7 @@ class ShardWriter:
 
     A group closes when a record of another one comes. Readers see nothing before `flush` or
     `close`, and leaving the block by an exception discards what came after the last `flush`.
+    With `overwrite`, the old dataset stays until the first `flush` or `close`.
     """
 
     def __init__(
@@ -145,20 +165,20 @@ class ShardWriter:
         **options: Unpack[Options],
     ) -> None:
         self._stack = ExitStack()
-        opening = open_output(Path(out), options, keep_short=keep_short, overwrite=overwrite)
-        self._output: Output | None = self._stack.enter_context(opening)
-        self._episodes = Episodes(self._output.ledger.db, 0)
+        opening = OpenDataset(Path(out), options, keep_short=keep_short, overwrite=overwrite)
+        self._dataset: OpenDataset | None = self._stack.enter_context(opening)
+        self._episodes = Episodes(opening.output.ledger.db, 0)
         self._group: str | None = None
         self.report: dict[str, Any] = {}  # filled by `close`
 
-    def _opened(self) -> Output:
-        if self._output is None:
+    def _opened(self) -> OpenDataset:
+        if self._dataset is None:
             raise UsageError("this ShardWriter is closed")
-        return self._output
+        return self._dataset
 
     def write(self, record: Trajectory) -> None:
         """Add a whole episode. A call that raises `UsageError` has no effect."""
-        groups, name = self._opened().groups, group_key(_checked(record))
+        groups, name = self._opened().output.groups, group_key(_checked(record))
         payload = Payload(record)
         if record.part or not record.last:
             raise UsageError(f"trajectory {quoted(record.id)} is only a part of its episode")
@@ -181,14 +201,19 @@ class ShardWriter:
 
     def flush(self) -> None:
         """Make all that was written durable, and show readers every closed group."""
-        self._opened().publish()
+        dataset = self._opened()
+        dataset.output.publish()
+        if dataset.is_draft:
+            dataset.install()
+            self._episodes = Episodes(dataset.output.ledger.db, 0)
 
     def close(self) -> dict[str, Any]:
         """Finish the dataset, and return the report that `shard` would."""
-        output, self._output = self._output, None
+        dataset, self._dataset = self._dataset, None
         with self._stack:
-            if output is not None:
-                self.report = output.finish(end_of_input=True)
+            if dataset is not None:
+                dataset.output.groups.close_all()
+                self.report = dataset.finish()
         return self.report
 
     def __enter__(self) -> Self:
@@ -198,5 +223,5 @@ class ShardWriter:
         if error is None:
             self.close()
         else:
-            self._output = None
+            self._dataset = None
             self._stack.__exit__(kind, error, traceback)

@@ -1,4 +1,4 @@
-"""A dataset that is open for writing: its lock, its ledger, and the publishing of its files.
+"""A dataset that is open for writing: its ledger, and the publishing of its files.
 
 Publishing writes new files, commits the ledger, replaces the manifest, and then removes what no
 manifest needs. Wherever a kill falls, the manifest names whole files that never change, and the
@@ -6,22 +6,19 @@ next run either redoes the work from the ledger or sweeps it away.
 """
 
 import json
-import shutil
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from collector.errors import DamagedData, UsageError
+from collector.errors import DamagedData
 from collector.files.shards import SCHEMA_VERSION, manifest
 from collector.files.shards.index import write_index
 from collector.files.shards.store import checksum_of, write_file
-from collector.filesystem import LOCAL, make_directories
-from collector.stages import state
+from collector.filesystem import LOCAL
 from collector.stages.shard.groups import Groups
 from collector.stages.shard.ledger import Ledger
 from collector.stages.shard.packing import Packer
@@ -29,59 +26,6 @@ from collector.stages.shard.settings import Options, Settings
 from collector.stages.shard.side import Side
 
 _EXAMPLES = 20  # of groups with records set aside, in a run's report
-_DRAFT = f"{state.FOLDER}/draft"
-
-
-@contextmanager
-def open_output(
-    out: Path, options: Options, *, keep_short: bool, overwrite: bool, draft: bool = False
-) -> Iterator["Output"]:
-    """With `draft`, a dataset that is overwritten stays until the block has ended well."""
-    Settings().given(options)  # a bad setting is refused before anything is touched
-    named = out / manifest.NAME
-    if named.exists() and not manifest.is_manifest(named) and not state.exists(out):
-        raise UsageError(f"{named} belongs to something else: choose another --out")
-    with closing(state.lock(out)), ExitStack() as stack:
-        if named.exists():  # else a kill may have cut the move short, and it has the only copy
-            shutil.rmtree(out / _DRAFT, ignore_errors=True)
-        folder = out
-        if overwrite and draft and named.exists():
-            folder = stack.enter_context(_draft(out))
-        elif overwrite:
-            _remove(out)
-        elif not state.exists(out) and (named.exists() or any(manifest.our_files(out))):
-            raise UsageError(
-                f"{out} holds a dataset without its {state.FOLDER} folder, so it cannot be "
-                "added to: replace it with --overwrite"
-            )
-        with state.State(folder) as db:
-            yield Output(folder, out, Ledger(db), options, keep_short)
-
-
-@contextmanager
-def _draft(out: Path) -> Iterator[Path]:
-    """A folder to build in, whose dataset then takes the place of the one in `out`."""
-    draft = out / _DRAFT
-    make_directories(LOCAL, draft / state.FOLDER)
-    try:
-        yield draft
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-    _remove(out)
-    for name in [*manifest.our_files(draft), *state.FILES, manifest.NAME]:
-        (out / name).parent.mkdir(exist_ok=True)
-        LOCAL.rename(draft / name, out / name)
-    for folder in [*manifest.FOLDERS, state.FOLDER, "."]:
-        if (out / folder).is_dir():
-            LOCAL.sync_directory(out / folder)
-    shutil.rmtree(draft)
-
-
-def _remove(out: Path) -> None:
-    state.remove(out)  # first: what a kill leaves of the rest cannot be added to
-    (out / manifest.NAME).unlink(missing_ok=True)
-    _sweep(out, set())
 
 
 def _sweep(out: Path, keep: set[str]) -> None:
@@ -112,11 +56,17 @@ class Output:
         self._side = Side(ledger, out, self._settings)
         self.groups = Groups(ledger, self._packer.add, keep_short, time.monotonic())
         self._listed = self._read_manifest()
-        self._before = self._listed.get("num_groups", 0), self._listed.get("num_records", 0)
+        self.before = self._listed.get("num_groups", 0), self._listed.get("num_records", 0)
         for (entry,) in ledger.run("SELECT entry FROM shards"):
             if problem := manifest.size_problem(out, json.loads(entry)):
                 raise DamagedData(f"{problem}: restore it, or use --overwrite")
         self._indexes_are_sound = all(map(self._index_is_sound, ("group", "record")))
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether any group is closed, and so is in the dataset or about to be."""
+        one = self.ledger.one
+        return bool(one("SELECT 1 FROM shards") or one("SELECT 1 FROM queue"))
 
     def _index_is_sound(self, kind: str) -> bool:
         if not self._listed:
@@ -202,10 +152,8 @@ class Output:
         shards = {path for (path,) in self.ledger.run("SELECT path FROM shards")}
         _sweep(self._out, shards | self._side.files | _files_of(self._listed) | also_keep)
 
-    def finish(self, *, end_of_input: bool) -> dict[str, Any]:
-        """Seal the last shard, publish, and report. Open groups close only at the end of input."""
-        if end_of_input:
-            self.groups.close_all()
+    def finish(self) -> dict[str, Any]:
+        """Seal the last shard, publish, and report. Open groups stay open."""
         self._packer.seal()
         self.publish()
         self._sweep(set())
@@ -218,8 +166,8 @@ class Output:
         return {
             "out": str(self._home),
             **{name: listed[name] for name in ("num_groups", "num_records", "shard_count")},
-            "added_groups": listed["num_groups"] - self._before[0],
-            "added_records": listed["num_records"] - self._before[1],
+            "added_groups": listed["num_groups"] - self.before[0],
+            "added_records": listed["num_records"] - self.before[1],
             "open_groups": self.groups.count("open"),
             "short_groups": self.groups.count("short"),
             "short_groups_kept": int(self.ledger.one("SELECT total(short) FROM shards")[0]),

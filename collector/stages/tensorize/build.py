@@ -13,16 +13,15 @@ import numpy as np
 
 from collector.errors import CollectorError, UsageError
 from collector.files.npy import ArrayWriter, digest_json, fingerprints, open_array
+from collector.files.replacement import Replacement, current
 from collector.stages.source import Source
-from collector.stages.tensorize.check import FORMAT, RECEIVED
-from collector.stages.tensorize.fill import ACCEPT, DATA, MASK, Pass, Progress
+from collector.stages.tensorize.check import ACCEPT, DATA, FEATURE_MAP, FORMAT, MASK, RECEIVED
+from collector.stages.tensorize.fill import Pass, Progress
 from collector.stages.tensorize.inputs import Input, find_input
 from collector.stages.tensorize.layout import Layout, Settings, plan
-from collector.stages.tensorize.steps import IDS, STEPS
 from collector.text import format_size, quoted
 from collector.trajectory import Array
 
-FEATURE_MAP = "feature_map.json"
 MAX_WORKERS = 256
 
 
@@ -57,11 +56,13 @@ def build(
     found = find_input(source.gather(out / RECEIVED))
     # Looking first, without the lock, lets a finished cache be read-only.
     description, inputs = _reusable(found, out, settings, {})
-    if description is None:
-        with FORMAT.locked(out):  # another rank may have built it while we waited
+    # But the files of a replacement that a kill left half done may move at any time.
+    if description is None or current(out) != out:
+        with FORMAT.locked(out) as replacement:  # another rank may have built it while we waited
             description, inputs = _reusable(found, out, settings, inputs)
             if description is None:
-                return _mapped(out, _write(found, inputs, out, settings, workers, progress), False)
+                description = _write(found, inputs, replacement, settings, workers, progress)
+                return _mapped(out, description, False)
     return _mapped(out, description, True)
 
 
@@ -115,42 +116,39 @@ def _in_memory(found: Input, settings: Settings, workers: int, progress: Progres
     return Built(layout, report, arrays[DATA], arrays[MASK], arrays[ACCEPT])
 
 
-def _clear(out: Path) -> None:
-    FORMAT.unseal(out)
-    for name in (DATA, MASK, ACCEPT, IDS, STEPS, FEATURE_MAP):
-        (out / name).unlink(missing_ok=True)
-
-
 def _write(
     found: Input,
     inputs: Mapping[str, Any],
-    out: Path,
+    replacement: Replacement,
     settings: Settings,
     workers: int,
     progress: Progress,
 ) -> dict[str, Any]:
-    layout, work = _prepare(found, settings, workers)  # most bad input ends here, before any harm
-    _clear(out)
+    layout, work = _prepare(found, settings, workers)
+    out, draft = replacement.out, replacement.draft
+    replacement.discard()
     if (needed := work.count * work.event_bytes) > (free := shutil.disk_usage(out).free):
         raise CollectorError(
             f"the tensors take {format_size(needed)}, and {out} has {format_size(free)} free: "
-            "give a smaller --size or --dtype"
+            "give a smaller --size or --dtype, or delete the earlier tensors first"
         )
     key = _key(inputs, settings)
+    draft.mkdir()
     try:
         with ExitStack() as stack:
             files = _Files()
             for name, (dtype, shape) in work.arrays.items():
-                files[name] = stack.enter_context(closing(ArrayWriter(out / name, dtype, shape)))
+                files[name] = stack.enter_context(closing(ArrayWriter(draft / name, dtype, shape)))
             report = work.run(files, workers, progress)
             if _key(fingerprints(found.files, inputs), settings) != key:
                 raise CollectorError(f"{found.path} changed while it was read: run this again")
             for writer in files.values():
                 writer.finish(work.count)
-        (out / FEATURE_MAP).write_text(json.dumps(layout.feature_map()) + "\n")
+        (draft / FEATURE_MAP).write_text(json.dumps(layout.feature_map()) + "\n")
         details = {"key": key, "settings": settings.to_json(), "layout": layout.to_json()}
         details |= {"report": report, "inputs": inputs}
-        return FORMAT.seal(out, [*files, FEATURE_MAP], details)
-    except BaseException:
-        _clear(out)
-        raise
+        description = FORMAT.seal(draft, [*files, FEATURE_MAP], details)
+        replacement.install()
+        return description
+    finally:
+        replacement.discard()

@@ -7,7 +7,15 @@ from collector.files.npy import FolderFormat
 from collector.sources import check as trajectories
 from collector.stages import state
 
-FORMAT = FolderFormat("tensors", 1)
+FILES = DATA, MASK, ACCEPT, IDS, STEPS, FEATURE_MAP = (
+    "data.npy",
+    "mask.npy",
+    "accept.npy",
+    "trajectory_id.npy",
+    "step.npy",
+    "feature_map.json",
+)
+FORMAT = FolderFormat("tensors", 1, FILES)
 RECEIVED = "received"  # the folder that keeps what a live source sent
 
 recognises = FORMAT.recognises

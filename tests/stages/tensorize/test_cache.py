@@ -63,9 +63,8 @@ def test_verify_finds_a_flipped_bit_in_each_file_and_a_rerun_mends_it(objects, s
         assert check.verify(out) == []
 
 
-def test_a_killed_rebuild_leaves_nothing_that_looks_valid(objects, stage, tmp_path):
+def test_a_killed_build_leaves_nothing_that_looks_valid(objects, stage, tmp_path):
     source, out = objects(**FILES), tmp_path / "out"
-    stage(source)
     code = """if True:
         import os, pathlib, sys
         from collector.stages.tensorize.build import Settings, Source, build
@@ -75,9 +74,12 @@ def test_a_killed_rebuild_leaves_nothing_that_looks_valid(objects, stage, tmp_pa
     assert python(code, source, out).returncode == -signal.SIGKILL
     assert "has not finished" in check.verify(out)[0]
     assert not (out / "feature_map.json").exists()
-    with pytest.raises(ValueError, match="magic"):
-        np.lib.format.open_memmap(out / "data.npy")
+    assert not (out / "data.npy").exists()
     assert stage(source).data[:, :, 1].tolist() == [[1, 2], [3, 0]]
+
+    assert python(code, source, out).returncode == -signal.SIGKILL
+    assert check.verify(out) == []
+    assert stage(source).reused
 
 
 def test_input_that_changes_during_the_build_is_not_cached(objects, tmp_path):
