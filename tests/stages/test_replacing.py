@@ -131,6 +131,19 @@ def test_a_feed_that_gives_nothing_replaces_nothing(tmp_path, scheme):
     assert shard(groups("b"), tmp_path)["num_groups"] == 2
 
 
+def test_a_broker_replaces_the_dataset_at_the_end_of_the_run(tmp_path, serve, broker):
+    shard(groups("a"), out := tmp_path / "out")
+    with Client(serve(broker.url).url) as client:
+        for record in groups("bc"):
+            client.forward(record)
+    meanwhile = set()
+    source = Source(broker.url, max_episodes=8)
+    shard(source, out, overwrite=True, progress=lambda *_: meanwhile.update(contents(out)))
+    assert (meanwhile, sorted(contents(out))) == ({"a"}, ["b", "c"])
+    again = shard(Source(broker.url, idle_timeout=2), out, overwrite=True)
+    assert (again["kept_old_dataset"], sorted(contents(out))) == (True, ["b", "c"])
+
+
 def test_a_writer_replaces_the_dataset_at_its_first_flush(tmp_path):
     shard(groups("a"), tmp_path)
     with pytest.raises(KeyError), ShardWriter(tmp_path, overwrite=True):

@@ -42,7 +42,7 @@ def shard(
         report = collector.shard(collector.read("data/arrow"), "shards", shard_size=512)
 
     `source` is any iterable of trajectories, a folder or a URL. A dataset that is already in `out`
-    gains the trajectories whose ids it does not have. The keywords are the flags of the command.
+    gains the trajectories that it does not have. The keywords are the flags of the command.
 
     With `overwrite`, the old dataset stays until the new one exists. If a live or followed source
     gives no complete group, it stays altogether, and the report has `kept_old_dataset`.
@@ -101,9 +101,8 @@ def _from_source(
             if source.waits and (started := time.monotonic()) >= due:
                 dataset.output.publish()
                 due = started + max(_PUBLISH_SECONDS, (time.monotonic() - started) / _PUBLISH_SHARE)
-                if (
-                    dataset.is_draft and source.follow and can_replace()
-                ):  # it has no end to wait for
+                # A followed source has no end to wait for.
+                if dataset.is_draft and source.follow and can_replace():
                     dataset.install()
                     intake.move_to(dataset.output.ledger.db)
             for episode in intake.batch():
