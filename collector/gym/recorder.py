@@ -124,6 +124,8 @@ class Track:
         self._episode: Episode | None = None
         self._seen: dict[str, Any] | None = None  # what the next action acts on; None until a reset
         self._reset: Mapping[str, Any] = {}
+        self._steps = 0  # in the episode, when `_seen` was set
+        self._next: dict[str, Any] | None = None  # what the step that is being recorded led to
 
     def begin(self, seen: dict[str, Any], reset: Mapping[str, Any]) -> None:
         self.interrupt()
@@ -138,15 +140,18 @@ class Track:
         seen: dict[str, Any],
         attached: Mapping[str, Any],
     ) -> None:
-        if self._seen is None:
+        episode, acted_on = self._episode, self._seen  # a signal handler may clear them
+        if acted_on is None:
             warnings.warn("a step outside an episode is not recorded: call reset", stacklevel=3)
             return
-        if self._episode is None:
-            self._episode = self._open()
+        if episode is None:
+            self._steps = 0
+            episode = self._episode = self._open()
         if type(reward) is not float:  # one dtype, though many environments mix 0 with 0.5
             reward = copy_array(reward) if np.ndim(reward) else float(reward)
-        self._episode.step(
-            **self._seen,
+        self._next = seen
+        episode.step(
+            **acted_on,
             action=action,
             reward=reward,
             terminated=terminated,
@@ -154,16 +159,22 @@ class Track:
             **attached,
         )
         self._seen = seen
+        self._steps += 1
         if terminated or truncated:
-            self._episode.end(**seen)
+            episode.end(**seen)
             self._episode = self._seen = None
 
     def interrupt(self) -> None:
+        """This may come in the middle of `step`, from a signal handler or after Ctrl-C."""
         episode, seen = self._episode, self._seen
-        self._episode = self._seen = None
-        if episode is not None:
-            with suppress(UsageError):  # the client has closed first, and interrupted it then
-                episode.interrupt(**seen or {})
+        try:
+            if episode is not None:
+                latest = self._next if len(episode) > self._steps else seen
+                with suppress(InvalidValue):
+                    episode.interrupt(**latest or {})
+                episode.interrupt()  # if that observation was refused
+        finally:
+            self._episode = self._seen = None
 
     def _open(self) -> Episode:
         recorder = self._recorder
