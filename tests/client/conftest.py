@@ -5,6 +5,7 @@ import pytest
 import collector
 from collector.trajectory import join
 from tests.support.processes import free_url
+from tests.support.receiver import receiver  # noqa: F401
 
 
 class Wire:
