@@ -12,6 +12,7 @@ from functools import cache
 from random import SystemRandom
 from typing import Any, Literal
 
+from collector.client import sigterm
 from collector.client.courier import Courier
 from collector.client.ledger import ClientStats, Ledger, Wait
 from collector.client.session import Options, Session
@@ -53,11 +54,14 @@ class BaseClient(ABC):
         compression: Literal["zstd", "none"] | bool | None = "zstd",
         close_timeout: float | None = 30.0,
         part_bytes: int = PART_BYTES,
+        handle_sigterm: bool = True,
     ) -> None:
         if on_full not in ("block", "raise", "drop"):
             raise UsageError(f"on_full is 'block', 'raise' or 'drop', not {quoted(on_full)}")
         if compression not in ("zstd", "none", True, False, None):
             raise UsageError(f"compression is 'zstd' or 'none', not {quoted(compression)}")
+        if handle_sigterm not in (True, False):
+            raise UsageError(f"handle_sigterm is True or False, not {quoted(handle_sigterm)}")
         _check_range("budget_bytes", budget_bytes, 1, 1 << 62)
         _check_range("part_bytes", part_bytes, 1, MAX_RAW_BYTES)
         if close_timeout is not None:
@@ -68,11 +72,12 @@ class BaseClient(ABC):
         self.actor_id = check_name("actor_id", actor_id)
         compress = compression in ("zstd", True)
         self._options = Options(str(self._address), actor_id, on_full, compress, int(part_bytes))
-        self._budget, self._close_timeout = int(budget_bytes), close_timeout
+        self._budget, self._handle_sigterm = int(budget_bytes), handle_sigterm
+        self._close_timeout = math.inf if close_timeout is None else float(close_timeout)
         self._starting = threading.Lock()
         self._session: Session | None = None
-        self._start()
         _clients.add(self)
+        self._start()
 
     @property
     def stats(self) -> ClientStats:
@@ -101,6 +106,8 @@ class BaseClient(ABC):
                 )
                 background.call(courier.open)
                 self._cancel_exit = background.at_exit(self._close_at_exit)
+                if self._handle_sigterm:
+                    sigterm.protect(self, self._close_timeout)
                 self._session = Session(self._options, ledger, courier, self._wait)
             return self._session
 
@@ -131,12 +138,22 @@ class BaseClient(ABC):
                 log.warning("actor %s dropped %d steps on a full budget", actor, dropped)
             background.spawn(session.shut_down)
         self._cancel_exit()
+        sigterm.release(self)
         return session.ledger.when_disconnected()
 
     def _close_at_exit(self) -> None:
-        timeout, began = self._close_timeout, _exit_began()
-        try:  # all of a process's clients wait at once, not one after another
-            self._close_blocking(timeout and max(0.0, began + timeout - time.monotonic()))
+        # All of a process's clients wait at once, not one after another.
+        self._close_or_log(max(0.0, _exit_began() + self._close_timeout - time.monotonic()))
+
+    def _stop_for_good(self) -> None:
+        if session := self._session:
+            session.process_is_ending = True
+            session.stop_recording()
+            session.courier.wake()
+
+    def _close_or_log(self, timeout: float) -> None:
+        try:
+            self._close_blocking(timeout)
         except CollectorError as error:
             report_loss(error)
 

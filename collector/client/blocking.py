@@ -23,6 +23,9 @@ class Client(BaseClient):
     may start later, or restart. When `budget_bytes` are held, `on_full` decides whether a call
     waits, raises `BudgetFull`, or drops and counts. It is safe from several threads, and after
     a fork. Leaving the block flushes for `close_timeout` seconds, then raises `FlushTimeout`.
+
+    Unless the program handles SIGTERM itself, or `handle_sigterm` is false, that signal closes the
+    client before it ends the process. `flush` and `close` are safe in a signal handler.
     """
 
     def episode(

@@ -7,6 +7,7 @@ Any call may be interrupted at any instruction, or run inside another: `atomic` 
 """
 
 import itertools
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ class Session:
         self.open_episodes: dict[Episode, None] = {}
         self.first_pattern = NO_PATTERN
         self.usual_part_bytes = 0  # about the largest of those lately recorded by step
-        self.closing = False
+        self.closing = self.process_is_ending = False
         self._options, self._wait = options, wait
         self._unless_closing = getattr, self, "closing"  # a condition for a commit
         self._ids = map(f"{courier.writer.hex()}-{{}}".format, itertools.count(1))
@@ -94,6 +95,8 @@ class Session:
 
     def refuse_call(self, reason: str) -> NoReturn:
         """For a call that came after its episode or its client had closed."""
+        if self.process_is_ending:  # an error could end it sooner, with its data not yet stored
+            threading.Event().wait()
         raise UsageError(reason)
 
     def _refuse_closed(self) -> NoReturn:
@@ -180,6 +183,7 @@ class Session:
 
     def disown(self) -> None:
         """In a child process: all that was recorded before the fork is the parent's to send."""
+        self.process_is_ending = False
         self.closing = self.ledger.closed = self.ledger.disconnected = True
         while self.open_episodes:
             episode, _ = self.open_episodes.popitem()

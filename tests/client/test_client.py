@@ -245,6 +245,7 @@ def test_the_url_comes_from_the_environment(wire, monkeypatch):
         ({"compression": "lz4"}, "compression"),
         ({"budget_bytes": 0}, "budget_bytes"),
         ({"close_timeout": "1"}, "close_timeout"),
+        ({"handle_sigterm": "no"}, "handle_sigterm"),
     ],
 )
 def test_a_bad_option_is_named(options, named):
