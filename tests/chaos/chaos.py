@@ -1,30 +1,41 @@
 """Real processes on loopback under random signals, then an audit: `python -m tests.chaos.chaos`.
 
-Three actors (one over NATS) feed a collector with an Arrow, a CSV, a NATS and a ZMQ sink, and a
-learner reads each transport. The seed fixes the order of the signals, but not their timing.
+Three actors (one over NATS) feed a collector with an Arrow, a CSV, a NATS and a ZMQ sink. A learner
+reads the ZMQ sink. One to three workers read the stream, which is small and is reclaimed as they
+ack. The broker has default settings. The seed fixes the order of the strikes, but not their timing.
 """
 
 import argparse
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
-from contextlib import ExitStack, suppress
+from collections import Counter
 from pathlib import Path
 from random import Random
+from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 from collector.cli.formats import find_damage
 from collector.files.folder import committed_files
 from collector.sources.read import read_files
-from tests.chaos.roles import READY, describe, read_journal
+from tests.chaos.audit import STARTED, TERMINATED, count, promises
+from tests.chaos.roles import CLOSE_SECONDS, READY, describe, read_journal, write_journal
 from tests.support.nats import Broker
 from tests.support.processes import Collector, free_url, wait_for
 
 _ROOT = Path(__file__).parents[2]
-_SIGNALS = {signal.SIGKILL: 7, signal.SIGSTOP: 2, signal.SIGTERM: 1}
+# How often each strike comes. "workers" stops all the stream's readers, and starts another number.
+_STRIKES = {
+    "collector": {SIGKILL: 35, SIGSTOP: 10, SIGTERM: 5},
+    "broker": {SIGKILL: 14, SIGSTOP: 4, SIGTERM: 7},
+    "actor": {SIGKILL: 14, SIGSTOP: 4, SIGTERM: 10},
+    "learner": {SIGKILL: 14, SIGSTOP: 4, SIGTERM: 2},
+    "workers": {SIGKILL: 4, SIGTERM: 4},
+}
+_FIRST_STRIKES = [("actor", SIGTERM), ("broker", SIGTERM), ("workers", SIGTERM)]  # in any run
+_MOST_WORKERS = 3
+_KILLS_TO_FILL_THE_STREAM = 20  # a run of so many that reclaimed nothing has not tested that
 _PATIENCE_SECONDS = 180
 
 
@@ -33,14 +44,21 @@ def stored_parts(folder):
     return read_files(committed_files(folder))
 
 
+def strikes(random):
+    yield from _FIRST_STRIKES
+    weights = {(kind, number): n for kind, row in _STRIKES.items() for number, n in row.items()}
+    while True:
+        yield random.choices(list(weights), list(weights.values()))[0]
+
+
 class Role:
-    def __init__(self, role, url, journal):
-        self.command = [sys.executable, "-m", "tests.chaos.roles", role, url, journal]
+    def __init__(self, role, journal, *arguments):
+        self.command = [sys.executable, "-m", "tests.chaos.roles", role, journal, *arguments]
         self.journal = journal
         self.process = None
 
     def start(self, wait=False):
-        self.journal.touch()
+        write_journal(self.journal, STARTED)
         self._size = self.journal.stat().st_size
         with open(self.journal.with_suffix(".log"), "ab") as log:
             self.process = subprocess.Popen(self.command, cwd=_ROOT, stdout=log, stderr=log)
@@ -48,9 +66,6 @@ class Role:
     def _ready(self):
         assert self.process.poll() is None, self.journal.with_suffix(".log").read_text()
         return self.journal.stat().st_size > self._size
-
-    def lines(self):
-        return [line for line in read_journal(self.journal) if line != [READY]]
 
     def kill(self):
         if self.process:
@@ -60,111 +75,140 @@ class Role:
 
 class Run:
     def __init__(self, folder):
-        self.folder, self.broker, feed = folder, Broker(folder / "broker"), free_url()
+        self.folder, self.broker, feed = folder, Broker(folder / "broker", limit=None), free_url()
         files = [f"{kind}:{folder / kind}?roll-seconds=0.5" for kind in ("arrow", "csv")]
+        stream = f"{self.broker.url}?max-bytes=4MiB&reclaim"
         args = ["--listen", self.broker.url, "--spool-limit", "64MiB", "--drain-timeout", "2"]
-        self.collector = Collector(folder / "collector", *files, self.broker.url, feed, args=args)
+        self.collector = Collector(folder / "collector", *files, stream, feed, args=args)
         urls = (self.collector.url, self.collector.url, self.broker.url)
-        self.actors = [Role("actor", url, folder / f"actor-{n}") for n, url in enumerate(urls)]
-        self.learners = {
-            "zmq learner": Role("learner", feed, folder / "zmq"),
-            "nats learner": Role("learner", self.broker.url, folder / "nats"),
-        }
-        self.kinds = {
+        self.actors = [Role("actor", folder / f"actor-{n}", url) for n, url in enumerate(urls)]
+        self.zmq_learner = Role("learner", folder / "zmq", feed)
+        self.workers = self._make_workers(1)
+        self.signals = Counter()
+
+    def _make_workers(self, workers):
+        return [
+            Role("learner", self.folder / f"nats-{n}", self.broker.url, str(n), str(workers))
+            for n in range(workers)
+        ]
+
+    @property
+    def kinds(self):
+        return {
             "collector": [self.collector],
             "broker": [self.broker],
             "actor": self.actors,
-            "learner": list(self.learners.values()),
+            "learner": [self.zmq_learner, *self.workers],
         }
-        self.everyone = [member for members in self.kinds.values() for member in members]
-        self.signals = Counter()
 
-    def strike(self, random):
-        kind = random.choices(list(self.kinds), (5, 2, 2, 2))[0]
-        victim = random.choice(self.kinds[kind])
-        number = random.choices(list(_SIGNALS), list(_SIGNALS.values()))[0]
-        if random.random() < 0.85:  # else it may be caught starting up, or in recovery
-            wait_for(victim._ready, _PATIENCE_SECONDS)
-            wait_for(self.collector._ready, _PATIENCE_SECONDS)
-        time.sleep(random.uniform(0.05, 0.7))
-        assert victim.process.poll() is None, f"the {kind} ended by itself: see {self.folder}"
-        victim.process.send_signal(number)
-        self.signals[number.name, kind] += 1
-        if number == signal.SIGSTOP:
-            time.sleep(random.choice((0.2, 0.5, 3)))
-            victim.process.send_signal(signal.SIGCONT)
-            return
-        with suppress(subprocess.TimeoutExpired):  # an actor may be waiting for a dead broker
-            victim.process.wait(4)
-        victim.kill()
-        victim.start(wait=False)
+    @property
+    def everyone(self):
+        return [member for members in self.kinds.values() for member in members]
 
     @property
     def kills(self):
-        return sum(count for (name, _), count in self.signals.items() if name == "SIGKILL")
+        return sum(times for (name, _), times in self.signals.items() if name == "SIGKILL")
+
+    def strike(self, kind, number, random):
+        victims = self.workers if kind == "workers" else [random.choice(self.kinds[kind])]
+        if random.random() < 0.85:  # else it may be caught starting up, or in recovery
+            for member in (*victims, self.collector):
+                wait_for(member._ready, _PATIENCE_SECONDS)
+        time.sleep(random.uniform(0.05, 0.7))
+        for victim in victims:
+            assert victim.process.poll() is None, f"the {kind} ended by itself: see {self.folder}"
+            victim.process.send_signal(number)
+        self.signals[number.name, kind] += 1
+        if number == SIGSTOP:
+            time.sleep(random.choice((0.2, 0.5, 3)))
+            victims[0].process.send_signal(SIGCONT)
+            return
+        for victim in victims:
+            if (kind, number) == ("actor", SIGTERM):
+                self._await_death(victim)
+            victim.process.wait(_PATIENCE_SECONDS)
+        if kind == "workers":
+            others = [n for n in range(1, _MOST_WORKERS + 1) if n != len(victims)]
+            victims = self.workers = self._make_workers(random.choice(others))
+        for victim in victims:
+            victim.start(wait=False)
+
+    def _await_death(self, actor):
+        """With a collector or without, an actor dies of its SIGTERM, and on time."""
+        assert actor.process.wait(2 * CLOSE_SECONDS) == -SIGTERM, f"see {actor.journal}.log"
+        write_journal(actor.journal, TERMINATED)
 
     def settle(self):
-        """With no more faults, the actors must finish and every backlog must empty."""
+        """With no more faults, the actors must store all they hold, and each backlog must empty."""
         for member in self.everyone:
             wait_for(member._ready, _PATIENCE_SECONDS)
         for actor in self.actors:
-            wait_for(actor.lines, _PATIENCE_SECONDS)
-            actor.process.terminate()
-        for actor in self.actors:
-            assert actor.process.wait(_PATIENCE_SECONDS) == 0, f"see {actor.journal}.log"
+            self._end_without_loss(actor)
         wait_for(lambda: not self.collector.status()["spool"]["pending"], _PATIENCE_SECONDS)
         assert self.collector.stop() == 0, self.collector.log
-        deadline, learner = time.monotonic() + _PATIENCE_SECONDS, self.learners["nats learner"]
-        while self._lost(learner.lines()) and time.monotonic() < deadline:
+        state = self.broker.stream()["state"]
+        self.reclaimed = state["last_seq"] - state["messages"]
+        deadline, promised = time.monotonic() + _PATIENCE_SECONDS, self.promised()
+        while count(self._learnt("nats-?"), promised)["lost"] and time.monotonic() < deadline:
             time.sleep(0.5)
 
-    def acknowledged(self):
-        return {id: int(length) for actor in self.actors for id, length in actor.lines()}
+    def _end_without_loss(self, actor):
+        def since():
+            return read_journal(actor.journal)[before:]
 
-    def _lost(self, lines):
-        parts = defaultdict(dict)
-        for id, part, length, _ in lines:
-            parts[id][part] = int(length)
-        return sum(sum(parts[id].values()) != n for id, n in self.acknowledged().items())
+        before = len(read_journal(actor.journal))
+        wait_for(lambda: ["flushed"] in since(), _PATIENCE_SECONDS)
+        actor.process.terminate()
+        self._await_death(actor)
+        assert ["loss"] not in since(), f"see {actor.journal}.log"
+
+    def promised(self):
+        return promises(line for actor in self.actors for line in read_journal(actor.journal))
+
+    def _learnt(self, pattern):
+        lines = (line for path in self.folder.glob(pattern) for line in read_journal(path))
+        return [line for line in lines if line not in ([STARTED], [READY])]
 
     def audit(self):
-        """For each destination: parts, episodes lost, parts repeated, parts altered."""
         found = {
             kind: [describe(part).split() for part in stored_parts(self.folder / kind)]
             for kind in ("arrow", "csv")
         }
-        found |= {name: learner.lines() for name, learner in self.learners.items()}
-        return {
-            name: {
-                "parts": len(lines),
-                "lost": self._lost(lines),
-                "repeated": len(lines) - len({(id, part) for id, part, *_ in lines}),
-                "altered": sum(line[-1] != "intact" for line in lines),
-            }
-            for name, lines in found.items()
-        }
+        found |= {"zmq learner": self._learnt("zmq"), "nats learner": self._learnt("nats-?")}
+        promised = self.promised()
+        return {name: count(lines, promised) for name, lines in found.items()}
 
 
 def chaos(folder, kills, seed, seconds):
     """Prints a report, and returns what is wrong."""
     run, random, started = Run(folder), Random(seed), time.monotonic()
-    with ExitStack() as stack:
+    try:
         for member in run.everyone:
-            stack.callback(member.kill)
             member.start(wait=False)
-        while run.kills < kills and time.monotonic() - started < seconds:
-            run.strike(random)
+        for kind, number in strikes(random):
+            if run.kills >= kills or time.monotonic() - started > seconds:
+                break
+            run.strike(kind, number, random)
             print(f"{run.kills} of {kills} kills", end="\r", file=sys.stderr, flush=True)
         run.settle()
-    audit = run.audit()
-    print(f"seed {seed}: {run.kills} kills in {time.monotonic() - started:.0f} s")
-    for (name, kind), count in sorted(run.signals.items()):
-        print(f"  {name:8} {kind:10} {count}")
-    print(f"{len(run.acknowledged())} episodes were acknowledged")
+        version = run.broker.monitor("varz")["version"]
+    finally:
+        for member in run.everyone:
+            member.kill()
+    audit, promised = run.audit(), run.promised().values()
+    seconds_taken = time.monotonic() - started
+    print(f"seed {seed}, nats-server {version}: {run.kills} kills in {seconds_taken:.0f} s")
+    for (name, kind), times in sorted(run.signals.items()):
+        print(f"  {name:8} {kind:10} {times}")
+    cut_short = sum(promise.endings == ("interrupted",) for promise in promised)
+    print(f"{len(promised)} episodes were acknowledged, {cut_short} of them cut short by SIGTERM")
+    print(f"{run.reclaimed} messages were reclaimed")
     problems = [f"only {run.kills} kills fitted in {seconds} s"] if run.kills < kills else []
+    if kills >= _KILLS_TO_FILL_THE_STREAM and not run.reclaimed:
+        problems.append("nothing was reclaimed")
     for name, counts in audit.items():
-        print(f"  {name:13}", *(f"{count:7} {key}" for key, count in counts.items()))
-        forbidden = ("lost", "altered") if name in run.learners else ("lost", "altered", "repeated")
+        print(f"  {name:13}", *(f"{number:7} {key}" for key, number in counts.items()))
+        forbidden = ("lost", "altered") if "learner" in name else ("lost", "altered", "repeated")
         problems += [f"{name}: {counts[key]} {key}" for key in forbidden if counts[key]]
     for path in (folder / "arrow", folder / "csv", run.collector.spool):
         problems += find_damage(path)
@@ -175,7 +219,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=1200, help="the most time for the kills")
+    parser.add_argument("--seconds", type=float, default=1800, help="the most time for the kills")
     options = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     if problems := chaos(folder, options.kills, options.seed, options.seconds):

@@ -1,22 +1,24 @@
-"""The actor and the learner of the chaos run: `python -m tests.chaos.roles ROLE URL JOURNAL`.
+"""The actor and the learner of the chaos run: `python -m tests.chaos.roles ROLE JOURNAL URL`.
 
 Each appends to its journal what it can vouch for, so that an audit can follow any kill. Every step
 is a function of its episode's number, so that a part can be checked wherever it turns up.
 """
 
-import os
+import logging
 import random
 import signal
 import sys
 import threading
 import time
+from functools import partial
 
 import numpy as np
 
 import collector
 
 READY = "ready"
-_HUGE_STEPS = 600  # of 4 KiB: more than one NATS message
+CLOSE_SECONDS = 20
+_HUGE_STEPS = 300  # of 4 KiB: more than one NATS message
 
 
 def steps(number, first, length, width):
@@ -31,33 +33,68 @@ def is_intact(part):
 
 
 def describe(part):
-    return f"{part.id} {part.part} {len(part)} {'intact' if is_intact(part) else 'ALTERED'}"
+    ending = "interrupted" if part.interrupted else "ended" if part.last else "more"
+    return (
+        f"{part.id} {part.part} {len(part)} {ending} {'intact' if is_intact(part) else 'ALTERED'}"
+    )
 
 
-def actor(url, note, stop):
-    """Notes an episode only once it is acknowledged."""
-    with collector.Client(url, part_bytes=random.choice((2048, 1 << 24))) as client:
-        note(READY)
-        while not stop.is_set():
-            sent = [_publish(client) for _ in range(random.randint(1, 12))]
-            client.flush()
-            note(*sent)
-            time.sleep(random.uniform(0, 0.3))
+def actor(note, url):
+    """Notes what it has recorded, and each flush. It leaves SIGTERM to the client.
+
+    It publishes whole episodes, and beside them always has one open.
+    """
+    losses = logging.Handler(logging.ERROR)
+    losses.emit = lambda _: note("loss")
+    logging.basicConfig(handlers=[losses, logging.StreamHandler()])
+    part_bytes = random.choice((2048, 1 << 24))
+    client = collector.Client(url, part_bytes=part_bytes, close_timeout=CLOSE_SECONDS)
+    stepping = _step_for_ever(client, note)
+    next(stepping)
+    note(READY)
+    while True:
+        for _ in range(random.randint(1, 12)):
+            note(_publish(client))
+        client.flush()
+        note("flushed")
+        for _ in range(random.randint(1, 10)):
+            next(stepping)
+            time.sleep(random.uniform(0, 0.05))
 
 
 def _publish(client):
-    number, length, width = random.getrandbits(40), random.randint(1, 60), random.choice((2, 8))
-    if random.random() < 0.001:
+    number, length, width = random.getrandbits(40), random.randint(1, 60), random.choice((2, 8, 32))
+    if random.random() < 0.002:
         length, width = _HUGE_STEPS, 512
     labels = {"number": number, "width": width}
-    return f"{client.publish(steps(number, 0, length, width), metadata=labels)} {length}"
+    return f"whole {client.publish(steps(number, 0, length, width), metadata=labels)} {length}"
 
 
-def learner(url, note, stop):
-    """Notes a part before it acks it, and acks in batches, out of order."""
-    with collector.subscribe(url) as feed:
+def _step_for_ever(client, note):
+    while True:
+        number, length = random.getrandbits(40), random.randint(1, 60)
+        episode = client.episode(metadata={"number": number, "width": 2})
+        columns = steps(number, 0, length, 2)
+        for index in range(length):
+            episode.step(time=columns["time"][index], obs=columns["obs"][index])
+            note(f"open {episode.id} {index + 1}")
+            yield
+        note(f"ending {episode.id} {length}")
+        note(f"whole {episode.end()} {length}")
+
+
+def learner(note, url, worker=0, workers=1):
+    """Notes a part before it acks it, acks in batches and out of order, and pauses to train."""
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    if url.startswith("nats://"):
+        from collector.sources import nats
+
+        # Or the feed would hold all of this small stream, and never be behind when it is purged.
+        nats._WAITING_BYTES = nats._PULL_BYTES = 64 * 1024
+    with collector.subscribe(url, worker=int(worker), workers=int(workers)) as feed:
         note(READY)
-        held = []
+        held, next_pause = [], time.monotonic() + random.uniform(0, 6)
         while not stop.is_set():
             if (part := feed.get(timeout=0.2)) is not None:
                 note(describe(part))
@@ -66,18 +103,19 @@ def learner(url, note, stop):
                 random.shuffle(held)
                 while held:
                     feed.ack(held.pop())
+            if time.monotonic() > next_pause:
+                time.sleep(random.uniform(0, 3))
+                next_pause = time.monotonic() + random.uniform(0, 6)
 
 
-def main(role, url, journal):
-    stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    file = os.open(journal, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+def main(role, journal, *arguments):
+    {"actor": actor, "learner": learner}[role](partial(write_journal, journal), *arguments)
 
-    def note(*lines):
-        """A kill may cut the write short. The marks let the reader drop just that line."""
-        os.write(file, "".join(f"\n{line};" for line in lines).encode())
 
-    {"actor": actor, "learner": learner}[role](url, note, stop)
+def write_journal(path, line):
+    """A kill may cut the write short. The marks let the reader drop just that line."""
+    with open(path, "ab", buffering=0) as file:
+        file.write(f"\n{line};".encode())
 
 
 def read_journal(path):
