@@ -107,12 +107,6 @@ class FairQueue(Generic[T]):
             del self._waiting[actor_id]
         self._built = None
 
-    def clear(self) -> None:
-        """Drop every item, and keep the burdens."""
-        for actor in self._waiting.values():
-            actor.items.clear()
-        self._waiting, self._built = {}, None
-
     def burden(self, actor_id: str) -> float:
         return self._decayed(self._actors[actor_id]) if actor_id in self._actors else 0.0
 

@@ -10,7 +10,7 @@ Other readers skip names that start with a dot or an underscore.
 
 import re
 import struct
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ class Commit:
         return {temporary_name(self.number, n): name for n, name in enumerate(self.files, 1)}
 
     def pack(self) -> bytes:
-        body = msgpack.packb(asdict(self))
+        body = msgpack.packb(vars(self))
         return _PREFIX.pack(_MAGIC, VERSION, xxh3_64_intdigest(body, seed=VERSION)) + body
 
 

@@ -1,10 +1,10 @@
 """One sink's share of the spool: the entries that it has yet to settle, and their order."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 
 from collector.ranking import FairQueue, Weights
-from collector.sinks.base import Key, Progress
+from collector.sinks.base import Key
 from collector.spool.entry import Entry
 from collector.spool.store import Spool
 
@@ -18,6 +18,8 @@ class Backlog:
         self.taken: dict[Key, Entry] = {}
         self.cost = 0
         self._spool = spool
+        # The same entries again, so that a checkpoint need not walk them all.
+        self._by_writer: defaultdict[bytes, OrderedDict[Entry, None]] = defaultdict(OrderedDict)
 
     def __len__(self) -> int:
         return len(self.pending)
@@ -29,7 +31,7 @@ class Backlog:
     def add(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             entry.holders += 1
-            self.pending[entry] = None
+            self.pending[entry] = self._by_writer[entry.writer][entry] = None
             self.ranking.push(entry)
             self.cost += entry.cost
 
@@ -55,16 +57,6 @@ class Backlog:
         self._forget(entries)
         return entries
 
-    def settle_through(self, progress: Progress) -> int:
-        """Settle all that a destination already holds. Nothing may be taken."""
-        held = [e for e in self.pending if e.seq <= progress.get(e.writer, 0)] if progress else []
-        if held:
-            self._forget(held)
-            self.ranking.clear()
-            for entry in self.pending:
-                self.ranking.push(entry)
-        return len(held)
-
     def skip_down_to(self, cost: int) -> int:
         """Drop the oldest entries, but never the only one. Returns how many."""
         skipped = 0
@@ -79,11 +71,17 @@ class Backlog:
         return skipped
 
     def first_pending(self) -> dict[bytes, int]:
-        return {entry.writer: entry.serial for entry in reversed(self.pending)}
+        return {writer: next(iter(own)).serial for writer, own in self._by_writer.items()}
+
+    def has_writer(self, writer: bytes) -> bool:
+        return writer in self._by_writer
 
     def _forget(self, entries: list[Entry]) -> None:
         for entry in entries:
-            del self.pending[entry]
+            own = self._by_writer[entry.writer]
+            del self.pending[entry], own[entry]
+            if not own:
+                del self._by_writer[entry.writer]
             self.cost -= entry.cost
             entry.holders -= 1
         if entries:

@@ -2,12 +2,12 @@
 
 No backlog is dropped in silence. A sink that is replaced by another of its kind has moved, and its
 backlog follows. One that is removed delivers what it still has; if it is not there at the next
-start either, new sinks inherit its backlog, or else that waits for as long as there is room.
+start either, sinks that are wholly new inherit its backlog, or else that waits while there is room.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from collector.ranking import Weights
@@ -33,6 +33,20 @@ class _Running:
     task: "asyncio.Task[None]"
 
 
+def _sources_of_backlogs(
+    plans: Sequence[SinkPlan], saved: Mapping[str, LaneState]
+) -> dict[str, list[str]]:
+    """For each lane to make at the start, the saved lanes whose backlogs it gets."""
+    sources = {plan.name: [plan.name] for plan in plans}
+    gone = [name for name in saved if name not in sources]
+    new = [plan for plan in plans if plan.name not in saved]
+    unclaimed = [name for name in gone if all(saved[name].kind != plan.kind for plan in new)]
+    for plan in new:
+        sources[plan.name] = [name for name in gone if saved[name].kind == plan.kind] or unclaimed
+    inherited = {name for names in sources.values() for name in names}
+    return sources | {name: [name] for name in gone if name not in inherited}
+
+
 class Dispatcher:
     def __init__(self, spool: Spool, weights: Weights) -> None:
         self.lanes: dict[str, Lane] = {}
@@ -44,26 +58,22 @@ class Dispatcher:
     async def start(self, plans: Sequence[SinkPlan], recovered: Recovered) -> None:
         sinks = await self._prepare(plans)
         saved = recovered.checkpoint
-        names = [plan.name for plan in plans]
-        gone = {name: state for name, state in saved.lanes.items() if name not in names}
-        heirs = [name for name in names if name not in saved.lanes]
-        for name in names + ([] if heirs else list(gone)):
-            sources = (
-                (gone or {name: LaneState({})}) if name in heirs else {name: saved.lanes[name]}
-            )
-            routes = {0, route_to(name), *map(route_to, sources)}
+        sources = _sources_of_backlogs(plans, saved.lanes)
+        for name, own in sources.items():
+            routes = {0, route_to(name), *map(route_to, own)}
+            states = [saved.lanes[source] for source in own] or [LaneState({})]
             lane = self._add_lane(name)
             lane.backlog.add(
                 entry
                 for entry in recovered.entries
                 # Up to the checkpoint, the state itself says which lane holds a routed entry.
                 if (entry.route in routes or entry.serial <= saved.through)
-                and any(saved.is_pending(s, entry.writer, entry.serial) for s in sources.values())
+                and any(saved.is_pending(state, entry.writer, entry.serial) for state in states)
             )
-            if name in gone:
-                self._park(lane, gone[name].until)
-            elif lane.backlog and name in heirs and gone:
-                log.info("sink %s takes over %d from %s", name, len(lane.backlog), ", ".join(gone))
+            if name not in sinks:
+                self._park(lane, saved.lanes[name])
+            elif lane.backlog and own and name not in own:
+                log.info("sink %s takes over %d from %s", name, len(lane.backlog), ", ".join(own))
         self._spool.release([entry for entry in recovered.entries if not entry.holders])
         for plan in plans:
             self._run(self.lanes[plan.name], plan, sinks[plan.name])
@@ -177,7 +187,7 @@ class Dispatcher:
         return lane.plan.settings if lane and lane.plan and lane in self._running else None
 
     def _moved(self, plan: SinkPlan, removed: list[Lane]) -> Lane | None:
-        lane = next((each for each in removed if each.plan and each.plan.kind == plan.kind), None)
+        lane = next((each for each in removed if each.kind == plan.kind), None)
         if lane:
             removed.remove(lane)
         return lane
@@ -198,8 +208,9 @@ class Dispatcher:
         self.lanes[name] = Lane(name, self._spool, self._weights, self._bury)
         return self.lanes[name]
 
-    def _park(self, lane: Lane, until: int | None) -> None:
-        lane.until = self._spool.durable if until is None else until
+    def _park(self, lane: Lane, saved: LaneState) -> None:
+        lane.kind = saved.kind
+        lane.until = self._spool.durable if saved.until is None else saved.until
         lane.state, lane.problem = "removed", "it is not in the settings"
         if lane.backlog:
             kept = "they are kept for it while the spool has room"
@@ -208,7 +219,7 @@ class Dispatcher:
             )
 
     def _run(self, lane: Lane, plan: SinkPlan, sink: Sink, *, prepared: bool = True) -> None:
-        lane.plan = plan
+        lane.plan, lane.kind = plan, plan.kind
         prepare = None if prepared else lambda: self._worker.run(sink.prepare)
         self._running[lane] = _Running(sink, asyncio.create_task(lane.run(sink, prepare)))
 

@@ -65,7 +65,7 @@ class Ingest(Receiver):
             return False
         writer = spool.writers.hear(record.writer, link.heard)
         link.actor_id = writer.actor_id if writer.pending else record.actor_id
-        if record.seq <= writer.accepted:
+        if spool.writers.is_duplicate(writer, record.seq):
             self.duplicates += 1
             self._on_duplicate(link, record)
         elif spool.room(link.actor_id) > 0:

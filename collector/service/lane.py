@@ -12,7 +12,7 @@ from collector.errors import CollectorError, Unavailable
 from collector.host import Signal
 from collector.ranking import Weights
 from collector.service.backlog import Backlog
-from collector.sinks.base import Key, Progress, Sink
+from collector.sinks.base import Key, Sink
 from collector.spool.checkpoint import LaneState
 from collector.spool.entry import Entry, route_to
 from collector.spool.store import Spool
@@ -48,6 +48,7 @@ class Lane:
     def __init__(self, name: str, spool: Spool, weights: Weights, bury: Bury) -> None:
         self.name = name
         self.plan: SinkPlan | None = None  # None: it holds the backlog of a sink that is gone
+        self.kind = ""  # of its sink, also of one that is gone
         self.until: int | None = None  # set once it gets no new entries
         self.backlog = Backlog(spool, weights)
         self.state = "starting"
@@ -59,7 +60,10 @@ class Lane:
         self._spool, self._bury = spool, bury
         self._arrival, self._interruption = Signal(), Signal()
         self._draining = self._stopping = False
-        self._unsaved: dict[bytes, int] | None = None  # committed, and not yet in a checkpoint
+        # The writers with deliveries that no durable checkpoint shows, each with the number of
+        # snapshots taken before its latest.
+        self._unsaved: dict[bytes, int] = {}
+        self._snapshots = 0
         self._failures = self._returns = 0
         self._warned = float("-inf")
 
@@ -89,13 +93,12 @@ class Lane:
 
     def snapshot(self) -> tuple[LaneState, Callable[[], None]]:
         """Its state for a checkpoint, and what to call once that is durable."""
-        covered = dict(self._unsaved or {})
+        self._snapshots = number = self._snapshots + 1
 
         def saved() -> None:
-            if self._unsaved:
-                self._unsaved = {w: n for w, n in self._unsaved.items() if n > covered.get(w, 0)}
+            self._unsaved = {w: n for w, n in self._unsaved.items() if n >= number}
 
-        return LaneState(self.backlog.first_pending(), self.until), saved
+        return LaneState(self.backlog.first_pending(), self.until, self.kind), saved
 
     def drain(self) -> None:
         """Let the sink finish once it has taken everything."""
@@ -214,8 +217,7 @@ class Lane:
                 log.info("sink %s delivers again", self.name)
                 self._failures = 0
                 self.report(None)
-            if self._unsaved is not None:
-                self._unsaved = dict(self.progress((e.writer, e.seq) for e in entries))
+            self._unsaved |= dict.fromkeys([entry.writer for entry in entries], self._snapshots)
 
     async def reject(self, key: Key, reason: str) -> None:
         entry = self.backlog.taken.get(key)
@@ -238,18 +240,8 @@ class Lane:
         self.backlog.give_back(self.backlog.taken.values())
         self._arrival.set()
 
-    def progress(self, keys: Iterable[Key]) -> Progress:
-        merged = dict(self._unsaved or {})
-        for writer, seq in keys:
-            if seq > merged.get(writer, 0):
-                merged[writer] = seq
-        return merged
-
-    def resume(self, progress: Progress) -> None:
-        self._unsaved = dict(self.progress(progress.items()))
-        self._spool.changed = True
-        self.totals["delivered"] += self.backlog.settle_through(progress)
-        self._settle(())
+    def may_come_again(self, writer: bytes) -> bool:
+        return writer in self._unsaved or self.backlog.has_writer(writer)
 
     def report(self, problem: str | None) -> None:
         if problem is None and self._failures and self.backlog:

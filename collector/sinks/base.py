@@ -8,13 +8,12 @@ it raises, the lane takes back every record that is not settled, waits, and runs
 - A record that this destination can never take goes to `reject`, and the sink carries on.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Protocol, TypeAlias
 
 from collector.wire.record import Record
 
 Key: TypeAlias = tuple[bytes, int]  # a record's writer and number
-Progress: TypeAlias = Mapping[bytes, int]  # writer -> the number through which all is settled
 
 
 def key_of(record: Record) -> Key:
@@ -45,15 +44,11 @@ class Outbox(Protocol):
     def give_back(self) -> None:
         """Return all that is taken and not settled, to be taken again in its old order."""
 
-    def progress(self, keys: Iterable[Key]) -> Progress:
-        """What to store atomically with a commit of `keys`, to be exactly-once.
+    def may_come_again(self, writer: bytes) -> bool:
+        """Whether a crash could bring back records of this writer that were delivered.
 
-        `keys` must be all that was taken and is not yet settled. The map also covers the earlier
-        commits that the lane's own checkpoint does not, so it replaces the stored one.
+        A sink that stores each record once must remember at least these writers' records.
         """
-
-    def resume(self, progress: Progress) -> None:
-        """Before the first `take` of a run: the destination already holds all of this."""
 
     def report(self, problem: str | None) -> None:
         """For health: `None` once the destination is reached, or what the sink is waiting for."""

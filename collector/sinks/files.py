@@ -15,7 +15,8 @@ from collector.files.csv import FIELD_VALUES, CsvFormat
 from collector.files.writer import FILE_BYTES, MAX_OPEN_FILES, Partitions
 from collector.host import Host, T, Ts, Worker
 from collector.limits import MIB
-from collector.sinks.base import Key, Outbox, Progress, key_of
+from collector.sinks.base import Key, Outbox, key_of
+from collector.sinks.stored import StoredRecords
 from collector.text import parse_size, printable, quoted
 from collector.transport.address import check_options
 from collector.wire.record import Record
@@ -109,16 +110,18 @@ class FileSink:
         self._committer.acquire()
 
     async def run(self, outbox: Outbox) -> None:
-        progress, damage = await self._disk.run(self._recover)
+        stored, damage = await self._disk.run(self._recover)
         if damage:
             _log.warning("%s; trajectories of its last commit may be stored twice", damage)
             outbox.count("damaged_commit_records")
-        outbox.resume(progress)
         outbox.report(None)
         while not outbox.finished:
-            if keys := await self._fill(outbox):
+            if keys := await self._fill(outbox, stored):
                 left_out = self._partitions.left_out
-                await self._disk.run(self._partitions.commit, dict(outbox.progress(keys)))
+                # If the commit fails, the next run reads what is stored from the folder again.
+                stored.add(keys)
+                stored.forget_old(outbox.may_come_again)
+                await self._disk.run(self._commit, stored)
                 outbox.delivered(keys)
                 if left_out:
                     outbox.count("fields_left_out", left_out.total())
@@ -134,15 +137,17 @@ class FileSink:
                     quoted(name),
                 )
 
-    async def _fill(self, outbox: Outbox) -> list[Key]:
+    async def _fill(self, outbox: Outbox, stored: StoredRecords) -> list[Key]:
         """Write records until it is time to commit them, and return their keys."""
         keys: list[Key] = []
         records = await outbox.take(_BATCH_RECORDS, self._batch_bytes)
         deadline = asyncio.get_running_loop().time() + self._roll_seconds
         while True:
             due = await self._gather(outbox, records, deadline)
-            stored, refused = await self._disk.run(self._write, records)
-            keys += stored
+            written, repeats, refused = await self._disk.run(self._write, records, stored)
+            keys += written
+            if repeats:
+                outbox.delivered(repeats)
             for key, reason in refused:
                 await outbox.reject(key, reason)
             if due or self._is_full():
@@ -170,7 +175,7 @@ class FileSink:
             or self._committer.pending_files > MAX_OPEN_FILES
         )
 
-    def _recover(self) -> tuple[Progress, str | None]:
+    def _recover(self) -> tuple[StoredRecords, str | None]:
         self._partitions.discard()
         damage = None
         try:
@@ -179,18 +184,27 @@ class FileSink:
             # Nothing is lost: a record is settled only when its file has its lasting name.
             damage = printable(error)
             self._committer.recover(forget_damaged=True)
-        return _as_progress(self._committer.last.state), damage
+        return StoredRecords(self._committer.last.state), damage
 
-    def _write(self, records: list[Record]) -> tuple[list[Key], list[tuple[Key, str]]]:
-        stored, refused = [], []
+    def _write(
+        self, records: list[Record], stored: StoredRecords
+    ) -> tuple[list[Key], list[Key], list[tuple[Key, str]]]:
+        """The keys of those that were written, that the folder has already, and that it refuses."""
+        written, repeats, refused = [], [], []
         for record in records:
+            if (key := key_of(record)) in stored:
+                repeats.append(key)
+                continue
             try:
                 self._partitions.add(record)
             except (BadMessage, InvalidValue) as error:
-                refused.append((key_of(record), str(error)))
+                refused.append((key, str(error)))
             else:
-                stored.append(key_of(record))
-        return stored, refused
+                written.append(key)
+        return written, repeats, refused
+
+    def _commit(self, stored: StoredRecords) -> None:
+        self._partitions.commit(stored.state())
 
     def close(self) -> None:
         self._disk.close()
@@ -202,9 +216,3 @@ class FileSink:
 
 def _weight(record: Record) -> int:
     return max(len(record.data), record.raw_bytes)
-
-
-def _as_progress(state: object) -> Progress:
-    """A `FolderWriter` may have left a state of another kind."""
-    pairs = state.items() if isinstance(state, dict) else ()
-    return {writer: seq for writer, seq in pairs if type(writer) is bytes and type(seq) is int}

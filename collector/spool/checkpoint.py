@@ -1,8 +1,10 @@
-"""What the log alone cannot tell: which entries each sink has settled, and each writer's number.
+"""What the log alone cannot tell: which entries each sink has settled, and what each writer sent.
 
 Every entry has a serial, in order of arrival. An entry is pending for a lane if it came after the
 checkpoint, or at or after the lane's first pending entry of the same writer. So the checkpoint's
 size depends on the writers, not on the backlog.
+
+Version 1 has only each writer's highest `seq`, and no kind for a lane.
 """
 
 import errno
@@ -11,14 +13,15 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from operator import index
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from collector.errors import DamagedData
 from collector.filesystem import FileSystem, read_file, replace_file
 from collector.limits import KIB
 from collector.spool.sealed import seal, unseal
+from collector.wire.ranges import Ranges
 
-VERSION = 1
+VERSION = 2
 NAME = "checkpoint"
 _MAGIC = b"RLCHECK\0"
 _RESERVE = ".reserve"
@@ -28,10 +31,11 @@ _LEAST_RESERVE_BYTES = 16 * KIB
 class LaneState(NamedTuple):
     first_pending: dict[bytes, int]  # writer -> serial
     until: int | None = None  # the last serial of a lane whose sink was removed
+    kind: str = ""  # of its sink, by which a sink that has moved finds its backlog
 
 
 class WriterState(NamedTuple):
-    seq: int  # the highest that is on disk
+    stored: list[tuple[int, int]]  # the runs of `seq` that have been synced
     silent_seconds: float
     closed: bool
 
@@ -77,20 +81,27 @@ def read_checkpoint(fs: FileSystem, directory: Path) -> Checkpoint | None:
         return Checkpoint(
             index(document["through"]),
             {writer: _writer(*state) for writer, state in document["writers"].items()},
-            {name: _lane(*state) for name, state in document["lanes"].items()},
+            {name: _lane(name, *state) for name, state in document["lanes"].items()},
             [Extent(*map(index, extent)) for extent in document.get("extents", ())],
         )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise DamagedData(f"{path} is damaged") from None
 
 
-def _writer(seq: int, silent_seconds: float, closed: bool) -> WriterState:
-    return WriterState(index(seq), float(silent_seconds), bool(closed))
+def _writer(stored: Any, silent_seconds: float, closed: bool) -> WriterState:
+    if type(stored) is int:  # version 1, which proves nothing about the numbers below
+        stored = [(stored, stored)] if stored else []
+    return WriterState(Ranges(stored).runs(), float(silent_seconds), bool(closed))
 
 
-def _lane(first_pending: dict[bytes, int], until: int | None) -> LaneState:
+def _lane(
+    name: str, first_pending: dict[bytes, int], until: int | None, kind: str | None = None
+) -> LaneState:
+    if kind is None:  # version 1, where a sink without a `?name=` is named by its address
+        scheme = name.partition(":")[0]
+        kind = "zmq" if scheme in ("tcp", "ipc") else scheme
     serials = {writer: index(serial) for writer, serial in first_pending.items()}
-    return LaneState(serials, None if until is None else index(until))
+    return LaneState(serials, None if until is None else index(until), str(kind))
 
 
 class CheckpointWriter:

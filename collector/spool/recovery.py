@@ -1,6 +1,7 @@
 """Reads a spool back after any stop, and makes what it found durable. It decodes no payload."""
 
 import logging
+from collections import defaultdict
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +11,11 @@ from collector.filesystem import FileSystem, read_file
 from collector.spool import segment
 from collector.spool.checkpoint import Checkpoint, WriterState, read_checkpoint
 from collector.spool.entry import Entry, Segment
+from collector.wire.ranges import Ranges
 
 QUARANTINE = "quarantine"
 _QUARANTINED_FILES = 32
+_JUST_HEARD = WriterState([], 0.0, False)
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ def recover(fs: FileSystem, directory: Path) -> Recovered:
     checkpoint = state.checkpoint
     state.writers, state.last_serial = dict(checkpoint.writers), checkpoint.through
     entries: dict[int, Entry] = {}
+    found: defaultdict[bytes, Ranges] = defaultdict(Ranges)
     for name in fs.list(directory):
         if (number := segment.number_of(name)) is None:
             continue
@@ -44,23 +48,33 @@ def recover(fs: FileSystem, directory: Path) -> Recovered:
         state.segments.append(current := Segment(number, scan.end))
         for offset, serial, arrived, route, record in scan.found:
             writer = record.writer
+            found[writer].add(record.seq, record.seq)
             if serial > checkpoint.through:
                 state.last_serial = max(state.last_serial, serial)
-                known = state.writers[writer].seq if writer in state.writers else 0
-                state.writers[writer] = WriterState(max(known, record.seq), 0.0, False)
+                state.writers[writer] = _JUST_HEARD
             elif not any(
                 checkpoint.is_pending(s, writer, serial) for s in checkpoint.lanes.values()
             ):
                 continue
             if original := entries.get(serial):  # it was copied forward
                 original.segment.remove(original)
-            state.writers.setdefault(writer, WriterState(record.seq, 0.0, False))
+            state.writers.setdefault(writer, _JUST_HEARD)
             entries[serial] = Entry(serial, record, arrived, route)
             current.add(entries[serial], offset)
     fs.sync_directory(directory)
     state.entries = [entries[serial] for serial in sorted(entries)]
     _count_shortfalls(directory, state)
+    _note_what_is_stored(state, found)
     return state
+
+
+def _note_what_is_stored(state: Recovered, found: defaultdict[bytes, Ranges]) -> None:
+    """After damage the checkpoint may name a record that is lost, so only the log counts."""
+    saved = {} if state.damaged_records else state.checkpoint.writers
+    for id, writer in state.writers.items():
+        for run in saved[id].stored if id in saved else ():
+            found[id].add(*run)
+        state.writers[id] = writer._replace(stored=found[id].runs())
 
 
 def _count_shortfalls(directory: Path, state: Recovered) -> None:

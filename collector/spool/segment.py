@@ -9,7 +9,7 @@ payload, say) never pass for one. The record carries its own checksum.
 
 A mark proves that all before it was synced. So a flaw before the last mark is damage: it costs
 that record, and the scan goes on. A flaw after it is a torn write, and all from there on is cut,
-even whole records: keeping 6 without 5 would make the resent 5 look like a duplicate.
+even whole records: keeping 6 without 5 would put the resent 5 out of order.
 """
 
 import re

@@ -116,10 +116,10 @@ class Spool:
 
     def append(self, record: Record, route: int) -> None:
         """Queue a record that is no duplicate. It is safe once `durable` reaches `appended`."""
-        self.writers[record.writer].accepted = record.seq
         self.appended += 1
         entry = Entry(self.appended, record, self.host.now(), route)
         self.writers.hold(entry)
+        self.writers.note_appended(entry)
         self.quota.charge(entry)
         self._enqueue(entry, record)
 
@@ -188,7 +188,7 @@ class Spool:
         for (entry, record), offset in zip(batch, offsets, strict=True):
             if entry.serial > self.durable:
                 self.durable = entry.serial
-                self.writers[entry.writer].durable = entry.seq
+                self.writers.note_synced(entry)
                 target.add(entry, offset)
                 self._cache[entry] = record
                 self._cached_bytes += entry.size + _CACHED_OVERHEAD_BYTES
@@ -221,6 +221,7 @@ class Spool:
         if not entry.damaged:
             entry.damaged = True
             self.damaged_records += 1
+            self.writers.note_lost(entry)
             name, actor = segment.file_name(entry.segment.number), quoted(entry.actor_id)
             log.error("%s is damaged at byte %d: a record of %s is lost", name, entry.offset, actor)
 

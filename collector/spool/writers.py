@@ -1,17 +1,23 @@
-"""Dedupe: the highest number that each writer has sent.
+"""Dedupe: exactly which records of each writer this spool has stored, as runs of `seq`.
 
-A link never leaves a gap, and a writer never changes its order, so one number is enough. Silence
-is measured while the collector runs: neither downtime nor a jump of the clock forgets a writer.
+A higher number proves nothing about a lower one, which may still be on its way through another
+collector. So a record is a duplicate only if its own number is here. Whatever is forgotten, to keep
+the table small, is stored again if it comes again.
+
+Silence is measured while the collector runs: neither downtime nor a jump of the clock forgets a
+writer.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from collector.errors import BadMessage
 from collector.spool.checkpoint import WriterState
 from collector.spool.entry import Entry
+from collector.wire.ranges import Ranges, limit_runs
 
 MAX_WRITERS = 100_000
+MAX_RUNS = 200_000  # of all writers together; one whose records all come this way has one
 _CLOSED_SECONDS = 60.0  # frames that a closed writer sent may still be on their way
 _CROWDED_SECONDS = 600.0  # how long silent writers are kept once the table is nearly full
 
@@ -19,10 +25,9 @@ _CROWDED_SECONDS = 600.0  # how long silent writers are kept once the table is n
 @dataclass(slots=True)
 class Writer:
     id: bytes
-    accepted: int
-    durable: int
     heard: float
     closed: bool = False
+    stored: Ranges = field(default_factory=Ranges)  # the records that have been synced
     pending: int = 0  # its entries in the spool
     # All of them are ranked as this actor, whatever they say (a client may forward others'
     # trajectories), because the ranking keeps order only within an actor.
@@ -32,9 +37,10 @@ class Writer:
 class Writers:
     def __init__(self, saved: Mapping[bytes, WriterState], now: float) -> None:
         self._writers = {
-            id: Writer(id, state.seq, state.seq, now - state.silent_seconds, state.closed)
+            id: Writer(id, now - state.silent_seconds, state.closed, Ranges(state.stored))
             for id, state in saved.items()
         }
+        self._unsynced: set[tuple[bytes, int]] = set()  # a checkpoint must not name these
 
     def __len__(self) -> int:
         return len(self._writers)
@@ -54,9 +60,24 @@ class Writers:
         if writer is None:
             if len(self._writers) >= MAX_WRITERS:
                 raise BadMessage(f"{MAX_WRITERS} writers are open, which is the limit", "busy")
-            writer = self._writers[id] = Writer(id, 0, 0, now)
+            writer = self._writers[id] = Writer(id, now)
         writer.heard = now
         return writer
+
+    def is_duplicate(self, writer: Writer, seq: int) -> bool:
+        return seq in writer.stored or (writer.id, seq) in self._unsynced
+
+    def note_appended(self, entry: Entry) -> None:
+        self._unsynced.add((entry.writer, entry.seq))
+
+    def note_synced(self, entry: Entry) -> None:
+        self._unsynced.remove((entry.writer, entry.seq))
+        self._writers[entry.writer].stored.add(entry.seq, entry.seq)
+
+    def note_lost(self, entry: Entry) -> None:
+        """Its copy here is damaged, so another that may come must be taken."""
+        if writer := self._writers.get(entry.writer):
+            writer.stored = Ranges()
 
     def close(self, id: bytes) -> None:
         if id in self._writers:
@@ -77,7 +98,8 @@ class Writers:
         return len(self._writers) < before
 
     def save(self, now: float) -> dict[bytes, WriterState]:
+        limit_runs([writer.stored for writer in self._writers.values()], MAX_RUNS)
         return {
-            id: WriterState(writer.durable, now - writer.heard, writer.closed)
+            id: WriterState(writer.stored.runs(), now - writer.heard, writer.closed)
             for id, writer in self._writers.items()
         }

@@ -1,13 +1,28 @@
 """A set of positive integers that mostly come in runs."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable
+from operator import index
 
 
 class Ranges:
-    def __init__(self) -> None:
+    def __init__(self, runs: Iterable[tuple[int, int]] = ()) -> None:
+        """Raises `TypeError` or `ValueError` unless each run is a first and a last number."""
         # Sorted, inclusive, and never touching one another.
         self._firsts: list[int] = []
         self._lasts: list[int] = []
+        for first, last in runs:
+            if not 0 < index(first) <= index(last):
+                raise ValueError(f"{first} to {last} is not a run")
+            self.add(first, last)
+
+    def __contains__(self, number: int) -> bool:
+        place = bisect_left(self._lasts, number)
+        return place < len(self._lasts) and self._firsts[place] <= number
+
+    @property
+    def run_count(self) -> int:
+        return len(self._firsts)
 
     def add(self, first: int, last: int) -> list[range]:
         """Add `first` through `last`. Returns those of them that are new."""
@@ -18,10 +33,10 @@ class Ranges:
         low, high = bisect_left(lasts, first - 1), bisect_right(firsts, last + 1)
         new = []
         start = first
-        for index in range(low, high):
-            if start < firsts[index]:
-                new.append(range(start, firsts[index]))
-            start = max(start, lasts[index] + 1)
+        for place in range(low, high):
+            if start < firsts[place]:
+                new.append(range(start, firsts[place]))
+            start = max(start, lasts[place] + 1)
         if start <= last:
             new.append(range(start, last + 1))
         if low < high:
@@ -34,5 +49,27 @@ class Ranges:
         """The highest number that has all before it in the set."""
         return self._lasts[0] if self._firsts and self._firsts[0] == 1 else 0
 
-    def runs(self, most: int) -> list[tuple[int, int]]:
-        return list(zip(self._firsts[:most], self._lasts[:most], strict=True))
+    def runs(self, most: int | None = None, start: int = 0) -> list[tuple[int, int]]:
+        """Up to `most` runs in order, leaving out those that end before the number `start`."""
+        low = bisect_left(self._lasts, start)
+        chosen = slice(low, None if most is None else low + most)
+        return list(zip(self._firsts[chosen], self._lasts[chosen], strict=True))
+
+    def keep_highest(self, count: int) -> None:
+        """Forget all but the highest `count` runs, which is at least one."""
+        del self._firsts[:-count], self._lasts[:-count]
+
+
+def limit_runs(sets: Collection[Ranges], most: int) -> None:
+    """Forget the lowest runs of the sets that have the most, until `most` are left in all.
+
+    Each set keeps one run, and a set with few runs loses none for another's sake.
+    """
+    counts = [each.run_count for each in sets]
+    if sum(counts) <= most:
+        return
+    share = max(counts)
+    while share > 1 and sum([min(count, share) for count in counts]) > most:
+        share //= 2
+    for each in sets:
+        each.keep_highest(share)

@@ -135,7 +135,7 @@ async def test_a_folder_that_is_replaced_under_an_open_file_loses_nothing(tmp_pa
 async def test_a_commit_syncs_each_step_before_the_next(tmp_path):
     calls = []
     outbox = MemoryOutbox(records([simple()]), closed=True)
-    outbox.resume = lambda progress: calls.clear()
+    outbox.report = lambda problem: calls.clear()
     outbox.delivered = lambda keys: calls.append("delivered")
 
     def note(name, arguments):

@@ -48,7 +48,6 @@ class MemoryOutbox:
         self.problems = []
         self.counts = Counter()
         self._closed = closed
-        self._progress = {}
         self._changed = asyncio.Event()
 
     def put(self, records):
@@ -94,19 +93,8 @@ class MemoryOutbox:
         del self.taken[key]
         self.rejected[key] = reason
 
-    def progress(self, keys):
-        assert sorted(keys) == sorted(self.taken)
-        progress = dict(self._progress)
-        for writer, seq in (*self.settled, *self.rejected, *self.taken):
-            progress[writer] = max(seq, progress.get(writer, 0))
-        return progress
-
-    def resume(self, progress):
-        assert not self.taken
-        self._progress = dict(progress)
-        held = [r for r in self.waiting if r.seq <= progress.get(r.writer, 0)]
-        self.settled += map(key_of, held)
-        self.waiting = deque(r for r in self.waiting if r not in held)
+    def may_come_again(self, writer):
+        return True
 
     def report(self, problem):
         self.problems.append(problem)
