@@ -107,6 +107,12 @@ class FairQueue(Generic[T]):
             del self._waiting[actor_id]
         self._built = None
 
+    def charge(self, actor_id: str, units: float) -> None:
+        """Add to the burden of an actor that was just served."""
+        if actor := self._actors.get(actor_id):
+            actor.burden = self._decayed(actor) + units
+            self._built = None
+
     def burden(self, actor_id: str) -> float:
         return self._decayed(self._actors[actor_id]) if actor_id in self._actors else 0.0
 

@@ -57,10 +57,10 @@ class Backlog:
         self._forget(entries)
         return entries
 
-    def skip_down_to(self, cost: int) -> int:
-        """Drop the oldest entries, but never the only one. Returns how many."""
+    def skip_down_to(self, cost: int, keep: int) -> int:
+        """Drop the oldest entries, but leave `keep`. Returns how many."""
         skipped = 0
-        while self.cost > cost and len(self.pending) > 1:
+        while self.cost > cost and len(self.pending) > keep:
             entry = next(iter(self.pending))
             if self.taken.get((entry.writer, entry.seq)) is entry:
                 del self.taken[entry.writer, entry.seq]

@@ -3,9 +3,10 @@
 import asyncio
 import heapq
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,11 @@ class Collector:
         self.spool = Spool(spool, policy.spool_limit, host)
         self.dispatcher = Dispatcher(self.spool, policy.weights)
         self.ingest = Ingest(
-            listeners, self.spool, self.dispatcher.takes_new, lambda seconds: self.on_ack(seconds)
+            listeners,
+            self.spool,
+            self.dispatcher.takes_new,
+            lambda seconds: self.on_ack(seconds),
+            self.dispatcher.make_room,
         )
         self.activity = Activity()
         self.running = asyncio.Event()
@@ -76,10 +81,9 @@ class Collector:
             self.ingest.listen()
             self.state = "running"
             self.running.set()
-            await _first_of(self.spool.run(), self._upkeep.run(), self._serve())
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_CLOSING_SECONDS):
-                    await self._upkeep.checkpoint(closing=True)
+            chores = self.spool.run(), self._upkeep.run(), self.dispatcher.count_dead_letters()
+            await _first_of(*chores, self._serve())
+            await _briefly(partial(self._upkeep.checkpoint, closing=True))
 
     async def reconfigure(self, policy: Policy) -> None:
         """Raises `CollectorError`, with the old policy still in force, if a sink is refused."""
@@ -103,7 +107,6 @@ class Collector:
     async def _drain(self) -> None:
         loop, ingest = asyncio.get_running_loop(), self.ingest
         started, seconds = loop.time(), self.policy.drain_seconds
-        ingest.giving_credit = False
         last_call = started + min(_LAST_ARRIVALS_SECONDS, seconds / 2)
         lull_ends = float("-inf")
         while loop.time() < last_call and ingest.last_arrival + _LULL_SECONDS > lull_ends:
@@ -113,20 +116,18 @@ class Collector:
         with suppress(TimeoutError):
             async with asyncio.timeout(1.0 if self.spool.problem else max(seconds / 2, 1.0)):
                 await self.spool.synced()
-        await ingest.close()
+        await _briefly(ingest.close)
         async with self._changing:
             await self.dispatcher.drain(started + seconds - loop.time())
 
     async def _close(self) -> None:
         self.state = "stopped"
         self.ingest.accepting = False
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CLOSING_SECONDS):
-                await self.ingest.close()
-                await self.dispatcher.stop()
-                await self.spool.close()
-        self.dispatcher.close()
-        self._upkeep.close()
+        async with AsyncExitStack() as steps:  # last to first, each whatever became of the others
+            steps.callback(self._upkeep.close)
+            steps.callback(self.dispatcher.close)
+            for close in (self.spool.close, self.dispatcher.stop, self.ingest.close):
+                steps.push_async_callback(_briefly, close)
 
     def _on_durable(self, batch: Batch, sync_seconds: float) -> None:
         self.on_sync(sync_seconds)
@@ -158,6 +159,8 @@ class Collector:
         ]
         if spool.damaged_records:
             found.append(f"damage in the spool cost {spool.damaged_records} records")
+        if letters := self.dispatcher.dead_letters:
+            found.append(f"dead letters wait ({letters}): see `collector dead-letters list`")
         if self._checkpoint_lost:
             found.append("the checkpoint was damaged, so sinks may have got repeats")
         return list(filter(None, found))
@@ -172,7 +175,7 @@ class Collector:
             "duplicates": ingest.duplicates,
             "refusals": dict(ingest.refusals),
             "links": len(ingest.links),
-            "links_held_back": ingest.held_back,
+            "links_held_back": len(ingest.held_back()),
             "spool": {
                 "path": str(spool.directory),
                 "bytes": spool.disk_bytes,
@@ -193,6 +196,7 @@ class Collector:
         seen, holdings = self.activity.actors, self.spool.quota.holdings
         rankings = [lane.backlog.ranking for lane in self.dispatcher.lanes.values()]
         names = dict.fromkeys([*reversed(seen), *holdings])
+        held_back = {link.actor_id for link in self.ingest.held_back()}
         rows = []
         for name in heapq.nlargest(
             _LISTED_ACTORS, names, lambda n: holdings[n].cost if n in holdings else 0
@@ -207,11 +211,17 @@ class Collector:
                     "backlog": holding.entries if holding else 0,
                     "backlog_bytes": holding.cost if holding else 0,
                     "burden": max((ranking.burden(name) for ranking in rankings), default=0.0),
-                    "held_back": self.spool.room(name) <= 0,
+                    "held_back": name in held_back or self.spool.room(name) <= 0,
                     "last_seen": now - actor.seen if actor else None,
                 }
             )
         return rows
+
+
+async def _briefly(close: Callable[[], Awaitable[object]]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_CLOSING_SECONDS):
+            await close()
 
 
 async def _first_of(*coroutines: Any) -> None:

@@ -8,6 +8,7 @@ start either, sinks that are wholly new inherit its backlog, or else that waits 
 import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from collector.ranking import Weights
@@ -23,6 +24,7 @@ from collector.wire.record import Record
 _GOODBYE_SECONDS = 0.25  # for a sink that has nothing left, to close in its own way
 _HANDOVER_SECONDS = 10.0  # for a sink that is being replaced, to settle what it holds
 _COMMIT_SECONDS = 2.0  # the end of a drain, in which sinks get no more and only settle
+_RECOUNT_SECONDS, _LISTED_PER_SECOND = 1.0, 10_000  # a large folder of dead letters lists slowly
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ def _sources_of_backlogs(
 class Dispatcher:
     def __init__(self, spool: Spool, weights: Weights) -> None:
         self.lanes: dict[str, Lane] = {}
+        self.dead_letters = 0  # on disk, as of a moment ago
         self._spool, self._weights = spool, weights
         self._running: dict[Lane, _Running] = {}
         self._letters = DeadLetters(spool.host.fs, spool.directory)
@@ -86,6 +89,20 @@ class Dispatcher:
             self._spool.release(orphans)
         for lane in self.lanes.values():
             lane.shed()
+
+    def make_room(self) -> None:
+        """An actor waits for room. Unless a required sink is to blame, the others give way."""
+        lanes, little = self.lanes.values(), self._spool.quota.limit // 4
+        if all(lane.backlog.cost < little for lane in lanes if lane.required):
+            for lane in lanes:
+                lane.make_room()
+
+    async def count_dead_letters(self) -> None:
+        """Until cancelled. A replay, or a person, removes them without telling this process."""
+        while True:
+            with suppress(OSError):
+                self.dead_letters = len(await self._worker.run(self._letters.paths))
+            await asyncio.sleep(_RECOUNT_SECONDS + self.dead_letters / _LISTED_PER_SECOND)
 
     def takes_new(self, name: str) -> bool:
         return name in self.lanes and self.lanes[name].until is None

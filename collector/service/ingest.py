@@ -1,11 +1,17 @@
-"""Actors' records into the spool: dedupe, credit, and the ack that follows the sync."""
+"""Actors' records into the spool: dedupe, credit, and the ack that follows the sync.
+
+A record needs room in two places: in memory until it is synced (`memory.py`), and in the spool
+(`spool/quota.py`). Links whose next record lacks either wait in one line, in the order in which
+they asked, so that a large record is not passed over for ever.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from collector.errors import BadMessage
-from collector.limits import KIB, MIB
+from collector.limits import KIB
+from collector.service.memory import LOAN_POOL_BYTES, IncomingMemory
 from collector.spool.entry import route_to
 from collector.spool.store import Spool
 from collector.text import quoted
@@ -13,11 +19,9 @@ from collector.transport.base import Listener
 from collector.transport.receiver import Link, Receiver
 from collector.wire.record import Record
 
-# Credit bounds what senders have on its way to us, and so our memory.
-_POOL_BYTES = 96 * MIB  # shared by the links that have sent lately
-_LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 64 * KIB, 16 * MIB
 _SLOT_BYTES = 2 * KIB  # what a record takes in memory, however small it is
-_LATELY_SECONDS = 2.0
+_GATHER_SECONDS = 0.002  # so that one walk of the line serves many changes
+_SHORTAGE_SECONDS = 1.0  # a wait for the spool that is longer than its reclaiming takes
 
 
 @dataclass(slots=True)
@@ -33,29 +37,33 @@ class _Run:
 
 
 class Ingest(Receiver):
+    hears_announcements = True
+
     def __init__(
         self,
         listeners: Sequence[Listener],
         spool: Spool,
         has_sink: Callable[[str], bool],
         on_ack: Callable[[float], None],
+        on_shortage: Callable[[], None],
     ) -> None:
-        """`on_ack` gets the seconds from each frame's arrival to its ack."""
+        """`on_ack` gets the seconds from each frame's arrival to its ack. `on_shortage` is called
+        about once a second while some actor keeps waiting for room in the spool."""
         super().__init__(listeners)
         self.duplicates = 0
-        self.giving_credit = self.accepting = True
+        self.accepting = True
         self.last_arrival = 0.0
         self._spool, self._has_sink, self._on_ack = spool, has_sink, on_ack
         self._unsynced: deque[_Run] = deque()
-        self._starved: dict[Link, None] = {}
-        self._relief_due = False
-        self._lately: set[Link] = set()
-        self._lately_since, self._busy_links = 0.0, 0
+        self._on_shortage = on_shortage
+        self._memory = IncomingMemory(self._reset)
+        self._line: dict[Link, float] = {}  # since when each has waited
+        self._walk_due = False
+        self._last_shortage = float("-inf")
 
-    @property
-    def held_back(self) -> int:
+    def held_back(self) -> list[Link]:
         """The links that wait for room in the spool."""
-        return len(self._starved)
+        return [link for link in self._line if not self._fits_spool(link)]
 
     def accept(self, link: Link, record: Record) -> bool:
         spool = self._spool
@@ -68,10 +76,11 @@ class Ingest(Receiver):
         if spool.writers.is_duplicate(writer, record.seq):
             self.duplicates += 1
             self._on_duplicate(link, record)
-        elif spool.room(link.actor_id) > 0:
+        elif spool.admits(link.actor_id, len(record.data)):
             spool.append(record, route_to(link.sink) if link.sink else 0)
             self._await_sync(link, record)
         else:
+            link.expect(len(record.data))
             return False
         return True
 
@@ -91,7 +100,7 @@ class Ingest(Receiver):
             self._unsynced.append(
                 _Run(link, number, number, size, self._spool.appended, link.heard)
             )
-            self._lately.add(link)
+            self._memory.note_busy(link)
             self.last_arrival = link.heard
 
     def settle_synced(self) -> None:
@@ -104,43 +113,72 @@ class Ingest(Receiver):
             self.owe_ack(run.link)
             self._on_ack(self._loop.time() - run.received_at)
 
-    def grant(self, link: Link) -> None:
-        """In a drain, only a link that never had credit gets any: its sender was just too late."""
-        if not (self.accepting and (self.giving_credit or not link.slots)):
-            return
-        window, room = self._window(), self._spool.room(link.actor_id)
-        if room > 0:
-            slots = max(1, room // max(self._spool.quota.least_cost, 1))
-            link.grant(
-                min(link.freed_bytes + window, link.received_bytes + room),
-                min(link.freed + window // _SLOT_BYTES, link.received + slots),
-            )
-        if room <= 0 and not link.has_credit():
-            self._starved[link] = None
-        else:
-            self._starved.pop(link, None)
-
-    def on_room(self) -> None:
-        if self._starved and not self._relief_due:
-            self._relief_due = True
-            self._loop.call_later(0.002, self._relieve)
-
-    def _relieve(self) -> None:
-        self._relief_due = False
-        for link in self._starved:
-            if self._spool.room(link.actor_id) > 0:
-                self.owe_ack(link)
-
     def farewell(self, link: Link, writer: bytes | None) -> None:
-        self._starved.pop(link, None)
-        self._lately.discard(link)
+        self._line.pop(link, None)
+        self._memory.forget(link)
+        self.on_room()
         if writer:
             self._spool.writers.close(writer)
 
-    def _window(self) -> int:
-        if self._loop.time() - self._lately_since > _LATELY_SECONDS:
-            self._lately_since, self._busy_links = self._loop.time(), len(self._lately)
-            self._lately.clear()
-        # Idle links keep their credit, so a crowd of them must not each be given the most.
-        sharing = max(self._busy_links, len(self._lately), len(self.links) // 8, 1)
-        return max(_LEAST_WINDOW_BYTES, min(_MOST_WINDOW_BYTES, _POOL_BYTES // sharing))
+    # ---- credit ----
+
+    def grant(self, link: Link) -> None:
+        if self.accepting and not link.reset and not self._fill_window(link):
+            self._line.setdefault(link, self._loop.time())
+            self.on_room()
+        else:
+            self._line.pop(link, None)
+
+    def _fill_window(self, link: Link) -> bool:
+        """Give a link the credit of its window. False if that will not let it send."""
+        spool, fits = self._spool, self._fits_spool(link)
+        if link.announces:
+            window = self._memory.window(link, may_grow=fits)
+        else:
+            window = self._memory.old_window(len(self.links))
+        if not fits:
+            return not link.is_blocked
+        if link.next_size:
+            self.last_arrival = self._loop.time()  # it is on its way, as far as a drain goes
+        room = spool.room(link.actor_id)
+        slots = max(1, room // max(spool.quota.least_cost, 1))
+        link.grant(
+            min(link.freed_bytes + window, link.received_bytes + room),
+            min(link.freed + window // _SLOT_BYTES, link.received + slots),
+        )
+        # One that is blocked by its own records gets more with their ack.
+        return not (link.announces and link.is_blocked and link.next_size > min(window, room))
+
+    def _fits_spool(self, link: Link, promised: int = 0) -> bool:
+        return self._spool.admits(link.actor_id, link.next_size, promised)
+
+    def on_room(self) -> None:
+        if self._line and not self._walk_due:
+            self._walk_due = True
+            self._loop.call_later(_GATHER_SECONDS, self._walk_line)
+
+    def _walk_line(self) -> None:
+        self._walk_due = False
+        lent, lending = self._memory.lent_bytes(), True
+        for link, since in list(self._line.items()) if self.accepting else ():
+            if not self._fits_spool(link):
+                self._note_shortage(since)
+                continue
+            if not self._fill_window(link):
+                has_memory = not lent or lent + link.next_size <= LOAN_POOL_BYTES
+                if not (lending := lending and has_memory and self._fits_spool(link, lent)):
+                    continue
+                self._memory.lend(link)
+                lent += link.next_size
+            del self._line[link]
+            self.owe_ack(link)
+
+    def _note_shortage(self, since: float) -> None:
+        now = self._loop.time()
+        if now - max(since, self._last_shortage) > _SHORTAGE_SECONDS and not self._spool.problem:
+            self._last_shortage = now
+            self._on_shortage()
+
+    def _reset(self, link: Link) -> None:
+        link.reset = True
+        self.owe_ack(link)

@@ -87,7 +87,15 @@ class Lane:
         most = int(quota.limit * _BEST_EFFORT_SHARE)
         if self.until is not None:  # its old entries come on top of what the others hold
             most = min(most, quota.limit // 2 - (quota.used - self.backlog.cost))
-        if skipped := self.backlog.skip_down_to(most):
+        self._skip_down_to(most, keep=1)
+
+    def make_room(self) -> None:
+        """If this lane may skip, skip half: an actor's record is too large for what is left."""
+        if not self.required:
+            self._skip_down_to(self.backlog.cost // 2, keep=0)
+
+    def _skip_down_to(self, cost: int, keep: int) -> None:
+        if skipped := self.backlog.skip_down_to(cost, keep):
             self.totals["skipped"] += skipped
             self._warn("is too far behind, and has skipped %d so far", self.totals["skipped"])
 
@@ -235,10 +243,17 @@ class Lane:
             self.emptied.set()
         return entries
 
-    def give_back(self) -> None:
+    def give_back(self, keys: Iterable[Key] | None = None) -> None:
+        taken = self.backlog.taken
         self._returns += 1
-        self.backlog.give_back(self.backlog.taken.values())
+        self.backlog.give_back(
+            taken.values() if keys is None else [taken[key] for key in keys if key in taken]
+        )
         self._arrival.set()
+
+    def charge(self, key: Key, units: int) -> None:
+        if entry := self.backlog.taken.get(key):
+            self.backlog.ranking.charge(entry.actor_id, units)
 
     def may_come_again(self, writer: bytes) -> bool:
         return writer in self._unsaved or self.backlog.has_writer(writer)

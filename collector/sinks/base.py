@@ -41,8 +41,14 @@ class Outbox(Protocol):
     async def reject(self, key: Key, reason: str) -> None:
         """Make a record a dead letter. Returns once that is durable."""
 
-    def give_back(self) -> None:
-        """Return all that is taken and not settled, to be taken again in its old order."""
+    def give_back(self, keys: Iterable[Key] | None = None) -> None:
+        """Return all that is taken and not settled, to be taken again in its old order.
+
+        Or only `keys`, which must be the last that were taken.
+        """
+
+    def charge(self, key: Key, units: int) -> None:
+        """A taken record cost as much as `units` more, so other actors go first for a while."""
 
     def may_come_again(self, writer: bytes) -> bool:
         """Whether a crash could bring back records of this writer that were delivered.

@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from collector.errors import BadMessage, DamagedData, InvalidValue, UsageError
@@ -27,6 +28,10 @@ _OPTIONS = {"arrow": "compression", "csv": "max-field-values"}
 _BATCH_RECORDS = 1024
 _BATCH_BYTES = 2 * MIB
 _MAX_UNSETTLED = 1 << 16  # the lane and we keep a key for each
+# Each new schema starts a file, whose sync takes as long as hundreds of records do. A call ends
+# after a few, and their actors are charged, so that a changing schema slows only its own actor.
+_FILES_PER_CALL = 8
+_FILE_BURDEN = 256
 _MAX_WARNINGS = 32
 
 _log = logging.getLogger(__name__)
@@ -88,6 +93,29 @@ class _Disk:
             self._worker.close()
 
 
+@dataclass
+class _WriteResult:
+    """What became of the records of one call to the worker."""
+
+    written: list[Key] = field(default_factory=list)
+    began_files: list[Key] = field(default_factory=list)  # some of the written
+    repeats: list[Key] = field(default_factory=list)  # the folder has them already
+    refused: list[tuple[Key, str]] = field(default_factory=list)
+    not_reached: list[Key] = field(default_factory=list)
+
+
+async def _settle_early(outbox: Outbox, result: _WriteResult) -> None:
+    """Deal with the records that do not wait for the commit."""
+    if result.repeats:
+        outbox.delivered(result.repeats)
+    if result.not_reached:
+        outbox.give_back(result.not_reached)
+        for key in result.began_files:
+            outbox.charge(key, _FILE_BURDEN)
+    for key, reason in result.refused:
+        await outbox.reject(key, reason)
+
+
 class FileSink:
     def __init__(self, kind: str, directory: Path, options: Mapping[str, str], host: Host) -> None:
         known = ("roll-seconds", "roll-bytes", _OPTIONS[kind])
@@ -144,12 +172,9 @@ class FileSink:
         deadline = asyncio.get_running_loop().time() + self._roll_seconds
         while True:
             due = await self._gather(outbox, records, deadline)
-            written, repeats, refused = await self._disk.run(self._write, records, stored)
-            keys += written
-            if repeats:
-                outbox.delivered(repeats)
-            for key, reason in refused:
-                await outbox.reject(key, reason)
+            result = await self._disk.run(self._write, records, stored)
+            keys += result.written
+            await _settle_early(outbox, result)
             if due or self._is_full():
                 return keys
             records = []
@@ -186,22 +211,24 @@ class FileSink:
             self._committer.recover(forget_damaged=True)
         return StoredRecords(self._committer.last.state), damage
 
-    def _write(
-        self, records: list[Record], stored: StoredRecords
-    ) -> tuple[list[Key], list[Key], list[tuple[Key, str]]]:
-        """The keys of those that were written, that the folder has already, and that it refuses."""
-        written, repeats, refused = [], [], []
+    def _write(self, records: list[Record], stored: StoredRecords) -> _WriteResult:
+        result = _WriteResult()
         for record in records:
-            if (key := key_of(record)) in stored:
-                repeats.append(key)
-                continue
-            try:
-                self._partitions.add(record)
-            except (BadMessage, InvalidValue) as error:
-                refused.append((key, str(error)))
+            key, files = key_of(record), self._committer.pending_files
+            if len(result.began_files) == _FILES_PER_CALL:
+                result.not_reached.append(key)
+            elif key in stored:
+                result.repeats.append(key)
             else:
-                written.append(key)
-        return written, repeats, refused
+                try:
+                    self._partitions.add(record)
+                except (BadMessage, InvalidValue) as error:
+                    result.refused.append((key, str(error)))
+                else:
+                    result.written.append(key)
+                if self._committer.pending_files > files:
+                    result.began_files.append(key)
+        return result
 
     def _commit(self, stored: StoredRecords) -> None:
         self._partitions.commit(stored.state())

@@ -1,7 +1,12 @@
 """How the spool's limit is shared among actors.
 
-An actor may hold as much as is still free. Below half the limit that binds nobody. Above it, one
-flooder stops at a half, two at a third each, and there is always room left for a quiet actor.
+An actor may hold as much as is still free, counting the record that it adds. Below half the limit
+that binds nobody. Above it, one flooder stops at a half, two at a third each, and there is always
+room left for a quiet actor.
+
+A record may be larger than any room that its actor will ever have. So an actor that holds nothing
+may overflow with one record, if no other overflows just then. What does not fit lies on top of the
+limit, and takes nobody's room.
 """
 
 from collector.spool.entry import Entry
@@ -22,27 +27,37 @@ class Quota:
         self.limit = limit
         self.used = self.entries = 0
         self.holdings: dict[str, Holding] = {}
+        self._overflowing: Entry | None = None
+        self._overflow_bytes = 0
 
     @property
     def least_cost(self) -> int:
         return self.limit // MAX_ENTRIES
 
-    def room(self, actor_id: str | None) -> int:
-        """The bytes that the actor may add; any room at all admits one record of any size."""
+    def room(self, actor_id: str | None, on_disk: int) -> int:
+        """The bytes that the actor may add. `on_disk` counts what is not yet reclaimed, too."""
         holding = self.holdings.get(actor_id) if actor_id else None
-        return (self.limit - self.used - (holding.cost if holding else 0) + 1) // 2
+        free = self.limit + self._overflow_bytes - max(self.used, on_disk)
+        return (free - (holding.cost if holding else 0) + 1) // 2
 
-    def charge(self, entry: Entry) -> None:
+    def may_overflow(self, actor_id: str | None) -> bool:
+        return self._overflowing is None and actor_id not in self.holdings
+
+    def charge(self, entry: Entry, on_disk: int) -> None:
+        entry.cost = cost = max(entry.size, self.limit // MAX_ENTRIES)
         holding = self.holdings.get(entry.actor_id)
         if holding is None:
+            if self._overflowing is None and cost > (room := self.room(None, on_disk)):
+                self._overflowing, self._overflow_bytes = entry, cost - max(room, 0)
             holding = self.holdings[entry.actor_id] = Holding()
-        entry.cost = cost = max(entry.size, self.limit // MAX_ENTRIES)
         holding.cost += cost
         holding.entries += 1
         self.used += cost
         self.entries += 1
 
     def refund(self, entry: Entry) -> None:
+        if entry is self._overflowing:
+            self._overflowing, self._overflow_bytes = None, 0
         holding = self.holdings[entry.actor_id]
         holding.cost -= entry.cost
         holding.entries -= 1

@@ -74,7 +74,7 @@ class Spool:
         self.damaged_records = state.damaged_records
         for entry in state.entries:
             self.writers.hold(entry)
-            self.quota.charge(entry)
+            self.quota.charge(entry, 0)
         self._idle.set()
         return state
 
@@ -105,14 +105,17 @@ class Spool:
     # ---- in ----
 
     def room(self, actor_id: str | None) -> int:
-        """The bytes that an actor may add now. Any room at all admits one record."""
-        if self.problem:
+        """The bytes that an actor may add now."""
+        if self.problem or self._unsynced_bytes > _UNSYNCED_BYTES:
             return 0
-        return min(
-            self.quota.room(actor_id),
-            self.quota.limit - self.disk_bytes - self._unsynced_bytes,
-            _UNSYNCED_BYTES - self._unsynced_bytes,
-        )
+        return self.quota.room(actor_id, self.disk_bytes + self._unsynced_bytes)
+
+    def admits(self, actor_id: str | None, size: int, promised: int = 0) -> bool:
+        """Whether an actor may add a record, after the `promised` bytes of others have come."""
+        room = self.room(actor_id)
+        if max(size, self.quota.least_cost, 1) + promised <= room:
+            return True
+        return room > 0 and not promised and self.quota.may_overflow(actor_id)
 
     def append(self, record: Record, route: int) -> None:
         """Queue a record that is no duplicate. It is safe once `durable` reaches `appended`."""
@@ -120,7 +123,7 @@ class Spool:
         entry = Entry(self.appended, record, self.host.now(), route)
         self.writers.hold(entry)
         self.writers.note_appended(entry)
-        self.quota.charge(entry)
+        self.quota.charge(entry, self.disk_bytes + self._unsynced_bytes)
         self._enqueue(entry, record)
 
     def _enqueue(self, entry: Entry, record: Record) -> None:
@@ -234,7 +237,7 @@ class Spool:
             if self._cache.pop(entry, None):
                 self._cached_bytes -= entry.size + _CACHED_OVERHEAD_BYTES
         self.changed = True
-        if self.is_short:
+        if self.problem or self.disk_bytes > self.quota.limit // 2:  # it may hold an actor back
             self.upkeep_wanted.set()
         self.on_room()
 

@@ -101,8 +101,10 @@ class Upkeep:
         active = spool.active
         if active is None or spool.is_writing or not active.size:
             return False
-        if closing or spool.is_short:
+        if closing:
             return not active.entries
+        if spool.is_short:  # no write may come to end a full one, and only then can it be compacted
+            return not active.entries or (active.size >= spool.segment_bytes and not spool.problem)
         idle = spool.round - active.written_round > 1
         return idle and active.size >= _WORTH_RECLAIMING_BYTES and self._is_sparse(active, _SPARSE)
 

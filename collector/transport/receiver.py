@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 
 
 class Link(ReceivingEnd):
-    def __init__(self, link: bytes, sink: str | None, listener: Listener, peer: Peer) -> None:
-        super().__init__(link, sink)
+    def __init__(self, hello: Head, announces: bool, listener: Listener, peer: Peer) -> None:
+        super().__init__(hello["link"], hello.get("sink"), announces)
         self.listener, self.peer = listener, peer
         self.heard = 0.0
         self.actor_id: str | None = None  # of the last record offered
@@ -38,6 +38,8 @@ class Link(ReceivingEnd):
 
 
 class Receiver(ABC):
+    hears_announcements = False  # whether `grant` makes room for a link's `next_size`
+
     def __init__(self, listeners: Sequence[Listener]) -> None:
         self.listeners = listeners
         self.links: dict[tuple[Listener, Peer], Link] = {}
@@ -92,7 +94,8 @@ class Receiver(ABC):
         owed, self._owed = self._owed, {}
         for link in filter(self.is_current, owed):
             self.grant(link)
-            link.listener.send(link.peer, link.ack())
+            for ack in link.acks():
+                link.listener.send(link.peer, ack)
 
     def _sweep(self) -> None:
         self._sweeper = self._loop.call_later(_SILENCE_SECONDS / 4, self._sweep)
@@ -116,20 +119,27 @@ class Receiver(ABC):
             if kind != "hello":
                 unknown = ReceivingEnd(head["link"])
                 unknown.reset = True
-                listener.send(peer, unknown.ack())
+                listener.send(peer, *unknown.acks())
                 return
-            link = self._replace(link, Link(head["link"], head.get("sink"), listener, peer))
+            announces = self.hears_announcements and bool(head.get("announces"))
+            link = self._replace(link, Link(head, announces, listener, peer))
         link.heard = self._loop.time()
         if kind == "bye":
             self.farewell(self.links.pop((listener, peer)), head.get("writer"))
-        elif kind == "data" and link.follows(head) and head["sizes"]:
+        elif kind == "data" and link.follows(head):
             self._take(link, head["sizes"], body)
+            if head.get("next") and not link.reset:
+                link.expect(head["next"])
+            if link.next_size or not head["sizes"]:
+                self.owe_ack(link)
         else:
             self.owe_ack(link)
 
     def _replace(self, old: Link | None, new: Link) -> Link:
         if old:
             new.actor_id = old.actor_id  # so that a new link earns no new quota
+            if not new.announces:  # it will send again what found no room, and cannot say so
+                new.expect(old.next_size)
             self.farewell(old, None)
         elif len(self.links) >= MAX_LINKS:
             raise BadMessage(f"{MAX_LINKS} senders are connected, which is the limit", "busy")
@@ -157,5 +167,4 @@ class Receiver(ABC):
                 self.owe_ack(link)
                 return
             start += size
-            link.received += 1
-            link.received_bytes += size
+            link.count(size)

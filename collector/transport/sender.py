@@ -9,7 +9,7 @@ from collector.errors import BadMessage
 from collector.filesystem import Buffer
 from collector.limits import MIB
 from collector.text import printable
-from collector.transport.base import Channel
+from collector.transport.base import Channel, Denied
 from collector.wire.frame import LINK_BYTES, Head, parse_frame
 from collector.wire.link import Outcome, SendingEnd
 
@@ -116,11 +116,16 @@ class Sender(Generic[T]):
             self.problem = f"its answer is unreadable: {error}"
         else:
             if head["type"] == "refusal":
-                self.problem = printable(f"it refuses: {head['reason']} ({head['code']})")
-                self._refusing, self._unanswered = True, 0
+                self._on_refusal(head["code"], head["reason"])
             elif head["type"] == "ack" and head["link"] == self.end.link:
                 self._on_ack(head)
         self._owner.on_change()
+
+    def _on_refusal(self, code: str, reason: str) -> None:
+        problem = printable(f"it refuses: {reason} ({code})")
+        self.problem = Denied(problem) if code == "denied" else problem
+        # A sender that is denied gets no acks, so the next one shows that it is admitted again.
+        self._refusing, self._unanswered = code != "denied", 0
 
     def _on_ack(self, ack: Head) -> None:
         self._connected = True
@@ -136,3 +141,5 @@ class Sender(Generic[T]):
             pause = min(0.01 * (2**self._fruitless_links - 1), _LONGEST_PAUSE_SECONDS)
             self._fruitless_links = min(self._fruitless_links + 1, 10)
             self._start_over(pause)
+        elif frame := self.end.resume():
+            self._channel.send(frame)

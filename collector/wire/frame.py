@@ -58,10 +58,14 @@ def _optional(check: _Check) -> _Check:
     return lambda value: value is None or check(value)
 
 
+def _flag(value: Any) -> bool:
+    return type(value) is bool
+
+
 _link = _bytes(LINK_BYTES)
 _KEYS: dict[str, dict[str, _Check]] = {
-    "hello": {"link": _link, "sink": _optional(_text)},
-    "data": {"link": _link, "prev": is_count, "sizes": _counts},
+    "hello": {"link": _link, "sink": _optional(_text), "announces": _optional(_flag)},
+    "data": {"link": _link, "prev": is_count, "sizes": _counts, "next": _optional(is_count)},
     "bye": {"link": _link, "writer": _optional(_bytes(WRITER_BYTES))},
     "ack": {
         "link": _link,
@@ -69,7 +73,8 @@ _KEYS: dict[str, dict[str, _Check]] = {
         "refused": _rows(is_count, _text, _text),
         "credit": is_count,
         "slots": is_count,
-        "reset": lambda value: type(value) is bool,
+        "reset": _flag,
+        "announces": _optional(_flag),
     },
     "refusal": {"code": _text, "reason": _text},
 }

@@ -4,9 +4,11 @@ The rules:
 
 1. A link has a random id, and numbers its records from 1. Each data frame names the record before
    its first, and is accepted only right after that one. So a receiver never sees a gap.
-2. An ack states all that is known about the link, so any ack may be lost or repeated.
-3. The sender may send a record while the link's bytes are below `credit` and its number is within
-   `slots`. The last record may overshoot, so any credit admits one record of any size.
+2. Any ack may be lost or repeated. It states all that is settled; or, if that takes many runs, what
+   is newly settled, while the answers to probes go through the rest in turn.
+3. The sender may send a record whose number is within `slots`, and whose bytes end within `credit`.
+   It announces the size of a record that does not fit, and waits. Both ends must have said that
+   they do this; otherwise the last record may overshoot, and any credit admits any size.
 4. There is one recovery, for every kind of loss: the receiver answers `reset`, and the sender
    opens a new link and sends again, in order, all that was not settled.
 """
@@ -17,7 +19,7 @@ from typing import Generic, TypeVar
 
 from collector.filesystem import Buffer
 from collector.text import printable
-from collector.wire.frame import MAX_ITEMS, Head, pack_frame
+from collector.wire.frame import MAX_FRAME_BYTES, MAX_ITEMS, Head, pack_frame
 from collector.wire.ranges import Ranges
 
 T = TypeVar("T")
@@ -26,6 +28,7 @@ T = TypeVar("T")
 # A link that has gathered this many is reset, which clears them.
 MAX_REFUSALS = 64
 _REASON_CHARS = 300
+_FEW_RUNS = 64  # up to this many, every ack lists them all
 
 
 @dataclass(slots=True)
@@ -44,16 +47,35 @@ class SendingEnd(Generic[T]):
         self._sink = sink
         self._settled = Ranges()
         self._sent = self._sent_bytes = self._credit = self._slots = 0
+        self._announces = False
+        self._announced: Buffer | None = None  # the last of the unsettled, waiting for credit
 
     def room(self) -> tuple[int, int]:
-        """How many records and bytes may be sent now; both are 0 if either is."""
+        """How many records and bytes may be given to `data` now; both are 0 if either is."""
         count, size = self._slots - self._sent, self._credit - self._sent_bytes
-        return (min(count, MAX_ITEMS), size) if count > 0 and size > 0 else (0, 0)
+        is_open = count > 0 and size > 0 and self._announced is None
+        return (min(count, MAX_ITEMS), size) if is_open else (0, 0)
 
     def data(self, tokens: Sequence[T], records: Sequence[Buffer]) -> bytes:
+        """The last record may be larger than the room. It then waits, for `resume`."""
+        self.unsettled.update(enumerate(tokens, self._sent + 1))
+        if self._announces and self._sent_bytes + sum(map(len, records)) > self._credit:
+            records, self._announced = records[:-1], records[-1]
+        return self._frame(records)
+
+    def resume(self) -> bytes | None:
+        """The frame of the record that was announced, once there is credit for it."""
+        record = self._announced
+        if record is None or self._sent_bytes + len(record) > self._credit:
+            return None
+        self._announced = None
+        return self._frame([record])
+
+    def _frame(self, records: Sequence[Buffer]) -> bytes:
         sizes = list(map(len, records))
         head = {"type": "data", "link": self.link, "prev": self._sent, "sizes": sizes}
-        self.unsettled.update(enumerate(tokens, self._sent + 1))
+        if self._announced is not None:
+            head["next"] = len(self._announced)
         self._sent += len(sizes)
         self._sent_bytes += sum(sizes)
         return pack_frame(head, records)
@@ -61,22 +83,22 @@ class SendingEnd(Generic[T]):
     def probe(self) -> bytes:
         """A frame that draws an ack, and reveals the loss of anything sent before it."""
         if self.answered:
-            return self.data((), ())
+            return self._frame(())
         route = {"sink": self._sink} if self._sink else {}
-        return pack_frame({"type": "hello", "link": self.link} | route)
+        return pack_frame({"type": "hello", "link": self.link, "announces": True} | route)
 
     def bye(self, writer: bytes | None) -> bytes:
         closing = {"writer": writer} if writer and not self.unsettled else {}
         return pack_frame({"type": "bye", "link": self.link} | closing)
 
     def on_ack(self, ack: Head) -> Outcome[T]:
-        self.answered = True
+        self.answered, self._announces = True, bool(ack.get("announces"))
         self._credit = max(self._credit, ack["credit"])
         self._slots = max(self._slots, ack["slots"])
         outcome: Outcome[T] = Outcome()
         unsettled = self.unsettled
         for number, code, reason in ack["refused"]:
-            if number in unsettled:
+            if number in unsettled and number <= self._sent:
                 outcome.refused.append((unsettled.pop(number), printable(f"{reason} ({code})")))
         for first, last in ack["settled"]:
             if 1 <= first <= last <= self._sent:
@@ -86,21 +108,42 @@ class SendingEnd(Generic[T]):
 
 
 class ReceivingEnd:
-    def __init__(self, link: bytes, sink: str | None = None) -> None:
+    def __init__(self, link: bytes, sink: str | None = None, announces: bool = False) -> None:
         self.link = link
         self.sink = sink  # the one sink that this link's records are for, if any
+        self.announces = announces  # the sender keeps within its credit
+        self.next_size = 0  # of the next record, if that is known
         self.received = self.received_bytes = 0
         self.credit = self.slots = 0
         self.reset = False  # no more is accepted; the sender must open a new link
         self._settled = Ranges()
+        self._untold: list[tuple[int, int]] = []  # settled since the last ack
+        self._probed = False
+        self._repeat_from = 0  # where the next answer to a probe goes on through the settled
         self._refused: list[tuple[int, str, str]] = []
 
     def follows(self, head: Head) -> bool:
         """Whether a data frame is the next. A repeat is not, and a gap resets the link."""
         previous: int = head["prev"]
+        self._probed |= not head["sizes"]
         if previous != self.received and previous + len(head["sizes"]) > self.received:
             self.reset = True
         return previous == self.received
+
+    def count(self, size: int) -> None:
+        """Note a record as received."""
+        self.received += 1
+        self.received_bytes += size
+        self.next_size = 0
+
+    def expect(self, size: int) -> None:
+        self.next_size = min(size, MAX_FRAME_BYTES)
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the sender cannot send its next record."""
+        lacks_bytes = self.announces and self.received_bytes + self.next_size > self.credit
+        return lacks_bytes or not self.has_credit()
 
     def has_credit(self) -> bool:
         return not self.reset and self.received_bytes < self.credit and self.received < self.slots
@@ -111,6 +154,7 @@ class ReceivingEnd:
 
     def settle(self, first: int, last: int) -> None:
         self._settled.add(first, last)
+        self._untold.append((first, last))
 
     def refuse(self, number: int, code: str, reason: str) -> None:
         if len(self._refused) < MAX_REFUSALS:  # else it stays unsettled, and comes again
@@ -118,18 +162,33 @@ class ReceivingEnd:
             self.settle(number, number)
         self.reset |= len(self._refused) == MAX_REFUSALS
 
-    def ack(self) -> bytes:
-        return pack_frame(
-            {
-                "type": "ack",
-                "link": self.link,
-                "settled": self._settled.runs(MAX_ITEMS),
-                "refused": self._refused,
-                "credit": self.credit,
-                "slots": self.slots,
-                "reset": self.reset,
-            }
-        )
+    def acks(self) -> list[bytes]:
+        """Nearly always one frame. Only the last can end the link."""
+        runs = self._runs_to_tell()
+        starts = range(0, len(runs) or 1, MAX_ITEMS)
+        return [self._ack(runs[at : at + MAX_ITEMS], last=at == starts[-1]) for at in starts]
+
+    def _runs_to_tell(self) -> list[tuple[int, int]]:
+        untold, probed, self._untold, self._probed = self._untold, self._probed, [], False
+        if self._settled.run_count <= _FEW_RUNS or self.reset:
+            return self._settled.runs()
+        repeated = []
+        if probed:
+            repeated = self._settled.runs(MAX_ITEMS, self._repeat_from)
+            self._repeat_from = repeated[-1][1] + 1 if len(repeated) == MAX_ITEMS else 0
+        return Ranges(repeated + untold).runs()
+
+    def _ack(self, settled: list[tuple[int, int]], *, last: bool) -> bytes:
+        head = {
+            "type": "ack",
+            "link": self.link,
+            "settled": settled,
+            "refused": self._refused,
+            "credit": self.credit,
+            "slots": self.slots,
+            "reset": self.reset and last,
+        }
+        return pack_frame(head | {"announces": True} if self.announces else head)
 
 
 def refusal(code: str, reason: str) -> bytes:

@@ -88,7 +88,7 @@ class Wire:
         receiving.settle(1, 2)
         receiving.refuse(3, "malformed", "why")
         messages = [sending.probe(), sending.bye(bytes(16)), sending.data([1], [b"record"])]
-        messages += [receiving.ack(), refusal("busy", "why"), *map(encode, _trajectories())]
+        messages += [*receiving.acks(), refusal("busy", "why"), *map(encode, _trajectories())]
         compressible = simple(0, 6000)
         compressible.steps = {"obs": compressible.steps["obs"] * 0 + 1}
         for message in [*messages, encode(compressible)]:

@@ -58,10 +58,13 @@ class MemoryOutbox:
         self._closed = True
         self._changed.set()
 
-    def give_back(self):
-        self.waiting.extendleft(reversed(self.taken.values()))
-        self.taken.clear()
+    def give_back(self, keys=None):
+        returned = [self.taken.pop(key) for key in (list(self.taken) if keys is None else keys)]
+        self.waiting.extendleft(reversed(returned))
         self._changed.set()
+
+    def charge(self, key, units):
+        assert key in self.taken
 
     @property
     def finished(self):

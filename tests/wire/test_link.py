@@ -9,7 +9,7 @@ from collector.wire.ranges import Ranges
 def ends(credit=1000, slots=1000):
     sender, receiver = SendingEnd(bytes(16)), ReceivingEnd(bytes(16))
     receiver.grant(credit, slots)
-    hear(sender, receiver.ack())
+    hear(sender, *receiver.acks())
     return sender, receiver
 
 
@@ -39,9 +39,9 @@ def test_a_lost_ack_cannot_turn_a_refusal_into_an_acceptance():
     sender, receiver = ends()
     sender.data("abc", [b"1", b"2", b"3"])
     receiver.refuse(2, "malformed", "why")
-    lost = receiver.ack()
+    (lost,) = receiver.acks()
     receiver.settle(1, 3)
-    outcome = hear(sender, receiver.ack())
+    outcome = hear(sender, *receiver.acks())
     assert (outcome.accepted, outcome.refused) == (["a", "c"], [("b", "why (malformed)")])
     late = hear(sender, lost)
     assert (late.accepted, late.refused) == ([], [])
@@ -50,7 +50,7 @@ def test_a_lost_ack_cannot_turn_a_refusal_into_an_acceptance():
 def test_an_ack_cannot_settle_what_was_never_sent():
     sender, receiver = ends()
     receiver.settle(1, 1 << 60)
-    hear(sender, receiver.ack())
+    hear(sender, *receiver.acks())
     sender.data("a", [b"1"])
     assert list(sender.unsettled.values()) == ["a"]
 

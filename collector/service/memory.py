@@ -1,0 +1,117 @@
+"""How much may be on its way in: from when credit is given until the spool has synced it.
+
+1. Each link has a window, the bytes that it may have on their way without asking. It starts small,
+   and doubles whenever the sender runs into it. All windows together stay within one pool.
+2. A record that is larger than its link's window is announced, and borrows from a second pool. One
+   that is larger than that whole pool goes alone. Small records never wait for this pool.
+3. Credit cannot be taken back. So when the first pool is short, links that do not use their windows
+   are reset, and their senders begin again with small ones.
+
+Senders of release 0.1.0 announce nothing, and any credit admits one record of any size from them.
+They get a window by the number of busy links, outside both pools.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from collector.limits import KIB, MIB
+from collector.transport.receiver import Link
+
+WINDOW_POOL_BYTES = LOAN_POOL_BYTES = 48 * MIB
+LEAST_WINDOW_BYTES = 16 * KIB  # every link has this much, on top of the pool
+_MOST_WINDOW_BYTES = 16 * MIB
+_LEAST_OLD_WINDOW_BYTES = 64 * KIB
+_LATELY_SECONDS = 2.0
+_LOAN_SECONDS = 10.0  # of silence, after which a borrower counts as dead and holds nobody up
+
+
+@dataclass(slots=True)
+class _Window:
+    size: int = LEAST_WINDOW_BYTES
+    filled: float = float("-inf")  # when its sender last ran into it
+
+
+def _on_its_way(link: Link) -> int:
+    return max(link.credit, link.received_bytes) - link.freed_bytes
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+class IncomingMemory:
+    def __init__(self, reset: Callable[[Link], None]) -> None:
+        self._reset = reset
+        self._windows: dict[Link, _Window] = {}
+        self._free = WINDOW_POOL_BYTES
+        self._borrowers: dict[Link, None] = {}
+        self._lately: set[Link] = set()  # the links that have sent since `_lately_since`
+        self._lately_since = self._reclaimed = float("-inf")
+        self._busy_before = 0
+
+    def note_busy(self, link: Link) -> None:
+        self._lately.add(link)
+
+    def forget(self, link: Link) -> None:
+        self._lately.discard(link)
+        self._borrowers.pop(link, None)
+        if window := self._windows.pop(link, None):
+            self._resize(window, LEAST_WINDOW_BYTES)
+
+    def window(self, link: Link, *, may_grow: bool) -> int:
+        """Bring an announcing link's window up to date, and return its size."""
+        window = self._windows.get(link) or self._windows.setdefault(link, _Window())
+        share = min(_MOST_WINDOW_BYTES, WINDOW_POOL_BYTES // self._busy_links())
+        size = min(window.size, share)
+        if may_grow and link.slots and link.is_blocked and link.next_size <= share:
+            window.filled = _now()
+            size = min(max(2 * size, link.next_size), share)
+            if size - window.size > self._free:
+                self._reclaim()
+            size = min(size, window.size + self._free)
+        # It shrinks only as fast as its credit is used up.
+        self._resize(window, max(size, min(window.size, _on_its_way(link)), LEAST_WINDOW_BYTES))
+        return window.size
+
+    def old_window(self, links: int) -> int:
+        """For a link that announces nothing. Idle ones keep their credit, so a crowd gets less."""
+        share = (WINDOW_POOL_BYTES + LOAN_POOL_BYTES) // max(self._busy_links(), links // 8)
+        return max(_LEAST_OLD_WINDOW_BYTES, min(_MOST_WINDOW_BYTES, share))
+
+    def lend(self, link: Link) -> None:
+        """Give a link the credit for the record that it has announced."""
+        link.grant(link.received_bytes + link.next_size, link.received + 1)
+        self._borrowers[link] = None
+
+    def lent_bytes(self) -> int:
+        total, alive_since = 0, _now() - _LOAN_SECONDS
+        for link in list(self._borrowers):
+            if (loan := _on_its_way(link) - self._windows[link].size) <= 0:
+                del self._borrowers[link]
+            elif link.heard > alive_since:
+                total += loan
+        return total
+
+    def _resize(self, window: _Window, size: int) -> None:
+        self._free -= size - window.size
+        window.size = size
+
+    def _busy_links(self) -> int:
+        if (now := _now()) - self._lately_since > _LATELY_SECONDS:
+            self._lately_since, self._busy_before = now, len(self._lately)
+            self._lately.clear()
+        return max(self._busy_before, len(self._lately), 1)
+
+    def _reclaim(self) -> None:
+        if (now := _now()) - self._reclaimed < _LATELY_SECONDS / 4:
+            return  # it walks every link
+        self._reclaimed = now
+        for link, window in self._windows.items():
+            unused = window.size > LEAST_WINDOW_BYTES and now - window.filled > _LATELY_SECONDS
+            # A record that has its credit may be long on a slow network: let it arrive.
+            expected = link.next_size and not link.is_blocked
+            if unused and not expected and link.freed == link.received:
+                self._resize(window, LEAST_WINDOW_BYTES)
+                if not link.is_blocked:
+                    self._reset(link)
