@@ -62,8 +62,11 @@ class Dispatcher:
         sinks = await self._prepare(plans)
         saved = recovered.checkpoint
         sources = _sources_of_backlogs(plans, saved.lanes)
+        # Dead letters that were replayed to a sink which has moved twice since the checkpoint.
+        strays = {entry.route for entry in recovered.entries if entry.serial > saved.through}
+        strays -= {route_to(name) for name in (*sources, *saved.lanes)}
         for name, own in sources.items():
-            routes = {0, route_to(name), *map(route_to, own)}
+            routes = {0, route_to(name), *map(route_to, own), *(() if name in own else strays)}
             states = [saved.lanes[source] for source in own] or [LaneState({})]
             lane = self._add_lane(name)
             lane.backlog.add(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from collector.errors import BadMessage
 from collector.limits import KIB
-from collector.service.memory import LOAN_POOL_BYTES, IncomingMemory
+from collector.service.memory import IncomingMemory, may_borrow
 from collector.spool.entry import route_to
 from collector.spool.store import Spool
 from collector.text import quoted
@@ -165,8 +165,8 @@ class Ingest(Receiver):
                 self._note_shortage(since)
                 continue
             if not self._fill_window(link):
-                has_memory = not lent or lent + link.next_size <= LOAN_POOL_BYTES
-                if not (lending := lending and has_memory and self._fits_spool(link, lent)):
+                lending = lending and may_borrow(link, lent) and self._fits_spool(link, lent)
+                if not lending:  # nor to those behind it
                     continue
                 self._memory.lend(link)
                 lent += link.next_size

@@ -28,8 +28,12 @@ _LOAN_SECONDS = 10.0  # of silence, after which a borrower counts as dead and ho
 
 @dataclass(slots=True)
 class _Window:
-    size: int = LEAST_WINDOW_BYTES
+    size: int
     filled: float = float("-inf")  # when its sender last ran into it
+
+
+def may_borrow(link: Link, lent_bytes: int) -> bool:
+    return not lent_bytes or lent_bytes + link.next_size <= LOAN_POOL_BYTES
 
 
 def _on_its_way(link: Link) -> int:
@@ -61,10 +65,11 @@ class IncomingMemory:
 
     def window(self, link: Link, *, may_grow: bool) -> int:
         """Bring an announcing link's window up to date, and return its size."""
-        window = self._windows.get(link) or self._windows.setdefault(link, _Window())
+        if (window := self._windows.get(link)) is None:
+            window = self._windows[link] = _Window(LEAST_WINDOW_BYTES)
         share = min(_MOST_WINDOW_BYTES, WINDOW_POOL_BYTES // self._busy_links())
         size = min(window.size, share)
-        if may_grow and link.slots and link.is_blocked and link.next_size <= share:
+        if may_grow and link.is_blocked and link.next_size <= share:
             window.filled = _now()
             size = min(max(2 * size, link.next_size), share)
             if size - window.size > self._free:
@@ -113,5 +118,5 @@ class IncomingMemory:
             expected = link.next_size and not link.is_blocked
             if unused and not expected and link.freed == link.received:
                 self._resize(window, LEAST_WINDOW_BYTES)
-                if not link.is_blocked:
+                if not link.is_blocked and _on_its_way(link) > window.size:
                     self._reset(link)

@@ -53,23 +53,29 @@ class SendingEnd(Generic[T]):
     def room(self) -> tuple[int, int]:
         """How many records and bytes may be given to `data` now; both are 0 if either is."""
         count, size = self._slots - self._sent, self._credit - self._sent_bytes
-        is_open = count > 0 and size > 0 and self._announced is None
-        return (min(count, MAX_ITEMS), size) if is_open else (0, 0)
+        if self._announced is not None:
+            return 0, 0
+        if count > 0 and size > 0:
+            return min(count, MAX_ITEMS), size
+        return (1, 1) if self._announces else (0, 0)
 
     def data(self, tokens: Sequence[T], records: Sequence[Buffer]) -> bytes:
-        """The last record may be larger than the room. It then waits, for `resume`."""
+        """The last record may lack credit. It is then announced, and waits for `resume`."""
         self.unsettled.update(enumerate(tokens, self._sent + 1))
-        if self._announces and self._sent_bytes + sum(map(len, records)) > self._credit:
+        if self._announces and not self._covers(records):
             records, self._announced = records[:-1], records[-1]
         return self._frame(records)
 
     def resume(self) -> bytes | None:
         """The frame of the record that was announced, once there is credit for it."""
-        record = self._announced
-        if record is None or self._sent_bytes + len(record) > self._credit:
+        if (record := self._announced) is None or not self._covers([record]):
             return None
         self._announced = None
         return self._frame([record])
+
+    def _covers(self, records: Sequence[Buffer]) -> bool:
+        end = self._sent_bytes + sum(map(len, records))
+        return end <= self._credit and self._sent + len(records) <= self._slots
 
     def _frame(self, records: Sequence[Buffer]) -> bytes:
         sizes = list(map(len, records))
@@ -141,7 +147,9 @@ class ReceivingEnd:
 
     @property
     def is_blocked(self) -> bool:
-        """Whether the sender cannot send its next record."""
+        """Whether the sender waits for credit. One that announces nothing may just be idle."""
+        if self.announces and not self.next_size:
+            return False
         lacks_bytes = self.announces and self.received_bytes + self.next_size > self.credit
         return lacks_bytes or not self.has_credit()
 

@@ -142,3 +142,22 @@ def test_an_undecodable_record_becomes_a_dead_letter_of_each_sink_that_decodes(s
     assert [s["dead_letters"] for s in served.status()["sinks"]] == [1, 1, 0]
     assert len(list((served.spool / "dead").glob("*.letter"))) == 1
     assert stored(served) == ["actor-2"]
+
+
+def test_health_tells_of_dead_letters_until_they_are_gone(serve):
+    def health():
+        return json.loads(served.get("/healthz")[1])
+
+    served = serve("arrow:out?roll-seconds=0.05")
+    with RawSender(served.url) as sender:
+        poisoned = sender.record(1)
+        buffers = parse(poisoned).header["buffers"]
+        buffers[0][-1] *= 2
+        sender.hello()
+        sender.data(0, changed(poisoned, buffers=buffers))
+        wait_for(lambda: health()["status"] == "degraded", 20)
+    assert served.stop() == 0
+    served.start()
+    assert "dead-letters list" in wait_for(lambda: health()["problems"])[0]
+    next((served.spool / "dead").glob("*.letter")).unlink()
+    wait_for(lambda: health()["status"] == "ok")

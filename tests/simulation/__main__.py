@@ -19,7 +19,7 @@ def run_many(seeds):
         except Exception as error:
             print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
             totals["failed"] += 1
-        totals["parts acknowledged"] += sum(sent.acknowledged for sent in world.sent.values())
+        totals["parts acknowledged"] += sum(bool(sent.acknowledged) for sent in world.sent.values())
         totals["restarts"] += sum(node.lives - 1 for node in world.nodes)
     counts = (f"{totals[key]} {key}" for key in ("failed", "parts acknowledged", "restarts"))
     print(f"{len(seeds)} seeds", *counts, f"{time.process_time() - started:.0f} s of CPU", sep=", ")

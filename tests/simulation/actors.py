@@ -9,6 +9,7 @@ from collector.client.courier import PART_OVERHEAD_BYTES, Courier
 from collector.client.ledger import Ledger
 from collector.client.session import Options, Session
 from collector.trajectory import Ragged
+from collector.wire.frame import pack_frame, parse_frame
 from tests.simulation.loop import Process, Violation
 from tests.simulation.network import FakeChannel
 
@@ -25,7 +26,7 @@ class Sent:
     obs: np.ndarray  # of the whole episode
     poisoned: bool
     time: float
-    acknowledged: bool = False
+    acknowledged: str | None = None  # by the collector at this address
 
     def matches(self, part):
         first, length = self.place
@@ -36,6 +37,14 @@ class Sent:
             want.dtype,
             want.tobytes(),
         )
+
+
+class _OldChannel(FakeChannel):
+    """Makes its sender one of release 0.1.0, which announces nothing."""
+
+    def send(self, frame):
+        head, body = parse_frame(frame)
+        super().send(pack_frame(head, [body]) if head.pop("announces", False) else frame)
 
 
 class _WatchedCourier(Courier):
@@ -56,11 +65,12 @@ class _WatchedCourier(Courier):
     def on_outcome(self, outcome):
         if outcome.refused:
             raise Violation(f"a sound record was refused: {outcome.refused[0][1]}")
+        address = self._actor.channel.peer_address
         for part in outcome.accepted:
-            self._by_seq[part.seq].acknowledged = True
+            self._by_seq[part.seq].acknowledged = address
         super().on_outcome(outcome)
         if outcome.accepted:
-            self._world.nodes[0].on_ack()
+            self._world.node_at(address).on_ack()
 
 
 class Actor:
@@ -71,8 +81,9 @@ class Actor:
         self.episode = None  # the one being recorded: its steps, and whether it is poisoned
         self._room = None
         self._ledger = Ledger(random.choice((2048, 16_384, 1 << 20)))
-        channel = FakeChannel(world.network, self.process, "collector")
-        self._courier = _WatchedCourier(self, channel, self._ledger)
+        kind = random.choices((FakeChannel, _OldChannel), (4, 1))[0]
+        self.channel = kind(world.network, self.process, random.choice(world.entrances).address)
+        self._courier = _WatchedCourier(self, self.channel, self._ledger)
         options = Options("collector", actor_id, "block", True, random.choice((256, 6000)))
         self._session = Session(options, self._ledger, self._courier, self._hold)
         self.task = self.process.spawn(self._run())

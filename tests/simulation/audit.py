@@ -8,13 +8,13 @@ from tests.simulation.loop import Violation
 
 def audit(world):
     for node in world.nodes:
-        for _, letter, destination in node.letters():
+        for _, _, letter, destination in node.letters():
             destination.buried.add((letter.record.id, letter.record.part))
         for destination in node.destinations:
             if type(destination) is not Link:  # what a relay got shows in its own destinations
                 for stream in destination.streams(node):
                     _check_stream(world, destination, stream)
-                _check_nothing_is_lost(world, destination)
+                _check_nothing_is_lost(world, node, destination)
 
 
 def _check_stream(world, destination, parts):
@@ -28,17 +28,27 @@ def _check_stream(world, destination, parts):
         if counts[key] > 1 and destination.exactly_once:
             raise Violation(f"twice: {destination.kind} holds {key} more than once")
         # A sink that may skip, or was away, may be given what it missed after a restart.
-        steady = destination.owed_since == 0 and not destination.best_effort
+        steady = world.has_one_way and destination.owed_since == 0 and not destination.best_effort
         if counts[key] == 1 and steady and key not in destination.replayed:
             if sent.seq < latest.get(sent.writer, 0):
                 raise Violation(f"out of order: {destination.kind} got {key} after a later one")
             latest[sent.writer] = sent.seq
 
 
-def _check_nothing_is_lost(world, destination):
-    if destination.owed_since is None or (destination.best_effort and world.may_skip):
+def _upstream(world, node):
+    """The addresses of a collector, and of all whose records reach it."""
+    found = {node.address}
+    for other in world.nodes:
+        if any(type(each) is Link and each.kind == node.address for each in other.destinations):
+            found |= _upstream(world, other)
+    return found
+
+
+def _check_nothing_is_lost(world, node, destination):
+    if destination.owed_since is None or (destination.best_effort and node.may_skip):
         return
+    upstream = _upstream(world, node)
     for key, sent in world.sent.items():
-        owed = sent.acknowledged and sent.time >= destination.owed_since
+        owed = sent.acknowledged in upstream and sent.time >= destination.owed_since
         if owed and key not in destination.kept and key not in destination.buried:
             raise Violation(f"lost: {key} was acknowledged, and {destination.kind} never got it")

@@ -11,7 +11,7 @@ from collector.service.lane import SinkPlan
 from collector.sinks.base import key_of
 from collector.sinks.files import FileSink
 from collector.sinks.zmq import ZmqSink
-from collector.sources.inbox import Inbox
+from collector.sources.feed import Feed
 from collector.sources.zmq import ZmqInlet
 from collector.wire.codec import decode
 from tests.simulation.loop import Process
@@ -129,7 +129,7 @@ class Link(Destination):
 
 
 class Learner(Link):
-    """Takes a batch through the real inbox, and acks it in any order. A kill loses the batch."""
+    """Takes a batch from the real feed, and acks it in any order. A kill loses the batch."""
 
     def __init__(self, world, **options):
         super().__init__(world, "learner", **options)
@@ -146,21 +146,15 @@ class Learner(Link):
         world, random = self.world, self.world.random
         await asyncio.sleep(random.uniform(0, 0.5))
         inlet = ZmqInlet(FakeListener(world.network, process, self.kind))
-        inbox, woken, held = Inbox(inlet, world.loop), asyncio.Event(), []
-        inlet.open(inbox.deliver)
-        while True:
-            if taken := inbox.take(woken.set):
-                try:
-                    self.arrived.append(decode(taken[1]))
-                    held.append(taken[0])
-                except BadMessage as error:
-                    inbox.refuse(taken[0], str(error))
-            elif held:
+        held = []
+        async with Feed(inlet, None, loop=world.loop) as feed:
+            while True:
+                if part := await feed.get(0 if held else None):
+                    self.arrived.append(part)
+                    held.append(part)
+                    continue
                 await asyncio.sleep(random.expovariate(10))
                 random.shuffle(held)
                 for _ in range(random.randint(1, len(held))):
-                    self.kept.add(held[-1])
-                    inbox.ack(held.pop())
-            else:
-                await woken.wait()
-                woken.clear()
+                    self.kept.add((held[-1].id, held[-1].part))
+                    feed.ack(held.pop())

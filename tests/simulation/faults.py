@@ -4,6 +4,8 @@ from unittest.mock import patch
 
 from collector.files.commit import Committer
 from collector.service.ingest import Ingest
+from collector.service.lane import Lane
+from collector.sinks.stored import StoredRecords
 from collector.spool.log import LogWriter
 from collector.spool.upkeep import Upkeep
 from collector.spool.writers import Writers
@@ -29,6 +31,16 @@ def _ack_at_once(self, link, record):
     self.owe_ack(link)
 
 
+def _at_or_below_the_highest(self, writer, seq):
+    return _is_duplicate(self, writer, seq) or bool(writer.stored.runs(1, seq))
+
+
+def _folder_has_a_higher(self, key):
+    return key[0] in self._writers and bool(self._writers[key[0]].runs(1, key[1]))
+
+
+_is_duplicate = Writers.is_duplicate
+
 FAULTS = {
     "ack-before-sync": (LogWriter, "_sync", lambda self, file: None),
     "no-directory-sync": (LogWriter, "_sync_name", lambda self: None),
@@ -36,6 +48,9 @@ FAULTS = {
     "unlink-before-checkpoint": (Upkeep, "_save_then_unlink", _unlink_then_save),
     "dedupe-state-forgotten": (Writers, "save", lambda self, now: {}),
     "early-ack-of-duplicate": (Ingest, "_on_duplicate", _ack_at_once),
+    "high-water-mark-in-the-spool": (Writers, "is_duplicate", _at_or_below_the_highest),
+    "high-water-mark-in-a-folder": (StoredRecords, "__contains__", _folder_has_a_higher),
+    "folder-forgets-too-soon": (Lane, "may_come_again", lambda self, writer: False),
 }
 
 

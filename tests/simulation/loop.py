@@ -14,6 +14,7 @@ from tests.simulation.disk import Crash
 
 _PROCESS = contextvars.ContextVar("process", default=None)
 _MOST_STEPS_AT_ONCE = 200_000
+_READ_SECONDS = 10.0  # longer than any pause of a process
 _TICK_SECONDS = 1e-6  # a timer is never exactly on time; code may count on the clock moving
 
 
@@ -67,11 +68,22 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         task = asyncio.Task(coroutine, loop=self, **options)
         self._tasks[task] = None
         task.add_done_callback(self._tasks.pop)
+        task.add_done_callback(self.expect_to_be_read, context=options.get("context"))
         return task
 
+    def expect_to_be_read(self, future):
+        """asyncio tells of an error that nobody read only when the garbage collector finds it."""
+
+        def check():
+            if future._log_traceback:
+                self.call_exception_handler({"exception": future.exception()})
+
+        if future._log_traceback:
+            self.call_later(_READ_SECONDS, check)
+
     def call_exception_handler(self, context):
-        """An error that nobody waits for is a bug, unless it is one that a fault caused."""
-        if not isinstance(error := context.get("exception"), OSError | Crash):
+        """An error that nobody waits for is a bug, unless its process died of it."""
+        if not isinstance(error := context.get("exception"), Crash):
             self.fail(error or Violation(context["message"]))
 
     def fail(self, error):
@@ -198,6 +210,7 @@ class FakeWorker:
         except Exception as error:
             settle, outcome = future.set_exception, error
         self._process.call_at(end, lambda: future.done() or settle(outcome))
+        self._process.call_at(end, self._process.loop.expect_to_be_read, future)
 
     def close(self):
         pass

@@ -2,12 +2,18 @@
 
 from tests.simulation.destinations import Learner, Remote
 
-MISHAPS = []
+MISHAPS, DETOURS = [], []
 _WRITING = ("open", "write", "sync", "sync_directory", "rename", "unlink")
 
 
 def mishap(function):
     MISHAPS.append(function)
+    return function
+
+
+def detour(function):
+    """A mishap that gives a writer's records a second way. Only some worlds have these."""
+    DETOURS.append(function)
     return function
 
 
@@ -44,12 +50,11 @@ def crash_during_recovery(world, node, random):
 
 @mishap
 def power_cut_as_an_ack_arrives(world, node, random):
-    world.nodes[0].crash_on_ack = True
+    node.crash_on_ack = True
 
 
 @mishap
 def reconnect_during_a_slow_sync(world, node, random):
-    node = world.nodes[0]
     _for_a_while(world, node, "disk_is_slow", True, False)
     for moment in (0.2, 0.4, 0.6):
         world.loop.call_later(moment, world.network.cut, node.address)
@@ -155,6 +160,29 @@ def reload(world, node, random):
     else:
         destination.edition += 1
     node.reload()
+
+
+@detour
+def move_an_actor(world, node, random):
+    """To another collector, or past its relay."""
+    random.choice(world.actors).channel.move(node.address)
+
+
+@detour
+def take_over_the_address_and_folders(world, node, random):
+    """By a collector with an empty spool, or by one that was here before."""
+    is_new = len(node.spools) < 3 and random.random() < 0.6
+    node.switch_to(node.add_spool(copy=False) if is_new else random.choice(list(node.spools)))
+
+
+@detour
+def restore_the_spool_from_a_copy(world, node, random):
+    def restore(copy):
+        if not world.calm:
+            node.switch_to(copy)
+
+    if len(node.spools) < 3:
+        world.loop.call_later(random.uniform(0.2, 3), restore, node.add_spool(copy=True))
 
 
 def heal(world):

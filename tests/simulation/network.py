@@ -102,6 +102,16 @@ class FakeChannel:
             self._connection = _Connection(self, listener)
             self._on_state(None)
 
+    def move(self, address):
+        """As when a name comes to stand for another host."""
+        self.address = address
+        self.disconnect()
+        self.connect_soon()
+
+    @property
+    def peer_address(self):
+        return self._connection.listener.address
+
     def disconnect(self):
         """This end learns of it a little later, and until then still sends and hears."""
         if self._connection:

@@ -1,23 +1,25 @@
-"""A machine: a disk, and the real collector on it, which is started again whenever it ends."""
+"""A machine: a disk, and the real collector on it, which is started again whenever it ends.
+
+It may have several spools, for collectors that take over one another's address and folders.
+"""
 
 import asyncio
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from collector.client.courier import Courier
-from collector.client.ledger import Ledger
-from collector.errors import CollectorError
+from collector.errors import CollectorError, FlushTimeout, Refused
 from collector.host import Host
+from collector.service import memory
 from collector.service.collector import Collector, Policy
 from collector.spool.dead import DeadLetters
-from collector.wire.record import renumber
+from collector.stages.replay import replay
 from tests.simulation.actors import LARGEST_RECORD_BYTES
 from tests.simulation.disk import Disk, Mount
 from tests.simulation.loop import FakeWorker, Process, Violation
 from tests.simulation.network import FakeChannel, FakeListener
 
-SPOOL = Path("/data/spool")
+_REMEMBERED_SECONDS = 60  # a writer that has closed is forgotten after this
 _READING = ("read", "list", "exists")
 _MOST_OPEN_FILES = 16
 
@@ -29,6 +31,8 @@ class Node:
         self.destinations = destinations  # all that it ever has
         self.absent = set()  # those that are not in the settings now
         self.disk = Disk(random, world.note)
+        self.spool = Path("/data/spool")  # the one that its next life opens
+        self.spools = {self.spool: {}}  # each with the time at which it stored each record
         self.limit = random.choice((16_384, 16_384, 65_536, 1 << 30))
         self._disk_seconds = random.choice((0.0002, 0.005, 0.05))
         self.disk_is_slow = False
@@ -59,13 +63,25 @@ class Node:
         world, listener = self.world, FakeListener(self.world.network, process, self.address)
         worker = partial(FakeWorker, process, self._disk_delay)
         self.host = Host(self._mount, world.calendar, world.random, lambda name: worker())
-        self.collector = collector = Collector(SPOOL, [listener], self._policy(), self.host)
+        self.collector = collector = Collector(self.spool, [listener], self._policy(), self.host)
+        spool = collector.spool
+        spool.on_durable = partial(self._on_durable, self.spools[self.spool], spool.on_durable)
         process.spawn(self._once_running(collector, self._reloads))
         try:
             await collector.run()
         except CollectorError as error:
             world.note("exit", self.address, str(error))
         process.kill()
+
+    def _on_durable(self, stored, then, batch, seconds):
+        """A folder drops repeats too, so only here can it show that the spool has missed one."""
+        now = self.world.loop.now
+        for entry, _ in batch:
+            key = entry.writer, entry.seq
+            if key in stored and now - stored[key] < _REMEMBERED_SECONDS:
+                raise Violation(f"twice: the spool of {self.address} stored a record again")
+            stored[key] = now
+        then(batch, seconds)
 
     async def _once_running(self, collector, reloads):
         await collector.running.wait()
@@ -91,7 +107,30 @@ class Node:
 
     @property
     def is_up(self):
-        return self.process.running and self.collector and self.collector.state == "running"
+        running = self.process.running and self.collector and self.collector.state == "running"
+        return running and self.collector.spool.directory == self.spool
+
+    @property
+    def is_empty(self):
+        return self.is_up and not self.collector.spool.quota.entries
+
+    @property
+    def may_skip(self):
+        return self.limit < 1 << 30
+
+    def add_spool(self, *, copy):
+        """An empty one, or a copy of the present one. Nothing opens it before `switch_to`."""
+        path = self.spool.with_name(f"spool-{len(self.spools)}")
+        self.spools[path] = {}
+        if copy and self.is_up:
+            self.disk.copy(self.spool, path)
+            self.spools[path] |= self.spools[self.spool]
+        return path
+
+    def switch_to(self, spool):
+        if spool != self.spool:
+            self.spool = spool
+            self.crash(power=False)
 
     def crash(self, *, power):
         self.world.note("power cut" if power else "kill", self.address)
@@ -135,7 +174,7 @@ class Node:
     # ---- seen from outside ----
 
     def segments(self):
-        files = self.disk.find(SPOOL).cached.items() if self.is_up else ()
+        files = self.disk.find(self.spool).cached.items() if self.is_up else ()
         return [len(file.cached) for name, file in files if name.endswith(".segment")]
 
     def check_bounds(self):
@@ -144,41 +183,48 @@ class Node:
             raise Violation(f"the spool takes {size} bytes, and its limit is {self.limit}")
         if self._mount.open_files > _MOST_OPEN_FILES:
             raise Violation(f"{self._mount.open_files} files are open")
+        if self.is_up:
+            self._check_credit()
+
+    def _check_credit(self):
+        alive_since = self.world.loop.now - 2
+        total = sum(
+            max(0, link.credit - link.freed_bytes - memory.LEAST_WINDOW_BYTES)
+            for link in self.collector.ingest.links.values()
+            if link.announces and not link.reset and link.heard > alive_since
+        )
+        if total > memory.WINDOW_POOL_BYTES + max(memory.LOAN_POOL_BYTES, LARGEST_RECORD_BYTES):
+            raise Violation(f"senders have credit for {total} bytes")
 
     def letters(self):
-        """Each dead letter, with its path and its destination."""
-        store = DeadLetters(Mount(self.disk), SPOOL)
-        for path in store.paths():
-            letter = store.read(path)
-            yield path, letter, next(d for d in self.destinations if letter.sink in d.names)
+        """Each dead letter, with its store, its path and its destination."""
+        for spool in list(self.spools):
+            store = DeadLetters(Mount(self.disk), spool)
+            for path in store.paths():
+                letter = store.read(path)
+                destination = next(d for d in self.destinations if letter.sink in d.names)
+                yield store, path, letter, destination
 
     async def tend_dead_letters(self):
         """As an operator would: replay those that may do better, and take the rest away."""
         while True:
             await asyncio.sleep(2)
-            with suppress(OSError):
-                for path, letter, destination in list(self.letters()):
-                    if await self._deal_with(letter.record, destination):
-                        DeadLetters(Mount(self.disk), SPOOL).remove(path)
+            with suppress(OSError, Refused):  # its sink may just have moved
+                for store, path, letter, destination in list(self.letters()):
+                    key = letter.record.id, letter.record.part
+                    hopeful = destination.owed_since == 0 and not self.world.sent[key].poisoned
+                    if not (hopeful and await self._replay(store, path, destination.names[-1])):
+                        destination.buried.add(key)
+                        store.remove(path)
 
-    async def _deal_with(self, record, destination):
-        key = record.id, record.part
-        if destination.owed_since == 0 and not self.world.sent[key].poisoned:
-            with suppress(TimeoutError):  # full dead letters can leave the spool no room for it
-                async with asyncio.timeout(100):
-                    return await self._replay(record, destination.names[-1])
-        destination.buried.add(key)
-        return True
-
-    async def _replay(self, record, sink):
-        world, ledger, process = self.world, Ledger(1 << 20), Process(self.world.loop)
-        channel = FakeChannel(world.network, process, self.address)
-        courier = Courier(channel, ledger, world.loop, world.random, destination="", sink=sink)
-        courier.open()
-        courier.submit({"id": record.id}, lambda h: renumber(record, h["writer"], h["seq"]), 0)
+    async def _replay(self, store, path, sink):
+        """False if it timed out: full dead letters can leave the spool no room for it."""
+        world = self.world
+        channel = FakeChannel(world.network, Process(world.loop), self.address)
         try:
-            while ledger.unsettled:
-                await asyncio.sleep(0.2)
-        finally:
-            await courier.close()
-        return not ledger.refusals
+            await replay(
+                store, [path], channel, world.random, destination="", sink=sink, timeout=100
+            )
+        except FlushTimeout:
+            return False
+        return True

@@ -19,6 +19,9 @@ _HARM = {
     "unlink-before-checkpoint": "twice",
     "dedupe-state-forgotten": "twice",
     "early-ack-of-duplicate": "lost",
+    "high-water-mark-in-the-spool": "lost",
+    "high-water-mark-in-a-folder": "lost",
+    "folder-forgets-too-soon": "twice",
 }
 
 

@@ -43,7 +43,7 @@ def tell(story):
 
     class Told(World):
         def _lay_out(self):
-            self.poison = 0
+            self.poison, self.has_one_way = 0, True
             self.nodes.append(Node(self, "collector", [Remote(self), Remote(self, "other")]))
             self.nodes[0].limit = 1 << 30
             self.actors.append(Actor(self, "actor", 0.1))

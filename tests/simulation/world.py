@@ -13,13 +13,22 @@ from tests.simulation.actors import Actor
 from tests.simulation.audit import audit
 from tests.simulation.destinations import Files, Learner, Link, Remote, Sabotage
 from tests.simulation.loop import Process, Violation, VirtualLoop
-from tests.simulation.nemesis import MISHAPS, heal
+from tests.simulation.nemesis import DETOURS, MISHAPS, heal
 from tests.simulation.network import Network
-from tests.simulation.node import SPOOL, Node
+from tests.simulation.node import Node
 
 _EPOCH = 1.8e9
 _PARTS_PER_SECOND = 10  # keeps a seed cheap
 _RECOVERY_SECONDS = 300
+# Each collector, upstream first, with those that it sends to.
+_ONE_WAY = ({"collector": []}, {"collector": ["hub"], "hub": []})
+_SEVERAL_WAYS = (
+    {"collector": ["hub"], "neighbour": ["hub"], "hub": []},
+    {"collector": ["relay", "hub"], "relay": ["hub"], "hub": []},
+    {"collector": ["left", "right"], "left": ["hub"], "right": ["hub"], "hub": []},
+)
+# So small that these records run into them.
+_SMALL_POOLS = {"LEAST_WINDOW_BYTES": 2048, "WINDOW_POOL_BYTES": 8192, "LOAN_POOL_BYTES": 6000}
 
 
 class World(logging.Handler):
@@ -34,6 +43,7 @@ class World(logging.Handler):
         self.nodes, self.actors = [], []
         self.calm, self.skew = False, 0.0
         self.poison = self.random.choice((0, 0, 0.05))
+        self.has_one_way = self.random.random() < 0.6  # so a writer's order holds
         self.spawn = Process(self.loop).spawn
 
     def note(self, *event):
@@ -55,8 +65,12 @@ class World(logging.Handler):
         return 20 + self.loop.now * _PARTS_PER_SECOND
 
     @property
-    def may_skip(self):
-        return self.nodes[0].limit < 1 << 30
+    def entrances(self):
+        """The collectors that a new actor may connect to."""
+        return self.nodes[:1] if self.has_one_way else self.nodes[:2]
+
+    def node_at(self, address):
+        return next(node for node in self.nodes if node.address == address)
 
     def replace_actor(self, index):
         old = self.actors[index]
@@ -70,6 +84,10 @@ class World(logging.Handler):
         with ExitStack() as stack:
             for module in ("session", "episode"):
                 stack.enter_context(patch(f"collector.client.{module}.time", clock))
+            if self.random.random() < 0.5:
+                stack.enter_context(patch.multiple("collector.service.memory", **_SMALL_POOLS))
+            if self.has_one_way:  # then a folder needs only the writers that a crash can bring back
+                stack.enter_context(patch("collector.sinks.stored.REMEMBERED_WRITERS", 0))
             stack.enter_context(patch.multiple(logger, handlers=[self], propagate=False))
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.INFO)
@@ -101,16 +119,21 @@ class World(logging.Handler):
                 destinations.append(make(self, best_effort=random.random() < 0.3))
         if random.random() < 0.3:
             destinations.append(Remote(self, "visitor"))
-        self.nodes.append(Node(self, "collector", destinations))
-        if random.random() < 0.15:
-            destinations.append(Link(self, "relay"))
-            self.nodes.append(Node(self, "relay", [Files(self, "arrow")]))
+        weights = (17, 3, 0, 0, 0) if self.has_one_way else (3, 3, 2, 1, 1)
+        layout = random.choices((*_ONE_WAY, *_SEVERAL_WAYS), weights)[0]
+        for address, onward in layout.items():
+            if address != "collector":
+                destinations = [] if onward else [Files(self, "arrow")]
+            links = [Link(self, target) for target in onward]
+            self.nodes.append(Node(self, address, destinations + links))
         for index in range(random.randint(1, 3)):
             self.actors.append(Actor(self, f"actor-{index}", random.choice((0.05, 0.3, 1))))
 
     async def _storm(self):
         random = self.random
         mishaps = random.sample(MISHAPS, random.choice((2, 4, 8, len(MISHAPS))))
+        if not self.has_one_way:
+            mishaps += random.choices(DETOURS, k=1 + len(mishaps) // 2)
         pause, end = random.choice((0.2, 0.5, 1)), random.uniform(3, 9)
         while self.loop.now < end:
             await asyncio.sleep(pause * random.expovariate(1))
@@ -126,6 +149,10 @@ class World(logging.Handler):
 
     async def _recover(self):
         await self._until(lambda: all(a.task.done() for a in self.actors), "an actor still waits")
+        for node in self.nodes:
+            for spool in node.spools if len(node.spools) > 1 else ():  # each gets a last turn
+                node.switch_to(spool)
+                await self._until(lambda node=node: node.is_empty, "a spool does not empty")
         await self._until(self._is_empty, "the backlog does not empty")
         await self._until(
             lambda: self._is_empty() and all(len(node.segments()) <= 1 for node in self.nodes),
@@ -133,7 +160,7 @@ class World(logging.Handler):
         )
 
     def _is_empty(self):
-        return all(node.is_up and not node.collector.spool.quota.entries for node in self.nodes)
+        return all(node.is_empty for node in self.nodes)
 
     async def _shut_down(self, node):
         """A drain with nothing amiss leaves no segment. Then the power goes, for the audit."""
@@ -143,7 +170,7 @@ class World(logging.Handler):
             await asyncio.sleep(0 if node.stay_down else 1)
         node.process.call(node.collector.stop)
         await self._until(node.supervisor.done, "the drain does not end")
-        left = [name for name in node.disk.files(SPOOL) if name.endswith(".segment")]
+        left = [name for name in node.disk.files(node.spool) if name.endswith(".segment")]
         if left and not node.collector.spool.quota.entries:
             raise Violation(f"a drained spool keeps {left}")
         node.disk.lose_power()

@@ -68,6 +68,10 @@ def replay(
     as_json: JsonFlag = False,
 ) -> None:
     """Give dead letters to their sink again, and delete them. No other sink gets them twice."""
+    import asyncio
+    from random import SystemRandom
+
+    from collector.client.base import make_channel
     from collector.stages.replay import replay as send
     from collector.transport.address import Address, default_url
 
@@ -77,6 +81,9 @@ def replay(
     for row in rows:
         by_sink.setdefault(to or row["sink"], []).append(Path(row["file"]))
     for name, paths in by_sink.items():
-        send(letters, paths, address, name, timeout)
+        way = make_channel(address), SystemRandom()
+        asyncio.run(
+            send(letters, paths, *way, destination=str(address), sink=name, timeout=timeout)
+        )
     show({"replayed": len(rows), "damaged": damaged}, as_json)
     raise typer.Exit(1 if damaged else 0)
