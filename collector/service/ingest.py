@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from collector.errors import BadMessage
 from collector.limits import KIB
-from collector.service.memory import IncomingMemory, may_borrow
+from collector.service.memory import IncomingMemory
 from collector.spool.entry import route_to
 from collector.spool.store import Spool
 from collector.text import quoted
@@ -159,17 +159,16 @@ class Ingest(Receiver):
 
     def _walk_line(self) -> None:
         self._walk_due = False
-        lent, lending = self._memory.lent_bytes(), True
+        loans, lending = self._memory.loans(), True
         for link, since in list(self._line.items()) if self.accepting else ():
             if not self._fits_spool(link):
                 self._note_shortage(since)
                 continue
             if not self._fill_window(link):
-                lending = lending and may_borrow(link, lent) and self._fits_spool(link, lent)
-                if not lending:  # nor to those behind it
+                fits = loans.has_room_for(link.next_size) and self._fits_spool(link, loans.expected)
+                if not (lending := lending and fits):  # nor may those behind it borrow
                     continue
-                self._memory.lend(link)
-                lent += link.next_size
+                self._memory.lend(link, loans)
             del self._line[link]
             self.owe_ack(link)
 

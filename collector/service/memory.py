@@ -32,8 +32,18 @@ class _Window:
     filled: float = float("-inf")  # when its sender last ran into it
 
 
-def may_borrow(link: Link, lent_bytes: int) -> bool:
-    return not lent_bytes or lent_bytes + link.next_size <= LOAN_POOL_BYTES
+@dataclass(slots=True)
+class Loans:
+    lent: int = 0  # bytes beyond the borrowers' windows
+    expected: int = 0  # bytes of the borrowers' records that have yet to arrive
+
+    def has_room_for(self, size: int) -> bool:
+        return not self.lent or self.lent + size <= LOAN_POOL_BYTES
+
+
+def _is_expected(link: Link) -> bool:
+    """Whether its announced record has credit, and so is probably crossing the network."""
+    return bool(link.next_size) and not link.is_blocked
 
 
 def _on_its_way(link: Link) -> int:
@@ -84,19 +94,23 @@ class IncomingMemory:
         share = (WINDOW_POOL_BYTES + LOAN_POOL_BYTES) // max(self._busy_links(), links // 8)
         return max(_LEAST_OLD_WINDOW_BYTES, min(_MOST_WINDOW_BYTES, share))
 
-    def lend(self, link: Link) -> None:
-        """Give a link the credit for the record that it has announced."""
+    def lend(self, link: Link, loans: Loans) -> None:
+        """Give a link the credit for the record that it has announced, and add that to `loans`."""
+        loans.lent += link.next_size
+        loans.expected += link.next_size
         link.grant(link.received_bytes + link.next_size, link.received + 1)
         self._borrowers[link] = None
 
-    def lent_bytes(self) -> int:
-        total, alive_since = 0, _now() - _LOAN_SECONDS
+    def loans(self) -> Loans:
+        loans, alive_since = Loans(), _now() - _LOAN_SECONDS
         for link in list(self._borrowers):
-            if (loan := _on_its_way(link) - self._windows[link].size) <= 0:
+            lent = max(0, _on_its_way(link) - self._windows[link].size)
+            if not (lent or _is_expected(link)):
                 del self._borrowers[link]
             elif link.heard > alive_since:
-                total += loan
-        return total
+                loans.lent += lent
+                loans.expected += link.next_size * _is_expected(link)
+        return loans
 
     def _resize(self, window: _Window, size: int) -> None:
         self._free -= size - window.size
@@ -114,9 +128,7 @@ class IncomingMemory:
         self._reclaimed = now
         for link, window in self._windows.items():
             unused = window.size > LEAST_WINDOW_BYTES and now - window.filled > _LATELY_SECONDS
-            # A record that has its credit may be long on a slow network: let it arrive.
-            expected = link.next_size and not link.is_blocked
-            if unused and not expected and link.freed == link.received:
+            if unused and not _is_expected(link) and link.freed == link.received:
                 self._resize(window, LEAST_WINDOW_BYTES)
                 if not link.is_blocked and _on_its_way(link) > window.size:
                     self._reset(link)

@@ -90,17 +90,19 @@ def test_a_part_that_is_larger_than_the_spool_gets_in_and_shuts_nobody_out(serve
 def test_large_parts_take_turns_beside_a_flood_of_small_ones(serve):
     served = serve(learner := free_url(), args=["--spool-limit", "1MiB"])
     with ExitStack() as stack:
-        for name, size, count in (("flood", 20_000, 400), ("a", MIB, 3), ("b", MIB, 3)):
+        actors = ("flood", 20_000, 400), ("a", MIB, 4), ("b", MIB, 3)
+        for waiting, (name, size, count) in enumerate(actors, 1):
             client = stack.enter_context(collector.Client(served.url, name, close_timeout=5))
             for _ in range(count):
                 client.publish(noise(size))
-        wait_for(lambda: served.status()["links_held_back"] == 3)
+            wait_for(lambda n=waiting: served.status()["links_held_back"] == n)
         order = []
         with collector.subscribe(learner) as feed:
-            for _ in range(406):
+            for _ in range(407):
                 feed.ack(part := feed.get(60))
                 order.append(part.actor_id)
-    assert "".join(name for name in order if name != "flood") in ("ababab", "bababa")
+    assert order[:200].count("b")
+    assert "".join(name for name in order if name != "flood") == "a" + "ababab"
 
 
 def test_a_best_effort_sink_gives_way_to_large_parts(serve):

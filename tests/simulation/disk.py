@@ -114,14 +114,15 @@ class Disk:
         return node
 
     def copy(self, source, target):
-        """A folder's files as they are at this instant, into a new folder beside it."""
+        """A folder's files as they are at this instant, durably into a new one beside it."""
         folder = _Directory()
         for name, data in self.files(source).items():
             folder.change(None, name, inode := _Inode())
             inode.change(0, data)
             inode.sync()
         folder.sync()
-        self.find(source.parent).change(None, target.name, folder)
+        parent = self.find(source.parent)
+        parent.cached[target.name] = parent.durable[target.name] = folder
 
     def files(self, directory):
         """For a test to look at, with no faults: each file's name and bytes."""

@@ -70,7 +70,7 @@ def test_reload_admits_new_keys_and_cuts_off_removed_ones(serve, keys):
         wait_for(lambda: new.connected)
     old.publish({})
     wait_for(lambda: not old.connected)
-    with pytest.raises(collector.CollectorError, match="taken off the list"):
+    with pytest.raises(collector.Refused, match="taken off the list"):
         old.close()
     assert served.status()["acknowledged"]["trajectories"] == 2
 
