@@ -19,6 +19,7 @@ from benchmarks.pipeline import child, cpu_seconds, memory_mib
 from benchmarks.workloads import Case, inputs, length, load
 from collector.trajectory import Trajectory
 from collector.wire.codec import encode
+from tests.support.crowd import peak_mib_under_crowd
 from tests.support.processes import Collector, free_url, wait_for
 
 Figures = dict[str, float]
@@ -133,6 +134,12 @@ def many_actors(scale: float) -> Figures:
     return figures
 
 
+def crowd(scale: float) -> Figures:
+    count = max(2, int(200 * scale))
+    with serving("arrow:out") as service:
+        return {f"{count} actors with 15 MiB each, peak MiB": peak_mib_under_crowd(service, count)}
+
+
 def long_run(scale: float) -> Figures:
     """Into Arrow files. A tenth ends once its episodes are acknowledged."""
     tenth, rates = inputs(Case("small", False, max(2, int(10_000 * scale)))), []
@@ -178,7 +185,7 @@ def recovery(scale: float) -> Figures:
 
 
 PARTS: dict[str, Callable[[float], Figures]] = {
-    part.__name__: part for part in (disk, many_actors, long_run, idle, recovery)
+    part.__name__: part for part in (disk, many_actors, crowd, long_run, idle, recovery)
 }
 
 

@@ -1,6 +1,5 @@
 """No number of actors breaks the collector's memory, and no size or schema shuts an actor out."""
 
-import subprocess
 import sys
 from contextlib import ExitStack
 
@@ -10,47 +9,18 @@ import pytest
 import collector
 from collector.limits import MIB
 from collector.wire.frame import pack_frame
+from tests.support.crowd import peak_mib_under_crowd
 from tests.support.peers import RawSender
 from tests.support.processes import free_url, wait_for
-
-# Many clients in one process, which share one part's bytes so that they can all send at once.
-CROWD = """
-import os, sys, numpy as np, collector
-url, count, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-noise = np.frombuffer(os.urandom(size), np.uint8)[None]
-clients = [collector.Client(url, f"actor-{n}", compression="none") for n in range(count)]
-for client in clients:
-    client.publish({"x": noise})
-print(flush=True)
-for client in clients:
-    client.close(250)
-"""
 
 
 def noise(size):
     return {"x": np.random.default_rng(0).integers(0, 256, (1, size), np.uint8)}
 
 
-def peak_mib(served):
-    with open(f"/proc/{served.process.pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
-
-
-def crowd_peak_mib(served, count):
-    """The collector starts when every actor is ready to send."""
-    served.kill()
-    command = [sys.executable, "-c", CROWD, served.url, str(count), str(15 * MIB)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as crowd:
-        crowd.stdout.readline()
-        served.start()
-    assert crowd.returncode == 0
-    assert served.status()["acknowledged"]["parts"] == count
-    return peak_mib(served)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_crowd_with_large_parts_stays_within_the_stated_memory(serve):
-    assert crowd_peak_mib(serve("null"), 50) < 400
+    assert peak_mib_under_crowd(serve("null"), 50) < 400
 
 
 def test_large_parts_leave_room_in_the_spool_for_a_quiet_actor(serve):
