@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -68,8 +69,8 @@ def publish(client, sizes):
 
 
 def receive(feed, count):
-    got = [feed.get(timeout=90) for _ in range(count)]
-    assert None not in got, feed.problem
+    got = list(islice(iter(lambda: feed.get(timeout=90), None), count))
+    assert len(got) == count, feed.problem
     return got
 
 

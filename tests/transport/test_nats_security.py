@@ -161,3 +161,10 @@ def test_a_bad_file_is_one_line_before_any_connection(pem, options, complaint):
     with pytest.raises(UsageError, match=complaint) as caught:
         NatsSink(Address.parse(f"nats://127.0.0.1:1?{options.format(pem=pem)}"))
     assert "hunter2" not in str(caught.value)
+
+
+async def test_tls_checks_the_name_in_the_url_and_not_its_address(tmp_path, pem):
+    config = f'tls {{ cert_file: "{pem}/server.pem", key_file: "{pem}/server.key" }}'
+    with Broker(tmp_path, config) as secure:
+        reasons = await refusal(f"nats://localhost:{secure.port}?tls-ca={pem}/server.pem")
+    assert reasons.count("not valid for 'localhost'") == 2

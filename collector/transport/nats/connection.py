@@ -52,6 +52,13 @@ class _NotAdmitted(CollectorError):
     """The broker and we do not trust each other."""
 
 
+class _Client(Client):
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        # nats-py writes what is queued even to a broken socket, and then fails to end its tasks.
+        self._pending_data_size = 0
+        await super()._close(status, do_cbs)
+
+
 async def race(*jobs: Job) -> None:
     """Run jobs until the first ends, as it ends."""
     tasks = [asyncio.create_task(job) for job in jobs]
@@ -159,7 +166,7 @@ class Connection:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._client = Client()
+        self._client = _Client()
         self._error: Exception | None = None
         self._lost = asyncio.Event()
         self.publish = self._client.publish
@@ -271,11 +278,7 @@ class Connection:
         if writer is not None:
             writer.transport.abort()
         with suppress(errors.Error, OSError, RuntimeError):
-            await race(self._close(), asyncio.sleep(CLOSE_SECONDS))
-
-    async def _close(self) -> None:
-        self._client._pending_data_size = 0  # or it writes them to the aborted socket
-        await self._client.close()
+            await race(self._client.close(), asyncio.sleep(CLOSE_SECONDS))
 
     def explain(self, error: Exception) -> CollectorError:
         """The first cause, in our words. nats-py tells the server's errors only by their text."""
