@@ -48,6 +48,10 @@ Job: TypeAlias = Coroutine[Any, Any, None]
 Work: TypeAlias = Callable[["Connection"], Job]
 
 
+class NoAnswer(Unavailable):
+    """A request ran out of time."""
+
+
 class _NotAdmitted(CollectorError):
     """The broker and we do not trust each other."""
 
@@ -230,7 +234,7 @@ class Connection:
         except errors.NoRespondersError:
             return None
         except TimeoutError:
-            raise Unavailable(f"{self.address} did not answer a request on {subject}") from None
+            raise NoAnswer(f"{self.address} did not answer a request on {subject}") from None
         except errors.Error as error:
             raise self.explain(error) from None
 

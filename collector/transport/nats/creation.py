@@ -15,7 +15,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from collector.errors import CollectorError, Unavailable
+from collector.errors import CollectorError
 from collector.limits import GIB, MIB
 from collector.text import format_size
 from collector.transport.nats.connection import RETRY_SECONDS, Connection, log
@@ -28,6 +28,7 @@ from collector.transport.nats.stream import (
     checked,
     code_of,
     find_stream,
+    no_leader,
 )
 from collector.transport.nats.subjects import partition_subject, position_subject, positions_stream
 
@@ -129,7 +130,7 @@ async def _create(connection: Connection, settings: Settings, description: str) 
 
 async def _found(connection: Connection, name: str) -> Stream:
     if (stream := await find_stream(connection, name)) is None:
-        raise Unavailable(f"the stream {name} is still being created")
+        raise no_leader(name)
     return stream
 
 

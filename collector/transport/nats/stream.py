@@ -12,7 +12,7 @@ from collector.errors import CollectorError, Unavailable, UsageError
 from collector.limits import MAX_INTEGER, MIB
 from collector.text import parse_size, printable, quoted
 from collector.transport.address import flag
-from collector.transport.nats.connection import Connection
+from collector.transport.nats.connection import Connection, NoAnswer
 from collector.transport.nats.subjects import is_plain, partition_subject
 
 STREAM_OPTIONS = ("stream", "replicas", "max-bytes", "partitions", "reclaim")
@@ -118,8 +118,19 @@ def checked(answer: dict[str, Any], doing: str) -> dict[str, Any]:
     raise kind(f"the broker cannot {doing}: {reason}")
 
 
+def no_leader(name: str) -> Unavailable:
+    """A cluster never forgets a stream. One that its servers did not restore is only silent."""
+    return Unavailable(
+        f"the stream {name} does not answer. If that lasts, see the brokers' logs: they may have "
+        "no leader, or may need a higher max_file_store to restore the stream"
+    )
+
+
 async def find_stream(connection: Connection, name: str) -> Stream | None:
-    answer = await connection.api(f"STREAM.INFO.{name}")
+    try:
+        answer = await connection.api(f"STREAM.INFO.{name}")
+    except NoAnswer:
+        raise no_leader(name) from None
     if code_of(answer) == _NO_STREAM:
         return None
     return Stream(checked(answer, f"describe the stream {name}"))
