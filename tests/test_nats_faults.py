@@ -12,6 +12,7 @@ import pytest
 
 import collector
 from collector.limits import KIB, MIB
+from collector.transport.nats.positions import parse_position
 from tests.support.nats import Broker
 from tests.support.processes import Collector, wait_for
 
@@ -165,6 +166,8 @@ def test_a_learner_that_pauses_while_the_sink_reclaims_gets_everything(serve, br
         got = receive(feed, 20)
         for trajectory in got:
             feed.ack(trajectory)
+        position = ("trajectories-positions", "collector.position.trajectories.default.all")
+        wait_for(lambda: 1 in parse_position(broker.last_message(*position), "it")[1])
         sent += send(range(300, 440))
         assert service.status()["sinks"][0]["events"]["reclaimed"]
         got += receive(feed, 420)

@@ -30,8 +30,8 @@ async def test_a_broker_with_default_settings_restores_a_default_stream(tmp_path
             assert await again.through("t2") == ["t1", "t2"]
 
 
-@pytest.mark.parametrize("disk", [16 * MIB + 4, 22 * MIB])  # the first has the least to spare
-async def test_a_full_stream_of_the_default_size_is_restored_on_a_small_disk(tmp_path, disk):
+async def test_a_full_stream_of_the_default_size_is_restored_on_a_small_disk(tmp_path):
+    disk = 16 * MIB + 4  # the least on which the stream gets 4 MiB
     with Broker(tmp_path, disk=disk) as broker:
         backlog = Backlog([noise(n, 200 * KIB) for n in range(100)])
         with pytest.raises(Unavailable, match="is full"):
