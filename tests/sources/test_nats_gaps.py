@@ -208,12 +208,19 @@ async def test_a_record_that_the_reader_had_to_forget_is_not_done(broker, monkey
 
 
 async def test_full_pulls_are_not_taken_for_a_loss(broker, monkeypatch, caplog):
-    """From nats-server 2.10 on, each of them ends with "409 Batch Completed"."""
+    """From nats-server 2.10 on, "409 Batch Completed" follows each. Here it is always slow."""
+    on_message, slow = consumer.Consumer._on_message, []
+
+    def with_the_next_message(self, message):
+        slow.append(message)
+        while slow and "Batch Completed" not in str(message.headers):
+            on_message(self, slow.pop(0))
+
+    monkeypatch.setattr(consumer.Consumer, "_on_message", with_the_next_message)
     monkeypatch.setattr(consumer, "_PULL_MESSAGES", 4)
-    await store(broker.url, [])
+    await store(broker.url, map(noise, range(20)))
     async with Reader(broker.url) as reader:
-        await store(broker.url, map(noise, range(1500)))
-        assert await reader.through("t1499") == names(range(1500))
+        assert await reader.through("t19") == names(range(20))
     assert not caplog.records
 
 
