@@ -20,6 +20,7 @@ def run_with_handler(function, instruction, handler, *, skip_local=False):
         if event == "call":
             if left < 0 or any(name in frame.f_code.co_filename for name in _PURE):
                 return None
+            frame.f_trace = trace  # first, or Python 3.13 and later ignore the next line
             frame.f_trace_opcodes = True
         elif event == "opcode" and not (skip_local and _is_local(frame)):
             left -= 1
