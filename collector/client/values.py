@@ -1,7 +1,7 @@
 """What an actor may pass, checked in the call that passed it."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,13 +61,11 @@ def labels(
 
 def leaves(tree: Any, prefix: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
     """Like `flatten`, for a tree that has not been checked. Empty ones come as `{}` and `()`."""
-    children: Iterable[tuple[str | int, Any]]
-    if isinstance(tree, tuple):
-        children = enumerate(tree)
-    else:
-        what = f"a key in field {quoted(path_name(prefix))}" if prefix else "a field name"
-        children = ((check_name(what, key), value) for key, value in tree.items())
-    for key, value in children:
+    named = not isinstance(tree, tuple)
+    for key, value in tree.items() if named else enumerate(tree):
+        if named and not (type(key) is str and key.isascii() and 0 < len(key) <= MAX_NAME_CHARS):
+            what = f"a key in field {quoted(path_name(prefix))}" if prefix else "a field name"
+            check_name(what, key)
         path = (*prefix, key)
         if type(value) in _NEVER_NESTED or not isinstance(value, (Mapping, tuple)):
             yield path, value
