@@ -169,10 +169,10 @@ class Track:
         episode, seen = self._episode, self._seen
         try:
             if episode is not None:
-                latest = self._next if len(episode) > self._steps else seen
-                with suppress(InvalidValue):
-                    episode.interrupt(**latest or {})
-                episode.interrupt()  # if that observation was refused
+                if steps := len(episode):
+                    with suppress(InvalidValue):
+                        episode.interrupt(**(self._next if steps > self._steps else seen) or {})
+                episode.interrupt()  # if it has no step, or that observation was refused
         finally:
             self._episode = self._seen = None
 

@@ -184,6 +184,9 @@ def state(fields):
 def audit(folder, returned, acknowledged):
     problems, stored = [], Counter()
     for episode in collector.read(folder):
+        if not len(episode):
+            problems.append(f"episode {episode.id} has no steps")
+            continue
         obs = state(episode.steps)
         actor, number = key = tuple(obs[0, :2].tolist())
         want = np.column_stack(np.broadcast_arrays(actor, number, np.arange(len(obs) + 1)))

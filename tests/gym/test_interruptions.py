@@ -24,7 +24,9 @@ class Counting(gymnasium.Env):
 
 
 @pytest.mark.filterwarnings("ignore:a step outside an episode")
-@pytest.mark.parametrize("before", [1, 2], ids=["a middle step", "the last step"])
+@pytest.mark.parametrize(
+    "before", [0, 1, 2], ids=["the first step", "a middle step", "the last step"]
+)
 @pytest.mark.parametrize("handler", [ctrl_c, Record.close])
 def test_the_final_observation_is_the_one_after_the_last_stored_step(receiver, before, handler):
     env, reached, rounds = Record(Counting(), receiver.client), True, 0
@@ -37,7 +39,7 @@ def test_the_final_observation_is_the_one_after_the_last_stored_step(receiver, b
         env.close()
         rounds += 1
     episodes = receiver.episodes()
-    assert len(episodes) == rounds
-    assert {len(episode) for episode in episodes} == {before, before + 1}
+    assert len(episodes) == rounds or not before  # an episode with no step is not stored
+    assert {len(episode) for episode in episodes} == {before, before + 1} - {0}
     for episode in episodes:
         assert [*episode.steps["obs"], episode.final["obs"]] == list(range(len(episode) + 1))
