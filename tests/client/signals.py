@@ -33,8 +33,8 @@ PATIENCE = 60
 
 
 class Actor:
-    def __init__(self, number, url):
-        self.number, self.url = number, url
+    def __init__(self, number, url, ending):
+        self.number, self.url, self.ending = number, url, ending
         self.returned = np.frombuffer(mmap.mmap(-1, 8 * EPISODES), np.int64)  # for each episode
         self.closable = None
 
@@ -79,7 +79,9 @@ class Actor:
     def async_client(self):
         async def act():
             async with self.client(collector.AsyncClient) as client:
-                self.closable = None  # a handler cannot await, so it exits and leaves the block
+                if self.ending == "own handler":  # it cannot await, so it has the block left
+                    cancel = asyncio.current_task().cancel
+                    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, cancel)
                 for number in range(EPISODES):
                     async with client.episode() as episode:
                         for t in range(LENGTH):
@@ -87,7 +89,10 @@ class Actor:
                             self.returned[number] += 1
                             await asyncio.sleep(0)
 
-        asyncio.run(act())
+        try:
+            asyncio.run(act())
+        except asyncio.CancelledError:
+            os._exit(0)
 
     def gym(self):
         with collector.gym.Record(Counting(self, itertools.count()), self.url) as env:
@@ -142,25 +147,23 @@ ENDINGS = {
 }
 
 
-def live(actor, style, ending):
+def live(actor, style):
     def close(*_):
-        if actor.closable is None:
-            sys.exit()
         actor.closable.close()
         os._exit(0)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if ending == "own handler":
+    if actor.ending == "own handler":
         signal.signal(signal.SIGTERM, close)
     with suppress(KeyboardInterrupt):
         style(actor)
         time.sleep(PATIENCE)
 
 
-def run_one(actor, style, ending, rng):
+def run_one(actor, style, rng):
     """Returns what is wrong with the way in which it ended."""
-    process = multiprocessing.get_context("fork").Process(target=live, args=(actor, style, ending))
-    number, status = ENDINGS[ending]
+    process = multiprocessing.get_context("fork").Process(target=live, args=(actor, style))
+    number, status = ENDINGS[actor.ending]
     process.start()
     try:
         deadline = time.monotonic() + PATIENCE
@@ -170,7 +173,7 @@ def run_one(actor, style, ending, rng):
         os.kill(process.pid, number)
         process.join(PATIENCE / 3)
         if process.exitcode != status:
-            return [f"actor {actor.number}, {style.__name__}, {ending}: status {process.exitcode}"]
+            return [f"actor {actor.number}, {style.__name__}: status {process.exitcode}"]
         return []
     finally:
         process.kill()
@@ -218,8 +221,8 @@ def main():
         try:
             for ending in ENDINGS:
                 for style in itertools.islice(itertools.cycle(STYLES), args.count):
-                    actor = Actor(next(numbers), served.url)
-                    problems += run_one(actor, style, ending, rng)
+                    actor = Actor(next(numbers), served.url, ending)
+                    problems += run_one(actor, style, rng)
                     for number in np.flatnonzero(actor.returned).tolist():
                         returned[actor.number, number] = int(actor.returned[number])
                 print(f"{ending}: {args.count} actors", flush=True)
