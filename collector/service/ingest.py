@@ -20,6 +20,8 @@ from collector.transport.receiver import Link, Receiver
 from collector.wire.record import Record
 
 _SLOT_BYTES = 2 * KIB  # what a record takes in memory, however small it is
+# Other actors wait while one link's records are checked, so a flood of tiny ones comes in turns.
+_MOST_SLOTS = 512
 _GATHER_SECONDS = 0.002  # so that one walk of the line serves many changes
 _SHORTAGE_SECONDS = 1.0  # a wait for the spool that is longer than its reclaiming takes
 
@@ -140,11 +142,12 @@ class Ingest(Receiver):
             return not link.is_blocked
         if link.next_size:
             self.last_arrival = self._loop.time()  # it is on its way, as far as a drain goes
-        room = spool.room(link.actor_id)
-        slots = max(1, room // max(spool.quota.least_cost, 1))
+        room, slots = spool.room(link.actor_id), window // _SLOT_BYTES
+        if link.announces:  # half, since other actors take some of that room before it is used
+            room, slots = room // 2, min(slots, _MOST_SLOTS)
         link.grant(
             min(link.freed_bytes + window, link.received_bytes + room),
-            min(link.freed + window // _SLOT_BYTES, link.received + slots),
+            min(link.freed + slots, link.received + max(1, room // max(spool.quota.least_cost, 1))),
         )
         # One that is blocked by its own records gets more with their ack.
         return not (link.announces and link.is_blocked and link.next_size > min(window, room))

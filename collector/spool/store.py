@@ -246,7 +246,10 @@ class Spool:
     @property
     def is_short(self) -> bool:
         """Whether segments must be reclaimed now, not just in due course."""
-        return self.problem is not None or self.disk_bytes > self.quota.limit * 3 // 4
+        limit, wasted = self.quota.limit, self.disk_bytes - self.quota.used
+        if self.disk_bytes > limit // 2 and wasted > limit // 8:  # that is actors' room
+            return True
+        return self.problem is not None or self.disk_bytes > limit * 3 // 4
 
     async def copy_forward(self, source: Segment) -> None:
         """Append a segment's pending records again, so that it can go."""

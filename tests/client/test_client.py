@@ -201,6 +201,19 @@ def test_a_client_that_is_never_closed_flushes_at_exit(serve):
     assert [(len(t), t.interrupted) for t in stored(served)] == [(1, True)]
 
 
+def test_the_flush_at_exit_sends_large_parts_too(serve):
+    served = serve("arrow:out")
+    code = """
+import collector, os, sys
+episode = (client := collector.Client(sys.argv[1], close_timeout=20)).episode()
+episode.step(x=os.urandom(100_000))
+client.flush()
+episode.step(x=os.urandom(100_000))
+"""
+    assert python(code, served.url).stderr == ""
+    assert [(len(t), t.interrupted) for t in stored(served)] == [(2, True)]
+
+
 def test_a_client_that_exits_with_data_unacknowledged_says_so():
     code = (
         "import collector, sys; collector.Client(sys.argv[1], 'a', close_timeout=0.1).publish({})"

@@ -122,6 +122,12 @@ def announce(sender, size):
     sender.socket.send(pack_frame(head))
 
 
+def test_a_flood_of_tiny_parts_has_few_on_their_way_however_wide_its_window(serve):
+    with RawSender(serve("null").url) as sender:
+        announce(sender, 16 * MIB)
+        assert sender.until(lambda ack: ack["credit"] >= 16 * MIB)["slots"] == 512
+
+
 def test_a_sender_that_dies_with_a_loan_holds_up_no_small_part_and_no_large_one_for_long(serve):
     served = serve("null")
     with RawSender(served.url) as dead:

@@ -121,6 +121,14 @@ def test_a_damaged_folder_replaces_nothing(tmp_path, follow):
     assert (list(contents(out)), find_damage(out)) == (["a"], [])
 
 
+def test_an_empty_folder_replaces_nothing(tmp_path):
+    shard(folder_of(tmp_path / "old", 2), out := tmp_path / "out")
+    (tmp_path / "not-mounted").mkdir()
+    result = run("shard", tmp_path / "not-mounted", "--out", out, "--overwrite")
+    assert (result.returncode, "old dataset" in result.stderr) == (1, True)
+    assert len(list(collector.read(out))) == 2
+
+
 @pytest.mark.parametrize("scheme", ["nats", "tcp"])
 def test_a_feed_that_gives_nothing_replaces_nothing(tmp_path, scheme):
     shard(groups("a"), tmp_path)

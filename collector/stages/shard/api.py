@@ -44,8 +44,8 @@ def shard(
     `source` is any iterable of trajectories, a folder or a URL. A dataset that is already in `out`
     gains the trajectories that it does not have. The keywords are the flags of the command.
 
-    With `overwrite`, the old dataset stays until the new one exists. If a live or followed source
-    gives no complete group, it stays altogether, and the report has `kept_old_dataset`.
+    With `overwrite`, the old dataset stays until the new one exists. If a folder is empty, or a
+    live or followed source gives no complete group, it stays: the report has `kept_old_dataset`.
     """
     if not group_timeout > 0:
         raise UsageError(f"--group-timeout must be above 0, not {group_timeout}")
@@ -93,7 +93,8 @@ def _from_source(
     progress: Callable[[int, int | None], None],
 ) -> dict[str, Any]:
     def can_replace() -> bool:
-        return not intake.is_cut_short and (dataset.output.has_groups or not source.waits)
+        has_data = dataset.output.has_groups or (intake.has_received and not source.waits)
+        return has_data and not intake.is_cut_short
 
     due = 0.0
     with Intake(source, dataset.output.ledger.db) as intake:

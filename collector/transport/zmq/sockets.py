@@ -7,6 +7,7 @@ cancelled. Here the loop only says when to look, and a bounded batch is read wit
 import asyncio
 import os
 import socket
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -78,7 +79,9 @@ class Pump:
         try:
             for part in parts[:-1]:
                 self.socket.send(part, _NOBLOCK | _MORE)
-            self.socket.send(parts[-1], _NOBLOCK, copy=False)
+            # Without a copy, pyzmq needs a thread of its own, which it ends as the process exits.
+            copy = len(parts[-1]) < _COPY_BYTES or not threading.main_thread().is_alive()
+            self.socket.send(parts[-1], _NOBLOCK, copy=copy)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
                 raise
