@@ -22,8 +22,8 @@ import nats
 import numpy as np
 
 import collector
+from collector.display import format_size
 from collector.limits import KIB, MIB
-from collector.text import format_size
 from tests.support.nats import Broker
 from tests.support.processes import Collector, wait_for
 

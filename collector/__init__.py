@@ -12,6 +12,8 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from collector.client.asynchronous import AsyncClient as AsyncClient
     from collector.client.blocking import Client as Client
+    from collector.dataset.read import read as read
+    from collector.dataset.shards import ShardReader as ShardReader
     from collector.errors import BudgetFull as BudgetFull
     from collector.errors import CollectorError as CollectorError
     from collector.errors import DamagedData as DamagedData
@@ -19,14 +21,12 @@ if TYPE_CHECKING:
     from collector.errors import InvalidValue as InvalidValue
     from collector.errors import Refused as Refused
     from collector.errors import UsageError as UsageError
-    from collector.sources.feed import subscribe as subscribe
-    from collector.sources.read import read as read
-    from collector.sources.shards import ShardReader as ShardReader
+    from collector.feed.feed import subscribe as subscribe
+    from collector.rerun import RerunLogger as RerunLogger
     from collector.stages.frames import FrameCache as FrameCache
     from collector.stages.shard import ShardWriter as ShardWriter
     from collector.stages.shard import shard as shard
     from collector.stages.tensorize import tensorize as tensorize
-    from collector.telemetry.rerun import RerunLogger as RerunLogger
     from collector.trajectory import Ragged as Ragged
     from collector.trajectory import Trajectory as Trajectory
 
@@ -41,14 +41,14 @@ _HOMES = {
     "InvalidValue": "errors",
     "Ragged": "trajectory",
     "Refused": "errors",
-    "RerunLogger": "telemetry.rerun",
-    "ShardReader": "sources.shards",
+    "RerunLogger": "rerun",
+    "ShardReader": "dataset.shards",
     "ShardWriter": "stages.shard",
     "Trajectory": "trajectory",
     "UsageError": "errors",
-    "read": "sources.read",
+    "read": "dataset.read",
     "shard": "stages.shard",
-    "subscribe": "sources.feed",
+    "subscribe": "feed.feed",
     "tensorize": "stages.tensorize",
 }
 __all__ = list(_HOMES)

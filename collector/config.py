@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
+from collector.display import parse_size, quoted
 from collector.errors import UsageError
 from collector.limits import GIB, KIB, MAX_INTEGER, MAX_NAME_CHARS, MIB
-from collector.text import parse_size, quoted
 from collector.transport.address import DEFAULT_URL
 
 _PREFIX = "COLLECTOR_"

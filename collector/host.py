@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from collector.filesystem import LOCAL, FileSystem
+from collector.storage.filesystem import LOCAL, FileSystem
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")

@@ -33,6 +33,13 @@ def real_data():
 
 
 @pytest.fixture
+def private_folders(tmp_path, monkeypatch):
+    """For imports and exports, which keep files under the user's home."""
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
 def serve(tmp_path):
     """`serve(*sinks, args=[...])` starts a real collector, which ends with the test."""
     made = []

@@ -18,8 +18,8 @@ import collector
 from collector import config, limits
 from collector.client.session import MAX_OPEN_EPISODES
 from collector.errors import BadMessage, InvalidValue, UsageError
+from collector.feed.zmq import ZmqInlet
 from collector.limits import KIB, MIB
-from collector.sources.zmq import ZmqInlet
 from collector.spool.writers import MAX_WRITERS, Writers
 from collector.transport.receiver import MAX_LINKS
 from collector.wire import chunks, frame

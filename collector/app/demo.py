@@ -14,9 +14,9 @@ from typing import IO, Any
 import numpy as np
 
 from collector.app.pendulum import digest
+from collector.dataset.read import read
 from collector.errors import CollectorError
-from collector.sources.feed import Feed, subscribe
-from collector.sources.read import read
+from collector.feed.feed import Feed, subscribe
 from collector.trajectory import Trajectory
 
 _PAUSES = {"flooder": 0.002, "walker-1": 0.1, "walker-2": 0.1, "walker-3": 0.1}  # seconds

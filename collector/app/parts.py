@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from collector.config import Settings
+from collector.display import quoted
 from collector.errors import UsageError
 from collector.host import Host
 from collector.ranking import Weights
@@ -16,7 +17,6 @@ from collector.service.lane import SinkPlan
 from collector.sinks.base import Sink
 from collector.sinks.null import NullSink
 from collector.sinks.zmq import ZmqSink
-from collector.text import quoted
 from collector.transport.address import (
     SCHEMES,
     Address,

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 import collector
+from collector.app import logs
 from collector.app.parts import make_listeners, make_policy
 from collector.config import Settings
 from collector.errors import CollectorError, UsageError
 from collector.host import Host, Signal, keep_freed_memory
+from collector.service import metrics
 from collector.service.collector import Collector
 from collector.service.http import HttpServer, Response, json_response
-from collector.telemetry import logs, metrics
 from collector.transport.address import Address
 from collector.transport.zmq import ZmqListener
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from collector.text import format_size, printable
+from collector.display import format_size, printable
 
 Status: TypeAlias = Mapping[str, Any]
 

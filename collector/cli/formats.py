@@ -9,12 +9,12 @@ from collector.errors import UsageError
 
 # By name, so that a command loads only those that it has to ask.
 _CHECKS = (
-    "collector.sources.check",
+    "collector.dataset.check",
     "collector.spool.check",
     "collector.stages.shard.check",
     "collector.stages.frames.check",
     "collector.stages.tensorize.check",
-    "collector.interop.ledger",
+    "collector.stages.importing.ledger",
 )
 
 
@@ -41,8 +41,8 @@ def examine(path: Path) -> tuple[list[str], dict[str, Any]]:
     check = check_for(path)
     if check is not import_module(_CHECKS[0]):
         return check.verify(path), {}
-    from collector.sources.check import verify
-    from collector.sources.survey import Survey
+    from collector.dataset.check import verify
+    from collector.dataset.survey import Survey
     from collector.stages import state
 
     with closing(Survey(whole_folder=path.is_dir())) as survey:

@@ -11,8 +11,8 @@ import typer
 
 import collector
 from collector.cli import commands
+from collector.display import printable
 from collector.errors import CollectorError, UsageError
-from collector.text import printable
 
 
 def _show_version(wanted: bool) -> None:
@@ -47,7 +47,7 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' names, on a terminal that lacks them
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        import_module("collector.filesystem")  # on Windows, this says what to do
+        import_module("collector.storage.filesystem")  # on Windows, this says what to do
         sys.exit(build()(sys.argv[1:] or ["--help"], "collector", standalone_mode=False) or 0)
     except CollectorError as error:
         _fail(error, 2 if isinstance(error, UsageError) else 1)

@@ -12,9 +12,9 @@ from rich.live import Live
 from rich.text import Text
 
 from collector.cli.dashboard import render
+from collector.display import printable
 from collector.errors import CollectorError
 from collector.limits import MIB
-from collector.text import printable
 
 HostPort: TypeAlias = tuple[str, int]
 

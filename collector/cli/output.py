@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from collector.text import printable
+from collector.display import printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 

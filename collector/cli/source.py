@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from collector.display import printable
 from collector.stages.source import EPISODE_TIMEOUT, IDLE_TIMEOUT, Source
-from collector.text import printable
 
 _HELP = "A folder of trajectories or shards, or a live tcp://, ipc:// or nats:// URL."
 

@@ -17,9 +17,9 @@ from collector.client.courier import Courier
 from collector.client.ledger import ClientStats, Ledger, Wait
 from collector.client.session import Options, Session
 from collector.client.values import check_name, labels
+from collector.display import quoted
 from collector.errors import CollectorError, UsageError
 from collector.limits import MAX_RAW_BYTES, MIB, PART_BYTES
-from collector.text import quoted
 from collector.trajectory import Trajectory
 from collector.transport import background
 from collector.transport.address import Address, default_url

@@ -10,8 +10,8 @@ from typing import Any
 
 from collector.client.atomic import Call
 from collector.client.ledger import Ledger
+from collector.display import quoted
 from collector.limits import MIB
-from collector.text import quoted
 from collector.transport.base import Channel, Denied
 from collector.transport.sender import Sender
 from collector.wire.link import Outcome

@@ -20,8 +20,8 @@ from collector.client.atomic import commit
 from collector.client.courier import Courier, RawPart
 from collector.client.episode import NO_PATTERN, Episode
 from collector.client.ledger import Ledger, Wait
+from collector.display import format_size, quoted
 from collector.errors import BudgetFull, FlushTimeout, Refused, UsageError
-from collector.text import format_size, quoted
 from collector.transport.base import Denied
 
 MAX_OPEN_EPISODES = 65_536

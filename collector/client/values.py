@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from collector.display import quoted
 from collector.errors import InvalidValue
 from collector.limits import MAX_DIMENSIONS, MAX_INTEGER, MAX_NAME_CHARS, MAX_NESTING
-from collector.text import quoted
 from collector.trajectory import Array, FieldPath, path_name
 from collector.trajectory.dtypes import BY_NAME, name_of
 from collector.wire.metadata import pack_metadata

@@ -8,9 +8,9 @@ import numpy as np
 
 from collector.client.layout import Layout, Row
 from collector.client.values import as_array, check_name, invalid, leaves
+from collector.display import quoted
 from collector.errors import InvalidValue
 from collector.limits import MAX_DIMENSIONS, MAX_FIELDS, MAX_RAW_BYTES, MAX_STEPS, MIB
-from collector.text import quoted
 from collector.trajectory import FieldPath, Ragged, nest, path_name
 from collector.trajectory.dtypes import DType, name_of
 from collector.trajectory.parts import cuts, is_column

@@ -11,10 +11,10 @@ from gymnasium.envs.registration import EnvSpec
 
 from collector.client.blocking import Client
 from collector.client.episode import Episode
+from collector.display import quoted
 from collector.errors import CollectorError, InvalidValue, UsageError
 from collector.gym.spaces import describe
 from collector.gym.values import copy_array, copy_value
-from collector.text import quoted
 from collector.wire.metadata import pack_metadata, parse_metadata
 
 LABELS = ("policy_version", "group_id", "group_size", "task_id")

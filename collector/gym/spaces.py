@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from collector.display import quoted
 from collector.errors import DamagedData, UsageError
 from collector.limits import MAX_NAME_CHARS, MAX_NESTING
-from collector.text import quoted
 from collector.trajectory import Array
 from collector.trajectory.dtypes import name_of
 

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
+from collector.display import quoted
 from collector.errors import InvalidValue
 from collector.limits import MAX_NESTING
-from collector.text import quoted
 from collector.trajectory import Array
 from collector.trajectory.dtypes import BY_NAME
 

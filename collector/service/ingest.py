@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from collector.display import quoted
 from collector.errors import BadMessage
 from collector.limits import KIB
 from collector.service.memory import IncomingMemory
 from collector.spool.entry import route_to
 from collector.spool.store import Spool
-from collector.text import quoted
 from collector.transport.base import Listener
 from collector.transport.receiver import Link, Receiver
 from collector.wire.record import Record

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from collector.display import printable, quoted
 from collector.errors import CollectorError, Unavailable
 from collector.host import Signal
 from collector.ranking import Weights
@@ -16,7 +17,6 @@ from collector.sinks.base import Key, Sink
 from collector.spool.checkpoint import LaneState
 from collector.spool.entry import Entry, route_to
 from collector.spool.store import Spool
-from collector.text import printable, quoted
 from collector.wire.record import Record
 
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.05, 5.0

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from collector.display import parse_size, printable, quoted
 from collector.errors import BadMessage, DamagedData, InvalidValue, UsageError
-from collector.files.arrow import ArrowFormat
-from collector.files.base import Format
-from collector.files.commit import Committer
-from collector.files.csv import FIELD_VALUES, CsvFormat
-from collector.files.writer import FILE_BYTES, MAX_OPEN_FILES, Partitions
+from collector.formats.arrow import ArrowFormat
+from collector.formats.base import Format
+from collector.formats.commit import Committer
+from collector.formats.csv import FIELD_VALUES, CsvFormat
+from collector.formats.writer import FILE_BYTES, MAX_OPEN_FILES, Partitions
 from collector.host import Host, T, Ts, Worker
 from collector.limits import MIB
 from collector.sinks.base import Key, Outbox, key_of
 from collector.sinks.stored import StoredRecords
-from collector.text import parse_size, printable, quoted
 from collector.transport.address import check_options
 from collector.wire.record import Record
 

@@ -13,10 +13,10 @@ from typing import NamedTuple, NoReturn
 from nats.aio.msg import Msg
 from xxhash import xxh3_128_digest
 
+from collector.display import format_size
 from collector.errors import CollectorError, Unavailable
 from collector.limits import MIB
 from collector.sinks.base import Key, Outbox, key_of
-from collector.text import format_size
 from collector.transport.address import Address
 from collector.transport.nats.connection import (
     BEAT_SECONDS,

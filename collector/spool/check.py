@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from collector.errors import DamagedData
-from collector.filesystem import LOCAL
 from collector.spool import checkpoint, segment
 from collector.spool.dead import DeadLetters
 from collector.spool.entry import route_to
 from collector.spool.recovery import QUARANTINE
 from collector.spool.store import LOCK
+from collector.storage.filesystem import LOCAL
 from collector.trajectory import path_name
 
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from collector.errors import DamagedData
-from collector.filesystem import FileSystem, read_file, replace_file
 from collector.limits import KIB
-from collector.spool.sealed import seal, unseal
+from collector.storage.envelope import seal, unseal
+from collector.storage.filesystem import FileSystem, read_file, replace_file
 from collector.wire.ranges import Ranges
 
 VERSION = 2

@@ -5,12 +5,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from collector.display import format_size
 from collector.errors import DamagedData
-from collector.filesystem import FileSystem, make_directories, read_file, replace_file
 from collector.limits import KIB
 from collector.spool.entry import route_to
-from collector.spool.sealed import seal, unseal
-from collector.text import format_size
+from collector.storage.envelope import seal, unseal
+from collector.storage.filesystem import FileSystem, make_directories, read_file, replace_file
 from collector.wire.record import Record, parse
 
 VERSION = 1

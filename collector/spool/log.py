@@ -6,9 +6,9 @@ from itertools import groupby
 from pathlib import Path
 
 from collector.errors import BadMessage, CollectorError
-from collector.filesystem import Buffer, File, FileSystem
 from collector.spool import segment
 from collector.spool.entry import Entry
+from collector.storage.filesystem import Buffer, File, FileSystem
 from collector.wire.record import Record, parse
 
 

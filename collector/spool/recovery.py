@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from collector.errors import DamagedData
-from collector.filesystem import FileSystem, read_file
 from collector.spool import segment
 from collector.spool.checkpoint import Checkpoint, WriterState, read_checkpoint
 from collector.spool.entry import Entry, Segment
+from collector.storage.filesystem import FileSystem, read_file
 from collector.wire.ranges import Ranges
 
 QUARANTINE = "quarantine"

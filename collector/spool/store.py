@@ -10,8 +10,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from collector.display import quoted
 from collector.errors import CollectorError
-from collector.filesystem import Closable, make_directories
 from collector.host import Host, Signal
 from collector.limits import KIB, MIB
 from collector.spool import segment
@@ -20,7 +20,7 @@ from collector.spool.log import LogWriter, read_records
 from collector.spool.quota import Quota
 from collector.spool.recovery import Recovered, recover
 from collector.spool.writers import Writers
-from collector.text import quoted
+from collector.storage.filesystem import Closable, make_directories
 from collector.wire.record import Record
 
 LOCK = "lock"

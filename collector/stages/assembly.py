@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterator
 from dataclasses import fields, replace
 
-from collector.sources.taken import Taken
+from collector.dataset.taken import Taken
 from collector.stages.state import from_records, has_table
 from collector.trajectory import Trajectory
 from collector.trajectory.coverage import Coverage, Plan, Span, is_episode

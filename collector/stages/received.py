@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from collector.sources import check as trajectories
+from collector.dataset import check as trajectories
 from collector.stages import state
 
 FOLDER = "received"

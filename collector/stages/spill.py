@@ -3,7 +3,7 @@
 from contextlib import closing
 from pathlib import Path
 
-from collector.files.writer import FolderWriter
+from collector.formats.writer import FolderWriter
 from collector.stages import state
 from collector.stages.intake import Intake
 from collector.stages.source import Source

@@ -13,9 +13,9 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from collector.errors import CollectorError, DamagedData, NewerFormat, UsageError
-from collector.files.npy import digest_file
-from collector.filesystem import LOCAL, Closable, make_directories, replace_file
+from collector.formats.npy import digest_file
 from collector.limits import MAX_STEPS, MIB
+from collector.storage.filesystem import LOCAL, Closable, make_directories, replace_file
 from collector.trajectory import Trajectory, flatten, split
 from collector.trajectory.parts import concatenate, is_column
 from collector.wire.codec import decode, encode

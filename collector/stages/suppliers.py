@@ -10,15 +10,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from collector.sources import shards
-from collector.sources.episodes import Fetcher
-from collector.sources.places import Lookahead, commit_of, files_of, scan
+from collector.dataset import shards
+from collector.dataset.episodes import Fetcher
+from collector.dataset.places import Lookahead, commit_of, files_of, scan
 from collector.stages.source import Source
 from collector.stages.state import has_table
 from collector.trajectory import Trajectory
 
 if TYPE_CHECKING:
-    from collector.files.shards.dataset import Shard
+    from collector.formats.shards.dataset import Shard
 
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 5.0  # before a feed that has not connected is worth a word
@@ -138,7 +138,7 @@ def _keys_of(files: list[Path]) -> dict[Path, str]:
 
 class FeedSupplier:
     def __init__(self, source: Source) -> None:
-        from collector.sources.feed import subscribe
+        from collector.feed.feed import subscribe
 
         self._source = source
         self._feed = subscribe(

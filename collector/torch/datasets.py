@@ -10,12 +10,12 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from collector.dataset import shards
+from collector.dataset.episodes import EpisodeIndex, FileDeleted, StoredEpisode
+from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import KIB, MIB
-from collector.sources import shards
-from collector.sources.episodes import EpisodeIndex, FileDeleted, StoredEpisode
 from collector.stages.source import Source
-from collector.text import quoted
 from collector.torch.batch import Transition
 from collector.torch.epochs import EpochDataset, Even, Item, Order, Run, whole_number
 from collector.trajectory import Array, Ragged, Trajectory, flatten

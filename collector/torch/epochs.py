@@ -14,8 +14,8 @@ import torch
 from torch import distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
+from collector.display import quoted
 from collector.errors import UsageError
-from collector.text import quoted
 from collector.trajectory import Array
 
 Item = TypeVar("Item")

@@ -21,7 +21,7 @@ from typing import Any, Self
 from torch.utils.data import IterableDataset
 
 from collector.errors import CollectorError, UsageError
-from collector.sources.feed import Feed, subscribe
+from collector.feed.feed import Feed, subscribe
 from collector.torch.batch import Batch
 from collector.torch.epochs import current_rank
 from collector.trajectory import Trajectory

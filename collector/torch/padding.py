@@ -6,11 +6,11 @@ from typing import Any, TypeGuard
 import numpy as np
 import torch
 
+from collector.display import quoted
 from collector.errors import DamagedData, UsageError
-from collector.text import quoted
-from collector.torch.tensors import to_tensor
 from collector.trajectory import Array, Column, FieldPath, Ragged, flatten, nest, path_name
 from collector.trajectory.dtypes import BOOL, DType, common_dtype
+from collector.trajectory.tensors import to_tensor
 from collector.trajectory.tree import branches
 from collector.wire.codec import as_column
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from collector.display import quoted
 from collector.errors import DamagedData
 from collector.limits import MAX_STEPS, PART_BYTES
-from collector.text import quoted
 from collector.trajectory.coverage import Coverage, Piece, Plan
 from collector.trajectory.dtypes import common_dtype
 from collector.trajectory.model import Trajectory

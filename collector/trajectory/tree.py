@@ -7,8 +7,8 @@ tuple is a leaf, so that it survives the round trip.
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
+from collector.display import quoted
 from collector.errors import DamagedData
-from collector.text import quoted
 
 FieldPath: TypeAlias = tuple[str | int, ...]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 from urllib.parse import unquote, urlsplit
 
+from collector.display import quoted
 from collector.errors import UsageError
-from collector.text import quoted
 
 DEFAULT_URL = "tcp://127.0.0.1:7776"
 SCHEMES = ("tcp", "ipc", "nats")

@@ -6,7 +6,7 @@ A transport moves whole frames. It may lose or repeat them: the link protocol in
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from collector.filesystem import Buffer
+from collector.storage.filesystem import Buffer
 from collector.wire.record import Record
 
 Peer: TypeAlias = Hashable

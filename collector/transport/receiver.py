@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from collector.errors import BadMessage
-from collector.filesystem import Buffer
+from collector.storage.filesystem import Buffer
 from collector.transport.base import Listener, Peer
 from collector.wire.frame import Head, parse_frame
 from collector.wire.link import ReceivingEnd, refusal

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from random import Random
 from typing import Generic, Protocol, TypeVar
 
+from collector.display import printable
 from collector.errors import BadMessage
-from collector.filesystem import Buffer
 from collector.limits import MIB
-from collector.text import printable
+from collector.storage.filesystem import Buffer
 from collector.transport.base import Channel, Denied
 from collector.wire.frame import LINK_BYTES, Head, parse_frame
 from collector.wire.link import Outcome, SendingEnd

@@ -15,8 +15,8 @@ from typing import Generic, NamedTuple, TypeVar
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from collector.errors import BadMessage
-from collector.filesystem import Buffer
 from collector.limits import MAX_RECORD_BYTES, MIB
+from collector.storage.filesystem import Buffer
 from collector.wire.record import LEAD
 
 VERSION = 1

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from collector.display import quoted
 from collector.errors import BadMessage, InvalidValue
-from collector.filesystem import Buffer
 from collector.limits import MAX_DIMENSIONS, MAX_RAW_BYTES, MIB
-from collector.text import quoted
+from collector.storage.filesystem import Buffer
 from collector.trajectory import Array, FieldPath, Ragged, Trajectory, flatten, nest, path_name
 from collector.trajectory.dtypes import name_of
 from collector.trajectory.ragged import Kind

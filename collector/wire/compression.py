@@ -6,8 +6,8 @@ import threading
 import numpy as np
 
 from collector.errors import BadMessage
-from collector.filesystem import Buffer
 from collector.limits import KIB
+from collector.storage.filesystem import Buffer
 from collector.trajectory import Array
 
 if sys.version_info >= (3, 14):

@@ -10,10 +10,10 @@ from typing import Any
 import msgpack
 from xxhash import xxh3_64_intdigest
 
+from collector.display import quoted
 from collector.errors import BadMessage
-from collector.filesystem import Buffer
 from collector.limits import MAX_INTEGER, MAX_RECORD_BYTES, MIB
-from collector.text import quoted
+from collector.storage.filesystem import Buffer
 from collector.wire.record import LEAD, PADDING, PREFIX, SIZES, WRITER_BYTES, is_count
 from collector.wire.schema import unpack
 

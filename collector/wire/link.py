@@ -17,8 +17,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from collector.filesystem import Buffer
-from collector.text import printable
+from collector.display import printable
+from collector.storage.filesystem import Buffer
 from collector.wire.frame import MAX_FRAME_BYTES, MAX_ITEMS, Head, pack_frame
 from collector.wire.ranges import Ranges
 

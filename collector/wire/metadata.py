@@ -6,9 +6,9 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from collector.display import quoted
 from collector.errors import BadMessage, InvalidValue
 from collector.limits import MAX_METADATA_BYTES, MAX_METADATA_NESTING
-from collector.text import quoted
 from collector.wire.schema import unpack
 
 _PLAIN = frozenset((type(None), bool, float, str))

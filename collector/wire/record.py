@@ -16,8 +16,8 @@ from typing import Any
 import msgpack
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from collector.display import quoted
 from collector.errors import BadMessage
-from collector.filesystem import Buffer
 from collector.limits import (
     MAX_FIELDS,
     MAX_HEADER_BYTES,
@@ -26,7 +26,7 @@ from collector.limits import (
     MAX_RAW_BYTES,
     MAX_STEPS,
 )
-from collector.text import quoted
+from collector.storage.filesystem import Buffer
 from collector.wire.metadata import parse_metadata
 from collector.wire.schema import MAX_BUFFER_ENTRY, Schema, is_name, parse_schema, unpack
 

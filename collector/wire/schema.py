@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from collector.display import quoted
 from collector.errors import BadMessage, DamagedData
 from collector.limits import MAX_DIMENSIONS, MAX_FIELDS, MAX_NAME_CHARS, MAX_NESTING
-from collector.text import quoted
 from collector.trajectory import FieldPath, nest
 from collector.trajectory.dtypes import BY_NAME, INT64, UINT8, DType
 

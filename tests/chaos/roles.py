@@ -88,7 +88,7 @@ def learner(note, url, worker=0, workers=1):
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     if url.startswith("nats://"):
-        from collector.sources import nats
+        from collector.feed import nats
 
         # Or the feed would hold all of this small stream, and never be behind when it is purged.
         nats._WAITING_BYTES = nats._PULL_BYTES = 64 * 1024

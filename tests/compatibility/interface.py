@@ -11,8 +11,8 @@ from collector.cli.main import build
 from collector.client.episode import Episode
 from collector.client.ledger import ClientStats
 from collector.config import Settings
-from collector.sources.feed import AsyncFeed, Feed
-from collector.sources.inbox import FeedStats
+from collector.feed.feed import AsyncFeed, Feed
+from collector.feed.inbox import FeedStats
 from collector.stages.shard.settings import Options
 
 PINNED = Path(__file__).with_name("interface.txt")

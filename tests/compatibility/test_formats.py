@@ -10,14 +10,14 @@ import pytest
 import collector
 from collector.cli.formats import find_damage
 from collector.errors import BadMessage, NewerFormat
-from collector.files.npy import open_array
-from collector.files.writer import FolderWriter
-from collector.filesystem import LOCAL
-from collector.interop.ledger import Ledger, key_of
+from collector.formats.npy import open_array
+from collector.formats.writer import FolderWriter
 from collector.spool.dead import DeadLetters
 from collector.spool.recovery import recover
+from collector.stages.importing.ledger import Ledger, key_of
 from collector.stages.state import State
 from collector.stages.tensorize import check as tensors
+from collector.storage.filesystem import LOCAL
 from collector.transport.nats.positions import parse_position
 from collector.wire.chunks import Assembler, parse_chunk
 from collector.wire.codec import decode
@@ -133,17 +133,17 @@ _READERS = [
     ("spool.segment.VERSION", lambda old: recover(LOCAL, old / "spool")),
     ("spool.checkpoint.VERSION", lambda old: recover(LOCAL, old / "spool")),
     ("spool.dead.VERSION", letters),
-    ("files.seal.VERSION", _read("arrow")),
-    ("files.seal.VERSION", _read("csv")),
-    ("files.table.VERSION", _read("arrow")),
-    ("files.folder.VERSION", _read("arrow")),
-    ("files.shards.manifest.SCHEMA_VERSION", _read("shards-parquet")),
-    ("files.shards.sealed.SCHEMA_VERSION", _read("shards-parquet")),
-    ("files.shards.lines.SCHEMA_VERSION", _read("shards-jsonl")),
+    ("formats.seal.VERSION", _read("arrow")),
+    ("formats.seal.VERSION", _read("csv")),
+    ("formats.table.VERSION", _read("arrow")),
+    ("formats.folder.VERSION", _read("arrow")),
+    ("formats.shards.manifest.SCHEMA_VERSION", _read("shards-parquet")),
+    ("formats.shards.sealed.SCHEMA_VERSION", _read("shards-parquet")),
+    ("formats.shards.lines.SCHEMA_VERSION", _read("shards-jsonl")),
     ("stages.state.VERSION", lambda old: State(old / "shards-parquet").__enter__()),
     ("stages.frames.cache.FORMAT", lambda old: collector.FrameCache(old / "frames")),
     ("stages.tensorize.check.FORMAT", lambda old: tensors.inspect(old / "tensors")),
-    ("interop.ledger.VERSION", lambda old: Ledger(old / "ledger.imported")),
+    ("stages.importing.ledger.VERSION", lambda old: Ledger(old / "ledger.imported")),
     ("transport.nats.positions.VERSION", lambda old: parse_position(message(old, "position"), "")),
     ("wire.record.VERSION", lambda old: parse(message(old, "record"))),
     ("wire.frame.VERSION", lambda old: parse_frame(message(old, "hello"))),

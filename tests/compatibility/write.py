@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 
 import collector
-from collector.filesystem import LOCAL
-from collector.interop.ledger import Ledger, key_of
 from collector.spool.checkpoint import read_checkpoint
 from collector.spool.dead import DeadLetters, Letter
+from collector.stages.importing.ledger import Ledger, key_of
+from collector.storage.filesystem import LOCAL
 from collector.transport.nats.positions import Spans, pack_position
 from collector.wire.chunks import cut
 from collector.wire.codec import encode

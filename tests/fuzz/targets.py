@@ -16,12 +16,12 @@ import msgpack
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_hexdigest
 
 from collector.errors import CollectorError
-from collector.files import csv, folder, seal
-from collector.files.layout import Row
-from collector.files.npy import FolderFormat
-from collector.files.reader import parse_file
-from collector.files.shards import lines, manifest
-from collector.files.spreadsheet import Sheet
+from collector.formats import csv, folder, seal
+from collector.formats.layout import Row
+from collector.formats.npy import FolderFormat
+from collector.formats.reader import parse_file
+from collector.formats.shards import lines, manifest
+from collector.formats.spreadsheet import Sheet
 from collector.spool import checkpoint, segment
 from collector.spool.recovery import recover
 from collector.wire import chunks, frame, record

@@ -3,10 +3,10 @@
 import shutil
 
 import collector
-from collector.files.folder import Commit, read_commit
-from collector.filesystem import LOCAL
+from collector.formats.folder import Commit, read_commit
 from collector.spool import checkpoint
-from collector.spool.sealed import seal
+from collector.storage.envelope import seal
+from collector.storage.filesystem import LOCAL
 from tests.chaos.chaos import stored_parts
 from tests.support.peers import RawSender
 from tests.support.processes import Collector, free_url, wait_for

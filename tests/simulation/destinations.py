@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 
 from collector.errors import BadMessage, Unavailable
-from collector.files.folder import Name
-from collector.files.reader import parse_file
+from collector.feed.feed import Feed
+from collector.feed.zmq import ZmqInlet
+from collector.formats.folder import Name
+from collector.formats.reader import parse_file
 from collector.service.lane import SinkPlan
 from collector.sinks.base import key_of
 from collector.sinks.files import FileSink
 from collector.sinks.zmq import ZmqSink
-from collector.sources.feed import Feed
-from collector.sources.zmq import ZmqInlet
 from collector.wire.codec import decode
 from tests.simulation.loop import Process
 from tests.simulation.network import FakeChannel, FakeListener

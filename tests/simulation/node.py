@@ -12,8 +12,8 @@ from collector.errors import CollectorError, FlushTimeout, Refused
 from collector.host import Host
 from collector.service import memory
 from collector.service.collector import Collector, Policy
+from collector.service.replay import replay
 from collector.spool.dead import DeadLetters
-from collector.stages.replay import replay
 from tests.simulation.actors import LARGEST_RECORD_BYTES
 from tests.simulation.disk import Disk, Mount
 from tests.simulation.loop import FakeWorker, Process, Violation

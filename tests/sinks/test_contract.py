@@ -14,13 +14,13 @@ from random import Random
 import numpy as np
 import pytest
 
+from collector.dataset.read import read_parts
+from collector.feed.feed import subscribe
 from collector.host import Host
 from collector.sinks.base import Sink, key_of
 from collector.sinks.files import FileSink
 from collector.sinks.null import NullSink
 from collector.sinks.zmq import ZmqSink
-from collector.sources.feed import subscribe
-from collector.sources.read import read_parts
 from collector.trajectory import Trajectory, split
 from collector.transport.address import Address
 from collector.transport.zmq.channel import ZmqChannel

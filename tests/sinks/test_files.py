@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import collector
+from collector.dataset.check import verify
+from collector.dataset.read import read_files
 from collector.errors import CollectorError, Unavailable, UsageError
-from collector.files.folder import committed_files
-from collector.files.writer import MAX_OPEN_FILES, FolderWriter
-from collector.filesystem import LOCAL
+from collector.formats.folder import committed_files
+from collector.formats.writer import MAX_OPEN_FILES, FolderWriter
 from collector.host import Host
 from collector.sinks.files import FileSink
-from collector.sources.check import verify
-from collector.sources.read import read_files
+from collector.storage.filesystem import LOCAL
 from collector.trajectory import Ragged, Trajectory
 from tests.support.folders import KINDS, flip_bit, write
 from tests.support.outbox import WRITER, MemoryOutbox, records, running, until

@@ -9,7 +9,7 @@ import pytest
 
 import collector
 from collector import Client
-from collector.files.folder import committed_files
+from collector.formats.folder import committed_files
 from collector.stages.intake import Intake
 from collector.stages.source import Source
 from collector.wire.codec import encode

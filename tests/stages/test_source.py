@@ -10,9 +10,9 @@ from contextlib import closing
 import pytest
 
 from collector import Client, CollectorError, DamagedData, UsageError, read, subscribe
+from collector.dataset.read import read_files
 from collector.errors import NewerFormat
-from collector.files.folder import committed_files
-from collector.sources.read import read_files
+from collector.formats.folder import committed_files
 from collector.stages import state
 from collector.stages.assembly import Episodes, is_remainder
 from collector.stages.intake import Intake

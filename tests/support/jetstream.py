@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from collector.feed.feed import subscribe
+from collector.feed.nats import NatsInlet
 from collector.sinks.nats import NatsSink
-from collector.sources.feed import subscribe
-from collector.sources.nats import NatsInlet
 from collector.trajectory import Trajectory
 from collector.transport.address import Address
 from collector.wire.chunks import cut

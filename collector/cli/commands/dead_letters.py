@@ -23,9 +23,9 @@ _DEFAULT_SPOOL = Path("data/spool")
 
 def _survey(spool: Path, sink: str | None) -> "tuple[DeadLetters, list[dict[str, Any]], int]":
     """The store, a row for each readable letter, and the number that are damaged."""
-    from collector.filesystem import LOCAL
     from collector.spool import check
     from collector.spool.dead import DeadLetters
+    from collector.storage.filesystem import LOCAL
 
     if not check.recognises(spool):
         raise UsageError(f"{spool} is not a spool")
@@ -72,7 +72,7 @@ def replay(
     from random import SystemRandom
 
     from collector.client.base import make_channel
-    from collector.stages.replay import replay as send
+    from collector.service.replay import replay as send
     from collector.transport.address import Address, default_url
 
     address = Address.parse(url or default_url())

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from collector.cli.output import JsonFlag, progress, show
+from collector.display import printable
 from collector.errors import UsageError
-from collector.text import printable
 
 app = typer.Typer()
 

@@ -29,8 +29,8 @@ def minari(
     as_json: JsonFlag = False,
 ) -> None:
     """Make a Minari dataset, under $MINARI_DATASETS_PATH or ~/.minari/datasets."""
-    from collector.interop.minari_export import export_minari
-    from collector.sources.read import read
+    from collector.dataset.read import read
+    from collector.minari.exporting import export_minari
 
     with progress("exporting") as update:
         report = export_minari(

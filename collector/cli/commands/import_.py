@@ -12,7 +12,7 @@ from collector.cli.output import JsonFlag, progress, show, warn
 from collector.errors import CollectorError, UsageError
 
 if TYPE_CHECKING:
-    from collector.interop.importing import Item
+    from collector.stages.importing.run import Item
 
 app = typer.Typer()
 formats = typer.Typer(rich_markup_mode=None)
@@ -61,7 +61,7 @@ class _Import:
             raise UsageError(f"--timeout must be above 0, not {self.timeout}")
 
     def run(self, items: Iterable["Item"], total: int | None) -> None:
-        from collector.interop.importing import ToCollector, ToFolder, import_episodes
+        from collector.stages.importing.run import ToCollector, ToFolder, import_episodes
 
         destination = (
             ToFolder(self.out)
@@ -96,7 +96,7 @@ def minari(
 ) -> None:
     """Import a Minari dataset."""
     job = _Import(out, to, again, ledger, timeout, as_json)
-    from collector.interop.minari_import import MinariSource
+    from collector.minari.importing import MinariSource
 
     source = MinariSource(dataset, warn)
     job.run(source, source.total)
@@ -114,7 +114,7 @@ def relayrl(
 ) -> None:
     """Import RelayRL's trajectory files."""
     job = _Import(out, to, again, ledger, timeout, as_json)
-    from collector.interop.relayrl import find_files, read_files
+    from collector.relayrl.importing import find_files, read_files
 
     files = find_files(paths)
     job.run(read_files(files), len(files))
@@ -132,6 +132,6 @@ def folder(
 ) -> None:
     """Import stored episodes: replay them to a learner, or merge folders."""
     job = _Import(out, to, again, ledger, timeout, as_json)
-    from collector.interop.importing import read_folder
+    from collector.stages.importing.run import read_folder
 
     job.run(read_folder(path), None)

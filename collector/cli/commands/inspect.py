@@ -5,7 +5,7 @@ import typer
 
 from collector.cli.formats import check_for
 from collector.cli.output import JsonFlag, show
-from collector.text import format_size
+from collector.display import format_size
 
 app = typer.Typer()
 

@@ -7,9 +7,9 @@ import typer
 
 from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.source import takes_source
+from collector.display import parse_size
 from collector.errors import CollectorError
 from collector.stages.source import Source
-from collector.text import parse_size
 
 app = typer.Typer()
 

@@ -8,9 +8,9 @@ import typer
 
 from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.source import takes_source
+from collector.display import quoted
 from collector.errors import UsageError
 from collector.stages.source import Source
-from collector.text import quoted
 
 app = typer.Typer()
 

@@ -6,7 +6,7 @@ import typer
 
 from collector.cli.formats import examine
 from collector.cli.output import JsonFlag, show
-from collector.text import printable, quoted
+from collector.display import printable, quoted
 
 app = typer.Typer()
 

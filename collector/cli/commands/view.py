@@ -8,10 +8,10 @@ import typer
 
 from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.source import takes_source
+from collector.display import quoted
 from collector.errors import CollectorError, UsageError
-from collector.files.replacement import replacing_file
 from collector.stages.source import Source
-from collector.text import quoted
+from collector.storage.atomic import replacing_file
 
 app = typer.Typer()
 
@@ -46,7 +46,7 @@ def view_command(
     if not (save or connect or spawn):
         raise UsageError("view needs --save FILE.rrd, --connect ADDRESS or --spawn")
     from collector.stages.view import open_source, view
-    from collector.telemetry.rerun.recording import Recording
+    from collector.stages.view.recording import Recording
 
     viewer_only = not (save or source.is_live)  # neither a file nor a collector waits for it
     episodes = open_source(source)

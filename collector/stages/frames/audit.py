@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from collector.text import printable
+from collector.display import printable
 
 _SHOWN_VALUES = 12
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from collector.errors import CollectorError, UsageError
-from collector.files.npy import ArrayWriter, digest_json
+from collector.formats.npy import ArrayWriter, digest_json
 from collector.stages.frames import cache, pieces
 from collector.stages.frames.cache import FILES, FORMAT
 from collector.stages.frames.labels import Distribution, unpack

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from collector.errors import CollectorError
-from collector.files.npy import FolderFormat, open_array
-from collector.files.replacement import current
+from collector.formats.npy import FolderFormat, open_array
 from collector.stages.frames.labels import unpack
+from collector.storage.atomic import current
 
 FILES = FRAMES, SLOTS, FRAME_INDEX, LABELS, LABEL_ENDS = (
     "frames.npy",

@@ -5,8 +5,8 @@ import unicodedata
 from pathlib import Path
 from typing import BinaryIO
 
+from collector.display import quoted
 from collector.errors import CollectorError, UsageError
-from collector.text import quoted
 
 MISSING = "missing video"
 UNREADABLE = "unreadable video"

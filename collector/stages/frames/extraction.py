@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 
 from collector.errors import CollectorError
-from collector.files.npy import digest_json, fingerprint
+from collector.formats.npy import digest_json, fingerprint
 from collector.stages.frames.cells import Timeline, frames_for
 from collector.stages.frames.container import UNREADABLE, BadVideo, check_whole
 from collector.stages.frames.pieces import Piece

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from collector.dataset import shards
+from collector.dataset.places import files_of
+from collector.dataset.read import read_parts
+from collector.display import quoted
 from collector.errors import DamagedData, UsageError
-from collector.files.npy import digest_json, fingerprints
+from collector.formats.npy import digest_json, fingerprints
 from collector.limits import MAX_FIELDS
-from collector.sources import shards
-from collector.sources.places import files_of
-from collector.sources.read import read_parts
 from collector.stages import received
 from collector.stages.frames import images, labels
 from collector.stages.frames.build import (
@@ -33,7 +34,6 @@ from collector.stages.frames.plan import Plan, Sample, chunks
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.frames.step_labels import StepLabels, label_at
 from collector.stages.source import Source
-from collector.text import quoted
 from collector.trajectory import Column, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from collector.display import printable, quoted
 from collector.errors import UsageError
-from collector.files.npy import fingerprint
+from collector.formats.npy import fingerprint
 from collector.stages.frames import cells, extraction, labels
 from collector.stages.frames.build import Extracted, Fingerprints, Progress, Span, build
 from collector.stages.frames.container import MISSING, locate
@@ -20,7 +21,6 @@ from collector.stages.frames.extraction import Job, Outcome
 from collector.stages.frames.plan import CHUNK, Plan, Sample, times_of
 from collector.stages.frames.settings import VideoSettings
 from collector.stages.frames.table import Table, open_table, seconds
-from collector.text import printable, quoted
 
 MAX_WORKERS = 256
 PAST_THE_END = "time past the end"

@@ -10,7 +10,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from collector.filesystem import Buffer
+from collector.storage.filesystem import Buffer
 
 # With more different values than these, a column is summarised by its range.
 MAX_CLASSES = 100

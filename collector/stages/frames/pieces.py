@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from collector.files.npy import ArrayWriter, open_array
+from collector.formats.npy import ArrayWriter, open_array
 from collector.limits import MIB
 from collector.trajectory import Array
 

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from collector.display import quoted
 from collector.errors import UsageError
-from collector.text import quoted
 
 MAX_SIDE = 8192
 MAX_SLOTS = 1024

@@ -19,10 +19,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from collector.display import quoted
 from collector.errors import UsageError
-from collector.files.spreadsheet import MAX_LINE_CHARS, Row, Sheet, column_key
+from collector.formats.spreadsheet import MAX_LINE_CHARS, Row, Sheet, column_key
 from collector.limits import MAX_FIELDS
-from collector.text import quoted
 
 _BATCH_ROWS = 1024
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}

@@ -7,10 +7,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, Unpack
 
+from collector.dataset import shards
+from collector.dataset.places import files_of
+from collector.display import quoted
 from collector.errors import InvalidValue, Unavailable, UsageError
-from collector.files.shards.dataset import group_key
-from collector.sources import shards
-from collector.sources.places import files_of
+from collector.formats.shards.dataset import group_key
 from collector.stages.assembly import Episodes, is_remainder
 from collector.stages.intake import Intake
 from collector.stages.shard.ledger import Payload
@@ -18,7 +19,6 @@ from collector.stages.shard.opening import OpenDataset
 from collector.stages.shard.output import Output
 from collector.stages.shard.settings import Options
 from collector.stages.source import Source
-from collector.text import quoted
 from collector.trajectory import Trajectory
 
 GROUP_TIMEOUT = 300.0

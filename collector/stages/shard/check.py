@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from collector.dataset.shards import ShardReader, is_dataset, lone_shards, manifest_of
 from collector.errors import DamagedData, NewerFormat
-from collector.files.base import blaming
-from collector.files.shards import lines, manifest
-from collector.files.shards.dataset import Dataset, ListedShard, LoneShard
-from collector.files.shards.store import checksum_of
-from collector.sources.shards import ShardReader, is_dataset, lone_shards, manifest_of
+from collector.formats.base import blaming
+from collector.formats.shards import lines, manifest
+from collector.formats.shards.dataset import Dataset, ListedShard, LoneShard
+from collector.formats.shards.store import checksum_of
 from collector.stages import state
 
 recognises = is_dataset

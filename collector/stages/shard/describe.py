@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from collector.files.shards.dataset import group_key
-from collector.files.shards.index import IndexRow, as_text
-from collector.files.shards.lines import strict
+from collector.formats.shards.dataset import group_key
+from collector.formats.shards.index import IndexRow, as_text
+from collector.formats.shards.lines import strict
 from collector.trajectory import Ragged, Trajectory
 
 _SHARED = ("scene_id", "instruction", "state_blob_ref")

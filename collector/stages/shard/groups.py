@@ -10,7 +10,7 @@ changes nothing about its group.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from collector.files.shards.dataset import group_key
+from collector.formats.shards.dataset import group_key
 from collector.stages.shard.ledger import Ledger, Payload
 from collector.trajectory import Trajectory
 

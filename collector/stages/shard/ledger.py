@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
+from collector.display import quoted
 from collector.errors import BadMessage, InvalidValue
 from collector.stages.state import from_records, to_records
-from collector.text import quoted
 from collector.trajectory import Trajectory
 from collector.wire.record import parse
 

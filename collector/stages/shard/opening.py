@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from collector.errors import UsageError
-from collector.files.npy import digest_json
-from collector.files.replacement import Replacement
-from collector.files.shards import manifest
-from collector.filesystem import LOCAL, make_directories, replace_file
+from collector.formats.npy import digest_json
+from collector.formats.shards import manifest
 from collector.stages import state
 from collector.stages.shard.ledger import Ledger
 from collector.stages.shard.output import Output
 from collector.stages.shard.settings import Options, Settings
 from collector.stages.source import Source
+from collector.storage.atomic import Replacement
+from collector.storage.filesystem import LOCAL, make_directories, replace_file
 
 _MARK = f"{state.FOLDER}/overwriting"
 

@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from collector.errors import DamagedData
-from collector.files.shards import SCHEMA_VERSION, manifest
-from collector.files.shards.index import write_index
-from collector.files.shards.store import checksum_of, write_file
-from collector.filesystem import LOCAL
+from collector.formats.shards import SCHEMA_VERSION, manifest
+from collector.formats.shards.index import write_index
+from collector.formats.shards.store import checksum_of, write_file
 from collector.stages.shard.groups import Groups
 from collector.stages.shard.ledger import Ledger
 from collector.stages.shard.packing import Packer
 from collector.stages.shard.settings import Options, Settings
 from collector.stages.shard.side import Side
+from collector.storage.filesystem import LOCAL
 
 _EXAMPLES = 20  # of groups with records set aside, in a run's report
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from collector.files.shards import lines
-from collector.files.shards.index import IndexRow, as_text, pack_block
-from collector.files.shards.store import write_shard
+from collector.formats.shards import lines
+from collector.formats.shards.index import IndexRow, as_text, pack_block
+from collector.formats.shards.store import write_shard
 from collector.stages.shard.describe import group_row, record_rows
 from collector.stages.shard.ledger import Ledger
 from collector.stages.shard.settings import Settings

@@ -7,10 +7,10 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from collector.display import quoted
 from collector.errors import UsageError
-from collector.files.shards import FORMATS
+from collector.formats.shards import FORMATS
 from collector.limits import MAX_INTEGER, MIB
-from collector.text import quoted
 from collector.wire.schema import is_name
 
 _FIXED = ("format", "index_format", "shard_size")  # the manifest states one value for all shards

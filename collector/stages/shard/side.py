@@ -5,8 +5,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from collector.files.shards import lines, manifest
-from collector.files.shards.store import write_file, write_shard
+from collector.formats.shards import lines, manifest
+from collector.formats.shards.store import write_file, write_shard
 from collector.stages.shard.ledger import Ledger
 from collector.stages.shard.settings import Settings
 

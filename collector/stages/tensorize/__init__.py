@@ -42,7 +42,7 @@ def tensorize(
     """
     from collector.stages.tensorize.build import build, layout_of
     from collector.stages.tensorize.layout import Settings
-    from collector.torch.tensors import to_tensor
+    from collector.trajectory.tensors import to_tensor
 
     settings = Settings(
         sizes=sizes or {},

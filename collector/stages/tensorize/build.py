@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
-from collector.files.npy import ArrayWriter, digest_json, fingerprints, open_array
-from collector.files.replacement import Replacement, current
+from collector.formats.npy import ArrayWriter, digest_json, fingerprints, open_array
 from collector.stages.source import Source
 from collector.stages.tensorize.check import ACCEPT, DATA, FEATURE_MAP, FORMAT, MASK, RECEIVED
 from collector.stages.tensorize.fill import Pass, Progress
 from collector.stages.tensorize.inputs import Input, find_input
 from collector.stages.tensorize.layout import Layout, Settings, plan
-from collector.text import format_size, quoted
+from collector.storage.atomic import Replacement, current
 from collector.trajectory import Array
 
 MAX_WORKERS = 256

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from collector.files.npy import FolderFormat
-from collector.sources import check as trajectories
+from collector.dataset import check as trajectories
+from collector.formats.npy import FolderFormat
 from collector.stages import state
 
 FILES = DATA, MASK, ACCEPT, IDS, STEPS, FEATURE_MAP = (

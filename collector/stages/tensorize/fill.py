@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from collector.display import quoted
 from collector.errors import UsageError
 from collector.stages.tensorize.check import ACCEPT, DATA, MASK
 from collector.stages.tensorize.events import BLOCK_BYTES, Block, Events, verdicts
 from collector.stages.tensorize.layout import Plan
 from collector.stages.tensorize.stack import Losses, stack
-from collector.text import quoted
 from collector.trajectory import Array
 from collector.trajectory.dtypes import BOOL, DType
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from collector.dataset import shards
+from collector.dataset.places import files_of
+from collector.dataset.read import episodes_in
 from collector.errors import UsageError
-from collector.files.folder import is_folder
-from collector.sources import shards
-from collector.sources.places import files_of
-from collector.sources.read import episodes_in
+from collector.formats.folder import is_folder
 from collector.stages.tensorize.events import Events
 from collector.stages.tensorize.parquet import ParquetEvents, parquet_files
 from collector.stages.tensorize.steps import StepEvents

@@ -7,9 +7,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Self
 
+from collector.display import printable, quoted
 from collector.errors import UsageError
 from collector.stages.tensorize.events import Events, Feature
-from collector.text import printable, quoted
 from collector.trajectory.dtypes import BY_NAME, DType
 
 MAX_EVENT_CELLS = 1 << 22  # constituents times features

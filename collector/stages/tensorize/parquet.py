@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from collector.display import printable, quoted
 from collector.errors import DamagedData, UsageError
 from collector.limits import KIB
 from collector.stages.tensorize.events import BLOCK_BYTES, Block, Feature, Lists
 from collector.stages.tensorize.layout import listing
-from collector.text import printable, quoted
 
 VERDICTS = "L1bit"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")

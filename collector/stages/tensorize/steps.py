@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import MAX_FIELDS
 from collector.stages.tensorize.check import IDS, STEPS
 from collector.stages.tensorize.events import BLOCK_BYTES, Block, Feature, Lists
-from collector.text import quoted
 from collector.trajectory import Array, Column, FieldPath, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
 from collector.trajectory.tree import branches

@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import rerun as rr
 
-from collector.telemetry.rerun import values
-from collector.telemetry.rerun.recording import Recording
-from collector.text import format_size
+from collector.display import format_size
+from collector.stages.view import values
+from collector.stages.view.recording import Recording
 from collector.trajectory import Array, Column, Ragged
 
 Kind: TypeAlias = Literal["lines", "image", "tensor", "text"]

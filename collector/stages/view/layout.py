@@ -5,8 +5,8 @@ from functools import partial
 
 import rerun.blueprint as rrb
 
+from collector.display import printable
 from collector.stages.view.fields import Kind
-from collector.text import printable
 
 # The rest is in the recording too, one click away in the viewer's list of streams.
 MAX_TABS = 8

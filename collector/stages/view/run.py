@@ -20,8 +20,8 @@ import numpy as np
 from collector.stages.source import Source
 from collector.stages.view.fields import draw_column, draw_value
 from collector.stages.view.layout import Layout
-from collector.telemetry.rerun.paths import entity_path
-from collector.telemetry.rerun.recording import Recording
+from collector.stages.view.paths import entity_path
+from collector.stages.view.recording import Recording
 from collector.trajectory import Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
 

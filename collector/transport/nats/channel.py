@@ -15,10 +15,10 @@ from typing import NoReturn
 from nats import errors
 from nats.aio.msg import Msg
 
+from collector.display import quoted
 from collector.errors import BadMessage, Unavailable
-from collector.filesystem import Buffer
 from collector.limits import MIB
-from collector.text import quoted
+from collector.storage.filesystem import Buffer
 from collector.transport.address import Address
 from collector.transport.nats.connection import (
     BEAT_SECONDS,

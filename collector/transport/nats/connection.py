@@ -21,9 +21,9 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from collector.display import printable
 from collector.errors import CollectorError, Unavailable, UsageError
 from collector.limits import KIB
-from collector.text import printable
 from collector.transport.address import Address, check_options
 from collector.transport.base import Denied
 from collector.transport.nats.names import Resolver

@@ -15,9 +15,9 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+from collector.display import format_size
 from collector.errors import CollectorError
 from collector.limits import GIB, MIB
-from collector.text import format_size
 from collector.transport.nats.connection import RETRY_SECONDS, Connection, log
 from collector.transport.nats.stream import (
     MARK,

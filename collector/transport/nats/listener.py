@@ -10,10 +10,10 @@ from typing import NoReturn
 
 from nats.aio.msg import Msg
 
+from collector.display import quoted
 from collector.errors import BadMessage
-from collector.filesystem import Buffer
 from collector.limits import KIB, MIB
-from collector.text import quoted
+from collector.storage.filesystem import Buffer
 from collector.transport.address import Address
 from collector.transport.base import Peer
 from collector.transport.nats.connection import (

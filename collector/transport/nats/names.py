@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Iterable
 from ipaddress import ip_address
 
+from collector.display import quoted
 from collector.errors import UsageError
 from collector.host import ThreadWorker
-from collector.text import quoted
 
 
 class Resolver:

@@ -6,9 +6,9 @@ import ssl
 from collections.abc import Mapping
 from typing import Any
 
+from collector.display import quoted
 from collector.errors import UsageError, needs_extra
 from collector.limits import KIB
-from collector.text import quoted
 from collector.transport.address import Address, flag
 
 _TLS_FILES = ("tls-ca", "tls-cert", "tls-key")

@@ -8,9 +8,9 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from collector.display import parse_size, printable, quoted
 from collector.errors import CollectorError, Unavailable, UsageError
 from collector.limits import MAX_INTEGER, MIB
-from collector.text import parse_size, printable, quoted
 from collector.transport.address import flag
 from collector.transport.nats.connection import Connection, NoAnswer
 from collector.transport.nats.subjects import is_plain, partition_subject

@@ -4,9 +4,9 @@ import re
 
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
+from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import MAX_NAME_CHARS
-from collector.text import quoted
 from collector.wire.record import Record
 
 ALL = "all"  # in place of a partition's number

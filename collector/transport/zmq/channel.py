@@ -12,9 +12,9 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from collector.errors import CollectorError, UsageError
-from collector.filesystem import Buffer
 from collector.host import ThreadWorker
 from collector.limits import MIB
+from collector.storage.filesystem import Buffer
 from collector.transport.address import Address, check_options, is_host_name
 from collector.transport.base import Denied
 from collector.transport.zmq.keyring import Keyring

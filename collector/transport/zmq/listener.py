@@ -8,9 +8,9 @@ import zmq
 from zmq.utils import z85
 
 from collector.errors import CollectorError, UsageError
-from collector.filesystem import Buffer
 from collector.host import ThreadWorker
 from collector.limits import MIB
+from collector.storage.filesystem import Buffer
 from collector.transport import keys
 from collector.transport.address import Address, check_options, flag
 from collector.transport.base import Peer

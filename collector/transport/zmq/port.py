@@ -12,7 +12,7 @@ from typing import Any
 import zmq
 
 from collector.errors import UsageError
-from collector.filesystem import LOCAL
+from collector.storage.filesystem import LOCAL
 from collector.transport.address import Address
 from collector.transport.forks import ForkGuard
 from collector.transport.zmq.sockets import endpoint, look_up

@@ -14,8 +14,8 @@ from typing import Any
 import zmq
 
 from collector.errors import CollectorError, UsageError
-from collector.filesystem import Buffer
 from collector.limits import KIB
+from collector.storage.filesystem import Buffer
 from collector.transport.address import Address
 
 _BATCH = 32

@@ -1,0 +1,1 @@
+"""Reading what is stored: a sink's folder, one of its files, or shards."""

@@ -1,0 +1,94 @@
+"""Streams stored trajectories: a sink's folder, one of its files, or shards."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from collector.dataset.episodes import Fetcher, episodes
+from collector.dataset.places import files_of, fuller_first, scan
+from collector.dataset.taken import Taken, scratch_database
+from collector.formats.folder import is_folder
+from collector.trajectory import Trajectory
+from collector.trajectory.coverage import Plan
+from collector.trajectory.parts import assemble, concatenate, cut
+
+
+def read(path: str | PathLike[str], *, unfinished: bool = False) -> Iterator[Trajectory]:
+    """The whole episodes that `path` holds at the time of this call, each once.
+
+        for trajectory in collector.read("data/arrow"):
+            print(trajectory.id, len(trajectory), trajectory.steps["reward"].sum())
+
+    They come in the order in which they were completed. An episode with no last part yet is left
+    out, unless `unfinished`: then it comes at the end, with `last` false. Raises `DamagedData` on
+    reaching bytes that are not what was written. Files that are deleted meanwhile are passed over.
+    """
+    path = Path(path)
+    if (records := _shard_records(path)) is not None:
+        return records
+    return episodes_in(files_of(path), unfinished)
+
+
+def episodes_in(paths: Iterable[Path], unfinished: bool = False) -> Iterator[Trajectory]:
+    """`read`, for some of a folder's files."""
+    return (assemble(plan, parts.__getitem__) for plan, parts in _fetch(paths, unfinished))
+
+
+def read_stretches(path: str | PathLike[str]) -> Iterator[list[Trajectory]]:
+    """Like `read`, but an episode is cut at its gaps, so that every step keeps its place."""
+    path = Path(path)
+    if (records := _shard_records(path)) is not None:
+        return ([record] for record in records)
+    return (_stretches(plan, parts) for plan, parts in _fetch(files_of(path), unfinished=False))
+
+
+def _stretches(plan: Plan, parts: dict[int, Trajectory]) -> list[Trajectory]:
+    stretches = [
+        concatenate([cut(parts[piece.source], piece) for piece in stretch.pieces])
+        for stretch in plan.stretches()
+    ]
+    if not stretches[-1].last:  # these steps lie past the episode's ending, or came without it
+        stretches[-1] = replace(stretches[-1], last=True, interrupted=True)
+    return stretches
+
+
+def _fetch(paths: Iterable[Path], unfinished: bool) -> Iterator[tuple[Plan, dict[int, Trajectory]]]:
+    for plan, parts in filter(None, map(Fetcher().what_is_left, episodes(paths, unfinished))):
+        if unfinished or plan.last:
+            yield plan, parts
+
+
+def read_parts(path: str | PathLike[str]) -> Iterator[Trajectory]:
+    """Like `read`, but gives each part as it was stored, less the steps that came before."""
+    path = Path(path)
+    if (records := _shard_records(path)) is not None:
+        return records
+    return _new_steps(files_of(path))
+
+
+def _new_steps(paths: Iterable[Path]) -> Iterator[Trajectory]:
+    fetcher = Fetcher()
+    with closing(scratch_database()) as db:
+        taken = Taken(db)
+        for place in fuller_first(scan(paths)):
+            coverage = taken.get(place.head.id)
+            if (pieces := coverage.add([place.head]).pieces) and (
+                part := fetcher.part_if_left(place)
+            ):
+                taken.put(part.id, coverage)
+                yield from (cut(part, piece) for piece in pieces)
+
+
+def read_files(paths: Iterable[Path]) -> Iterator[Trajectory]:
+    """The parts in some of `committed_files`, in the order of their arrival, repeats included."""
+    return filter(None, map(Fetcher().part_if_left, scan(paths)))
+
+
+def _shard_records(path: Path) -> Iterator[Trajectory] | None:
+    if is_folder(path) or path.suffix in (".arrow", ".csv"):
+        return None
+    from collector.dataset import shards
+
+    return shards.ShardReader(path).iterate_records() if shards.is_dataset(path) else None

@@ -1,0 +1,1 @@
+"""`subscribe`: live parts for a learner, over ZMQ or NATS."""

@@ -1,0 +1,155 @@
+"""The Arrow IPC file, with our seal where other readers do not look.
+
+    "ARROW1" schema | batch | batch ... | end of stream | seal | footer, its size, "ARROW1"
+
+They find the batches through the footer, or stop at the end of the stream.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+
+from collector.display import quoted
+from collector.errors import DamagedData, UsageError
+from collector.formats.base import Block, Head, ReadAt
+from collector.formats.layout import Layout, Row
+from collector.formats.seal import Seal, check_size, read_before, read_block, unseal
+from collector.formats.table import Rows, layout_in, to_batch
+from collector.limits import KIB
+from collector.storage.filesystem import Buffer
+from collector.trajectory import Ragged
+
+COMPRESSIONS = ("auto", "zstd", "lz4", "none")
+
+_MAGIC = b"ARROW1\0\0"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_FILE_END = struct.Struct("<I6s")
+_PROBE_BYTES = 32 * KIB
+_WORTHWHILE = 0.5  # images are far below; floats and token ids are above, and slow to compress
+
+
+class ArrowFormat:
+    kind = "arrow"
+
+    def __init__(self, compression: str = "auto") -> None:
+        if compression not in COMPRESSIONS:
+            known = ", ".join(COMPRESSIONS)
+            raise UsageError(f"compression is one of {known}, and not {quoted(compression)}")
+        self._compression = compression
+
+    def partition(self, row: Row) -> Layout:
+        return row.layout
+
+    def encoder(self, partition: Layout) -> "ArrowEncoder":
+        return ArrowEncoder(self._compression)
+
+
+class _Capture:
+    """The file that pyarrow writes to. It keeps pyarrow's own buffers, and copies nothing."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self._pieces: list[Buffer] = []
+
+    def write(self, data: bytes | pa.Buffer) -> None:
+        if len(data):
+            self._pieces.append(memoryview(data).cast("B"))
+
+    def take(self) -> list[Buffer]:
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+
+def _compresses(row: Row) -> bool:
+    """Judges a part by a sample of its largest field."""
+    arrays = [c.values if isinstance(c, Ragged) else c for c in row.columns]
+    largest = max(arrays, key=lambda array: array.nbytes, default=np.zeros(0))
+    if largest.nbytes < 2 * KIB:
+        return False
+    count = _PROBE_BYTES // largest.itemsize
+    start = max(0, (largest.size - count) // 2)
+    sample = largest.flat[start : start + count].tobytes()
+    return len(pa.Codec("zstd", 1).compress(sample)) < _WORTHWHILE * len(sample)
+
+
+class ArrowEncoder:
+    def __init__(self, compression: str) -> None:
+        self._compression = compression
+        self._capture = _Capture()
+        self._writer: pa.RecordBatchFileWriter = None
+        self._seal = Seal()
+
+    def encode(self, rows: Sequence[Row]) -> list[Buffer]:
+        batch = to_batch(rows)
+        first = self._writer is None
+        if first:
+            options = pa.ipc.IpcWriteOptions(
+                compression=self._codec(rows), use_threads=False, allow_64bit=True
+            )
+            self._writer = pa.ipc.new_file(self._capture, batch.schema, options=options)
+        self._writer.write_batch(batch)
+        pieces = self._capture.take()
+        cut = _schema_pieces(pieces) if first else 0
+        if first:
+            self._seal.add(pieces[:cut])
+        self._seal.add(pieces[cut:])
+        return pieces
+
+    def _codec(self, rows: Sequence[Row]) -> pa.Codec | None:
+        name = self._compression
+        if name == "auto":
+            name = "zstd" if _compresses(max(rows, key=lambda row: row.size)) else "none"
+        return None if name == "none" else pa.Codec(name, 1)
+
+    def finish(self) -> list[Buffer]:
+        self._writer.close()
+        footer = b"".join(self._capture.take()).removeprefix(_END_OF_STREAM)
+        self._seal.add([_END_OF_STREAM])
+        return [_END_OF_STREAM, self._seal.pack(footer)]
+
+
+def _schema_pieces(pieces: list[Buffer]) -> int:
+    """pyarrow writes the schema with the first batch: after the magic, a marker and its size."""
+    lead = b"".join(piece[:16] for piece in pieces[:16])
+    size = 16 + int.from_bytes(lead[12:16], "little")
+    return list(accumulate(map(len, pieces))).index(size) + 1
+
+
+class ArrowDecoder:
+    def __init__(self, read: ReadAt, size: int) -> None:
+        footer_size, magic = _FILE_END.unpack(read_before(read, size, _FILE_END.size))
+        if not _MAGIC.startswith(magic):
+            raise DamagedData("it does not end as an Arrow file does")
+        blocks, _, start = unseal(read, size, footer_size + _FILE_END.size)
+        check_size(blocks, start)
+        first, *self._blocks, end = blocks
+        read_block(read, end)
+        self._read = read
+        self._lead = read_block(read, first)[len(_MAGIC) :]
+        self._schema = pa.ipc.read_schema(pa.py_buffer(self._lead))
+        self.layout = layout_in(self._schema)
+        self.left_out: Sequence[str] = ()
+
+    def scan(self) -> Iterator[tuple[Block, list[Head]]]:
+        wanted = [self._schema.names.index(name) for name in Head._fields]
+        for block in self._blocks:
+            yield block, _heads(self._batch(block, wanted))
+
+    def load(self, block: Block) -> Rows:
+        return Rows(self._batch(block, None))
+
+    def _batch(self, block: Block, columns: list[int] | None) -> pa.RecordBatch:
+        # `read_record_batch` can neither skip columns nor do without threads, which a fork loses.
+        options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
+        stream = self._lead + read_block(self._read, block)
+        batch = pa.ipc.open_stream(stream, options=options).read_next_batch()
+        batch.validate(full=True)
+        return batch
+
+
+def _heads(batch: pa.RecordBatch) -> list[Head]:
+    return list(map(Head, *(batch[name].to_pylist() for name in Head._fields)))

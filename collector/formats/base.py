@@ -1,0 +1,104 @@
+"""What a file format provides. A file is a run of blocks, and each has its own checksum.
+
+Formats make and take bytes. Opening, syncing and naming files is for the modules above them.
+"""
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import pyarrow as pa
+
+from collector.errors import DamagedData, NewerFormat
+from collector.formats.layout import Layout, Row
+from collector.storage.filesystem import Buffer
+from collector.trajectory import Trajectory
+
+ReadAt: TypeAlias = Callable[[int, int], bytes]  # offset and size
+Block: TypeAlias = tuple[int, int, int]  # offset, size and checksum
+
+
+class Head(NamedTuple):
+    """What can be known of a stored part without decoding its fields."""
+
+    arrival: int
+    id: str
+    part: int
+    first_step: int
+    last: bool
+    length: int
+    actor_id: str
+    interrupted: bool
+
+
+class Encoder(Protocol):
+    """The bytes of one file, in order."""
+
+    def encode(self, rows: Sequence[Row]) -> list[Buffer]: ...
+
+    def finish(self) -> list[Buffer]: ...
+
+
+class Partition(Protocol):
+    """What the parts in one file share. It is hashable."""
+
+    @property
+    def digest(self) -> str: ...
+
+    @property
+    def left_out(self) -> Sequence[str]: ...
+
+
+class Format(Protocol):
+    kind: str
+
+    def partition(self, row: Row) -> Partition:
+        """Raises `InvalidValue` if this format cannot hold the row."""
+
+    def encoder(self, partition: Any) -> Encoder: ...
+
+
+class Parts(Protocol):
+    """The parts in one block."""
+
+    nbytes: int
+
+    def __getitem__(self, row: int, /) -> Trajectory: ...
+
+
+class Decoder(Protocol):
+    """One file. It checks every byte before it looks at it."""
+
+    layout: Layout
+    left_out: Sequence[str]  # the fields that were too large for this format
+
+    def scan(self) -> Iterator[tuple[Block, list[Head]]]: ...
+
+    def load(self, block: Block) -> Parts: ...
+
+
+@contextmanager
+def blaming(name: object) -> Iterator[None]:
+    """Whatever is wrong with the bytes read inside, raise an error of ours that names the file."""
+    try:
+        yield
+    except NewerFormat as error:
+        raise NewerFormat(f"{name}: {error}") from None
+    except DamagedData as error:
+        raise DamagedData(f"{name} is damaged: {error}") from None
+    except (OSError, pa.ArrowException, *_MALFORMED) as error:
+        if isinstance(error, OSError) and error.errno:  # Arrow's own have no number
+            raise
+        raise DamagedData(f"{name} is damaged: it does not decode ({error!r:.200})") from None
+
+
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    struct.error,
+)

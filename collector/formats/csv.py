@@ -1,0 +1,290 @@
+"""The CSV file: a row for each step, and nothing beside the file that a reader needs.
+
+A part with no steps has one row, whose `step` is empty. Final fields stand on a part's last row,
+and `metadata` and `part_info` on its first. The file's very last cell, `file_info`, holds the seal
+and the fields' types. So a block starts with the line end of the row before it.
+"""
+
+import base64
+import json
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from collector.errors import DamagedData, InvalidValue
+from collector.formats import cells, elements, seal
+from collector.formats.base import Block, Head, ReadAt
+from collector.formats.csv_columns import LABELS, Form, Plan, flat_values, format_field, parse_field
+from collector.formats.layout import Field, Layout, Row, compact_json
+from collector.limits import GIB, KIB
+from collector.storage.filesystem import Buffer
+from collector.trajectory import Array, Column, Ragged, Trajectory
+from collector.trajectory.dtypes import BY_NAME
+
+FIELD_VALUES = 4096  # in one step; above it a field, such as an image, is left out
+STRING_BYTES_PER_VALUE = 8  # so text is kept up to about what a spreadsheet's cell holds
+MAX_SPREAD = 512  # elements of a field that get a column each
+MAX_SPREAD_TOTAL = 4096
+MAX_SHAPES = 4  # a field that shows more is one of varying length, and must not make a file each
+MAX_TEXT_BYTES = GIB  # of one part
+
+_REMEMBERED = 4096  # fields, over all layouts
+_FOREIGN = "its last cell is not our seal: it is cut or altered, or another program saved it"
+_SEAL_PREFIX = b"collector:"
+_TEXT_LABELS = ("id", "actor_id", "group_id", "task_id")
+_CELL_LABELS = ("id", "actor_id", *LABELS)
+
+
+class CsvFormat:
+    kind = "csv"
+
+    def __init__(self, field_values: int = FIELD_VALUES) -> None:
+        self._field_values = field_values
+        self._shapes: dict[tuple[str, int], set[tuple[int, ...]]] = {}
+        self._plan = Plan(Layout(()), ())
+
+    def partition(self, row: Row) -> Plan:
+        forms, spread = [], 0
+        for number, column in enumerate(row.columns):
+            form = self._form(row.layout, number, column)
+            if (
+                isinstance(form, tuple)
+                and form
+                and (spread := spread + prod(form)) > MAX_SPREAD_TOTAL
+            ):
+                form = "list"
+            forms.append(form)
+        if (self._plan.layout, self._plan.forms) != (row.layout, tuple(forms)):
+            self._plan = Plan(row.layout, tuple(forms))
+        row.size = max(row.size, _text_size(row, self._plan))
+        if row.size > MAX_TEXT_BYTES:
+            raise InvalidValue(
+                f"as CSV this part may pass {MAX_TEXT_BYTES} bytes: lower part_bytes"
+            )
+        return self._plan
+
+    def _form(self, layout: Layout, number: int, column: Column) -> Form:
+        if isinstance(column, Ragged):
+            scale = 1 if column.kind == "array" else STRING_BYTES_PER_VALUE
+            if np.diff(column.offsets).max(initial=0) > scale * self._field_values:
+                return "out"
+            return "list" if layout.stored[number].rank else ()
+        shape = column.shape[1:]
+        if prod(shape) > self._field_values:
+            return "out"
+        if not shape or prod(shape) > MAX_SPREAD:
+            return "list" if shape else ()
+        if len(self._shapes) > _REMEMBERED:
+            self._shapes.clear()
+        seen = self._shapes.setdefault((layout.digest, number), set())
+        if len(seen) <= MAX_SHAPES:
+            seen.add(shape)
+        return shape if len(seen) <= MAX_SHAPES else "list"
+
+    def encoder(self, partition: Plan) -> "CsvEncoder":
+        return CsvEncoder(partition)
+
+
+def _text_size(row: Row, plan: Plan) -> int:
+    """An estimate of the part's rows."""
+    labels = sum(len(getattr(row.part, name) or "") for name in _TEXT_LABELS)
+    kept = (column for column, form in zip(row.columns, plan.forms, strict=True) if form != "out")
+    return row.part.length * (labels + len(plan.header) + 24) + 4 * sum(c.nbytes for c in kept)
+
+
+def _label(value: object) -> str:
+    if isinstance(value, str):
+        return cells.guard(value)
+    return "" if value is None else str(value).lower()
+
+
+def _part_info(row: Row, plan: Plan) -> str:
+    """What the part's other cells do not say."""
+    part = row.part
+    info: dict[str, Any] = {"arrival": row.arrival, "created_ns": part.created_ns}
+    info |= {"first_step": part.first_step, "length": part.length}
+    for name, form, column in zip(plan.layout.names, plan.forms, row.columns, strict=True):
+        if form == "out":
+            continue
+        if isinstance(column, Ragged):
+            info.setdefault("ragged", []).append(name)
+        elif not len(column):
+            info.setdefault("shapes", {})[name] = column.shape[1:]
+        if cells.is_float(column.dtype) and (nans := cells.unusual_nans(flat_values(column))):
+            info.setdefault("nans", {})[name] = nans
+    return compact_json(info)
+
+
+def _scatter(texts: pa.Array, where: Array) -> pa.Array:
+    """`texts` on the rows that `where` marks, and nulls on the others."""
+    return texts if where.all() else texts.take(elements.to_arrow(np.cumsum(where) - 1, where))
+
+
+class CsvEncoder:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._seal = seal.Seal()
+        self._header: list[Buffer] = [",".join(map(cells.quote, plan.header)).encode()]
+        self._seal.add(self._header)
+
+    def encode(self, rows: Sequence[Row]) -> list[Buffer]:
+        lines = cells.join(*self._columns(rows), separator=",")
+        size = pc.sum(pc.binary_length(lines)).as_py()
+        block = memoryview(lines.buffers()[2]).cast("B")[:size]
+        self._seal.add([block])
+        header, self._header = self._header, []
+        return [*header, block]
+
+    def _columns(self, rows: Sequence[Row]) -> Iterator[pa.Array]:
+        """The cells of these parts' rows. Cells that change only with the part go as one."""
+        parts, plan = [row.part for row in rows], self._plan
+        lengths = np.array([part.length for part in parts])
+        counts = np.maximum(lengths, 1)
+        owner = np.repeat(np.arange(len(rows)), counts)
+        place = np.arange(len(owner)) - elements.offsets(counts)[owner]
+        where = {"steps": place < lengths[owner], "final": place == counts[owner] - 1}
+
+        def repeated(lead: str, names: Sequence[str]) -> pa.Array:
+            texts = [lead + ",".join(_label(getattr(p, name)) for name in names) for p in parts]
+            return pa.array(texts, cells.TEXT).take(owner)
+
+        yield repeated("\n", ("id", "actor_id"))
+        # Unsigned, as the last part that the wire allows starts at the largest int64.
+        steps = np.array([p.first_step for p in parts], np.uint64)[owner] + place.astype(np.uint64)
+        yield elements.to_arrow(steps, where["steps"]).cast(cells.TEXT)
+        by_field = zip(*(row.columns for row in rows), strict=True)
+        for field, form, columns in zip(plan.layout.stored, plan.forms, by_field, strict=True):
+            for texts in format_field(field, form, columns):
+                yield _scatter(texts, where[field.section])
+        yield repeated("", LABELS)
+        metadata = [compact_json(part.metadata) if part.metadata else "" for part in parts]
+        for notes in (metadata, [_part_info(row, plan) for row in rows]):
+            yield _scatter(pa.array(list(map(cells.quote, notes)), cells.TEXT), place == 0)
+        yield cells.literal("")
+
+    def finish(self) -> list[Buffer]:
+        footer = self._plan.json.encode()
+        return [_seal_cell(self._seal.pack(footer + len(footer).to_bytes(4, "little")))]
+
+
+def _seal_cell(packed: bytes) -> bytes:
+    return _SEAL_PREFIX + base64.urlsafe_b64encode(packed) + b"\n"
+
+
+def _last_cell(read: ReadAt, size: int) -> bytes:
+    span = 4 * KIB
+    while b"," not in (tail := seal.read_before(read, size, min(span, size))) and span < size:
+        span *= 4
+    return tail.rpartition(b",")[2]
+
+
+class CsvDecoder:
+    def __init__(self, read: ReadAt, size: int) -> None:
+        cell = _last_cell(read, size)
+        if not cell.startswith(_SEAL_PREFIX):
+            raise DamagedData(_FOREIGN)
+        packed = base64.urlsafe_b64decode(cell[len(_SEAL_PREFIX) :])
+        if _seal_cell(packed) != cell:  # decoding forgives stray characters
+            raise DamagedData(_FOREIGN)
+        footer_size = int.from_bytes(packed[-4:], "little") + 4
+        blocks, footer, _ = seal.unseal(lambda at, n: packed[at : at + n], len(packed), footer_size)
+        seal.check_size(blocks, size - len(cell))
+        header, *self._blocks = blocks
+        seal.read_block(read, header)
+        self._read = read
+        self._plan = Plan.parse(footer[:-4])
+        self.layout = self._plan.layout
+        self.left_out: Sequence[str] = self._plan.left_out
+
+    def scan(self) -> Iterator[tuple[Block, list[Head]]]:
+        for block in self._blocks:
+            _, parts = _describe(self._table(block, [*_CELL_LABELS, "metadata", "part_info"]))
+            yield block, [Head(*(part[name] for name in Head._fields)) for part in parts]
+
+    def load(self, block: Block) -> "_Parts":
+        return _Parts(self._table(block, []), self._plan)
+
+    def _table(self, block: Block, columns: list[str]) -> pa.Table:
+        data, names = seal.read_block(self._read, block), self._plan.header
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(
+                column_names=names, block_size=len(data) + 1, use_threads=False
+            ),
+            pyarrow.csv.ParseOptions(newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, cells.TEXT), include_columns=columns
+            ),
+        )
+
+
+def _describe(table: pa.Table) -> tuple[Array, list[dict[str, Any]]]:
+    """The row on which each part starts, and its labels and `part_info`."""
+    starts = pc.indices_nonzero(pc.binary_length(table["part_info"]))
+    parts = []
+    for row in table.select([*_CELL_LABELS, "metadata", "part_info"]).take(starts).to_pylist():
+        part = json.loads(row["part_info"]) | {"metadata": row["metadata"]}
+        for name in _CELL_LABELS:
+            parse = cells.unguard if name in _TEXT_LABELS else json.loads
+            part[name] = parse(row[name]) if row[name] else None
+        parts.append(part)
+    return starts.to_numpy().astype(np.int64), parts
+
+
+def _without(layout: Layout, forms: Sequence[Form]) -> tuple[Layout, list[bool]]:
+    """The layout that is read back, and which stored fields are in it.
+
+    A field that was left out of a tuple stays, as absent, so that the others keep their places.
+    """
+    out = {field for field, form in zip(layout.stored, forms, strict=True) if form == "out"}
+    out = {field for field in out if int not in map(type, field.path)}
+    kept = Layout(tuple(field for field in layout.fields if field not in out)) if out else layout
+    return kept, [field not in out for field in layout.stored]
+
+
+class _Parts:
+    def __init__(self, table: pa.Table, plan: Plan) -> None:
+        starts, self._parts = _describe(table)
+        self._layout, kept = _without(plan.layout, plan.forms)
+        stepping = pc.indices_nonzero(pc.binary_length(table["step"]))
+        rows = {"steps": stepping, "final": np.append(starts[1:], len(table)) - 1}
+        lengths = elements.offsets([part["length"] for part in self._parts]).tolist()
+        spans = {"steps": lengths, "final": range(len(starts) + 1)}
+        self._fields: list[tuple[Field, str, Ragged, list[tuple[int, int]]]] = []
+        stored = plan.layout.stored, plan.layout.names, plan.forms, plan.headers, kept
+        for field, name, form, headers, keep in zip(*stored, strict=True):
+            if keep:
+                chosen = rows[field.section]
+                texts = [table[header].take(chosen).combine_chunks() for header in headers]
+                column = parse_field(field, form, texts, len(chosen))
+                if form == "out":
+                    field = field._replace(type="none")
+                self._fields.append((field, name, column, list(pairwise(spans[field.section]))))
+        self.nbytes = sum(column.nbytes for _, _, column, _ in self._fields)
+
+    def __getitem__(self, row: int) -> Trajectory:
+        part = self._parts[row]
+        columns = [_column(part, f, name, c, *spans[row]) for f, name, c, spans in self._fields]
+        steps, final = self._layout.trees(columns)
+        labels = {n: part[n] for n in (*_CELL_LABELS, "first_step", "length", "created_ns")}
+        metadata = json.loads(part["metadata"] or "{}")
+        return Trajectory(steps=steps, final=final, metadata=metadata, **labels)
+
+
+def _column(
+    part: dict[str, Any], field: Field, name: str, whole: Ragged, start: int, stop: int
+) -> Column:
+    values = whole.values[whole.offsets[start] : whole.offsets[stop]].copy()
+    if nans := part.get("nans", {}).get(name):
+        cells.restore_nans(values, nans)
+    if field.type in BY_NAME and name not in part.get("ragged", ()):
+        shape = whole.shapes[start] if stop > start else part["shapes"][name]
+        return values.reshape(stop - start, *shape)
+    steps = slice(start, stop)
+    return Ragged(whole.kind, values, whole.shapes[steps].copy(), whole.present[steps].copy())

@@ -1,0 +1,149 @@
+"""A sink's folder: the names in it, and its commit record.
+
+    0000000012-2of3-9f3a1c2b.arrow   commit 12's second file of three, and its layout's digest
+    .0000000013-1.tmp                a file of commit 13, which is not yet renamed or never will be
+    _commit                          "RLCM", version u32, xxh3-64 of all the rest, a msgpack map
+    .lock                            empty; held by the one writer
+
+Other readers skip names that start with a dot or an underscore.
+"""
+
+import re
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgpack
+from xxhash import xxh3_64_intdigest
+
+from collector.errors import DamagedData, NewerFormat
+from collector.storage.filesystem import LOCAL, FileSystem, read_file
+
+VERSION = 1
+KINDS = ("arrow", "csv")
+RECORD = "_commit"
+LOCK = ".lock"
+
+_MAGIC = b"RLCM"
+_PREFIX = struct.Struct("<4sIQ")
+_DATA = re.compile(r"([0-9]{10})-([0-9]{1,9})of([0-9]{1,9})-([0-9a-f]{8})\.(arrow|csv)")
+_TEMPORARY = re.compile(rf"\.([0-9]{{10}}-[0-9]+|{RECORD})\.tmp")
+
+
+class Name(NamedTuple):
+    """A data file's name. Names sort in the order of their files' first parts."""
+
+    commit: int
+    number: int  # from 1
+    total: int
+    digest: str
+    kind: str
+
+    @classmethod
+    def parse(cls, name: str) -> "Name | None":
+        match = _DATA.fullmatch(name)
+        return match and cls(int(match[1]), int(match[2]), int(match[3]), match[4], match[5])
+
+    def __str__(self) -> str:
+        place = f"{self.number:0{len(str(self.total))}}of{self.total}"
+        return f"{self.commit:010}-{place}-{self.digest}.{self.kind}"
+
+
+def temporary_name(commit: int, number: int) -> str:
+    return f".{commit:010}-{number}.tmp"
+
+
+def is_temporary(name: str) -> bool:
+    return _TEMPORARY.fullmatch(name) is not None
+
+
+@dataclass(frozen=True)
+class Commit:
+    """The latest commit. Writing this record is the moment at which its files count as stored."""
+
+    kind: str
+    number: int = 0
+    files: list[str] = field(default_factory=list)
+    state: Any = None  # the writer's own: how far it had got with these files
+
+    @property
+    def renames(self) -> dict[str, str]:
+        """Each file's temporary name, and its lasting one."""
+        return {temporary_name(self.number, n): name for n, name in enumerate(self.files, 1)}
+
+    def pack(self) -> bytes:
+        body = msgpack.packb(vars(self))
+        return _PREFIX.pack(_MAGIC, VERSION, xxh3_64_intdigest(body, seed=VERSION)) + body
+
+
+def read_commit(directory: Path, fs: FileSystem = LOCAL) -> Commit | None:
+    path = directory / RECORD
+    try:
+        data = read_file(fs, path)
+    except FileNotFoundError:
+        return None
+    magic, version, checksum = _PREFIX.unpack_from(data.ljust(_PREFIX.size))
+    body = data[_PREFIX.size :]
+    # The version seeds the checksum, so that a flipped bit is not taken for a later release.
+    if magic != _MAGIC or xxh3_64_intdigest(body, seed=version) != checksum:
+        raise DamagedData(f"{path} is damaged: it does not match its checksum")
+    if version > VERSION:
+        raise NewerFormat(path, version, VERSION)
+    try:
+        commit = Commit(**msgpack.unpackb(body, strict_map_key=False))
+        if type(commit.number) is int and all(map(Name.parse, commit.files)):
+            return commit
+    except (ValueError, TypeError, msgpack.UnpackException):
+        pass
+    raise DamagedData(f"{path} is damaged: it is not a commit record")
+
+
+def data_names(names: list[str]) -> list[Name]:
+    return [name for name in map(Name.parse, names) if name]
+
+
+def is_folder(path: Path) -> bool:
+    """Whether a sink writes here, or could be about to: an empty folder is one with no data yet."""
+    if not path.is_dir():
+        return False
+    names = LOCAL.list(path)
+    return (
+        RECORD in names
+        or all(n == LOCK or is_temporary(n) for n in names)
+        or (any(map(Name.parse, names)))
+    )
+
+
+def committed_files(directory: Path, after: str = "", fs: FileSystem = LOCAL) -> list[Path]:
+    """The files of whole commits, in order, from the one that follows the name `after`.
+
+    A file that is not listed now will never sort before one that is.
+    """
+    directory = Path(directory)
+    # A listing that races with renames may show a later file and miss an earlier one, so the
+    # record decides first how far to trust it.
+    newest = _newest_whole_commit(directory, fs)
+    if (done := Name.parse(after)) and (done.commit, done.number) == (newest, done.total):
+        return []  # a follower that has caught up need not list a large folder
+    names = data_names([name for name in fs.list(directory) if name > after])
+    if any(name.commit > newest for name in names):
+        # A writer records before it renames. So files that are still ahead of the record now
+        # were copied in, or the record was lost or restored, and they count.
+        later = _sound_commit(directory, fs)
+        if later is not None and later.number >= max(names).commit:
+            names = [name for name in names if name.commit <= newest]
+    return [directory / str(name) for name in names]
+
+
+def _sound_commit(directory: Path, fs: FileSystem) -> Commit | None:
+    try:
+        return read_commit(directory, fs)
+    except DamagedData:  # the files vouch for themselves, and `verify` reports the record
+        return None
+
+
+def _newest_whole_commit(directory: Path, fs: FileSystem) -> int:
+    if (commit := _sound_commit(directory, fs)) is None:
+        return 0
+    return commit.number - any(fs.exists(directory / name) for name in commit.renames)

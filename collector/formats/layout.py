@@ -1,0 +1,196 @@
+"""What the parts in one file have in common, and the names of their columns.
+
+A layout holds each field's path, element type and number of dimensions. It leaves out shapes,
+lengths and whether a field is dense or ragged, so that those never start a new file.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from collector.display import quoted
+from collector.errors import DamagedData, InvalidValue
+from collector.limits import MAX_DIMENSIONS
+from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
+from collector.trajectory.dtypes import BOOL, BY_NAME, name_of
+from collector.wire.codec import as_column, decode
+from collector.wire.record import Record
+from collector.wire.schema import parse_schema
+
+# A trajectory's attributes that are stored as they are, in a column each.
+LABELS = (
+    "id",
+    "actor_id",
+    "part",
+    "first_step",
+    "length",
+    "last",
+    "interrupted",
+    "created_ns",
+    "policy_version",
+    "group_id",
+    "group_size",
+    "task_id",
+)
+STRINGS = ("text", "bytes")
+EMPTY = ("dict", "tuple")
+_TYPES = frozenset((*BY_NAME, *STRINGS, *EMPTY, "none"))
+_NOTES = ("metadata", "ragged", "arrival", "step", "part_info", "file_info")
+_OURS = frozenset((*LABELS, *_NOTES, "steps", "final"))
+# Our own separators, and what Polars takes for a pattern.
+_SPECIAL = re.compile(r"[%.:~\[\]*^]")
+_ROW_BYTES, _COLUMN_BYTES = 512, 128  # the Python objects around the values
+_CACHED_FIELDS = 64  # with the cache's length, this bounds its memory
+
+compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+class Field(NamedTuple):
+    section: str  # "steps" or "final"
+    path: FieldPath
+    type: str  # a dtype, "text", "bytes", "none" if never present, or an empty "dict" or "tuple"
+    rank: int  # the dimensions of one step's array
+
+
+class Layout:
+    left_out: tuple[str, ...] = ()  # as the partition of an Arrow file, it keeps every field
+
+    def __init__(self, fields: tuple[Field, ...]) -> None:
+        self.fields = fields
+        self.stored = tuple(field for field in fields if field.type not in EMPTY)
+        self.names = _column_names(self.stored)
+        self.json = json.dumps(fields, separators=(",", ":"))
+        self.digest = xxh3_64_hexdigest(self.json.encode())[:8]
+        self._flat = all(len(field.path) == 1 for field in fields)
+
+    def __hash__(self) -> int:
+        return hash(self.json)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self.json == other.json
+
+    @classmethod
+    def parse(cls, entries: Any) -> "Layout":
+        """From the value of `json`."""
+        fields = tuple(Field(section, tuple(path), *rest) for section, path, *rest in entries)
+        for field in fields:
+            known = field.section in ("steps", "final") and field.type in _TYPES
+            if not known or not field.path or field.rank not in range(MAX_DIMENSIONS + 1):
+                raise DamagedData(f"invalid field {quoted(field)}")
+        return _layout(fields)
+
+    def trees(self, columns: Iterable[Column]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`steps` and `final` from a column for each stored field."""
+        remaining = iter(columns)
+        steps: dict[Any, Any] = {}
+        final: dict[Any, Any] = {}
+        for section, path, type_, _ in self.fields:
+            leaf: Any
+            if type_ in EMPTY:
+                leaf = {} if type_ == "dict" else ()
+            else:
+                leaf = next(remaining) if section == "steps" else next(remaining)[0]
+            (steps if section == "steps" else final)[path[0] if self._flat else path] = leaf
+        return (steps, final) if self._flat else (nest(steps), nest(final))
+
+
+@lru_cache(maxsize=256)
+def _cached_layout(fields: tuple[Any, ...]) -> Layout:
+    return Layout(tuple(map(Field._make, fields)))
+
+
+def _layout(fields: tuple[Any, ...]) -> Layout:
+    return (_cached_layout if len(fields) <= _CACHED_FIELDS else _cached_layout.__wrapped__)(fields)
+
+
+@lru_cache(maxsize=256)
+def _dense_layout(schema: bytes, dimensions: tuple[int, ...]) -> Layout:
+    pairs = zip(parse_schema(schema).fields, dimensions, strict=True)
+    return _layout(tuple((f.section, f.path, f.dtype, count - 1) for f, count in pairs))
+
+
+def _escape(key: str | int) -> str:
+    text = _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", str(key))
+    return text if text.isprintable() else "".join(c if c.isprintable() else quote(c) for c in text)
+
+
+def _column_names(fields: tuple[Field, ...]) -> tuple[str, ...]:
+    names = []
+    uses: dict[str, int] = {}
+    for field in fields:
+        keys = [_escape(key) for key in field.path]
+        # pyarrow keeps `__` for itself, and a spreadsheet runs a header that starts with a sign.
+        plain = keys[0][0].isalpha() and keys[0].casefold() not in _OURS
+        name = ".".join(keys if plain and field.section == "steps" else [field.section, *keys])
+        folded = name.casefold()  # SQL does not tell `a` from `A`
+        uses[folded] = uses.get(folded, 0) + 1
+        names.append(name if uses[folded] == 1 else f"{name}~{uses[folded]}")
+    return tuple(names)
+
+
+@dataclass(slots=True)
+class Row:
+    """A part on its way into a file."""
+
+    part: Trajectory
+    layout: Layout
+    columns: list[Column]  # for each stored field; a final field has one step
+    size: int  # about what it takes in memory as a row
+    arrival: int = 0  # its place among the parts of its commit
+
+    @classmethod
+    def of_record(cls, record: Record) -> "Row":
+        """Raises `BadMessage`."""
+        part, names = decode(record), record.schema.names
+        if names is None or len(names) > _CACHED_FIELDS:
+            return cls.of(part)
+        # The usual record, of top-level arrays only: its header says all that `of` would find out.
+        columns = [*part.steps.values(), *map(as_column, part.final.values())]
+        ranks = tuple([column.ndim for column in columns])
+        size = _ROW_BYTES + record.raw_bytes + len(record.header.get("metadata", b""))
+        size += _COLUMN_BYTES * len(ranks) + 8 * part.length * (len(ranks) - ranks.count(1))
+        return cls(part, _dense_layout(record.header["schema"], ranks), columns, size)
+
+    @classmethod
+    def of(cls, part: Trajectory) -> "Row":
+        fields: list[tuple[str, FieldPath, str, int]] = []
+        columns: list[Column] = []
+        size = _ROW_BYTES + (len(compact_json(part.metadata)) if part.metadata else 0)
+        for section, tree, steps in (("steps", part.steps, part.length), ("final", part.final, 1)):
+            for path, leaf in flatten(tree).items():
+                column = leaf if section == "steps" else as_column(leaf)
+                type_, rank = _describe(path, column)
+                fields.append((section, path, type_, rank))
+                if type_ in EMPTY:
+                    continue
+                if len(column) != steps:
+                    name = quoted(path_name(path))
+                    raise InvalidValue(f"field {name} has {len(column)} steps, and not {steps}")
+                columns.append(column)
+                size += _COLUMN_BYTES + column.nbytes + (8 * steps if rank else 0)
+        return cls(part, _layout(tuple(fields)), columns, size)
+
+
+def _describe(path: FieldPath, leaf: Any) -> tuple[str, int]:
+    if isinstance(leaf, np.ndarray) and leaf.ndim and (name := name_of(leaf.dtype)):
+        return name, leaf.ndim - 1
+    if isinstance(leaf, Ragged) and (name := name_of(leaf.dtype)):
+        if leaf.kind != "array":
+            return leaf.kind, 0
+        rank = leaf.shapes.shape[1]
+        untyped = not rank and leaf.dtype == BOOL and not len(leaf.values)
+        return "none" if untyped else name, rank
+    if isinstance(leaf, dict | tuple):
+        return "dict" if isinstance(leaf, dict) else "tuple", 0
+    raise InvalidValue(f"field {quoted(path_name(path))} is not a numeric array or a Ragged")
+
+
+def layout_of(trajectory: Trajectory) -> Layout:
+    return Row.of(trajectory).layout

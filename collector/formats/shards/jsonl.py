@@ -1,0 +1,112 @@
+"""A JSONL shard: a line of strict JSON for each record, with a checksum at its end.
+
+`fields` is the record's layout, and `data` has an entry for each field. Numbers stand as lists.
+An array that JSON cannot hold bit for bit, or that is large, is its little-endian bytes in base64.
+"""
+
+import json
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from collector.errors import DamagedData
+from collector.formats.layout import LABELS, Field, Layout, Row
+from collector.formats.shards import lines
+from collector.trajectory import Array, Column, Ragged, Trajectory
+from collector.trajectory.dtypes import BY_NAME
+from collector.trajectory.ragged import Kind
+
+_MOST_LISTED = 1 << 16  # elements; past this nobody reads them by eye, and lists are slow
+
+
+def _pack_array(array: Array) -> dict[str, Any]:
+    if not array.size:
+        return {"shape": array.shape, "values": []}
+    if array.size <= _MOST_LISTED and array.dtype.kind != "c":
+        with np.errstate(invalid="ignore"):
+            plain = array if array.dtype.kind in "biu" else array.astype(np.float64)
+        if np.isfinite(plain).all():
+            return {"shape": array.shape, "values": plain.tolist()}
+    return {"shape": array.shape, "base64": b64encode(array.tobytes()).decode()}
+
+
+def _pack_column(field: Field, column: Column) -> dict[str, Any]:
+    if not isinstance(column, Ragged):
+        return _pack_array(column)
+    if field.type == "text":
+        return {"values": column.tolist()}
+    if field.type == "bytes":
+        return {"values": [None if b is None else b64encode(b).decode() for b in column]}
+    steps = zip(column.shapes.tolist(), column.present, strict=True)
+    shapes = [shape if present else None for shape, present in steps]
+    return _pack_array(column.values) | {"step_shapes": shapes}
+
+
+def _unpack_column(field: Field, entry: Mapping[str, Any]) -> Column:
+    if field.type in ("text", "bytes"):
+        unpack = str.encode if field.type == "text" else b64decode
+        items = [None if item is None else unpack(item) for item in entry["values"]]
+        return Ragged.of_strings(cast(Kind, field.type), items)
+    dtype = BY_NAME["bool" if field.type == "none" else field.type]
+    if "base64" in entry:
+        values = np.frombuffer(bytearray(b64decode(entry["base64"])), dtype)
+    else:
+        values = np.array(entry["values"], dtype)
+    if (steps := entry.get("step_shapes")) is None:
+        return values.reshape(entry["shape"])
+    shapes = np.array([shape or [0] * field.rank for shape in steps], np.int64)
+    present = np.array([shape is not None for shape in steps], bool)
+    return Ragged("array", values, shapes.reshape(len(steps), field.rank), present)
+
+
+def _pack(record: Trajectory, last_row: bool) -> bytes:
+    row = Row.of(record)
+    line = {name: getattr(record, name) for name in LABELS}
+    line["metadata"] = lines.strict(record.metadata)
+    if line["metadata"] != record.metadata:
+        line["exact_metadata"] = json.dumps(record.metadata)
+    line["fields"] = row.layout.fields
+    line["data"] = dict(
+        zip(row.layout.names, map(_pack_column, row.layout.stored, row.columns), strict=True)
+    )
+    line["last_row"] = int(last_row)  # one digit, so that no line moves when the shard grows
+    return lines.pack(line)
+
+
+def _unpack(line: Mapping[str, Any]) -> Trajectory:
+    layout = Layout.parse(line["fields"])
+    steps, final = layout.trees(map(_unpack_column, layout.stored, line["data"].values()))
+    metadata = json.loads(line["exact_metadata"]) if "exact_metadata" in line else line["metadata"]
+    labels = {name: line[name] for name in LABELS}
+    return Trajectory(steps=steps, final=final, metadata=metadata, **labels)
+
+
+def encode(groups: Sequence[Sequence[Trajectory]]) -> Iterator[bytes]:
+    """The bytes of each group in turn."""
+    for group in groups:
+        yield b"".join(_pack(record, record is groups[-1][-1]) for record in group)
+
+
+class JsonlShard:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def read(self, group: Mapping[str, Any], members: range) -> list[Trajectory]:
+        with open(self._path, "rb") as file:
+            file.seek(group["byte_offset"])
+            wanted = islice(file, members.start, members.stop)
+            return [_unpack(lines.unpack(line)) for line in wanted]
+
+    def scan(self) -> Iterator[tuple[Trajectory, int | None]]:
+        offset, whole = 0, False
+        with open(self._path, "rb") as file:
+            for data in file:
+                line = lines.unpack(data)
+                yield _unpack(line), offset
+                offset, whole = offset + len(data), line["last_row"]
+        if not whole:
+            raise DamagedData("it is cut short")

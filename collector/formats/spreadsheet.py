@@ -1,0 +1,197 @@
+"""CSV tables as people and spreadsheets save them, read one row at a time.
+
+    sheet = Sheet(path, required=["video", "time"])
+    for row in sheet:
+        row["video"], row.number("time"), row.place
+
+The header is the first line that holds every required column. That finds the separator too, and
+passes over titles, export notes and `sep=` lines. What could be read in two ways is a `UsageError`
+that names the row, never a guess.
+"""
+
+import codecs
+import csv
+import re
+import unicodedata
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from collector.display import quoted
+from collector.errors import UsageError
+from collector.limits import MIB
+
+MAX_LINE_CHARS = 256 * MIB  # a cell may hold a whole image as a JSON array
+MAX_HEADER_LINE = 100
+
+_SEPARATORS = ",;\t|"
+_BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it comes first
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_PLAIN = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+
+
+def column_key(name: str) -> str:
+    """A column's name without the case and spacing that spreadsheets and people vary."""
+    return " ".join(unicodedata.normalize("NFC", name).lower().split())
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """The cells of one row by `column_key`, without the spaces around them."""
+
+    sheet: "Sheet"
+    position: int  # as a spreadsheet numbers it: from 1, counting titles and blank rows
+    cells: dict[str, str]
+
+    def __getitem__(self, column: str) -> str:
+        return self.cells[column]
+
+    @property
+    def place(self) -> str:
+        """The start of an error message about this row."""
+        return f"{self.sheet.path}, row {self.position}"
+
+    def number(self, column: str) -> float | None:
+        """The cell's value, with a decimal point or comma. None if it is empty or not a number."""
+        text = unicodedata.normalize("NFKC", self[column]).replace("\N{MINUS SIGN}", "-")
+        grouped = _GROUPED.fullmatch(text)
+        if _PLAIN.fullmatch(text):
+            if grouped and not self.sheet.is_decimal_mark(grouped[1], column):
+                raise UsageError(
+                    f"{self.place}: {quoted(text)} in column {quoted(column)} is ambiguous, as "
+                    f"{grouped[1]!r} may mark decimals or thousands: save the table with "
+                    "decimal points and no thousands separators"
+                )
+        elif grouped:
+            text = text.replace(grouped[1], "")
+        else:
+            return None
+        return float(text.replace(",", "."))
+
+
+class Sheet:
+    """A table with named columns. Each iteration reads the file anew, and skips blank rows."""
+
+    def __init__(self, path: Path, *, required: Iterable[str]) -> None:
+        # The limit belongs to the process, and is 131,072 characters unless someone raised it.
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
+        self.path = path
+        self._encoding = _encoding(path)
+        self._header_line, self._separator, self._header = self._find_header(
+            [column_key(name) for name in required]
+        )
+        self._marks: dict[str, set[str]] = {}
+        self.columns = [name for name in self._header if name]  # not a data frame's unnamed index
+        if len(set(self.columns)) < len(self.columns):
+            twice = next(name for name in self.columns if self.columns.count(name) > 1)
+            raise UsageError(f"{path} has two columns named {quoted(twice)}: rename one")
+
+    def __iter__(self) -> Iterator[Row]:
+        position = self._header_line
+        with closing(self._lines()) as lines:
+            body = islice(lines, self._header_line, None)
+            try:
+                for cells in csv.reader(
+                    body, delimiter=self._separator, skipinitialspace=True, strict=True
+                ):
+                    position += 1
+                    cells = [cell.strip() for cell in cells]
+                    if any(cells) and cells != ["```"]:
+                        yield self._row(position, cells)
+            except csv.Error as error:
+                raise UsageError(
+                    f"{self.path}, row {position + 1}: a quote is misplaced or not closed ({error})"
+                ) from None
+
+    def is_decimal_mark(self, mark: str, column: str) -> bool:
+        """Whether the mark in a number such as 1,234 or 1.234 surely starts its decimals."""
+        if mark == "." and self._separator == ",":
+            return True
+        if column not in self._marks:
+            self._marks[column] = {
+                seen
+                for row in self
+                if _PLAIN.fullmatch(row[column]) and not _GROUPED.fullmatch(row[column])
+                for seen in ".,"
+                if seen in row[column]
+            }
+        if self._marks[column]:
+            return self._marks[column] == {mark}
+        return mark == "." or self._separator == ";"  # which is used where commas mark decimals
+
+    def _row(self, position: int, cells: list[str]) -> Row:
+        width = len(self._header)
+        if any(cells[width:]):
+            raise UsageError(
+                f"{self.path}, row {position} has {len(cells)} cells under {width} columns: "
+                f"quote any text or decimal number that holds {self._separator!r}"
+            )
+        cells += [""] * (width - len(cells))
+        named = dict(zip(self._header, cells, strict=False))
+        named.pop("", None)
+        return Row(self, position, named)
+
+    def _lines(self) -> Generator[str, None, None]:
+        number = 0
+        with open(self.path, encoding=self._encoding, errors="surrogateescape", newline="") as file:
+            try:
+                while line := file.readline(MAX_LINE_CHARS + 1):
+                    number += 1
+                    if len(line) > MAX_LINE_CHARS:
+                        raise UsageError(
+                            f"{self.path}, line {number} is over {MAX_LINE_CHARS:,} characters"
+                        )
+                    if not line.isascii() and _UNDECODED.search(line):
+                        raise UsageError(
+                            f"{self.path}, line {number} is not UTF-8, and its encoding is "
+                            "ambiguous (Windows-1252 is one of many): save the table as CSV UTF-8"
+                        )
+                    yield line
+            except UnicodeError:
+                raise UsageError(f"{self.path} is not valid {self._encoding} text") from None
+
+    def _find_header(self, required: Sequence[str]) -> tuple[int, str, list[str]]:
+        nearest: list[str] = []
+
+        def likeness(names: list[str]) -> tuple[int, int]:
+            return len(set(required) & set(names)), len(names)
+
+        with closing(self._lines()) as lines:
+            for number, line in enumerate(islice(lines, MAX_HEADER_LINE), 1):
+                readings = {separator: _names(line, separator) for separator in _SEPARATORS}
+                separator, names = max(readings.items(), key=lambda item: likeness(item[1]))
+                if set(required) <= set(names):
+                    return number, separator, names
+                nearest = max(nearest, names, key=likeness)
+        if not nearest:
+            raise UsageError(f"{self.path} is empty")
+        absent = " or ".join(quoted(name) for name in required if name not in nearest)
+        raise UsageError(f"{self.path} has no column {absent}; it has {quoted(nearest)}")
+
+
+def _names(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    names = [column_key(cell) for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _encoding(path: Path) -> str:
+    with open(path, "rb") as file:
+        start = file.read(4)
+    if start in (b"PK\3\4", b"\xd0\xcf\x11\xe0"):
+        raise UsageError(f"{path} is a workbook or an archive: save the table as CSV")
+    for marks, encoding in _BYTE_ORDER_MARKS:
+        if start.startswith(marks):
+            return encoding
+    zeros = [byte == 0 for byte in start]
+    if zeros in ([False, True] * 2, [True, False] * 2):
+        return "utf-16-be" if zeros[0] else "utf-16-le"
+    return "utf-8-sig"

@@ -1,0 +1,1 @@
+"""RelayRL's files, in."""

@@ -1,0 +1,71 @@
+"""Sends dead letters to a running collector again, each to the one sink that could not take it."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+
+from collector.display import quoted
+from collector.errors import FlushTimeout, Refused
+from collector.host import Signal
+from collector.spool.dead import DeadLetters
+from collector.transport.base import Channel
+from collector.transport.sender import Sender
+from collector.wire.link import Outcome
+from collector.wire.record import WRITER_BYTES, renumber
+
+
+async def replay(
+    letters: DeadLetters,
+    paths: Sequence[Path],
+    channel: Channel,
+    random: Random,
+    *,
+    destination: str,
+    sink: str,
+    timeout: float,
+) -> None:
+    """A letter keeps its id under a new writer, and is deleted once it is back in the spool."""
+    writer, courier = random.randbytes(WRITER_BYTES), _OneAtATime(channel, random, sink)
+    courier.sender.open()
+    try:
+        for seq, path in enumerate(paths, 1):  # one at a time, so that a kill repeats only one
+            record = letters.read(path).record
+            try:
+                async with asyncio.timeout(timeout):
+                    refusal = await courier.send(renumber(record, writer, seq))
+            except TimeoutError:
+                problem = courier.sender.problem or "its spool is full"
+                raise FlushTimeout(
+                    f"{destination} took nothing in {timeout:g} s: {problem}"
+                ) from None
+            if refusal:
+                raise Refused(f"{destination} refused trajectory {quoted(record.id)}: {refusal}")
+            letters.remove(path)
+    finally:
+        await courier.sender.close(writer)
+
+
+class _OneAtATime:
+    def __init__(self, channel: Channel, random: Random, sink: str) -> None:
+        self.sender: Sender[None] = Sender(channel, self, random, idle_probes=1, sink=sink)
+        self._outcome: Outcome[None] | None = None
+        self._changed = Signal()
+
+    async def send(self, record: bytes) -> str | None:
+        """Returns once it is settled, with the reason if it was refused."""
+        while self._outcome is None:
+            if not self.sender.end.unsettled and self.sender.room()[0]:
+                self.sender.send([None], [record])
+            await self._changed.wait()
+        outcome, self._outcome = self._outcome, None
+        return outcome.refused[0][1] if outcome.refused else None
+
+    def on_outcome(self, outcome: Outcome[None]) -> None:
+        self._outcome = outcome
+
+    def on_reset(self, unsettled: list[None]) -> None:
+        pass  # the new link has nothing unsettled, so `send` sends it again
+
+    def on_change(self) -> None:
+        self._changed.set()

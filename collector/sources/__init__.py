@@ -1,1 +1,0 @@
-"""Where learners and stages get trajectories: folders and live feeds."""

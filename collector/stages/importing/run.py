@@ -1,0 +1,177 @@
+"""Takes episodes from any reader to a folder or a collector, each of them once.
+
+A destination commits only between episodes, and knows which steps it holds. So an import can stop
+anywhere, and the same command goes on from its last commit. An episode travels as its stretches:
+one for each run of steps between gaps, so that the gaps can still be filled where it arrives.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Protocol, TypeAlias
+
+from collector.client.blocking import Client
+from collector.dataset.places import scan
+from collector.dataset.read import read_stretches
+from collector.dataset.taken import Taken, scratch_database
+from collector.display import quoted
+from collector.errors import CollectorError, DamagedData, FlushTimeout, InvalidValue
+from collector.formats.folder import committed_files
+from collector.formats.writer import FILE_BYTES, FolderWriter
+from collector.limits import KIB, PART_BYTES
+from collector.stages.importing.ledger import Ledger, default_path, key_of
+from collector.trajectory import Trajectory, flatten, split
+from collector.trajectory.coverage import Coverage
+from collector.trajectory.parts import cut
+from collector.transport.address import Address
+
+Stretches: TypeAlias = list[Trajectory]
+Item: TypeAlias = Trajectory | Stretches | CollectorError
+
+
+class Destination(Protocol):
+    def add(self, episode: Stretches) -> Stretches:
+        """Returns what it took, which is nothing if it had all of that."""
+
+    def commit(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Imported:
+    episodes: int = 0
+    steps: int = 0
+    interrupted: int = 0  # of those imported
+    already_imported: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def import_episodes(
+    items: Iterable[Item],
+    destination: Destination,
+    progress: Callable[[int], None] = lambda done: None,
+) -> Imported:
+    """A reader gives an error in place of what it cannot read, and the rest is still imported."""
+    report = Imported()
+    for done, item in enumerate(items, 1):
+        if isinstance(item, CollectorError):
+            report.problems.append(str(item))
+        else:
+            _add(item if isinstance(item, list) else [item], destination, report)
+        progress(done)
+    destination.commit()
+    return report
+
+
+def _add(episode: Stretches, destination: Destination, report: Imported) -> None:
+    try:
+        added = destination.add(episode)
+    except InvalidValue as error:
+        report.problems.append(f"episode {quoted(episode[0].id)} is not imported: {error}")
+        return
+    if not added:
+        report.already_imported += 1
+        return
+    report.episodes += 1
+    report.steps += sum(map(len, added))
+    report.interrupted += Coverage().add(episode).interrupted
+
+
+def read_folder(path: Path) -> Iterator[Item]:
+    """One of our own folders. A wrong path raises at once, before a destination is made."""
+
+    def until_damage(episodes: Iterator[Stretches]) -> Iterator[Item]:
+        try:
+            yield from episodes
+        except DamagedData as error:
+            yield DamagedData(f"{error}; nothing from there on is imported")
+
+    return until_damage(read_stretches(path))
+
+
+class ToFolder:
+    """Takes only the steps that the folder lacks."""
+
+    def __init__(self, path: Path) -> None:
+        self._writer = FolderWriter(path)
+        self._pending = False
+        self._db = scratch_database()
+        try:
+            self._taken = Taken(self._db)
+            for head in (place.head for place in scan(committed_files(path))):
+                coverage = self._taken.get(head.id)
+                coverage.add([head])
+                self._taken.put(head.id, coverage)
+        except BaseException:
+            self.close()
+            raise
+
+    def add(self, episode: Stretches) -> Stretches:
+        coverage = self._taken.get(episode[0].id)
+        new = [cut(episode[piece.source], piece) for piece in coverage.add(episode).pieces]
+        for part in chain.from_iterable(map(split, new)):
+            self._writer.add(part)
+            self._pending = True
+        self._taken.put(episode[0].id, coverage)
+        if self._writer.pending_bytes >= FILE_BYTES:
+            self.commit()
+        return new
+
+    def commit(self) -> None:
+        if self._pending:
+            self._writer.commit()
+        self._pending = False
+
+    def close(self) -> None:
+        self._db.close()
+        self._writer.close()
+
+
+class ToCollector:
+    """With `again`, it also publishes what the ledger says has been published."""
+
+    def __init__(self, url: str, *, ledger: Path | None, again: bool, timeout: float) -> None:
+        self._address = Address.parse(url)
+        self._again, self._timeout = again, timeout
+        self._ledger = Ledger(ledger or default_path(self._address))
+        self._client = Client(url, close_timeout=0)
+        self._pending: set[bytes] = set()
+        self._pending_bytes = self._acknowledged = 0
+
+    def add(self, episode: Stretches) -> Stretches:
+        key, known = key_of(episode[0].id, episode), self._ledger.keys
+        if not self._again and (
+            key in self._pending or key in known or key_of(episode[0].id) in known
+        ):
+            return []
+        for part in chain.from_iterable(map(split, episode)):
+            # Flushing long before the client's budget fills puts a deadline on every wait.
+            if self._pending_bytes >= PART_BYTES:
+                self.commit()
+            self._client.forward(part)
+            leaves = (*flatten(part.steps).values(), *flatten(part.final).values())
+            self._pending_bytes += 4 * KIB + sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
+        self._pending.add(key)
+        return episode
+
+    def commit(self) -> None:
+        try:
+            self._client.flush(timeout=self._timeout)
+        except FlushTimeout:
+            raise FlushTimeout(
+                f"{self._address} has not acknowledged for {self._timeout:g} s, after "
+                f"{self._acknowledged} episodes: once it is up, the same command goes on from there"
+            ) from None
+        self._ledger.add(self._pending)
+        self._acknowledged += len(self._pending)
+        self._pending, self._pending_bytes = set(), 0
+
+    def close(self) -> None:
+        try:
+            self._client.close()
+        except FlushTimeout:
+            pass  # only after an error, which says more
+        finally:
+            self._ledger.close()

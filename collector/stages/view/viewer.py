@@ -1,0 +1,124 @@
+"""The way to a viewer.
+
+With a viewer that is absent or stuck, Rerun's own sink blocks `log`, the files on the same stream
+and the interpreter's exit, and no call cancels it. So a child process holds the connection, a
+thread feeds it from a bounded backlog, and giving up is killing it.
+"""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import rerun as rr
+
+from collector.display import quoted
+from collector.errors import CollectorError, UsageError
+from collector.stages.view.backlog import Backlog
+from collector.transport.address import redact
+
+_SPAWN_PORT = 9876  # Rerun's default
+_DISPLAYS = ("DISPLAY", "WAYLAND_DISPLAY", "WAYLAND_SOCKET")
+_START_SECONDS = 30  # for the child to load Rerun; a second, unless the machine is overloaded
+
+
+def viewer_url(address: str) -> str:
+    """Rerun's URL for `HOST:PORT`, `http://HOST:PORT`, or one of its own with or without a path."""
+    address = str(address)  # a bare port is then refused like any other mistake
+    scheme, _, rest = address.rpartition("://")
+    host, _, path = rest.partition("/")
+    prefix = "" if scheme.startswith("rerun") else "rerun+"
+    url = f"{prefix}{scheme or 'http'}://{host}/{path or 'relay'}"
+    with suppress(RuntimeError, UnicodeError):
+        if scheme or re.search(r":\d+$", host):
+            rr.GrpcSink(url)  # it parses, and does not connect
+            return url
+    raise UsageError(
+        f"the viewer {quoted(redact(address))} is neither HOST:PORT "
+        "nor a URL such as rerun+http://127.0.0.1:9876/relay"
+    )
+
+
+def spawn_viewer(stream: rr.RecordingStream, warn: Callable[[str], None]) -> str:
+    """Open a viewer that outlives this process, unless one is open, and return its URL."""
+    # Rerun looks only on PATH, which lacks an environment that was not activated.
+    program = shutil.which("rerun", path=sysconfig.get_path("scripts"))
+    if sys.platform == "linux" and not any(map(os.environ.get, _DISPLAYS)):
+        warn("there is no display on which to open a viewer")  # and Rerun would wait for it
+    else:
+        try:
+            rr.spawn(
+                port=_SPAWN_PORT,
+                connect=False,
+                hide_welcome_screen=True,
+                executable_path=program,
+                recording=stream,
+            )
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise CollectorError(f"cannot start the Rerun viewer: {reason}") from error
+    return viewer_url(f"127.0.0.1:{_SPAWN_PORT}")
+
+
+class ViewerLink:
+    """Delivers a backlog to the viewer at `url`, whenever that is there."""
+
+    def __init__(self, url: str, stream: rr.RecordingStream, backlog: Backlog) -> None:
+        self._url = url
+        self._backlog = backlog
+        self._started = threading.Event()
+        # A socket rather than a pipe: a write to a dead child must not raise SIGPIPE.
+        self._socket, theirs = socket.socketpair()
+        relay = Path(__file__).with_name("relay.py")
+        names = (str(rr.get_application_id(stream)), stream.get_recording_id())
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", relay, url, *names, str(os.getpid())],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                env={"RUST_LOG": "off"} | dict(os.environ),
+                start_new_session=True,  # Ctrl-C is for the parent, which still has data to send
+            )
+        self._thread = threading.Thread(target=self._feed, name="collector-viewer", daemon=True)
+        self._thread.start()
+
+    def __str__(self) -> str:
+        return redact(self._url)
+
+    def wait(self, size: int, patience: float) -> bool:
+        """As `Backlog.wait`, but the time that the child takes to start is not the viewer's."""
+        return self._backlog.wait(size, 0) or (
+            self._started.wait(_START_SECONDS) and self._backlog.wait(size, patience)
+        )
+
+    def close(self, patience: float) -> None:
+        """Deliver the rest, for as long as the viewer takes any."""
+        try:
+            if self.wait(0, patience):
+                self._socket.shutdown(socket.SHUT_WR)
+                with suppress(subprocess.TimeoutExpired):
+                    self._child.wait(patience)
+        finally:
+            self._backlog.close()
+            self._child.kill()
+            self._child.wait()
+            self._thread.join()
+            self._socket.close()
+
+    def _feed(self) -> None:
+        with suppress(OSError):
+            while self._socket.recv(1):
+                self._backlog.delivered()
+                self._started.set()
+                if (piece := self._backlog.take()) is None:
+                    break
+                self._socket.sendall(len(piece).to_bytes(8, "little"), socket.MSG_NOSIGNAL)
+                self._socket.sendall(piece, socket.MSG_NOSIGNAL)
+        self._started.set()

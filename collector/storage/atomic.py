@@ -1,0 +1,102 @@
+"""Replacing an output, so that a kill at any moment leaves the old one or the new one.
+
+An output is several files in a folder that may hold others too, so no one rename can swap it.
+
+    OUT/.building/      the draft. Readers do not see it.
+    OUT/.replacement/   the draft once it is complete. This rename is the moment of the change.
+    OUT/.replaced/      the same once its files are in place, while it is being deleted.
+
+While `.replacement` is there, it is the output: readers go through `current`. Its files are linked
+into OUT and not moved, so it stays whole, and the next writer can start that step again.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from collector.storage.filesystem import LOCAL
+
+_DRAFT, _READY, _SPENT = ".building", ".replacement", ".replaced"
+
+
+def current(out: Path) -> Path:
+    """The folder that has the output's files. `out` may be the result of an earlier call."""
+    out = out.parent if out.name == _READY else out
+    return out / _READY if (out / _READY).is_dir() else out
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """For the holder of the output's lock, who calls `recover` before anything else."""
+
+    out: Path
+    # The paths that an output in a given folder may have. The last one describes the others, and is
+    # absent while they change, so that another program never takes a mixture for an output.
+    names_in: Callable[[Path], Iterable[str]]
+
+    @property
+    def draft(self) -> Path:
+        return self.out / _DRAFT
+
+    def discard(self) -> None:
+        shutil.rmtree(self.draft, ignore_errors=True)
+
+    def install(self) -> None:
+        """Make the draft the output. Its files are complete and synced."""
+        LOCAL.rename(self.draft, self.out / _READY)
+        self.recover()
+
+    def recover(self) -> None:
+        """Finish an `install`, if one has begun."""
+        ready, spent = self.out / _READY, self.out / _SPENT
+        shutil.rmtree(spent, ignore_errors=True)
+        if not ready.is_dir():
+            return
+        LOCAL.sync_directory(self.out)  # the rename must last before anything is removed
+        old, new = self._present(self.out), self._present(ready)
+        for name in reversed(old):
+            LOCAL.unlink(self.out / name)
+        for name in new:
+            (self.out / name).parent.mkdir(exist_ok=True)
+            _link(ready / name, self.out / name)
+        for folder in {(self.out / name).parent for name in old + new} - {self.out}:
+            LOCAL.sync_directory(folder)
+            with suppress(OSError):  # it is not empty
+                folder.rmdir()
+        LOCAL.sync_directory(self.out)
+        LOCAL.rename(ready, spent)
+        LOCAL.sync_directory(self.out)  # or a power cut could bring it back over later changes
+        shutil.rmtree(spent, ignore_errors=True)
+
+    def _present(self, folder: Path) -> list[str]:
+        return [name for name in self.names_in(folder) if os.path.lexists(folder / name)]
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # this file system has no hard links, or the target is on another
+        shutil.copy2(source, target)
+        sync_file(target)
+
+
+def sync_file(path: Path) -> None:
+    with closing(LOCAL.open(path, "read")) as file:
+        file.sync()
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """A path to write, which takes the place of the file `path` if the block ends well."""
+    path = path.resolve()
+    draft = path.with_name(f"{_DRAFT}-{path.name}")
+    try:
+        yield draft
+        sync_file(draft)
+        LOCAL.rename(draft, path)
+        LOCAL.sync_directory(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)

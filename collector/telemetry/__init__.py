@@ -1,1 +1,0 @@
-"""What operators and researchers see: logs, metrics and Rerun."""

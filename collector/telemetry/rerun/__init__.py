@@ -1,8 +1,0 @@
-"""Logging to Rerun. The collector's own process never loads this package."""
-
-from collector.errors import needs_extra
-
-with needs_extra("rerun"):
-    from collector.telemetry.rerun.logger import RerunLogger, VideoStream
-
-__all__ = ["RerunLogger", "VideoStream"]

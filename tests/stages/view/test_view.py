@@ -1,0 +1,214 @@
+import json
+import socket
+import subprocess
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from rerun.chunk import RrdReader
+
+import collector
+from collector.formats.writer import FolderWriter
+from collector.stages.view import view
+from collector.stages.view.recording import Recording
+from collector.trajectory import Trajectory
+from tests.support.processes import COMMAND, free_port, free_url, run, wait_for
+from tests.support.recordings import pixels, rows, scalars, stuck_viewer, tensor, texts, viewer
+from tests.support.trajectories import cartpole, every_kind, simple, trajectories
+
+EPISODES = [simple(0, 3, "a"), simple(1, 2, "b"), simple(2, 4, "a", policy_version=7)]
+
+
+def write(folder, episodes):
+    with FolderWriter(folder) as writer:
+        for episode in episodes:
+            writer.add(episode)
+    return folder
+
+
+def draw(file, episodes, **options):
+    with closing(Recording("test", save=file, overwrite=True)) as recording:
+        view(episodes, recording, **options)
+    return rows(file)
+
+
+def total(episode):
+    return pytest.approx(episode.steps["reward"].sum())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write(tmp_path / "data", EPISODES)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "view.rrd"
+
+
+def test_an_actors_episodes_follow_one_another_by_step(folder, file):
+    done = run("view", folder, "--save", file, "--json")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert json.loads(done.stdout).items() >= {"episodes": 3, "steps": 9, "actors": 2}.items()
+    found, (first, other, second) = rows(file), EPISODES
+    for field in ("obs", "action", "reward"):
+        values = np.concatenate([first.steps[field], second.steps[field]]).reshape(7, -1).tolist()
+        assert scalars(found[f"/steps/a/{field}"], "step") == [(t, *values[t]) for t in range(7)]
+    assert [row["episode"] for row in found["/steps/a/obs"]] == [0, 0, 0, 1, 1, 1, 1]
+    assert scalars(found["/returns/a"], "step") == [(2, total(first)), (6, total(second))]
+    assert scalars(found["/returns/b"], "episode") == [(0, total(other))]
+    assert scalars(found["/final/b/obs"], "step") == [(1, *other.final["obs"])]
+    assert texts(found["/episodes/a"], "step")[1] == (
+        3,
+        "id=a-2 actor_id=a policy_version=7 steps=4",
+    )
+
+
+def test_each_kind_of_field_is_shown_in_its_own_way(file):
+    episode = every_kind()
+    found = {path.replace("/walker\\/é\\ 3", ""): rs for path, rs in draw(file, [episode]).items()}
+    images = [pixels(row) for row in found["/steps/obs/image"]]
+    np.testing.assert_array_equal(images, episode.steps["obs"]["image"])
+    assert scalars(found["/steps/obs/pair/1"], "step") == [(0, 1), (1, 0), (2, 1)]
+    assert scalars(found["/steps/half"], "step") == [(0, 0.5), (1, 0), (2, 3)]
+    assert scalars(found["/steps/wave"], "step")[0] == (0, 1, 2)
+    assert scalars(found["/steps/bonus"], "step") == [(1, 0.1)]
+    assert texts(found["/steps/say"], "step") == list(enumerate(episode.steps["say"]))
+    assert texts(found["/steps/blob"], "step")[0] == (0, "2 B: b'\\x00\\xff'")
+    tokens = [(row["step"], tensor(row).tolist()) for row in found["/steps/tokens"]]
+    assert tokens == [(0, [0, 1]), (2, [0, 1, 2])]
+    assert texts(found["/final/why"], "step") == [(2, "done")]
+    assert not found.keys() & {"/steps/never", "/steps/hollow", "/steps/info", "/returns"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "component"),
+    [
+        ((64,), "float32", "Scalars:scalars"),
+        ((65,), "float32", "Tensor:data"),
+        ((84, 84), "uint8", "Image:buffer"),
+        ((3, 32, 32), "float32", "Image:buffer"),
+        ((4, 84, 84), "uint8", "Tensor:data"),
+        ((5, 5, 3), "float32", "Tensor:data"),
+    ],
+)
+def test_shape_and_type_tell_images_from_tensors(file, shape, dtype, component):
+    episode = Trajectory(id="e", actor_id="a", steps={"x": np.zeros((1, *shape), dtype)})
+    assert component in draw(file, [episode])["/steps/a/x"][0]
+
+
+@settings(max_examples=40)
+@given(trajectories())
+def test_any_episode_can_be_drawn(tmp_path, episode):
+    found = draw(tmp_path / "any.rrd", [episode])
+    (described,) = [rs for path, rs in found.items() if path.startswith("/episodes/")]
+    assert f"steps={len(episode)}" in described[0]["TextLog:text"][0]
+
+
+def test_the_layout_has_a_panel_for_each_field(file):
+    draw(file, EPISODES)
+    layouts = [rows(file, store) for store in RrdReader(file).blueprints()]
+    origins = [
+        {
+            row["ViewBlueprint:space_origin"][0]
+            for rs in layout.values()
+            for row in rs
+            if "ViewBlueprint:space_origin" in row
+        }
+        for layout in layouts
+    ]
+    fields = {f"/steps/{a}/{field}" for a in "ab" for field in ("obs", "action", "reward")}
+    assert len(layouts) == 2  # the third episode brought nothing new
+    assert max(origins, key=len) == {"/returns", "/episodes", *fields}
+
+
+def test_filters_choose_actors_and_episodes(folder, file):
+    options = ("--actor", "a", "--episode", "a-2", "--episode", "b-1", "--reward", "action")
+    assert run("view", folder, "--save", file, *options).returncode == 0
+    returns = {path: scalars(rs, "step") for path, rs in rows(file).items() if "returns" in path}
+    assert returns == {"/returns/a": [(3, EPISODES[2].steps["action"].sum())]}
+    done = run("view", folder, "--save", file, "--overwrite", "--actor", "nobody")
+    assert "no episode matches" in done.stderr
+    assert "/returns/a" not in rows(file)
+
+
+def test_a_reward_field_that_no_episode_has_is_named(folder, file):
+    done = run("view", folder, "--save", file, "--reward", "rewards")
+    assert (done.returncode, "returns: 0" in done.stdout) == (0, True)
+    assert "no episode has numbers in 'rewards'" in done.stderr
+
+
+def test_mistakes_get_one_line_and_leave_the_file_alone(folder, file):
+    file.write_text("precious")
+    for args, cause in [
+        ((folder,), "needs --save"),
+        ((folder, "--save", file), "exists"),
+        ((folder / "nowhere", "--save", file, "--overwrite"), "nowhere"),
+    ]:
+        done = run("view", *args)
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+        assert cause in done.stderr
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        url = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
+        assert "in use" in run("view", url, "--save", file, "--overwrite").stderr
+    assert file.read_text() == "precious"
+
+
+def test_a_viewer_gets_the_folder_and_its_layout(folder, tmp_path):
+    port, seen_file = free_port(), tmp_path / "seen.rrd"
+    with viewer(port, seen_file) as seen:
+        assert run("view", folder, "--connect", f"127.0.0.1:{port}").returncode == 0
+        wait_for(lambda: len(seen().get("/returns/a", ())) == 2)
+        with pytest.warns(Warning, match="footer"):
+            assert RrdReader(seen_file).blueprints()
+
+
+def test_an_absent_viewer_is_a_failure_when_it_was_the_only_output(folder):
+    done = run("view", folder, "--connect", f"127.0.0.1:{free_port()}")
+    assert done.returncode == 1
+    assert "absent or too slow" in done.stderr
+
+
+def test_a_stuck_viewer_holds_up_neither_the_collector_nor_the_file(serve, file):
+    url = free_url()
+    service = serve(url)
+    with stuck_viewer() as address:
+        command = [*COMMAND, "view", url, "--follow", "--save", file, "--connect", address]
+        with subprocess.Popen([*command, "--max-episodes", "30"], stderr=subprocess.PIPE) as live:
+            try:
+                noise = np.random.default_rng(0).integers(0, 256, (4, 1024, 1024), np.uint8)
+                with collector.Client(service.url, actor_id="a") as client:
+                    for number in range(30):
+                        client.publish({"camera": noise, "reward": np.full(4, number)})
+                assert b"absent or too slow" in live.communicate(timeout=120)[1]
+            finally:
+                live.kill()
+    assert (live.returncode, service.stop()) == (0, 0)  # 3 would mean data left in the spool
+    returns = RrdReader(file).store().stream().filter(content="/returns/a")
+    totals = [
+        v for chunk in returns for (v,) in chunk.to_record_batch()["Scalars:scalars"].to_pylist()
+    ]
+    assert sorted(totals) == [4 * number for number in range(30)]
+    file.unlink()
+
+
+def test_viewing_a_stream_takes_nothing_from_a_learner(serve, broker, file):
+    with collector.Client(serve(broker.url).url, actor_id="a") as client:
+        sent = client.publish({"reward": np.ones(3)})
+    done = run("view", broker.url, "--save", file, "--max-episodes", 1)
+    assert done.returncode == 0, done.stderr
+    assert scalars(rows(file)["/returns/a"], "step") == [(2, 3)]
+    assert broker.stored("trajectories-positions") == 0
+    with collector.subscribe(broker.url) as feed:
+        assert feed.get(timeout=60).id == sent
+
+
+def test_the_cartpole_experts_returns_are_their_lengths(real_data, file):
+    episodes = [
+        Trajectory(id=str(number), actor_id="expert", steps=steps, final=final)
+        for number, (steps, final) in enumerate(cartpole(real_data))
+    ]
+    found = draw(file, episodes)
+    assert scalars(found["/returns/expert"], "episode") == list(enumerate(map(len, episodes)))
+    assert len(found["/steps/expert/obs"]) == 26_964
