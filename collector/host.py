@@ -77,23 +77,3 @@ class Host:
     now: Callable[[], float] = time.time  # seconds since the Unix epoch; it may jump
     random: Random = field(default_factory=SystemRandom)
     worker: Callable[[str], Worker] = ThreadWorker
-
-
-class Signal:
-    """Wakes the one task that waits on it. A `set` with no waiter is kept for the next `wait`."""
-
-    def __init__(self) -> None:
-        self._event = asyncio.Event()
-        self.set = self._event.set
-
-    async def wait(self, timeout: float | None = None) -> None:
-        """Return when set, or after `timeout` seconds."""
-        if timeout is None or self._event.is_set():
-            await self._event.wait()
-        else:
-            timer = asyncio.get_running_loop().call_later(timeout, self._event.set)
-            try:
-                await self._event.wait()
-            finally:
-                timer.cancel()
-        self._event.clear()

@@ -12,7 +12,6 @@ import msgpack
 import numpy as np
 import pytest
 import zstandard
-from xxhash import xxh3_64_intdigest
 
 import collector
 from collector import config, limits
@@ -24,7 +23,7 @@ from collector.spool.writers import MAX_WRITERS, Writers
 from collector.transport.receiver import MAX_LINKS
 from collector.wire import chunks, frame
 from collector.wire.codec import decode
-from collector.wire.record import LEAD, PADDING, SIZES, assemble, parse
+from collector.wire.record import PADDING, SIZES, assemble, parse
 from tests.chaos.chaos import stored_parts
 from tests.support.peers import RawSender
 from tests.support.processes import free_url, wait_for
@@ -166,15 +165,15 @@ def test_frames(capped):
 
 
 def test_a_size_that_is_only_declared_allocates_nothing(capped):
-    def signed(magic, rest):
-        return LEAD.pack(magic, 1, 0, xxh3_64_intdigest(rest)) + rest
+    def signed(envelope, rest):
+        return envelope.prefix(1, rest) + rest
 
     for size, code in ((0, "malformed"), (1, "too_large")):
         with pytest.raises(BadMessage) as refusal:
-            frame.parse_frame(signed(frame.MAGIC, SIZES.pack(0, frame.MAX_FRAME_BYTES + size)))
+            frame.parse_frame(signed(frame.ENVELOPE, SIZES.pack(0, frame.MAX_FRAME_BYTES + size)))
         assert refusal.value.code == code
     at, over = (
-        signed(chunks.MAGIC, bytes(16) + SIZES.pack(chunks.MAX_MESSAGE_BYTES + n, 0) + b"x")
+        signed(chunks.ENVELOPE, bytes(16) + SIZES.pack(chunks.MAX_MESSAGE_BYTES + n, 0) + b"x")
         for n in (0, 1)
     )
     assert chunks.Assembler(MIB).add(chunks.parse_chunk(at), 0) is None

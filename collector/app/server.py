@@ -15,10 +15,11 @@ from collector.app import logs
 from collector.app.parts import make_listeners, make_policy
 from collector.config import Settings
 from collector.errors import CollectorError, UsageError
-from collector.host import Host, Signal, keep_freed_memory
+from collector.host import Host, keep_freed_memory
 from collector.service import metrics
 from collector.service.collector import Collector
 from collector.service.http import HttpServer, Response, json_response
+from collector.tasks import Wakeup
 from collector.transport.address import Address
 from collector.transport.zmq import ZmqListener
 
@@ -42,7 +43,7 @@ class Server:
         policy = make_policy(settings, self._host)
         self._collector = Collector(settings.spool, self._listeners, policy, self._host)
         self._reload: dict[str, Any] = {"successes": 0, "failures": 0, "last_error": None}
-        self._reload_wanted = Signal()
+        self._reload_wanted = Wakeup()
         self._metrics = metrics.Metrics(lambda: self._status(actors=False))
         self._collector.on_sync = self._metrics.sync_seconds.observe
         self._collector.on_ack = self._metrics.ack_seconds.observe

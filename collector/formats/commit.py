@@ -13,7 +13,8 @@ from typing import Any
 from collector.errors import CollectorError, DamagedData, Unavailable, UsageError
 from collector.formats import folder
 from collector.formats.folder import Commit, Name
-from collector.storage.filesystem import Closable, File, FileSystem, make_directories, replace_file
+from collector.storage.atomic import replace_file
+from collector.storage.filesystem import Closable, File, FileSystem, lock_folder
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -36,13 +37,11 @@ class Committer:
         """Make the folder and become its one writer."""
         self.release()
         try:
-            make_directories(self.fs, self.directory)
-            self._lock = self.fs.lock(self.directory / folder.LOCK)
+            taken = f"{self.directory} is in use by another writer"
+            self._lock = lock_folder(self.fs, self.directory / folder.LOCK, if_taken=taken)
             self._check_usable()
         except BaseException as error:
             self.release()
-            if isinstance(error, BlockingIOError):
-                raise CollectorError(f"{self.directory} is in use by another writer") from None
             if isinstance(error, OSError):
                 reason = "it is a file" if error.errno == errno.EEXIST else error.strerror
                 raise CollectorError(f"cannot write to {self.directory}: {reason}") from error

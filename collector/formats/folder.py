@@ -2,22 +2,20 @@
 
     0000000012-2of3-9f3a1c2b.arrow   commit 12's second file of three, and its layout's digest
     .0000000013-1.tmp                a file of commit 13, which is not yet renamed or never will be
-    _commit                          "RLCM", version u32, xxh3-64 of all the rest, a msgpack map
+    _commit                          a msgpack map, in an envelope with the magic "RLCM"
     .lock                            empty; held by the one writer
 
 Other readers skip names that start with a dot or an underscore.
 """
 
 import re
-import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgpack
-from xxhash import xxh3_64_intdigest
-
-from collector.errors import DamagedData, NewerFormat
+from collector.errors import DamagedData
+from collector.storage.envelope import FileEnvelope
 from collector.storage.filesystem import LOCAL, FileSystem, read_file
 
 VERSION = 1
@@ -25,8 +23,7 @@ KINDS = ("arrow", "csv")
 RECORD = "_commit"
 LOCK = ".lock"
 
-_MAGIC = b"RLCM"
-_PREFIX = struct.Struct("<4sIQ")
+_ENVELOPE = FileEnvelope(b"RLCM")
 _DATA = re.compile(r"([0-9]{10})-([0-9]{1,9})of([0-9]{1,9})-([0-9a-f]{8})\.(arrow|csv)")
 _TEMPORARY = re.compile(rf"\.([0-9]{{10}}-[0-9]+|{RECORD})\.tmp")
 
@@ -73,8 +70,7 @@ class Commit:
         return {temporary_name(self.number, n): name for n, name in enumerate(self.files, 1)}
 
     def pack(self) -> bytes:
-        body = msgpack.packb(vars(self))
-        return _PREFIX.pack(_MAGIC, VERSION, xxh3_64_intdigest(body, seed=VERSION)) + body
+        return _ENVELOPE.pack(VERSION, vars(self))
 
 
 def read_commit(directory: Path, fs: FileSystem = LOCAL) -> Commit | None:
@@ -83,19 +79,11 @@ def read_commit(directory: Path, fs: FileSystem = LOCAL) -> Commit | None:
         data = read_file(fs, path)
     except FileNotFoundError:
         return None
-    magic, version, checksum = _PREFIX.unpack_from(data.ljust(_PREFIX.size))
-    body = data[_PREFIX.size :]
-    # The version seeds the checksum, so that a flipped bit is not taken for a later release.
-    if magic != _MAGIC or xxh3_64_intdigest(body, seed=version) != checksum:
-        raise DamagedData(f"{path} is damaged: it does not match its checksum")
-    if version > VERSION:
-        raise NewerFormat(path, version, VERSION)
-    try:
-        commit = Commit(**msgpack.unpackb(body, strict_map_key=False))
+    document = _ENVELOPE.unpack(VERSION, path, data)
+    with suppress(ValueError, TypeError):
+        commit = Commit(**document)
         if type(commit.number) is int and all(map(Name.parse, commit.files)):
             return commit
-    except (ValueError, TypeError, msgpack.UnpackException):
-        pass
     raise DamagedData(f"{path} is damaged: it is not a commit record")
 
 

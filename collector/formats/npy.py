@@ -24,8 +24,8 @@ from numpy.typing import DTypeLike
 
 from collector.errors import DamagedData, NewerFormat, UsageError
 from collector.limits import MIB
-from collector.storage.atomic import Replacement, current, sync_file
-from collector.storage.filesystem import LOCAL, Closable, make_directories, replace_file
+from collector.storage.atomic import Replacement, current, replace_file, sync_file
+from collector.storage.filesystem import LOCAL, lock_folder
 from collector.trajectory import Array
 
 _MAGIC = b"\x93NUMPY\x01\x00"
@@ -169,14 +169,7 @@ class FolderFormat:
         """
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} is a file, and the output is a folder")
-        make_directories(LOCAL, folder)
-        lock: Closable | None = None
-        while lock is None:
-            try:
-                lock = LOCAL.lock(self._lock(folder))
-            except BlockingIOError:
-                time.sleep(0.05)
-        with closing(lock):
+        with closing(lock_folder(LOCAL, self._lock(folder), if_taken=None)):
             replacement = Replacement(folder, lambda _: (*self.names, f"{self.kind}.json"))
             replacement.recover()
             yield replacement

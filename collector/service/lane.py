@@ -10,13 +10,13 @@ from typing import Any
 
 from collector.display import printable, quoted
 from collector.errors import CollectorError, Unavailable
-from collector.host import Signal
 from collector.ranking import Weights
 from collector.service.backlog import Backlog
 from collector.sinks.base import Key, Sink
 from collector.spool.checkpoint import LaneState
 from collector.spool.entry import Entry, route_to
 from collector.spool.store import Spool
+from collector.tasks import Wakeup
 from collector.wire.record import Record
 
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.05, 5.0
@@ -56,9 +56,9 @@ class Lane:
         self.last_error: str | None = None
         self.totals: Counter[str] = Counter()
         self.events: Counter[str] = Counter()  # the sink's own
-        self.emptied = Signal()
+        self.emptied = Wakeup()
         self._spool, self._bury = spool, bury
-        self._arrival, self._interruption = Signal(), Signal()
+        self._arrival, self._interruption = Wakeup(), Wakeup()
         self._draining = self._stopping = False
         # The writers with deliveries that no durable checkpoint shows, each with the number of
         # snapshots taken before its latest.

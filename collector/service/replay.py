@@ -7,8 +7,8 @@ from random import Random
 
 from collector.display import quoted
 from collector.errors import FlushTimeout, Refused
-from collector.host import Signal
 from collector.spool.dead import DeadLetters
+from collector.tasks import Wakeup
 from collector.transport.base import Channel
 from collector.transport.sender import Sender
 from collector.wire.link import Outcome
@@ -50,7 +50,7 @@ class _OneAtATime:
     def __init__(self, channel: Channel, random: Random, sink: str) -> None:
         self.sender: Sender[None] = Sender(channel, self, random, idle_probes=1, sink=sink)
         self._outcome: Outcome[None] | None = None
-        self._changed = Signal()
+        self._changed = Wakeup()
 
     async def send(self, record: bytes) -> str | None:
         """Returns once it is settled, with the reason if it was refused."""

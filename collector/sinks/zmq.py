@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable
 from random import Random
 
-from collector.host import Signal
 from collector.sinks.base import Key, Outbox, key_of
+from collector.tasks import Wakeup
 from collector.transport.base import Channel
 from collector.transport.sender import Sender
 from collector.wire.link import Outcome
@@ -34,7 +34,7 @@ class _Delivery:
     def __init__(self, outbox: Outbox, channel: Channel, random: Random) -> None:
         self._outbox = outbox
         self._sender: Sender[Key] = Sender(channel, self, random, idle_probes=1)
-        self._changed, self._refusal = Signal(), Signal()
+        self._changed, self._refusal = Wakeup(), Wakeup()
         self._refused: deque[tuple[Key, str]] = deque()
 
     async def run(self) -> None:

@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 
 from collector.errors import DamagedData
 from collector.limits import KIB
-from collector.storage.envelope import seal, unseal
-from collector.storage.filesystem import FileSystem, read_file, replace_file
+from collector.storage.atomic import replace_file
+from collector.storage.envelope import FileEnvelope
+from collector.storage.filesystem import FileSystem, read_file
 from collector.wire.ranges import Ranges
 
 VERSION = 2
 NAME = "checkpoint"
-_MAGIC = b"RLCHECK\0"
+_ENVELOPE = FileEnvelope(b"RLCHECK\0")
 _RESERVE = ".reserve"
 _LEAST_RESERVE_BYTES = 16 * KIB
 
@@ -68,7 +69,7 @@ class Checkpoint:
 
     def pack(self) -> bytes:
         document = {"through": self.through, "writers": self.writers, "lanes": self.lanes}
-        return seal(_MAGIC, VERSION, document | {"extents": self.extents})
+        return _ENVELOPE.pack(VERSION, document | {"extents": self.extents})
 
 
 def read_checkpoint(fs: FileSystem, directory: Path) -> Checkpoint | None:
@@ -76,7 +77,7 @@ def read_checkpoint(fs: FileSystem, directory: Path) -> Checkpoint | None:
     path = directory / NAME
     if not fs.exists(path):
         return None
-    document = unseal(_MAGIC, VERSION, path, read_file(fs, path))
+    document = _ENVELOPE.unpack(VERSION, path, read_file(fs, path))
     try:
         return Checkpoint(
             index(document["through"]),

@@ -9,13 +9,14 @@ from collector.display import format_size
 from collector.errors import DamagedData
 from collector.limits import KIB
 from collector.spool.entry import route_to
-from collector.storage.envelope import seal, unseal
-from collector.storage.filesystem import FileSystem, make_directories, read_file, replace_file
+from collector.storage.atomic import replace_file
+from collector.storage.envelope import FileEnvelope
+from collector.storage.filesystem import FileSystem, make_directories, read_file
 from collector.wire.record import Record, parse
 
 VERSION = 1
 FOLDER = "dead"
-_MAGIC = b"RLDEAD\0\0"
+_ENVELOPE = FileEnvelope(b"RLDEAD\0\0")
 _SUFFIX = ".letter"
 _BLOCK_BYTES = 4 * KIB
 
@@ -43,7 +44,7 @@ class DeadLetters:
             raise OSError(errno.EFBIG, full)
         record = letter.record
         document = {"sink": letter.sink, "reason": letter.reason, "time": letter.time}
-        data = seal(_MAGIC, VERSION, document | {"record": record.data})
+        data = _ENVELOPE.pack(VERSION, document | {"record": record.data})
         name = f"{record.writer.hex()}-{record.seq:012}-{route_to(letter.sink):016x}{_SUFFIX}"
         replace_file(self._fs, self._folder / name, data)
         self._bytes += len(data) + _BLOCK_BYTES
@@ -54,7 +55,7 @@ class DeadLetters:
         return [self._folder / name for name in names if name.endswith(_SUFFIX)]
 
     def read(self, path: Path) -> Letter:
-        document = unseal(_MAGIC, VERSION, path, read_file(self._fs, path))
+        document = _ENVELOPE.unpack(VERSION, path, read_file(self._fs, path))
         try:
             record = parse(document["record"])
             return Letter(document["sink"], document["reason"], document["time"], record)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from collector.display import quoted
 from collector.errors import CollectorError
-from collector.host import Host, Signal
+from collector.host import Host
 from collector.limits import KIB, MIB
 from collector.spool import segment
 from collector.spool.entry import Entry, Segment
@@ -20,7 +20,8 @@ from collector.spool.log import LogWriter, read_records
 from collector.spool.quota import Quota
 from collector.spool.recovery import Recovered, recover
 from collector.spool.writers import Writers
-from collector.storage.filesystem import Closable, make_directories
+from collector.storage.filesystem import Closable, lock_folder
+from collector.tasks import Wakeup
 from collector.wire.record import Record
 
 LOCK = "lock"
@@ -50,14 +51,14 @@ class Spool:
         self.problem: str | None = None  # why it cannot be written now
         self.on_durable: Callable[[Batch, float], None] = lambda batch, sync_seconds: None
         self.on_room: Callable[[], None] = lambda: None
-        self.upkeep_wanted = Signal()
+        self.upkeep_wanted = Wakeup()
         self._writer, self._reader = host.worker("spool"), host.worker("spool-reader")
         self._log = LogWriter(host.fs, directory)
         self._lock: Closable | None = None
         self._queue: deque[tuple[Entry, Record]] = deque()
         self._unsynced_bytes = self._next_segment = 0
         self.is_writing = False
-        self._work, self._idle = Signal(), asyncio.Event()
+        self._work, self._idle = Wakeup(), asyncio.Event()
         self._cache: OrderedDict[Entry, Record] = OrderedDict()
         self._cached_bytes = 0
         self._copying: set[Entry] = set()
@@ -79,15 +80,10 @@ class Spool:
         return state
 
     def _recover(self) -> Recovered:
-        fs = self.host.fs
+        fs, taken = self.host.fs, f"the spool {self.directory} is locked by another collector"
         try:
-            make_directories(fs, self.directory)
-            self._lock = fs.lock(self.directory / LOCK)
+            self._lock = lock_folder(fs, self.directory / LOCK, if_taken=taken)
             return recover(fs, self.directory)
-        except BlockingIOError:
-            raise CollectorError(
-                f"the spool {self.directory} is locked by another collector"
-            ) from None
         except OSError as error:
             raise CollectorError(
                 f"cannot use the spool {self.directory}: {error.strerror}"

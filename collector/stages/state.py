@@ -15,7 +15,8 @@ from pathlib import Path
 from collector.errors import CollectorError, DamagedData, NewerFormat, UsageError
 from collector.formats.npy import digest_file
 from collector.limits import MAX_STEPS, MIB
-from collector.storage.filesystem import LOCAL, Closable, make_directories, replace_file
+from collector.storage.atomic import replace_file
+from collector.storage.filesystem import LOCAL, Closable, lock_folder
 from collector.trajectory import Trajectory, flatten, split
 from collector.trajectory.parts import concatenate, is_column
 from collector.wire.codec import decode, encode
@@ -53,11 +54,7 @@ def lock(out: Path) -> Closable:
     """Make the output folder, and be its only writer until the result is closed."""
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file, and the output is a folder")
-    make_directories(LOCAL, out / FOLDER)
-    try:
-        return LOCAL.lock(out / FOLDER / "lock")
-    except BlockingIOError:
-        raise CollectorError(f"another run is writing to {out}") from None
+    return lock_folder(LOCAL, out / FOLDER / "lock", if_taken=f"another run is writing to {out}")
 
 
 def exists(out: Path) -> bool:

@@ -1,6 +1,7 @@
-"""Replacing an output, so that a kill at any moment leaves the old one or the new one.
+"""Replacing a file, or a stage's whole output, so that a crash leaves the old one or the new one.
 
-An output is several files in a folder that may hold others too, so no one rename can swap it.
+A file is written under a temporary name, synced, and renamed. An output is several files in a
+folder that may hold others too, so no one rename can swap it:
 
     OUT/.building/      the draft. Readers do not see it.
     OUT/.replacement/   the draft once it is complete. This rename is the moment of the change.
@@ -17,9 +18,38 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from collector.storage.filesystem import LOCAL
+from collector.storage.filesystem import LOCAL, Buffer, FileSystem
 
 _DRAFT, _READY, _SPENT = ".building", ".replacement", ".replaced"
+
+
+@contextmanager
+def replacing(fs: FileSystem, path: Path, temporary: Path | None = None) -> Iterator[Path]:
+    """A file to write and sync. If the block ends well, it durably takes the place of `path`."""
+    temporary = temporary or path.with_name(f".{path.name}.tmp")
+    try:
+        yield temporary
+    except BaseException:
+        with suppress(OSError):
+            fs.unlink(temporary)
+        raise
+    fs.rename(temporary, path)
+    fs.sync_directory(path.parent)
+
+
+def replace_file(fs: FileSystem, path: Path, *buffers: Buffer) -> None:
+    with replacing(fs, path) as temporary, closing(fs.open(temporary, "create")) as file:
+        file.write(0, buffers)
+        file.sync()
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """`replacing`, for a library that opens the file itself, and needs its suffix."""
+    path = path.resolve()
+    with replacing(LOCAL, path, path.with_name(f"{_DRAFT}-{path.name}")) as draft:
+        yield draft
+        sync_file(draft)
 
 
 def current(out: Path) -> Path:
@@ -86,17 +116,3 @@ def _link(source: Path, target: Path) -> None:
 def sync_file(path: Path) -> None:
     with closing(LOCAL.open(path, "read")) as file:
         file.sync()
-
-
-@contextmanager
-def replacing_file(path: Path) -> Iterator[Path]:
-    """A path to write, which takes the place of the file `path` if the block ends well."""
-    path = path.resolve()
-    draft = path.with_name(f"{_DRAFT}-{path.name}")
-    try:
-        yield draft
-        sync_file(draft)
-        LOCAL.rename(draft, path)
-        LOCAL.sync_directory(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)

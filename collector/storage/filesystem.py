@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
-from collector.errors import UnsupportedSystem
+from collector.errors import CollectorError, UnsupportedSystem
 
 try:
     import fcntl
@@ -68,10 +68,10 @@ class FileSystem(Protocol):
 
     def sync_directory(self, path: Path) -> None: ...
 
-    def lock(self, path: Path) -> Closable:
-        """Hold a lock until it is closed or the process dies; `BlockingIOError` if it is taken.
+    def lock(self, path: Path, *, wait: bool) -> Closable:
+        """Hold a lock until it is closed or the process dies; a forked child has no share in it.
 
-        A forked child has no share in it.
+        If it is taken, wait or raise `BlockingIOError`.
         """
 
 
@@ -94,19 +94,16 @@ def read_file(fs: FileSystem, path: Path) -> bytes:
         return file.read(0, file.size())
 
 
-def replace_file(fs: FileSystem, path: Path, *buffers: Buffer) -> None:
-    """Durably give `path` new content. After a crash it holds the old or the new, whole."""
-    temporary = path.with_name(f".{path.name}.tmp")
+def lock_folder(fs: FileSystem, lock: Path, *, if_taken: str | None) -> Closable:
+    """Make the folder of the file `lock`, and be its only writer until the result is closed.
+
+    If another process has it, raises `CollectorError(if_taken)`; or, given None, waits for it.
+    """
+    make_directories(fs, lock.parent)
     try:
-        with closing(fs.open(temporary, "create")) as file:
-            file.write(0, buffers)
-            file.sync()
-    except OSError:
-        with suppress(OSError):
-            fs.unlink(temporary)
-        raise
-    fs.rename(temporary, path)
-    fs.sync_directory(path.parent)
+        return fs.lock(lock, wait=if_taken is None)
+    except BlockingIOError:
+        raise CollectorError(if_taken) from None
 
 
 class _LocalFile:
@@ -159,14 +156,14 @@ class _LocalFile:
 class _Lock:
     """A `flock` lasts while any copy of its descriptor is open, and a fork copies them all."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, wait: bool) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         _locks.add(self)
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BaseException as error:
             self.close_copy()
-            if error.errno not in _NO_LOCKS:
+            if not isinstance(error, OSError) or error.errno not in _NO_LOCKS:
                 raise
             reason = (
                 f"its file system gives no locks (flock: {error.strerror}); "
@@ -222,8 +219,8 @@ class LocalFileSystem:
         finally:
             os.close(descriptor)
 
-    def lock(self, path: Path) -> Closable:
-        return _Lock(path)
+    def lock(self, path: Path, *, wait: bool) -> Closable:
+        return _Lock(path, wait)
 
 
 LOCAL = LocalFileSystem()

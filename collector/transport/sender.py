@@ -9,6 +9,7 @@ from collector.display import printable
 from collector.errors import BadMessage
 from collector.limits import MIB
 from collector.storage.filesystem import Buffer
+from collector.tasks import Backoff
 from collector.transport.base import Channel, Denied
 from collector.wire.frame import LINK_BYTES, Head, parse_frame
 from collector.wire.link import Outcome, SendingEnd
@@ -18,7 +19,7 @@ T = TypeVar("T")
 PROBE_SECONDS = 1.0
 _FRAME_BYTES = MIB  # enough to spread a frame's cost; more only delays the first record in it
 _SILENT_PROBES = 5
-_LONGEST_PAUSE_SECONDS = 1.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 1.0
 
 
 class Owner(Protocol[T]):
@@ -47,7 +48,9 @@ class Sender(Generic[T]):
         self._idle_probes, self._sink = idle_probes, sink
         self.end: SendingEnd[T] = SendingEnd(random.randbytes(LINK_BYTES), sink)
         self._connected = self._refusing = False
-        self._quiet_rounds = self._unanswered = self._fruitless_links = 0
+        self._quiet_rounds = self._unanswered = 0
+        # Links that achieve nothing must not follow one another at full speed.
+        self._backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, random)
         self._timer: asyncio.TimerHandle | None = None
 
     def open(self) -> None:
@@ -132,14 +135,12 @@ class Sender(Generic[T]):
         self._quiet_rounds = self._unanswered = 0
         outcome = self.end.on_ack(ack)
         if outcome.accepted or outcome.refused:
-            self._fruitless_links, self._refusing = 0, False
+            self._refusing = False
+            self._backoff.reset()
             self._owner.on_outcome(outcome)
         if not self._refusing:  # a refusal stands as the reason until something gets through
             self.problem = None
         if ack["reset"]:
-            # Links that achieve nothing must not follow one another at full speed.
-            pause = min(0.01 * (2**self._fruitless_links - 1), _LONGEST_PAUSE_SECONDS)
-            self._fruitless_links = min(self._fruitless_links + 1, 10)
-            self._start_over(pause)
+            self._start_over(self._backoff.next_pause())
         elif frame := self.end.resume():
             self._channel.send(frame)

@@ -12,20 +12,18 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from xxhash import xxh3_64, xxh3_64_intdigest
-
 from collector.errors import BadMessage
 from collector.limits import MAX_RECORD_BYTES, MIB
+from collector.storage.envelope import Envelope
 from collector.storage.filesystem import Buffer
-from collector.wire.record import LEAD
 
 VERSION = 1
-MAGIC = b"RLCH"
+ENVELOPE = Envelope(b"RLCH")
 MAX_MESSAGE_BYTES = MAX_RECORD_BYTES + 2 * MIB
 MAX_PIECES = 1 << 20  # of all unfinished messages: more than the largest one in chunks of 1 KiB
 
 _PLACE = struct.Struct("<16sII")
-PREFIX_BYTES = LEAD.size + _PLACE.size
+PREFIX_BYTES = ENVELOPE.size + _PLACE.size
 
 Tag = TypeVar("Tag")
 
@@ -41,24 +39,21 @@ def cut(message_id: bytes, message: Buffer, offset: int, length: int) -> bytes:
     """The chunk that carries up to `length` bytes of a message, from `offset` on."""
     data = memoryview(message)[offset : offset + length]
     place = _PLACE.pack(message_id, len(message), offset)
-    checksum = xxh3_64(place)
-    checksum.update(data)
-    return b"".join((LEAD.pack(MAGIC, VERSION, 0, checksum.intdigest()), place, data))
+    return b"".join((ENVELOPE.prefix(VERSION, place, data), place, data))
 
 
 def parse_chunk(payload: Buffer) -> Chunk:
     """Raises `BadMessage`."""
     view = memoryview(payload)
-    if len(view) < LEAD.size or view[:4] != MAGIC:
+    version, is_intact = ENVELOPE.check(view)
+    if version is None:
         raise BadMessage("a chunk does not start with RLCH")
-    _, version, zero, checksum = LEAD.unpack_from(view)
-    if (found := version | zero << 16) > VERSION:
-        raise BadMessage(
-            f"a chunk has format version {found}, and this release reads up to {VERSION}", "version"
-        )
-    if not found or len(view) < PREFIX_BYTES or xxh3_64_intdigest(view[LEAD.size :]) != checksum:
+    if version > VERSION:
+        reason = f"a chunk has format version {version}, and this release reads up to {VERSION}"
+        raise BadMessage(reason, "version")
+    if not (version and is_intact) or len(view) < PREFIX_BYTES:
         raise BadMessage("a chunk does not match its checksum", "corrupt")
-    message_id, size, offset = _PLACE.unpack_from(view, LEAD.size)
+    message_id, size, offset = _PLACE.unpack_from(view, ENVELOPE.size)
     data = view[PREFIX_BYTES:]
     if size > MAX_MESSAGE_BYTES:
         raise BadMessage(f"a message of {size} bytes is over {MAX_MESSAGE_BYTES}", "too_large")

@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
-from xxhash import xxh3_64_intdigest
 
 from collector.display import quoted
 from collector.errors import BadMessage
 from collector.limits import MAX_INTEGER, MAX_RECORD_BYTES, MIB
+from collector.storage.envelope import Envelope
 from collector.storage.filesystem import Buffer
-from collector.wire.record import LEAD, PADDING, PREFIX, SIZES, WRITER_BYTES, is_count
+from collector.wire.record import PADDING, PREFIX_BYTES, SIZES, WRITER_BYTES, is_count
 from collector.wire.schema import unpack
 
 VERSION = 1
-MAGIC = b"RLTF"
+ENVELOPE = Envelope(b"RLTF")
 LINK_BYTES = 16
 MAX_ITEMS = 16_384  # records in a data frame; runs and refusals in an ack
 MAX_HEAD_BYTES = MIB
@@ -83,31 +83,32 @@ _KEYS: dict[str, dict[str, _Check]] = {
 def pack_frame(head: Head, records: Sequence[Buffer] = ()) -> bytes:
     packed = msgpack.packb(head)
     checked = SIZES.pack(len(packed), sum(map(len, records))) + packed + PADDING[len(packed) & 7]
-    return b"".join((LEAD.pack(MAGIC, VERSION, 0, xxh3_64_intdigest(checked)), checked, *records))
+    return b"".join((ENVELOPE.prefix(VERSION, checked), checked, *records))
 
 
 def parse_frame(frame: Buffer) -> tuple[Head, memoryview]:
     """The checked head, and the body. Raises `BadMessage`."""
     view = memoryview(frame)
-    if len(view) < PREFIX.size or view[:4] != MAGIC:
-        raise BadMessage("a frame does not start with RLTF and its prefix")
-    _, version, zero, checksum, head_size, body_size = PREFIX.unpack_from(view)
-    if version != VERSION or zero:
-        raise BadMessage(
-            f"a frame has protocol version {version | zero << 16}; this end speaks {VERSION}",
-            "version",
-        )
+    if len(view) < PREFIX_BYTES:
+        raise BadMessage(f"a frame of {len(view)} bytes is shorter than its prefix")
+    head_size, body_size = SIZES.unpack_from(view, ENVELOPE.size)
+    body_start = PREFIX_BYTES + (head_size + 7 & ~7)
+    version, is_intact = ENVELOPE.check(view[:body_start])
+    if version is None:
+        raise BadMessage("a frame does not start with RLTF")
+    if version != VERSION:
+        reason = f"a frame has protocol version {version}; this end speaks {VERSION}"
+        raise BadMessage(reason, "version")
     if head_size > MAX_HEAD_BYTES or max(len(view), body_size) > MAX_FRAME_BYTES:
         raise BadMessage(
             f"a frame is over {MAX_FRAME_BYTES} bytes, or its head over {MAX_HEAD_BYTES}",
             "too_large",
         )
-    body_start = PREFIX.size + (head_size + 7 & ~7)
-    if xxh3_64_intdigest(view[LEAD.size : body_start]) != checksum:
+    if not is_intact:
         raise BadMessage("a frame does not match its checksum", "corrupt")
     if body_start + body_size != len(view):
         raise BadMessage(f"a frame of {len(view)} bytes declares {body_start + body_size}")
-    head = unpack(view[PREFIX.size : PREFIX.size + head_size], "frame head", MAX_ITEMS)
+    head = unpack(view[PREFIX_BYTES : PREFIX_BYTES + head_size], "frame head", MAX_ITEMS)
     kind = head.get("type") if type(head) is dict else None
     if type(kind) is not str or kind not in _KEYS:
         raise BadMessage(f"a frame has the unknown type {quoted(kind)}")

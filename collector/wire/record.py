@@ -14,7 +14,6 @@ from math import prod
 from typing import Any
 
 import msgpack
-from xxhash import xxh3_64, xxh3_64_intdigest
 
 from collector.display import quoted
 from collector.errors import BadMessage
@@ -26,18 +25,18 @@ from collector.limits import (
     MAX_RAW_BYTES,
     MAX_STEPS,
 )
+from collector.storage.envelope import Envelope
 from collector.storage.filesystem import Buffer
 from collector.wire.metadata import parse_metadata
 from collector.wire.schema import MAX_BUFFER_ENTRY, Schema, is_name, parse_schema, unpack
 
 VERSION = 1
-MAGIC = b"RLTR"
-PREFIX = struct.Struct("<4sHHQII")
+ENVELOPE = Envelope(b"RLTR")
+SIZES = struct.Struct("<II")  # of the header and the body; they follow the envelope
+PREFIX_BYTES = ENVELOPE.size + SIZES.size
 PADDING = [bytes(-size % 8) for size in range(8)]  # by size modulo 8
 WRITER_BYTES = 16
 
-LEAD = struct.Struct("<4sHHQ")
-SIZES = struct.Struct("<II")
 _MAX_EMPTY_SPAN = 1 << 44  # an array with a zero in its shape must still fit numpy's index
 
 
@@ -89,10 +88,7 @@ def assemble(header: dict[str, Any], body: Sequence[Buffer]) -> bytes:
     """A record from its header and its body's pieces, which are already padded."""
     packed = msgpack.packb(header)
     head = SIZES.pack(len(packed), sum(map(len, body))) + packed + PADDING[len(packed) & 7]
-    checksum = xxh3_64(head)
-    for piece in body:
-        checksum.update(piece)
-    return b"".join((LEAD.pack(MAGIC, VERSION, 0, checksum.intdigest()), head, *body))
+    return b"".join((ENVELOPE.prefix(VERSION, head, *body), head, *body))
 
 
 def renumber(record: Record, writer: bytes, seq: int) -> bytes:
@@ -104,25 +100,24 @@ def renumber(record: Record, writer: bytes, seq: int) -> bytes:
 def parse(data: Buffer) -> Record:
     """Check a record's checksum, header and declared sizes. Raises `BadMessage`."""
     size = len(data)
-    if size < PREFIX.size:
+    if size < PREFIX_BYTES:
         raise BadMessage(f"a record of {size} bytes is shorter than its prefix")
-    magic, version, zero, checksum, header_size, body_size = PREFIX.unpack_from(data)
-    if magic != MAGIC:
-        raise BadMessage("a record does not start with RLTR", "corrupt")
-    if version != VERSION or zero:
-        raise BadMessage(
-            f"a record has format version {version | zero << 16}, and this release reads {VERSION}",
-            "version",
-        )
     view = memoryview(data)
-    if xxh3_64_intdigest(view[16:]) != checksum:
+    version, is_intact = ENVELOPE.check(view)
+    if version is None:
+        raise BadMessage("a record does not start with RLTR", "corrupt")
+    if version != VERSION:
+        reason = f"a record has format version {version}, and this release reads {VERSION}"
+        raise BadMessage(reason, "version")
+    if not is_intact:
         raise BadMessage("a record does not match its checksum", "corrupt")
+    header_size, body_size = SIZES.unpack_from(view, ENVELOPE.size)
     if header_size > MAX_HEADER_BYTES:
         raise BadMessage(f"a record's header is over {MAX_HEADER_BYTES} bytes", "too_large")
-    body_start = PREFIX.size + (header_size + 7 & ~7)
+    body_start = PREFIX_BYTES + (header_size + 7 & ~7)
     if body_start + body_size != size:
         raise BadMessage(f"a record of {size} bytes declares {body_start + body_size}")
-    header = unpack(view[PREFIX.size : PREFIX.size + header_size], "header", 2 * MAX_FIELDS)
+    header = unpack(view[PREFIX_BYTES : PREFIX_BYTES + header_size], "header", 2 * MAX_FIELDS)
     _check_header(header)
     schema = parse_schema(header["schema"])
     raw = _check_buffers(header["buffers"], schema, header["length"], body_size)

@@ -62,8 +62,8 @@ class Wire:
     def run(data):
         head, body = _pieces(data, 2)
         signed = record.SIZES.pack(len(head), len(body)) + head + record.PADDING[len(head) & 7]
-        as_frame = record.LEAD.pack(frame.MAGIC, 1, 0, xxh3_64_intdigest(signed)) + signed + body
-        as_record = record.LEAD.pack(record.MAGIC, 1, 0, xxh3_64_intdigest(signed + body))
+        as_frame = frame.ENVELOPE.prefix(1, signed) + signed + body
+        as_record = record.ENVELOPE.prefix(1, signed, body)
         for message in (data, as_frame):
             with suppress(CollectorError):
                 Wire._use(frame.parse_frame(message)[0])
@@ -92,8 +92,8 @@ class Wire:
         compressible = simple(0, 6000)
         compressible.steps = {"obs": compressible.steps["obs"] * 0 + 1}
         for message in [*messages, encode(compressible)]:
-            size = record.PREFIX.unpack_from(message)[4]
-            rest = message[record.PREFIX.size :]
+            size = record.SIZES.unpack_from(message, record.ENVELOPE.size)[0]
+            rest = message[record.PREFIX_BYTES :]
             yield rest[:size] + _CUT + rest[size + 7 & ~7 :]
 
 
@@ -152,7 +152,7 @@ class Chunks:
                         whole.restore(seen[whole.pieces[whole.shed - 1][0]])
                     assert bytes(whole.join()) == message
             assert assembler.held <= budget or len(assembler._holding) == 1
-        signed = record.LEAD.pack(chunks.MAGIC, 1, 0, xxh3_64_intdigest(data)) + data
+        signed = chunks.ENVELOPE.prefix(1, data) + data
         for payload in (data, signed):
             with suppress(CollectorError):
                 assembler.add(chunks.parse_chunk(payload), 0)
@@ -160,7 +160,7 @@ class Chunks:
     @staticmethod
     def examples():
         yield bytes([3, 0, 100, 4, 0, 150, 3, 50, 150, 4, 150, 105, 0, 0, 0])
-        yield chunks.cut(bytes(16), b"message", 0, 4)[record.LEAD.size :]
+        yield chunks.cut(bytes(16), b"message", 0, 4)[chunks.ENVELOPE.size :]
 
 
 class Manifests:

@@ -5,7 +5,7 @@ import shutil
 import collector
 from collector.formats.folder import Commit, read_commit
 from collector.spool import checkpoint
-from collector.storage.envelope import seal
+from collector.storage.envelope import FileEnvelope
 from collector.storage.filesystem import LOCAL
 from tests.chaos.chaos import stored_parts
 from tests.support.peers import RawSender
@@ -109,7 +109,7 @@ def test_the_highest_numbers_of_release_0_1_0_vouch_only_for_themselves(serve, t
     out = served.folder / "out"
     (out / "_commit").write_bytes(Commit("arrow", read_commit(out).number, [], {writer: 3}).pack())
     saved = {"through": 1, "writers": {writer: [5, 0.0, False]}, "lanes": {}, "extents": []}
-    (served.spool / checkpoint.NAME).write_bytes(seal(b"RLCHECK\0", 1, saved))
+    (served.spool / checkpoint.NAME).write_bytes(FileEnvelope(b"RLCHECK\0").pack(1, saved))
     send_raw(served.start().url, writer, [1, 2, 3, 4, 5, 6])
     assert served.stop() == 0
     assert rows(out) == [1, 2, 4, 6]

@@ -198,7 +198,7 @@ class Mount:
             raise _error(errno.EIO, path)
         self.disk.find(path).sync()
 
-    def lock(self, path):
+    def lock(self, path, *, wait):
         self.begin("lock", path)
         inode = self._create(path, _Inode)
         if inode.holder and inode.holder.is_open and inode.holder.mount.alive:

@@ -47,12 +47,12 @@ class Watched:
         self._before, self._inner = before, inner
 
     def __getattr__(self, name):
-        def call(*arguments):
+        def call(*arguments, **options):
             if name != "close":
                 self._before(name, arguments)
             if name in ("sync", "sync_directory"):  # no power is cut here, and they are slow
                 return None
-            result = getattr(self._inner, name)(*arguments)
+            result = getattr(self._inner, name)(*arguments, **options)
             return Watched(self._before, result) if name == "open" else result
 
         return call

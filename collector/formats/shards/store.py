@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from collector.formats.shards import jsonl, parquet
+from collector.storage.atomic import replacing
 from collector.storage.filesystem import LOCAL, make_directories
 from collector.trajectory import Trajectory
 
@@ -35,16 +36,13 @@ def write_file(path: Path, pieces: Iterable[bytes]) -> Written:
     """As `replace_file`, for content that need not fit in memory."""
     if not path.parent.exists():
         make_directories(LOCAL, path.parent)
-    temporary = path.with_name(f".{path.name}.tmp")
     digest, offsets = hashlib.sha256(), [0]
-    with closing(LOCAL.open(temporary, "create")) as file:
+    with replacing(LOCAL, path) as temporary, closing(LOCAL.open(temporary, "create")) as file:
         for piece in pieces:
             file.write(offsets[-1], [piece])
             digest.update(piece)
             offsets.append(offsets[-1] + len(piece))
         file.sync()
-    LOCAL.rename(temporary, path)
-    LOCAL.sync_directory(path.parent)
     return Written(f"sha256:{digest.hexdigest()}", offsets)
 
 

@@ -18,8 +18,9 @@ from typing import Any
 
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest, xxh3_128_digest
 
-from collector.errors import CollectorError, DamagedData, NewerFormat
-from collector.storage.filesystem import LOCAL, make_directories, read_file, replace_file
+from collector.errors import DamagedData, NewerFormat
+from collector.storage.atomic import replace_file
+from collector.storage.filesystem import LOCAL, lock_folder, read_file
 from collector.trajectory.coverage import Part
 from collector.transport.address import Address
 
@@ -66,11 +67,8 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        make_directories(LOCAL, path.parent)
-        try:
-            self._lock = LOCAL.lock(path.with_name(f".{path.name}.lock"))
-        except BlockingIOError:
-            raise CollectorError(f"another import is using {path}: wait for it to end") from None
+        taken = f"another import is using {path}: wait for it to end"
+        self._lock = lock_folder(LOCAL, path.with_name(f".{path.name}.lock"), if_taken=taken)
         try:
             self.keys, damaged = _parse(path) if path.exists() else (set(), 0)
             if damaged or not path.exists():

@@ -21,8 +21,8 @@ from collector.stages.shard.ledger import Ledger
 from collector.stages.shard.output import Output
 from collector.stages.shard.settings import Options, Settings
 from collector.stages.source import Source
-from collector.storage.atomic import Replacement
-from collector.storage.filesystem import LOCAL, make_directories, replace_file
+from collector.storage.atomic import Replacement, replace_file
+from collector.storage.filesystem import LOCAL, make_directories
 
 _MARK = f"{state.FOLDER}/overwriting"
 

@@ -22,21 +22,19 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from xxhash import xxh3_64_intdigest
-
 from collector.errors import DamagedData, NewerFormat, Unavailable
+from collector.storage.envelope import Envelope
 from collector.transport.nats.connection import HEADER_BYTES, RETRY_SECONDS, Connection, log
 from collector.transport.nats.creation import ensure_positions_stream
 from collector.transport.nats.messages import end_of_known, stored_message
 from collector.transport.nats.stream import NO_SPACE, Stream, checked, code_of
 from collector.transport.nats.subjects import ALL, position_subject, positions_stream
-from collector.wire.record import LEAD
 
 VERSION = 1
 MAX_SPANS = 16_384
 
-_MAGIC = b"RLPO"
-_PREFIX_BYTES = LEAD.size + 8
+_ENVELOPE = Envelope(b"RLPO")
+_PREFIX_BYTES = _ENVELOPE.size + 8
 _LEADERLESS_TRIES = 8  # a cluster lists a new stream a moment before that has a leader
 _NEWEST = "Collector-Newest"
 
@@ -80,17 +78,17 @@ def pack_position(identity: int, done: Spans, limit: int) -> bytes:
     """At most `limit` bytes. The shortest spans are left out if need be, and so come again."""
     spans = done.longest(min(MAX_SPANS, (limit - _PREFIX_BYTES) // 16))
     body = struct.pack(f"<{1 + 2 * len(spans)}Q", identity, *(n for span in spans for n in span))
-    return LEAD.pack(_MAGIC, VERSION, 0, xxh3_64_intdigest(body)) + body
+    return _ENVELOPE.prefix(VERSION, body) + body
 
 
 def parse_position(data: bytes, what: str) -> tuple[int, Spans]:
-    if len(data) < _PREFIX_BYTES or not data.startswith(_MAGIC):
+    version, is_intact = _ENVELOPE.check(memoryview(data))
+    if version is None or len(data) < _PREFIX_BYTES:
         raise DamagedData(f"{what} is not a position")
-    _, version, zero, checksum = LEAD.unpack_from(data)
-    if (found := version | zero << 16) > VERSION:
-        raise NewerFormat(what, found, VERSION)
-    body = data[LEAD.size :]
-    if not found or len(body) % 16 != 8 or xxh3_64_intdigest(body) != checksum:
+    if version > VERSION:
+        raise NewerFormat(what, version, VERSION)
+    body = data[_ENVELOPE.size :]
+    if not (version and is_intact) or len(body) % 16 != 8:
         raise DamagedData(f"{what} does not match its checksum")
     return int.from_bytes(body[:8], "little"), Spans(struct.iter_unpack("<QQ", body[8:]))
 

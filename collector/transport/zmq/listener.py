@@ -80,8 +80,7 @@ class ZmqListener:
         try:
             self._open()
         except (zmq.ZMQError, OSError) as error:
-            cause = "Address already in use" if type(error) is BlockingIOError else error.strerror
-            raise CollectorError(f"cannot listen on {self.address}: {cause}") from None
+            raise CollectorError(f"cannot listen on {self.address}: {error.strerror}") from None
 
     def send(self, peer: Peer, frame: bytes) -> None:
         if self._router:

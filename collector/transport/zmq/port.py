@@ -12,7 +12,7 @@ from typing import Any
 import zmq
 
 from collector.errors import UsageError
-from collector.storage.filesystem import LOCAL
+from collector.storage.filesystem import LOCAL, lock_folder
 from collector.transport.address import Address
 from collector.transport.forks import ForkGuard
 from collector.transport.zmq.sockets import endpoint, look_up
@@ -22,7 +22,7 @@ _BACKLOG = 4096
 
 class Port:
     def __init__(self, address: Address) -> None:
-        """Raises `OSError`, or `BlockingIOError` if another listener has that ipc path."""
+        """Raises `OSError`, or `CollectorError` if another listener has that ipc path."""
         self._endpoint = endpoint(address)
         with ExitStack() as stack:
             family, name = _claim_path(address.path, stack) if address.path else _resolve(address)
@@ -53,9 +53,9 @@ def _claim_path(text: str, stack: ExitStack) -> tuple[int, Any]:
     path = Path(text)
     if path.exists() and not path.is_socket():
         raise FileExistsError(0, "the path exists and is not a socket")
-    path.parent.mkdir(parents=True, exist_ok=True)
     # Only the lock tells a dead listener's socket file from a live one's.
-    stack.enter_context(closing(LOCAL.lock(path.with_name(path.name + ".lock"))))
+    lock, taken = Path(f"{path}.lock"), f"cannot listen on ipc://{text}: Address already in use"
+    stack.enter_context(closing(lock_folder(LOCAL, lock, if_taken=taken)))
     path.unlink(missing_ok=True)
     return socket.AF_UNIX, text
 
