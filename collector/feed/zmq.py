@@ -70,7 +70,7 @@ class ZmqInlet(Receiver):
         window = max(_LEAST_WINDOW, min(int(self._pace), _MOST_WINDOW) // busy)
         link.grant(link.freed_bytes + _WINDOW_BYTES // len(self.links), link.freed + window)
 
-    def farewell(self, link: Link, writer: bytes | None) -> None:
+    def on_link_closed(self, link: Link, writer: bytes | None) -> None:
         pass
 
     def _hand_over(self) -> None:

@@ -10,7 +10,11 @@ from collector.spool.store import Spool
 
 
 class Backlog:
-    """Every pending entry is either in the ranking or taken."""
+    """The entries that one sink has yet to settle.
+
+    Each is either in the ranking or taken by the sink, never both. The backlog holds each of them
+    in the spool, and the last backlog to let go of an entry releases it there.
+    """
 
     def __init__(self, spool: Spool, weights: Weights) -> None:
         self.ranking: FairQueue[Entry] = FairQueue(weights)

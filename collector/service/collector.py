@@ -17,8 +17,10 @@ from collector.service.activity import Activity
 from collector.service.dispatcher import Dispatcher
 from collector.service.ingest import Ingest
 from collector.service.lane import SinkPlan
-from collector.spool.store import Batch, Spool
+from collector.service.lanes import Lanes
+from collector.spool.store import NewRecords, Spool
 from collector.spool.upkeep import Upkeep
+from collector.tasks import raising_first_error
 from collector.transport.base import Listener
 
 # A drain first takes what is already on its way: until this long a lull, and no longer than that.
@@ -41,6 +43,14 @@ class Policy:
 
 
 class Collector:
+    """Joins the parts of the service, and runs them from the start to the end of a drain.
+
+        listeners -> Ingest -> Spool -> Dispatcher -> a Lane for each sink
+
+    `run` owns the spool's tasks, and each lane its own. However `run` ends, every sink is closed
+    and the spool unlocked, and all that was acknowledged is delivered or still in the spool.
+    """
+
     def __init__(
         self, spool: Path, listeners: Sequence[Listener], policy: Policy, host: Host
     ) -> None:
@@ -49,17 +59,18 @@ class Collector:
         self.on_sync: Callable[[float], None] = lambda seconds: None
         self.on_ack: Callable[[float], None] = lambda seconds: None
         self.spool = Spool(spool, policy.spool_limit, host)
-        self.dispatcher = Dispatcher(self.spool, policy.weights)
+        self.lanes = Lanes(self.spool, policy.weights)
+        self.dispatcher = Dispatcher(self.spool, self.lanes)
         self.ingest = Ingest(
             listeners,
             self.spool,
-            self.dispatcher.takes_new,
+            self.dispatcher.has_sink,
             lambda seconds: self.on_ack(seconds),
             self.dispatcher.make_room,
         )
         self.activity = Activity()
         self.running = asyncio.Event()
-        self._upkeep = Upkeep(self.spool, self.dispatcher.snapshot, policy.forget_seconds)
+        self._upkeep = Upkeep(self.spool, self.lanes.snapshot, policy.forget_seconds)
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
         self._changing = asyncio.Lock()
         self._checkpoint_lost = False
@@ -75,14 +86,20 @@ class Collector:
             stack.push_async_callback(self._close)
             recovered = await self.spool.open()
             self._checkpoint_lost = recovered.checkpoint_lost
-            await self.dispatcher.start(self.policy.sinks, recovered)
+            await self.lanes.start(self.policy.sinks, recovered)
             del recovered
             await self._upkeep.checkpoint()
             self.ingest.listen()
             self.state = "running"
             self.running.set()
-            chores = self.spool.run(), self._upkeep.run(), self.dispatcher.count_dead_letters()
-            await _first_of(*chores, self._serve())
+            with raising_first_error():
+                async with asyncio.TaskGroup() as tasks:
+                    work = self.spool.run, self._upkeep.run, self.spool.dead_letters.keep_counting
+                    chores = [tasks.create_task(each()) for each in work]
+                    await self._stop.wait()
+                    await self._drain_unless_hurried(tasks)
+                    for chore in chores:
+                        chore.cancel()
             await _briefly(partial(self._upkeep.checkpoint, closing=True))
 
     async def reconfigure(self, policy: Policy) -> None:
@@ -90,19 +107,20 @@ class Collector:
         async with self._changing:
             if self.state != "running":
                 return
-            await self.dispatcher.reconfigure(policy.sinks, policy.weights)
+            await self.lanes.reconfigure(policy.sinks, policy.weights)
             self.policy = policy
-            self.spool.quota.limit = policy.spool_limit
+            self.spool.set_limit(policy.spool_limit)
             self._upkeep.forget_seconds = policy.forget_seconds
-            self.ingest.on_room()
             await self._upkeep.checkpoint()
 
-    async def _serve(self) -> None:
-        await self._stop.wait()
+    async def _drain_unless_hurried(self, tasks: asyncio.TaskGroup) -> None:
         self.state = "draining"
         log.info("draining, for up to %g s", self.policy.drain_seconds)
-        await _first_of(self._drain(), self._hurry.wait())
-        await self.dispatcher.stop()
+        either = [tasks.create_task(self._drain()), tasks.create_task(self._hurry.wait())]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        for task in either:
+            task.cancel()
+        await self.lanes.stop()
 
     async def _drain(self) -> None:
         loop, ingest = asyncio.get_running_loop(), self.ingest
@@ -118,18 +136,18 @@ class Collector:
                 await self.spool.synced()
         await _briefly(ingest.close)
         async with self._changing:
-            await self.dispatcher.drain(started + seconds - loop.time())
+            await self.lanes.drain(started + seconds - loop.time())
 
     async def _close(self) -> None:
         self.state = "stopped"
         self.ingest.accepting = False
         async with AsyncExitStack() as steps:  # last to first, each whatever became of the others
             steps.callback(self._upkeep.close)
-            steps.callback(self.dispatcher.close)
-            for close in (self.spool.close, self.dispatcher.stop, self.ingest.close):
+            steps.callback(self.lanes.close)
+            for close in (self.spool.close, self.lanes.stop, self.ingest.close):
                 steps.push_async_callback(_briefly, close)
 
-    def _on_durable(self, batch: Batch, sync_seconds: float) -> None:
+    def _on_durable(self, batch: NewRecords, sync_seconds: float) -> None:
         self.on_sync(sync_seconds)
         self.ingest.settle_synced()
         self.activity.add([record for _, record in batch], asyncio.get_running_loop().time())
@@ -140,8 +158,7 @@ class Collector:
     @property
     def undelivered(self) -> int:
         """The most that any sink in the settings has yet to get."""
-        lanes = self.dispatcher.lanes.values()
-        return max((len(lane.backlog) for lane in lanes if lane.plan), default=0)
+        return max((len(lane.backlog) for lane in self.lanes if lane.plan), default=0)
 
     def unready(self) -> str | None:
         """Why actors cannot publish now, if so."""
@@ -151,7 +168,7 @@ class Collector:
         return self.spool.problem or (problems[0] if all(problems) else None)
 
     def problems(self) -> list[str]:
-        spool, lanes = self.spool, self.dispatcher.lanes.values()
+        spool, lanes = self.spool, self.lanes
         found = [listener.problem for listener in self.ingest.listeners if self.state == "running"]
         found += [
             spool.problem,
@@ -159,7 +176,7 @@ class Collector:
         ]
         if spool.damaged_records:
             found.append(f"damage in the spool cost {spool.damaged_records} records")
-        if letters := self.dispatcher.dead_letters:
+        if letters := spool.dead_letters.count:
             found.append(f"dead letters wait ({letters}): see `collector dead-letters list`")
         if self._checkpoint_lost:
             found.append("the checkpoint was damaged, so sinks may have got repeats")
@@ -185,7 +202,7 @@ class Collector:
                 "writers": len(spool.writers),
                 "damaged_records": spool.damaged_records,
             },
-            "sinks": [lane.status() for lane in self.dispatcher.lanes.values()],
+            "sinks": [lane.status() for lane in self.lanes],
             "actor_count": len(activity.actors.keys() | spool.quota.holdings.keys()),
             "actors": self._actors() if actors else [],
         }
@@ -194,7 +211,7 @@ class Collector:
         """Those with the largest backlogs, and then the most recent."""
         now = asyncio.get_running_loop().time()
         seen, holdings = self.activity.actors, self.spool.quota.holdings
-        rankings = [lane.backlog.ranking for lane in self.dispatcher.lanes.values()]
+        rankings = [lane.backlog.ranking for lane in self.lanes]
         names = dict.fromkeys([*reversed(seen), *holdings])
         held_back = {link.actor_id for link in self.ingest.held_back()}
         rows = []
@@ -222,17 +239,3 @@ async def _briefly(close: Callable[[], Awaitable[object]]) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(_CLOSING_SECONDS):
             await close()
-
-
-async def _first_of(*coroutines: Any) -> None:
-    """Run them until one ends, then cancel the rest. Raises what that one raised."""
-    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-    for task in tasks:
-        if not task.cancelled():
-            task.result()

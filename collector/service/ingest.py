@@ -27,7 +27,7 @@ _SHORTAGE_SECONDS = 1.0  # a wait for the spool that is longer than its reclaimi
 
 
 @dataclass(slots=True)
-class _Run:
+class _UnsyncedRun:
     """Consecutive records of one link, which are settled once the spool has synced `serial`."""
 
     link: Link
@@ -39,6 +39,11 @@ class _Run:
 
 
 class Ingest(Receiver):
+    """The collector's end of every link.
+
+    A record is settled only once the spool has synced it, or the original that it repeats.
+    """
+
     hears_announcements = True
 
     def __init__(
@@ -56,7 +61,7 @@ class Ingest(Receiver):
         self.accepting = True
         self.last_arrival = 0.0
         self._spool, self._has_sink, self._on_ack = spool, has_sink, on_ack
-        self._unsynced: deque[_Run] = deque()
+        self._unsynced: deque[_UnsyncedRun] = deque()
         self._on_shortage = on_shortage
         self._memory = IncomingMemory(self._reset)
         self._line: dict[Link, float] = {}  # since when each has waited
@@ -100,7 +105,7 @@ class Ingest(Receiver):
         else:
             size = len(record.data)
             self._unsynced.append(
-                _Run(link, number, number, size, self._spool.appended, link.heard)
+                _UnsyncedRun(link, number, number, size, self._spool.appended, link.heard)
             )
             self._memory.note_busy(link)
             self.last_arrival = link.heard
@@ -115,7 +120,7 @@ class Ingest(Receiver):
             self.owe_ack(run.link)
             self._on_ack(self._loop.time() - run.received_at)
 
-    def farewell(self, link: Link, writer: bytes | None) -> None:
+    def on_link_closed(self, link: Link, writer: bytes | None) -> None:
         self._line.pop(link, None)
         self._memory.forget(link)
         self.on_room()

@@ -12,26 +12,36 @@ from collector.display import printable, quoted
 from collector.errors import CollectorError, Unavailable
 from collector.ranking import Weights
 from collector.service.backlog import Backlog
+from collector.service.lane_state import (
+    ENDS_WHEN_EMPTY,
+    GIVES_RECORDS,
+    REMOVED,
+    LaneEvent,
+    LaneState,
+)
 from collector.sinks.base import Key, Sink
-from collector.spool.checkpoint import LaneState
+from collector.spool.checkpoint import SavedLane
 from collector.spool.entry import Entry, route_to
 from collector.spool.store import Spool
-from collector.tasks import Wakeup
+from collector.tasks import Backoff, Wakeup, first_error
 from collector.wire.record import Record
 
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.05, 5.0
-_PASSING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO)
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
+_TRANSIENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO)
 _WARNING_SECONDS = 10.0
+_GOODBYE_SECONDS = 0.25  # for a sink that holds nothing, to close in its own way
+_COMMIT_SECONDS = 2.0  # the end of a drain, in which a sink gets no more and only settles
+_CANCEL_SECONDS = 2.0  # for a cancelled sink to end
 # Below half, where quotas begin: a lane that may skip must never be why an actor is held back.
 _BEST_EFFORT_SHARE = 3 / 8
-
-Bury = Callable[[str, str, Record], "asyncio.Future[None]"]  # sink, reason, record
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class SinkPlan:
+    """One sink of the settings, and how to make it."""
+
     name: str  # safe to show; the backlog is stored under it
     make: Callable[[], Sink]
     kind: str = ""
@@ -39,53 +49,175 @@ class SinkPlan:
     settings: str = ""  # the sink is made anew when these change; they may hold secrets
 
 
-def _is_passing(error: BaseException) -> bool:
-    passing = isinstance(error, Unavailable | TimeoutError | ConnectionError)
-    return passing or (isinstance(error, OSError) and error.errno in _PASSING_ERRNOS)
+def _is_transient(error: BaseException) -> bool:
+    transient = isinstance(error, Unavailable | TimeoutError | ConnectionError)
+    return transient or (isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS)
 
 
 class Lane:
-    def __init__(self, name: str, spool: Spool, weights: Weights, bury: Bury) -> None:
+    """One sink's backlog, the sink itself, and the task that runs it.
+
+    - A record leaves the backlog only when the sink has settled it, when it has become a dead
+      letter, or when a lane that may skip has counted it as skipped.
+    - Whenever the sink's run ends, all that it had taken goes back, in its old order.
+    - A sink that fails is run again after a pause, for ever.
+    - A sink that was given to `start` is closed exactly once, when its task has ended.
+
+    `state` says where the lane is in its life (`lane_state.py`). `health` is the word that users
+    see, for how its sink is doing.
+    """
+
+    def __init__(self, name: str, spool: Spool, weights: Weights) -> None:
         self.name = name
-        self.plan: SinkPlan | None = None  # None: it holds the backlog of a sink that is gone
-        self.kind = ""  # of its sink, also of one that is gone
-        self.until: int | None = None  # set once it gets no new entries
+        self.state = LaneState.IDLE
+        self.plan: SinkPlan | None = None  # None until it has had a sink in this process
+        self.kind = ""
         self.backlog = Backlog(spool, weights)
-        self.state = "starting"
+        self.health = "starting"
         self.problem: str | None = None
-        self.last_error: str | None = None
-        self.totals: Counter[str] = Counter()
-        self.events: Counter[str] = Counter()  # the sink's own
-        self.emptied = Wakeup()
-        self._spool, self._bury = spool, bury
-        self._arrival, self._interruption = Wakeup(), Wakeup()
-        self._draining = self._stopping = False
+        self._spool = spool
+        self._task: asyncio.Task[None] | None = None
+        self._last_serial = 0  # of the records that a removed sink is still owed
+        self._backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, spool.host.random)
+        self._arrival, self._state_changed, self._emptied = Wakeup(), Wakeup(), Wakeup()
+        self._last_error: str | None = None
+        self._totals: Counter[str] = Counter()
+        self._events: Counter[str] = Counter()  # the sink's own
         # The writers with deliveries that no durable checkpoint shows, each with the number of
         # snapshots taken before its latest.
         self._unsaved: dict[bytes, int] = {}
-        self._snapshots = 0
-        self._failures = self._returns = 0
+        self._snapshots = self._give_backs = 0
         self._warned = float("-inf")
 
-    # ---- for the dispatcher ----
+    # ---- its life ----
+
+    @property
+    def is_removed(self) -> bool:
+        return self.state in REMOVED
+
+    @property
+    def has_sink(self) -> bool:
+        return self.state not in (LaneState.IDLE, LaneState.PARKED)
 
     @property
     def required(self) -> bool:
-        return self.plan is not None and not self.plan.best_effort and self.until is None
+        return self.plan is not None and not self.plan.best_effort and not self.is_removed
+
+    def start(
+        self, plan: SinkPlan, sink: Sink, prepare: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Take over a sink. `prepare`, if that is still to do, is retried like a delivery."""
+        self.name, self.kind, self.plan = plan.name, plan.kind, plan
+        self.health, self.problem = "starting", None
+        self._backoff.reset()
+        self._change(LaneEvent.START)
+        self._state_changed = Wakeup()
+        self._task = asyncio.create_task(self._run(sink, prepare))
+        self._task.add_done_callback(lambda task: self._on_task_ended(task, sink))
+
+    def remove(self) -> None:
+        """Take no new records. The sink still delivers those that are here."""
+        self._last_serial = self._spool.durable
+        self._change(LaneEvent.REMOVE)
+
+    def park(self, saved: SavedLane) -> None:
+        """At the start, keep the backlog of a sink that is not in the settings."""
+        self.remove()
+        self.kind = saved.kind
+        self._last_serial = self._last_serial if saved.until is None else saved.until
+        self.health, self.problem = "removed", "it is not in the settings"
+
+    def restore(self) -> None:
+        self._change(LaneEvent.RESTORE)
+
+    async def drain(self, seconds: float) -> None:
+        """Deliver until the backlog is empty or the time is up, and then stop."""
+        now = asyncio.get_running_loop().time
+        deadline = now() + seconds
+        last_call = deadline - min(_COMMIT_SECONDS, seconds / 4)
+        self._change(LaneEvent.DRAIN)
+        while self.has_sink and self.backlog and now() < last_call:
+            await self._emptied.wait(last_call - now())
+        await self.stop(deadline - now())
+
+    async def stop(self, seconds: float) -> None:
+        """Give the sink this long to settle what it holds, and then cancel it."""
+        self._change(LaneEvent.STOP)
+        await self._await_task(max(seconds, 0) if self.backlog.taken else _GOODBYE_SECONDS)
+        self.cancel()
+        await self.cancelled()
+
+    def cancel(self) -> None:
+        self._change(LaneEvent.STOP)
+        if self._task:
+            self._task.cancel()
+
+    async def cancelled(self) -> None:
+        """After `cancel`, wait a short while for the sink to end, and go on without it."""
+        await self._await_task(_CANCEL_SECONDS)
+        self._let_go_of_task()
+
+    async def _await_task(self, seconds: float) -> None:
+        if self._task:
+            await asyncio.wait([self._task], timeout=seconds)
+
+    def _change(self, event: LaneEvent) -> None:
+        if (state := self.state.after(event)) is not self.state:
+            self.state = state
+            self._arrival.set()
+            self._state_changed.set()
+
+    async def _run(self, sink: Sink, prepare: Callable[[], Awaitable[None]] | None) -> None:
+        while not self.finished:
+            try:
+                if prepare:
+                    await prepare()
+                    prepare = None
+                await sink.run(self)
+                if not self.finished:
+                    raise Unavailable("it stopped early")
+            except Exception as error:
+                self.give_back()
+                self._note_failure(first_error(error))
+                await self._state_changed.wait(self._backoff.next_pause())
+            self.give_back()
+
+    def _on_task_ended(self, task: "asyncio.Task[None]", sink: Sink) -> None:
+        if task is self._task:
+            self._let_go_of_task()
+        if not task.cancelled() and (error := task.exception()):
+            self._note_failure(error)
+        sink.close()
+
+    def _let_go_of_task(self) -> None:
+        self._task = None
+        self.give_back()
+        self._change(LaneEvent.SINK_ENDED)
+
+    def _note_failure(self, error: BaseException) -> None:
+        known = isinstance(error, CollectorError | OSError)
+        reason = printable(str(error) if known and str(error) else repr(error), 500)
+        if reason != self._last_error or not self._backoff.failures:
+            log.warning("sink %s: %s", self.name, reason, exc_info=None if known else error)
+        self.health = "retrying" if _is_transient(error) else "broken"
+        self.problem = self._last_error = reason
+        self._totals["retries"] += 1
+
+    # ---- its backlog ----
 
     def offer(self, entries: Sequence[Entry]) -> None:
-        if self.until is None:
+        if not self.is_removed:
             route = route_to(self.name)
             self.backlog.add([e for e in entries if not e.route or e.route == route])
             self._arrival.set()
 
-    def shed(self) -> None:
+    def skip_if_behind(self) -> None:
         """If this lane may skip, skip enough that it holds no actor back."""
         if self.required:
             return
         quota = self._spool.quota
         most = int(quota.limit * _BEST_EFFORT_SHARE)
-        if self.until is not None:  # its old entries come on top of what the others hold
+        if self.is_removed:  # its old entries come on top of what the others hold
             most = min(most, quota.limit // 2 - (quota.used - self.backlog.cost))
         self._skip_down_to(most, keep=1)
 
@@ -96,66 +228,33 @@ class Lane:
 
     def _skip_down_to(self, cost: int, keep: int) -> None:
         if skipped := self.backlog.skip_down_to(cost, keep):
-            self.totals["skipped"] += skipped
-            self._warn("is too far behind, and has skipped %d so far", self.totals["skipped"])
+            self._totals["skipped"] += skipped
+            self._warn("is too far behind, and has skipped %d so far", self._totals["skipped"])
 
-    def snapshot(self) -> tuple[LaneState, Callable[[], None]]:
-        """Its state for a checkpoint, and what to call once that is durable."""
+    def snapshot(self) -> tuple[SavedLane, Callable[[], None]]:
+        """What a checkpoint keeps of it, and what to call once that is durable."""
         self._snapshots = number = self._snapshots + 1
 
         def saved() -> None:
             self._unsaved = {w: n for w, n in self._unsaved.items() if n >= number}
 
-        return LaneState(self.backlog.first_pending(), self.until, self.kind), saved
+        until = self._last_serial if self.is_removed else None
+        return SavedLane(self.backlog.first_pending(), until, self.kind), saved
 
-    def drain(self) -> None:
-        """Let the sink finish once it has taken everything."""
-        self._draining = True
-        self._arrival.set()
-        self._interruption.set()
-
-    def stop(self) -> None:
-        """Let the sink finish with what it holds."""
-        self._stopping = True
-        self.drain()
-
-    async def run(self, sink: Sink, prepare: Callable[[], Awaitable[None]] | None) -> None:
-        """Run the sink again after every failure, until it has finished."""
-        try:
-            while not (self._stopping or (self._draining and not self.backlog)):
-                try:
-                    if prepare:
-                        await prepare()
-                        prepare = None
-                    await sink.run(self)
-                    if not self.finished:
-                        raise Unavailable("it stopped early")
-                except Exception as error:
-                    self.give_back()
-                    await self._back_off(error)
-                self.give_back()
-        finally:
-            self.give_back()
-
-    def reopen(self) -> None:
-        """Before `run` with another sink."""
-        self._draining = self._stopping = False
-        self.state, self.problem, self.until, self._failures = "starting", None, None, 0
-
-    async def _back_off(self, error: BaseException) -> None:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        known = isinstance(error, CollectorError | OSError)
-        reason = printable(str(error) if known and str(error) else repr(error), 500)
-        if reason != self.last_error or not self._failures:
-            log.warning("sink %s: %s", self.name, reason, exc_info=None if known else error)
-        self.state = "retrying" if _is_passing(error) else "broken"
-        self.problem = self.last_error = reason
-        self.totals["retries"] += 1
-        self._failures += 1
-        longest = _FIRST_BACKOFF_SECONDS * 2 ** min(self._failures - 1, 16)
-        jitter = self._spool.host.random.uniform(0.5, 1.0)
-        await self._interruption.wait(min(longest, _LONGEST_BACKOFF_SECONDS) * jitter)
+    def status(self) -> dict[str, Any]:
+        oldest, totals = self.backlog.oldest, ("delivered", "retries", "skipped", "dead_letters")
+        return {
+            "name": self.name,
+            "state": self.health,
+            "required": self.required,
+            "backlog": len(self.backlog),
+            "backlog_bytes": self.backlog.cost,
+            "oldest_age": max(0.0, self._spool.host.now() - oldest.arrived) if oldest else 0.0,
+            **{key: self._totals[key] for key in totals},
+            "problem": self.problem,
+            "last_error": self._last_error,
+            "events": dict(self._events),
+        }
 
     def _warn(self, message: str, *values: object) -> None:
         now = asyncio.get_running_loop().time()
@@ -163,28 +262,13 @@ class Lane:
             self._warned = now
             log.warning(f"sink %s {message}", self.name, *values)
 
-    def status(self) -> dict[str, Any]:
-        oldest = self.backlog.oldest
-        return {
-            "name": self.name,
-            "state": self.state,
-            "required": self.required,
-            "backlog": len(self.backlog),
-            "backlog_bytes": self.backlog.cost,
-            "oldest_age": max(0.0, self._spool.host.now() - oldest.arrived) if oldest else 0.0,
-            **{
-                key: self.totals[key] for key in ("delivered", "retries", "skipped", "dead_letters")
-            },
-            "problem": self.problem,
-            "last_error": self.last_error,
-            "events": dict(self.events),
-        }
-
-    # ---- the outbox ----
+    # ---- the outbox, as `sinks/base.py` describes it ----
 
     @property
     def finished(self) -> bool:
-        return self._stopping or (self._draining and not self.backlog.ranking)
+        if self.state in ENDS_WHEN_EMPTY:
+            return not self.backlog.ranking
+        return self.state not in GIVES_RECORDS
 
     async def take(self, count: int, size: int, timeout: float | None = None) -> list[Record]:
         loop = asyncio.get_running_loop()
@@ -204,14 +288,14 @@ class Lane:
         return bool(self.backlog.taken) and self.backlog.cost >= self._spool.quota.limit // 4
 
     async def _load(self, count: int, size: int) -> list[Record]:
-        backlog, returns = self.backlog, self._returns
+        backlog, give_backs = self.backlog, self._give_backs
         entries = backlog.take(count, size, self._spool.host.now())
         try:
             records = await self._spool.load(entries)
         except BaseException:
             backlog.give_back(entries)
             raise
-        if returns != self._returns:  # they were given back meanwhile, behind older ones
+        if give_backs != self._give_backs:  # they were given back meanwhile, behind older ones
             return []
         if None in records:
             self._settle([(e.writer, e.seq) for e in entries if e.damaged])
@@ -220,10 +304,10 @@ class Lane:
 
     def delivered(self, keys: Iterable[Key]) -> None:
         if entries := self._settle(keys):
-            self.totals["delivered"] += len(entries)
-            if self._failures:
+            self._totals["delivered"] += len(entries)
+            if self._backoff.failures:
                 log.info("sink %s delivers again", self.name)
-                self._failures = 0
+                self._backoff.reset()
                 self.report(None)
             self._unsaved |= dict.fromkeys([entry.writer for entry in entries], self._snapshots)
 
@@ -232,20 +316,20 @@ class Lane:
         if entry is None:
             return
         if record := (await self._spool.load([entry]))[0]:
-            await self._bury(self.name, reason, record)
-            self.totals["dead_letters"] += 1
+            await self._spool.dead_letters.write(self.name, reason, record)
+            self._totals["dead_letters"] += 1
             self._warn("made a dead letter of %s: %s", quoted(record.id), reason)
         self._settle([key])
 
     def _settle(self, keys: Iterable[Key]) -> list[Entry]:
         entries = self.backlog.settle(keys)
         if not self.backlog:
-            self.emptied.set()
+            self._emptied.set()
         return entries
 
     def give_back(self, keys: Iterable[Key] | None = None) -> None:
         taken = self.backlog.taken
-        self._returns += 1
+        self._give_backs += 1
         self.backlog.give_back(
             taken.values() if keys is None else [taken[key] for key in keys if key in taken]
         )
@@ -259,14 +343,14 @@ class Lane:
         return writer in self._unsaved or self.backlog.has_writer(writer)
 
     def report(self, problem: str | None) -> None:
-        if problem is None and self._failures and self.backlog:
+        if problem is None and self._backoff.failures and self.backlog:
             return  # reaching the destination is not yet delivering to it
         if problem != self.problem:
             if problem is None:
                 log.info("sink %s is ready", self.name)
             else:
                 self._warn("is waiting: %s", problem)
-        self.state, self.problem = "waiting" if problem else "ok", problem
+        self.health, self.problem = "waiting" if problem else "ok", problem
 
     def count(self, event: str, amount: int = 1) -> None:
-        self.events[event] += amount
+        self._events[event] += amount

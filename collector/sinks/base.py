@@ -3,7 +3,7 @@
 A sink is one coroutine that takes records from its outbox and settles them. It never retries: when
 it raises, the lane takes back every record that is not settled, waits, and runs it again.
 
-- `Unavailable`, a timeout, a connection error or a full disk is a passing failure.
+- `Unavailable`, a timeout, a connection error or a full disk is a transient failure.
 - Any other error marks the sink as broken in health. The data is kept, and the lane keeps probing.
 - A record that this destination can never take goes to `reject`, and the sink carries on.
 """

@@ -29,13 +29,13 @@ _RESERVE = ".reserve"
 _LEAST_RESERVE_BYTES = 16 * KIB
 
 
-class LaneState(NamedTuple):
+class SavedLane(NamedTuple):
     first_pending: dict[bytes, int]  # writer -> serial
     until: int | None = None  # the last serial of a lane whose sink was removed
     kind: str = ""  # of its sink, by which a sink that has moved finds its backlog
 
 
-class WriterState(NamedTuple):
+class SavedWriter(NamedTuple):
     stored: list[tuple[int, int]]  # the runs of `seq` that have been synced
     silent_seconds: float
     closed: bool
@@ -52,11 +52,11 @@ class Extent(NamedTuple):
 @dataclass
 class Checkpoint:
     through: int = 0  # the last serial that it accounts for
-    writers: dict[bytes, WriterState] = field(default_factory=dict)
-    lanes: dict[str, LaneState] = field(default_factory=dict)
+    writers: dict[bytes, SavedWriter] = field(default_factory=dict)
+    lanes: dict[str, SavedLane] = field(default_factory=dict)
     extents: list[Extent] = field(default_factory=list)
 
-    def is_pending(self, lane: LaneState, writer: bytes, serial: int) -> bool:
+    def is_pending(self, lane: SavedLane, writer: bytes, serial: int) -> bool:
         if serial > self.through:  # even for a removed sink: it may have come back since
             return True
         if lane.until is not None and serial > lane.until:
@@ -89,20 +89,20 @@ def read_checkpoint(fs: FileSystem, directory: Path) -> Checkpoint | None:
         raise DamagedData(f"{path} is damaged") from None
 
 
-def _writer(stored: Any, silent_seconds: float, closed: bool) -> WriterState:
+def _writer(stored: Any, silent_seconds: float, closed: bool) -> SavedWriter:
     if type(stored) is int:  # version 1, which proves nothing about the numbers below
         stored = [(stored, stored)] if stored else []
-    return WriterState(Ranges(stored).runs(), float(silent_seconds), bool(closed))
+    return SavedWriter(Ranges(stored).runs(), float(silent_seconds), bool(closed))
 
 
 def _lane(
     name: str, first_pending: dict[bytes, int], until: int | None, kind: str | None = None
-) -> LaneState:
+) -> SavedLane:
     if kind is None:  # version 1, where a sink without a `?name=` is named by its address
         scheme = name.partition(":")[0]
         kind = "zmq" if scheme in ("tcp", "ipc") else scheme
     serials = {writer: index(serial) for writer, serial in first_pending.items()}
-    return LaneState(serials, None if until is None else index(until), str(kind))
+    return SavedLane(serials, None if until is None else index(until), str(kind))
 
 
 class CheckpointWriter:

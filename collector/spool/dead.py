@@ -1,12 +1,15 @@
-"""Dead letters: records that one sink can never take, each in its own file. All of it blocks."""
+"""Dead letters: records that one sink can never take, each in its own file."""
 
+import asyncio
 import errno
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from collector.display import format_size
 from collector.errors import DamagedData
+from collector.host import Host
 from collector.limits import KIB
 from collector.spool.entry import route_to
 from collector.storage.atomic import replace_file
@@ -19,6 +22,7 @@ FOLDER = "dead"
 _ENVELOPE = FileEnvelope(b"RLDEAD\0\0")
 _SUFFIX = ".letter"
 _BLOCK_BYTES = 4 * KIB
+_RECOUNT_SECONDS, _LISTED_PER_SECOND = 1.0, 10_000  # a large folder lists slowly
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Letter:
 
 
 class DeadLetters:
+    """The folder of dead letters in a spool. Every call blocks."""
+
     def __init__(self, fs: FileSystem, spool: Path) -> None:
         self._fs, self._folder = fs, spool / FOLDER
         self._bytes: int | None = None
@@ -70,3 +76,26 @@ class DeadLetters:
         with suppress(FileNotFoundError), closing(self._fs.open(path, "read")) as file:
             return file.size() + _BLOCK_BYTES
         return 0
+
+
+class DeadLetterWriter:
+    """The same folder, as a running collector uses it from its event loop."""
+
+    def __init__(self, host: Host, spool: Path, limit: Callable[[], int]) -> None:
+        self.count = 0  # as of a moment ago
+        self._letters, self._limit = DeadLetters(host.fs, spool), limit
+        self._now, self._worker = host.now, host.worker("dead-letters")
+
+    async def write(self, sink: str, reason: str, record: Record) -> None:
+        letter = Letter(sink, reason, self._now(), record)
+        await self._worker.run(self._letters.add, letter, self._limit())
+
+    async def keep_counting(self) -> None:
+        """Until cancelled. A replay, or a person, removes letters without telling this process."""
+        while True:
+            with suppress(OSError):
+                self.count = len(await self._worker.run(self._letters.paths))
+            await asyncio.sleep(_RECOUNT_SECONDS + self.count / _LISTED_PER_SECOND)
+
+    def close(self) -> None:
+        self._worker.close()

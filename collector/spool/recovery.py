@@ -8,14 +8,14 @@ from pathlib import Path
 
 from collector.errors import DamagedData
 from collector.spool import segment
-from collector.spool.checkpoint import Checkpoint, WriterState, read_checkpoint
+from collector.spool.checkpoint import Checkpoint, SavedWriter, read_checkpoint
 from collector.spool.entry import Entry, Segment
 from collector.storage.filesystem import FileSystem, read_file
 from collector.wire.ranges import Ranges
 
 QUARANTINE = "quarantine"
 _QUARANTINED_FILES = 32
-_JUST_HEARD = WriterState([], 0.0, False)
+_JUST_HEARD = SavedWriter([], 0.0, False)
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Recovered:
     checkpoint_lost: bool = False  # then every entry is pending for every lane
     segments: list[Segment] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)  # those pending for some lane, by serial
-    writers: dict[bytes, WriterState] = field(default_factory=dict)
+    writers: dict[bytes, SavedWriter] = field(default_factory=dict)
     last_serial: int = 0
     damaged_records: int = 0
 

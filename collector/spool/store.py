@@ -15,6 +15,8 @@ from collector.errors import CollectorError
 from collector.host import Host
 from collector.limits import KIB, MIB
 from collector.spool import segment
+from collector.spool.checkpoint import Checkpoint, Extent, SavedLane
+from collector.spool.dead import DeadLetterWriter
 from collector.spool.entry import Entry, Segment
 from collector.spool.log import LogWriter, read_records
 from collector.spool.quota import Quota
@@ -30,35 +32,46 @@ _UNSYNCED_BYTES = 256 * MIB
 _CACHE_BYTES = 48 * MIB  # of recent records, so that a sink that keeps up never reads the disk
 _CACHED_OVERHEAD_BYTES = 2 * KIB  # a parsed header
 _RETRY_SECONDS = 0.25
+_FORGET_ROUNDS = 10
 
-Batch = list[tuple[Entry, Record]]
+NewRecords = list[tuple[Entry, Record]]
 
 log = logging.getLogger(__name__)
 
 
 class Spool:
+    """The durable log of every record that some sink has yet to settle.
+
+    - Records get serials in the order of `append`, and become durable in that order. `on_durable`
+      hears of a record only after its bytes and its file's name are synced.
+    - A record's `Entry` stays in memory until `release`, and its bytes on disk until a checkpoint
+      shows that no lane needs its segment (`upkeep.py`).
+    - A write that fails is tried again, with no room for actors meanwhile. A sync that fails ends
+      `run`, and the process with it.
+    """
+
     def __init__(self, directory: Path, limit: int, host: Host) -> None:
         self.directory, self.host = directory, host
         self.quota = Quota(limit)
         self.writers = Writers({}, 0.0)
-        self.segments: dict[int, Segment] = {}
-        self.active: Segment | None = None  # the one that grows
+        self.dead_letters = DeadLetterWriter(host, directory, lambda: self.quota.limit // 4)
         self.disk_bytes = 0
         self.appended = self.durable = 0  # serials
-        self.round = 0  # of upkeep
-        self.changed = False  # since the last checkpoint
         self.damaged_records = 0
         self.problem: str | None = None  # why it cannot be written now
-        self.on_durable: Callable[[Batch, float], None] = lambda batch, sync_seconds: None
+        self.on_durable: Callable[[NewRecords, float], None] = lambda records, sync_seconds: None
         self.on_room: Callable[[], None] = lambda: None
-        self.upkeep_wanted = Wakeup()
         self._writer, self._reader = host.worker("spool"), host.worker("spool-reader")
         self._log = LogWriter(host.fs, directory)
         self._lock: Closable | None = None
+        self._segments: dict[int, Segment] = {}
+        self._active: Segment | None = None  # the one that grows
         self._queue: deque[tuple[Entry, Record]] = deque()
         self._unsynced_bytes = self._next_segment = 0
-        self.is_writing = False
-        self._work, self._idle = Wakeup(), asyncio.Event()
+        self._round = 0  # of upkeep
+        self._changed = False  # since the last checkpoint
+        self._is_writing = False
+        self._work, self._upkeep_wanted, self._idle = Wakeup(), Wakeup(), asyncio.Event()
         self._cache: OrderedDict[Entry, Record] = OrderedDict()
         self._cached_bytes = 0
         self._copying: set[Entry] = set()
@@ -68,9 +81,9 @@ class Spool:
         self._loop = asyncio.get_running_loop()
         state = await self._writer.run(self._recover)
         self.writers = Writers(state.writers, self._loop.time())
-        self.segments = {found.number: found for found in state.segments}
+        self._segments = {found.number: found for found in state.segments}
         self.disk_bytes = sum(found.size for found in state.segments)
-        self._next_segment = max(self.segments, default=0) + 1
+        self._next_segment = max(self._segments, default=0) + 1
         self.appended = self.durable = state.last_serial
         self.damaged_records = state.damaged_records
         for entry in state.entries:
@@ -97,8 +110,13 @@ class Spool:
                 self._lock.close()
             self._writer.close()
             self._reader.close()
+            self.dead_letters.close()
 
     # ---- in ----
+
+    def set_limit(self, limit: int) -> None:
+        self.quota.limit = limit
+        self.on_room()
 
     def room(self, actor_id: str | None) -> int:
         """The bytes that an actor may add now."""
@@ -151,37 +169,37 @@ class Spool:
     def segment_bytes(self) -> int:
         return max(KIB, min(32 * MIB, self.quota.limit // 16))
 
-    async def _commit(self, batch: Batch) -> None:
+    async def _commit(self, batch: NewRecords) -> None:
         while True:
             target, started = self._growing_segment(), self._loop.time()
-            self.is_writing = True
+            self._is_writing = True
             try:
                 offsets, size = await self._writer.run(self._log.append, target.number, batch)
-                self.is_writing = False
+                self._is_writing = False
                 break
             except OSError as error:
-                self.is_writing = False
+                self._is_writing = False
                 if not self.problem:
                     log.error("cannot write the spool, and holds actors back: %s", error)
                 self.problem = f"cannot write the spool: {error.strerror or error}"
-                self.upkeep_wanted.set()
+                self._upkeep_wanted.set()
                 await asyncio.sleep(_RETRY_SECONDS)
         if self.problem:
             log.info("the spool can be written again")
-        self.problem, self.changed = None, True
+        self.problem, self._changed = None, True
         self.disk_bytes += size - target.size
-        target.size, target.written_round = size, self.round
+        target.size, target.written_round = size, self._round
         self.on_durable(self._place(batch, target, offsets), self._loop.time() - started)
 
     def _growing_segment(self) -> Segment:
-        if self.active is None or (self.active.size >= self.segment_bytes and not self.problem):
-            self.active = self.segments[self._next_segment] = Segment(self._next_segment)
+        if self._active is None or (self._active.size >= self.segment_bytes and not self.problem):
+            self._active = self._segments[self._next_segment] = Segment(self._next_segment)
             self._next_segment += 1
-            if len(self.segments) > 2 or self.is_short:
-                self.upkeep_wanted.set()
-        return self.active
+            if len(self._segments) > 2 or self.is_short:
+                self._upkeep_wanted.set()
+        return self._active
 
-    def _place(self, batch: Batch, target: Segment, offsets: list[int]) -> Batch:
+    def _place(self, batch: NewRecords, target: Segment, offsets: list[int]) -> NewRecords:
         """Note where each record went. Returns those that are new, as opposed to copies."""
         new = []
         for (entry, record), offset in zip(batch, offsets, strict=True):
@@ -232,9 +250,9 @@ class Spool:
             self.writers[entry.writer].pending -= 1
             if self._cache.pop(entry, None):
                 self._cached_bytes -= entry.size + _CACHED_OVERHEAD_BYTES
-        self.changed = True
+        self._changed = True
         if self.problem or self.disk_bytes > self.quota.limit // 2:  # it may hold an actor back
-            self.upkeep_wanted.set()
+            self._upkeep_wanted.set()
         self.on_room()
 
     # ---- for upkeep ----
@@ -247,6 +265,47 @@ class Spool:
             return True
         return self.problem is not None or self.disk_bytes > limit * 3 // 4
 
+    async def upkeep_wanted(self, timeout: float) -> None:
+        await self._upkeep_wanted.wait(timeout)
+
+    def next_round(self, forget_seconds: float) -> None:
+        """About once a second. Segments age by rounds, and writers are forgotten every few."""
+        self._round += 1
+        if self._round % _FORGET_ROUNDS == 0:
+            self._changed |= self.writers.forget(self._loop.time(), forget_seconds)
+
+    def is_old(self, each: Segment) -> bool:
+        """Whether a whole round has passed since it last grew."""
+        return self._round - each.written_round > 1
+
+    def closed_segments(self) -> list[Segment]:
+        return [each for each in self._segments.values() if each is not self._active]
+
+    async def end_segment_if(self, is_due: Callable[[Segment], bool]) -> None:
+        """Let the next write begin a new segment, unless one is under way."""
+        active = self._active
+        if active and active.size and not self._is_writing and is_due(active):
+            self._active = None
+            await self._writer.run(self._log.close)
+
+    def note_change(self) -> None:
+        """Something that a checkpoint holds has changed."""
+        self._changed = True
+
+    @property
+    def has_changed(self) -> bool:
+        return self._changed
+
+    def checkpoint(self, lanes: dict[str, SavedLane]) -> Checkpoint:
+        """The state as of now. If it is not written after all, call `note_change`."""
+        self._changed = False
+        extents = [  # a segment's last mark may not be synced yet
+            Extent(each.number, each.size - segment.ENTRY_BYTES, len(each.entries))
+            for each in self._segments.values()
+            if each.entries
+        ]
+        return Checkpoint(self.durable, self.writers.save(self._loop.time()), lanes, extents)
+
     async def copy_forward(self, source: Segment) -> None:
         """Append a segment's pending records again, so that it can go."""
         entries = [e for e in source.entries if not e.damaged and e not in self._copying]
@@ -254,21 +313,18 @@ class Spool:
             if record and entry.holders:
                 self._copying.add(entry)
                 self._enqueue(entry, record)
+        if self.is_short:
+            self._upkeep_wanted.set()
 
-    async def unlink(self, victims: Sequence[Segment]) -> None:
+    async def unlink(self, settled: Sequence[Segment]) -> None:
         """Remove segments whose entries a durable checkpoint shows as settled."""
-        for victim in victims:
+        for each in settled:
             # On the reader's thread, so that reads already asked for find their file.
-            await self._reader.run(self._unlink, victim.number)
-            self.disk_bytes -= self.segments.pop(victim.number).size
+            await self._reader.run(self._unlink, each.number)
+            self.disk_bytes -= self._segments.pop(each.number).size
         self.on_room()
 
     def _unlink(self, number: int) -> None:
         path = self.directory / segment.file_name(number)
         if self.host.fs.exists(path):
             self.host.fs.unlink(path)
-
-    def end_segment(self) -> None:
-        """Let the next write begin a new segment. Not while `is_writing`."""
-        self.active = None
-        self._writer.run(self._log.close)

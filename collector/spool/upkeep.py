@@ -5,25 +5,28 @@ import logging
 from collections.abc import Callable
 
 from collector.limits import KIB
-from collector.spool.checkpoint import Checkpoint, CheckpointWriter, Extent, LaneState
+from collector.spool.checkpoint import Checkpoint, CheckpointWriter, SavedLane
 from collector.spool.entry import Segment
-from collector.spool.segment import ENTRY_BYTES
 from collector.spool.store import Spool
 
 _ROUND_SECONDS = 1.0
-_FORGET_ROUNDS = 10
 _LEAST_PAUSE_SECONDS = 0.02
 _WORTH_RECLAIMING_BYTES = 64 * KIB  # below this, an idle segment stays open for the next record
 # Copy a segment forward when no more than this share of it is pending.
 _SPARSE, _SPARSE_WHEN_SHORT = 0.25, 0.875
 
 # Gives each lane's state, and a function to call once that is durable.
-Snapshot = Callable[[], tuple[dict[str, LaneState], Callable[[], None]]]
+Snapshot = Callable[[], tuple[dict[str, SavedLane], Callable[[], None]]]
 
 log = logging.getLogger(__name__)
 
 
 class Upkeep:
+    """Decides when to write a checkpoint, and which segments to free or to copy forward.
+
+    A segment is unlinked only after a durable checkpoint that shows all its records as settled.
+    """
+
     def __init__(self, spool: Spool, snapshot: Snapshot, forget_seconds: float) -> None:
         self.forget_seconds = forget_seconds
         self._spool, self._snapshot = spool, snapshot
@@ -36,13 +39,11 @@ class Upkeep:
         spool, loop = self._spool, asyncio.get_running_loop()
         next_round = loop.time() + _ROUND_SECONDS
         while True:
-            await spool.upkeep_wanted.wait(next_round - loop.time())
+            await spool.upkeep_wanted(next_round - loop.time())
             if loop.time() >= next_round - _LEAST_PAUSE_SECONDS:
                 next_round = loop.time() + _ROUND_SECONDS
-                spool.round += 1
-                if spool.round % _FORGET_ROUNDS == 0:
-                    spool.changed |= spool.writers.forget(loop.time(), self.forget_seconds)
-            elif not (spool.is_short or self._victims()):
+                spool.next_round(self.forget_seconds)
+            elif not (spool.is_short or self._settled()):
                 continue
             if await self.checkpoint():
                 await self._compact()
@@ -66,47 +67,37 @@ class Upkeep:
 
     async def _checkpoint(self, closing: bool) -> None:
         spool = self._spool
-        if self._should_end_segment(closing):
-            spool.end_segment()
-        # The victims and the checkpoint are chosen at one instant, so that it covers them.
-        victims = self._victims()
-        if not (spool.changed or victims):
+        await spool.end_segment_if(self._is_settled if closing else self._should_end)
+        # The segments and the checkpoint are chosen at one instant, so that it covers them.
+        settled = self._settled()
+        if not (spool.has_changed or settled):
             return
-        spool.changed = False
         lanes, saved = self._snapshot()
-        writers = spool.writers.save(asyncio.get_running_loop().time())
-        extents = [  # a segment's last mark may not be synced yet
-            Extent(s.number, s.size - ENTRY_BYTES, len(s.entries))
-            for s in spool.segments.values()
-            if s.entries
-        ]
-        checkpoint = Checkpoint(spool.durable, writers, lanes, extents)
+        checkpoint = spool.checkpoint(lanes)
         try:
-            await self._save_then_unlink(checkpoint, victims)
+            await self._save_then_unlink(checkpoint, settled)
         except BaseException:  # a cancellation too: the closing checkpoint must not be skipped
-            spool.changed = True
+            spool.note_change()
             raise
         saved()
 
-    async def _save_then_unlink(self, checkpoint: Checkpoint, victims: list[Segment]) -> None:
+    async def _save_then_unlink(self, checkpoint: Checkpoint, settled: list[Segment]) -> None:
         await self._worker.run(self._checkpoints.write, checkpoint)
-        await self._spool.unlink(victims)
+        await self._spool.unlink(settled)
 
-    def _victims(self) -> list[Segment]:
-        spool = self._spool
-        return [s for s in spool.segments.values() if not s.entries and s is not spool.active]
+    def _settled(self) -> list[Segment]:
+        return list(filter(self._is_settled, self._spool.closed_segments()))
 
-    def _should_end_segment(self, closing: bool) -> bool:
+    def _should_end(self, active: Segment) -> bool:
         spool = self._spool
-        active = spool.active
-        if active is None or spool.is_writing or not active.size:
-            return False
-        if closing:
-            return not active.entries
         if spool.is_short:  # no write may come to end a full one, and only then can it be compacted
             return not active.entries or (active.size >= spool.segment_bytes and not spool.problem)
-        idle = spool.round - active.written_round > 1
-        return idle and active.size >= _WORTH_RECLAIMING_BYTES and self._is_sparse(active, _SPARSE)
+        is_worth_it = active.size >= _WORTH_RECLAIMING_BYTES and self._is_sparse(active, _SPARSE)
+        return is_worth_it and spool.is_old(active)
+
+    @staticmethod
+    def _is_settled(segment: Segment) -> bool:
+        return not segment.entries
 
     @staticmethod
     def _is_sparse(segment: Segment, share: float) -> bool:
@@ -114,7 +105,7 @@ class Upkeep:
 
     async def _compact(self) -> None:
         spool = self._spool
-        closed = [s for s in spool.segments.values() if s.entries and s is not spool.active]
+        closed = [s for s in spool.closed_segments() if s.entries]
         waste = sum(s.size - s.live_bytes for s in closed)
         if spool.problem or waste < min(_WORTH_RECLAIMING_BYTES, spool.segment_bytes):
             return
@@ -126,12 +117,10 @@ class Upkeep:
             ):
                 break
             # A sink is probably still on its way through a young one.
-            if urgent or spool.round - source.written_round > 1:
+            if urgent or spool.is_old(source):
                 budget -= source.live_bytes
                 try:
                     await spool.copy_forward(source)
                 except OSError as error:
                     log.error("cannot read the spool: %s", error)
                     return
-                if urgent:
-                    spool.upkeep_wanted.set()

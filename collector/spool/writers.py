@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from collector.errors import BadMessage
-from collector.spool.checkpoint import WriterState
+from collector.spool.checkpoint import SavedWriter
 from collector.spool.entry import Entry
 from collector.wire.ranges import Ranges, limit_runs
 
@@ -23,7 +23,7 @@ _CROWDED_SECONDS = 600.0  # how long silent writers are kept once the table is n
 
 
 @dataclass(slots=True)
-class Writer:
+class KnownWriter:
     id: bytes
     heard: float
     closed: bool = False
@@ -35,9 +35,9 @@ class Writer:
 
 
 class Writers:
-    def __init__(self, saved: Mapping[bytes, WriterState], now: float) -> None:
+    def __init__(self, saved: Mapping[bytes, SavedWriter], now: float) -> None:
         self._writers = {
-            id: Writer(id, now - state.silent_seconds, state.closed, Ranges(state.stored))
+            id: KnownWriter(id, now - state.silent_seconds, state.closed, Ranges(state.stored))
             for id, state in saved.items()
         }
         self._unsynced: set[tuple[bytes, int]] = set()  # a checkpoint must not name these
@@ -45,7 +45,7 @@ class Writers:
     def __len__(self) -> int:
         return len(self._writers)
 
-    def __getitem__(self, id: bytes) -> Writer:
+    def __getitem__(self, id: bytes) -> KnownWriter:
         return self._writers[id]
 
     def hold(self, entry: Entry) -> None:
@@ -55,16 +55,16 @@ class Writers:
         writer.pending += 1
         entry.writer, entry.actor_id = writer.id, writer.actor_id  # shared by all its entries
 
-    def hear(self, id: bytes, now: float) -> Writer:
+    def hear(self, id: bytes, now: float) -> KnownWriter:
         writer = self._writers.get(id)
         if writer is None:
             if len(self._writers) >= MAX_WRITERS:
                 raise BadMessage(f"{MAX_WRITERS} writers are open, which is the limit", "busy")
-            writer = self._writers[id] = Writer(id, now)
+            writer = self._writers[id] = KnownWriter(id, now)
         writer.heard = now
         return writer
 
-    def is_duplicate(self, writer: Writer, seq: int) -> bool:
+    def is_duplicate(self, writer: KnownWriter, seq: int) -> bool:
         return seq in writer.stored or (writer.id, seq) in self._unsynced
 
     def note_appended(self, entry: Entry) -> None:
@@ -97,9 +97,9 @@ class Writers:
         }
         return len(self._writers) < before
 
-    def save(self, now: float) -> dict[bytes, WriterState]:
+    def save(self, now: float) -> dict[bytes, SavedWriter]:
         limit_runs([writer.stored for writer in self._writers.values()], MAX_RUNS)
         return {
-            id: WriterState(writer.stored.runs(), now - writer.heard, writer.closed)
+            id: SavedWriter(writer.stored.runs(), now - writer.heard, writer.closed)
             for id, writer in self._writers.items()
         }

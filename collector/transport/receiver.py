@@ -23,7 +23,7 @@ _SILENCE_SECONDS = 60.0  # a sender that comes back after this just opens a new 
 _WARNING_SECONDS = 5.0
 # Refusals that settle nothing, since the same record may do well next time. A record's checksum
 # does not cover its version, so a wrong one may be damage on the way.
-_PASSING = ("corrupt", "version", "busy")
+_TRANSIENT = ("corrupt", "version", "busy")
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Receiver(ABC):
         """Give the link what credit it is due. Called before each ack."""
 
     @abstractmethod
-    def farewell(self, link: Link, writer: bytes | None) -> None:
+    def on_link_closed(self, link: Link, writer: bytes | None) -> None:
         """The link is gone. `writer` is set if that writer has closed."""
 
     def listen(self) -> None:
@@ -101,7 +101,7 @@ class Receiver(ABC):
         self._sweeper = self._loop.call_later(_SILENCE_SECONDS / 4, self._sweep)
         oldest = self._loop.time() - _SILENCE_SECONDS
         for key in [key for key, link in self.links.items() if link.heard < oldest]:
-            self.farewell(self.links.pop(key), None)
+            self.on_link_closed(self.links.pop(key), None)
 
     def _on_frame(self, listener: Listener, peer: Peer, frame: Buffer) -> None:
         try:
@@ -125,7 +125,7 @@ class Receiver(ABC):
             link = self._replace(link, Link(head, announces, listener, peer))
         link.heard = self._loop.time()
         if kind == "bye":
-            self.farewell(self.links.pop((listener, peer)), head.get("writer"))
+            self.on_link_closed(self.links.pop((listener, peer)), head.get("writer"))
         elif kind == "data" and link.follows(head):
             self._take(link, head["sizes"], body)
             if head.get("next") and not link.reset:
@@ -140,7 +140,7 @@ class Receiver(ABC):
             new.actor_id = old.actor_id  # so that a new link earns no new quota
             if not new.announces:  # it will send again what found no room, and cannot say so
                 new.expect(old.next_size)
-            self.farewell(old, None)
+            self.on_link_closed(old, None)
         elif len(self.links) >= MAX_LINKS:
             raise BadMessage(f"{MAX_LINKS} senders are connected, which is the limit", "busy")
         self.links[new.listener, new.peer] = new
@@ -152,7 +152,7 @@ class Receiver(ABC):
             try:
                 taken = link.has_credit() and self.accept(link, parse(body[start : start + size]))
             except BadMessage as error:
-                if error.code in _PASSING:
+                if error.code in _TRANSIENT:
                     link.reset = True
                     self.owe_ack(link)
                     raise

@@ -19,8 +19,8 @@ def _rename_then_record(self, state):
     self.last, self._digests = commit, []
 
 
-async def _unlink_then_save(self, checkpoint, victims):
-    await self._spool.unlink(victims)
+async def _unlink_then_save(self, checkpoint, settled):
+    await self._spool.unlink(settled)
     await self._worker.run(self._checkpoints.write, checkpoint)
 
 
