@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 
 from collector.stages.source import Source
 from collector.stages.tensorize.build import Built, build
-from collector.stages.tensorize.layout import Settings
+from collector.stages.tensorize.layout import TensorSettings
 from collector.trajectory import Array
 
 FEATURES, SIZE = ("eta", "phi", "pt"), 10
@@ -42,7 +42,7 @@ def make_input(folder: Path, events: int) -> Path:
 
 
 def ours(source: Path, out: Path | None, workers: int | None = None) -> Built:
-    return build(Source(source), out, Settings(sizes={"jet": SIZE}), workers)
+    return build(Source(source), out, TensorSettings(sizes={"jet": SIZE}), workers)
 
 
 def awkward(source: Path, out: Path | None) -> tuple[Array, Array]:

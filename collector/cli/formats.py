@@ -14,7 +14,7 @@ _CHECKS = (
     "collector.stages.shard.check",
     "collector.stages.frames.check",
     "collector.stages.tensorize.check",
-    "collector.stages.importing.ledger",
+    "collector.stages.importing.log",
 )
 
 

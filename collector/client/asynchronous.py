@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from collector.client.base import DISCONNECT_SECONDS, BaseClient, report_loss
+from collector.client.budget import Wait
 from collector.client.episode import Episode
-from collector.client.ledger import Wait
 from collector.client.values import labels
 from collector.errors import CollectorError
 from collector.trajectory import Trajectory

@@ -13,9 +13,9 @@ from random import SystemRandom
 from typing import Any, Literal
 
 from collector.client import sigterm
+from collector.client.budget import Budget, ClientStats, Wait
 from collector.client.courier import Courier
-from collector.client.ledger import ClientStats, Ledger, Wait
-from collector.client.session import Options, Session
+from collector.client.session import ClientOptions, Session
 from collector.client.values import check_name, labels
 from collector.display import quoted
 from collector.errors import CollectorError, UsageError
@@ -71,7 +71,9 @@ class BaseClient(ABC):
             actor_id = f"{socket.gethostname()}-{os.getpid()}"
         self.actor_id = check_name("actor_id", actor_id)
         compress = compression in ("zstd", True)
-        self._options = Options(str(self._address), actor_id, on_full, compress, int(part_bytes))
+        self._options = ClientOptions(
+            str(self._address), actor_id, on_full, compress, int(part_bytes)
+        )
         self._budget, self._handle_sigterm = int(budget_bytes), handle_sigterm
         self._close_timeout = math.inf if close_timeout is None else float(close_timeout)
         self._starting = threading.Lock()
@@ -96,7 +98,7 @@ class BaseClient(ABC):
     def _start(self) -> Session:
         with self._starting:
             if self._session is None:
-                ledger = Ledger(self._budget)
+                ledger = Budget(self._budget)
                 courier = Courier(
                     make_channel(self._address),
                     ledger,

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from collector.client.base import BaseClient, flush_blocking, report_loss
+from collector.client.budget import Wait
 from collector.client.episode import Episode
-from collector.client.ledger import Wait
 from collector.client.values import labels
 from collector.errors import CollectorError
 from collector.trajectory import Trajectory

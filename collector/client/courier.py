@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from collector.client.atomic import Call
-from collector.client.ledger import Ledger
+from collector.client.budget import Budget
 from collector.display import quoted
 from collector.limits import MIB
 from collector.transport.base import Channel, Denied
@@ -30,7 +30,7 @@ log = logging.getLogger("collector.client")
 
 
 @dataclass(slots=True)
-class _Part:
+class _OutgoingPart:
     id: str
     seq: int
     charge: int = 0
@@ -43,7 +43,7 @@ class Courier:
     def __init__(
         self,
         channel: Channel,
-        ledger: Ledger,
+        ledger: Budget,
         loop: asyncio.AbstractEventLoop,
         random: Random,
         *,
@@ -52,11 +52,11 @@ class Courier:
     ) -> None:
         self.writer = random.randbytes(WRITER_BYTES)
         self._ledger, self._loop, self._destination = ledger, loop, destination
-        self._sender: Sender[_Part] = Sender(
+        self._sender: Sender[_OutgoingPart] = Sender(
             channel, self, random, idle_probes=_IDLE_PROBES, sink=sink
         )
         self._raw: deque[RawPart] = deque()
-        self._ready: deque[_Part] = deque()
+        self._ready: deque[_OutgoingPart] = deque()
         self._seq = 0
         self._working = False
         self._sleep = [True]  # a new list for each sleep, emptied by whoever ends that sleep
@@ -117,7 +117,7 @@ class Courier:
             before += charge
             self._seq += 1
             header["writer"], header["seq"] = self.writer, self._seq
-            part = _Part(header["id"], self._seq)
+            part = _OutgoingPart(header["id"], self._seq)
             try:
                 part.data = encoder(header)
             except Exception as error:  # such as MemoryError: `flush` must tell, not wait for ever
@@ -137,25 +137,25 @@ class Courier:
         ready = self._ready
         while ready and (room := self._sender.room())[0]:
             count, size = room
-            parts: list[_Part] = []
+            parts: list[_OutgoingPart] = []
             while ready and len(parts) < count and size > 0:
                 parts.append(ready.popleft())
                 size -= len(parts[-1].data)
             self._sender.send(parts, [part.data for part in parts])
 
-    def _refuse(self, part: _Part, reason: str, charge: int) -> None:
+    def _refuse(self, part: _OutgoingPart, reason: str, charge: int) -> None:
         message = f"trajectory {quoted(part.id)}: {reason}"
         if not self._ledger.refusals:
             log.error("%s refused %s", self._destination, message)
         self._ledger.settle([part.seq], charge, message)
 
-    def on_outcome(self, outcome: Outcome[_Part]) -> None:
+    def on_outcome(self, outcome: Outcome[_OutgoingPart]) -> None:
         for part, reason in outcome.refused:
             self._refuse(part, reason, part.charge)
         parts = outcome.accepted
         self._ledger.settle([p.seq for p in parts], sum([p.charge for p in parts]))
 
-    def on_reset(self, unsettled: list[_Part]) -> None:
+    def on_reset(self, unsettled: list[_OutgoingPart]) -> None:
         self._ready.extendleft(reversed(unsettled))
 
     def on_change(self) -> None:

@@ -9,7 +9,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Self
 
 from collector.client.atomic import Call
-from collector.client.layout import Layout, Row
+from collector.client.layout import Row, RowLayout
 from collector.client.shortcut import write_step
 from collector.client.slabs import Slabs
 from collector.client.whole import Leaves, check_totals, final_columns, size_of
@@ -28,14 +28,14 @@ class Pattern:
 
     __slots__ = ("layout", "overhead", "step", "step_bytes")
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: RowLayout) -> None:
         self.layout = layout
         self.step = write_step(layout, self)
         self.step_bytes = layout.step_bytes()
         self.overhead = _ROW_BYTES + _CELL_BYTES * len(layout.fields)
 
 
-NO_PATTERN = Pattern(Layout())
+NO_PATTERN = Pattern(RowLayout())
 
 
 @dataclass(slots=True, eq=False)

@@ -4,7 +4,7 @@ A step is kept as a row: a tuple with a cell for each field known so far. A cell
 as it was given, `bytes` (text, bytes, or an array in its field's first dtype and shape), or a
 private copy of any other array. That is the actor's only work; `columns` runs on another thread.
 
-A `Layout` never changes. A step that needs another gets a new one, so a refused step leaves no
+A `RowLayout` never changes. A step that needs another gets a new one, so a refused step leaves no
 trace, and the rows that have left keep the layout that they left with.
 """
 
@@ -30,7 +30,7 @@ _SCALARS = (bool, int, float, complex)
 _NOT_A_FLOAT = (1 << 53) + 1
 
 
-class Field(NamedTuple):
+class RowField(NamedTuple):
     path: FieldPath
     place: int  # in a row
     kind: Kind
@@ -42,15 +42,15 @@ class Field(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    fields: dict[FieldPath, Field] = field(default_factory=dict)
+class RowLayout:
+    fields: dict[FieldPath, RowField] = field(default_factory=dict)
     blanks: dict[FieldPath, Any] = field(default_factory=dict)  # None, {} or (), and nothing else
 
-    def admit(self, step: Mapping[str, Any], rows: Sequence[Row]) -> tuple["Layout", Row, int]:
+    def admit(self, step: Mapping[str, Any], rows: Sequence[Row]) -> tuple["RowLayout", Row, int]:
         """The layout that holds `step` after `rows`, its row, and its bytes."""
         row: list[Any] = [None] * len(self.fields)
         size = present = 0
-        changed: dict[FieldPath, Field] = {}
+        changed: dict[FieldPath, RowField] = {}
         blanks: dict[FieldPath, Any] = {}
         for path, value in leaves(step):
             known = self.fields.get(path)
@@ -76,11 +76,13 @@ class Layout:
         size += 16 * (len(row) - present)  # absence takes room on the wire too
         return (self._with(changed, blanks) if changed or blanks else self), tuple(row), size
 
-    def _with(self, changed: dict[FieldPath, Field], blanks: dict[FieldPath, Any]) -> "Layout":
+    def _with(
+        self, changed: dict[FieldPath, RowField], blanks: dict[FieldPath, Any]
+    ) -> "RowLayout":
         for path in changed:
             if self.blanks.get(path) is not None:
                 raise invalid(path, "is a value here, but was empty on an earlier step")
-        layout = Layout(self.fields | changed, self.blanks | blanks)
+        layout = RowLayout(self.fields | changed, self.blanks | blanks)
         paths = layout.paths()
         if len(paths) > MAX_FIELDS:
             raise invalid(
@@ -104,7 +106,7 @@ class Layout:
         """The size of a step that has each field in its first shape."""
         return sum(prod(f.first_shape) * f.dtype.itemsize for f in self.fields.values())
 
-    def after(self, rows: Sequence[Row]) -> "Layout":
+    def after(self, rows: Sequence[Row]) -> "RowLayout":
         """The layout for the next part, which must not take a dtype that `rows` would not fit."""
         noted = {
             path: item._replace(extremes=_extremes(item, rows))
@@ -120,7 +122,7 @@ class Layout:
             return {item.path: _dense(item, cells) for item, cells in by_field}
         built: dict[FieldPath, Any] = {}
         for path, leaf in self.paths().items():
-            if isinstance(leaf, Field):
+            if isinstance(leaf, RowField):
                 built[path] = _column(leaf, rows)
             else:
                 built[path] = Ragged.absent(len(rows)) if leaf is None else leaf
@@ -128,15 +130,15 @@ class Layout:
 
 
 def _admit_value(
-    path: FieldPath, value: Any, known: Field | None, place: int, rows: Sequence[Row]
-) -> tuple[Field, Any, int]:
+    path: FieldPath, value: Any, known: RowField | None, place: int, rows: Sequence[Row]
+) -> tuple[RowField, Any, int]:
     if isinstance(value, (str, bytes, bytearray)):
         kind: Kind = "text" if isinstance(value, str) else "bytes"
         try:
             data = value.encode() if isinstance(value, str) else bytes(value)
         except UnicodeEncodeError:
             raise invalid(path, "is text that is not valid Unicode") from None
-        known = known or Field(path, place, kind, UINT8, UINT8, (0,), None)
+        known = known or RowField(path, place, kind, UINT8, UINT8, (0,), None)
         _check_kind(known, kind)
         return known, data, len(data) + 16
     if known and type(value) is known.scalar_type and _is_usual_scalar(value, known):
@@ -144,7 +146,7 @@ def _admit_value(
     array = as_array(path, value)
     scalar = type(value) if type(value) in _SCALARS or isinstance(value, np.generic) else None
     if known is None:
-        known = Field(path, place, "array", array.dtype, array.dtype, array.shape, scalar)
+        known = RowField(path, place, "array", array.dtype, array.dtype, array.shape, scalar)
     _check_kind(known, "array")
     if array.ndim != len(known.first_shape):
         raise invalid(path, f"has shape {array.shape} here, but had {known.first_shape} before")
@@ -159,18 +161,18 @@ def _admit_value(
     return known, array.copy(), size + 8 + 8 * array.ndim
 
 
-def _is_usual_scalar(value: Any, known: Field) -> bool:
+def _is_usual_scalar(value: Any, known: RowField) -> bool:
     """For a value of the type that decided the field's dtype. Only an int may not fit that."""
     return type(value) is not int or (known.dtype == INT64 and value.bit_length() < 64)
 
 
-def _check_kind(known: Field, kind: Kind) -> None:
+def _check_kind(known: RowField, kind: Kind) -> None:
     if kind != known.kind:
         now, before = ("a number or array" if k == "array" else k for k in (kind, known.kind))
         raise invalid(known.path, f"is {now} here, but was {before} on an earlier step")
 
 
-def _widened(known: Field, array: Array, rows: Sequence[Row]) -> DType:
+def _widened(known: RowField, array: Array, rows: Sequence[Row]) -> DType:
     """The dtype that holds the field's earlier values and `array` exactly."""
     wide = is_wide_integer(known.dtype)
     worst = [-MAX_INTEGER if known.dtype == INT64 else 2 * MAX_INTEGER] if wide else []
@@ -184,7 +186,7 @@ def _widened(known: Field, array: Array, rows: Sequence[Row]) -> DType:
     return dtype
 
 
-def _extremes(item: Field, rows: Sequence[Row]) -> tuple[int, ...]:
+def _extremes(item: RowField, rows: Sequence[Row]) -> tuple[int, ...]:
     """A few integers that fit a dtype only if all of the field's do."""
     values = Ragged.of(_column(item, rows[:])).values  # a flush may take rows meanwhile
     seen = [*item.extremes, *((int(values.min()), int(values.max())) if values.size else ())]
@@ -194,7 +196,7 @@ def _extremes(item: Field, rows: Sequence[Row]) -> tuple[int, ...]:
     return (min(seen), max(seen)) if exact else (min(seen), max(seen), _NOT_A_FLOAT)
 
 
-def _column(item: Field, rows: Sequence[Row]) -> Column:
+def _column(item: RowField, rows: Sequence[Row]) -> Column:
     place = item.place
     try:
         cells = [row[place] for row in rows]
@@ -216,7 +218,7 @@ def _column(item: Field, rows: Sequence[Row]) -> Column:
     return Ragged("array", values, shapes, present)
 
 
-def _dense(item: Field, cells: Sequence[Any]) -> Array:
+def _dense(item: RowField, cells: Sequence[Any]) -> Array:
     """From cells that are all scalars, or all in the field's first dtype and shape."""
     if cells and type(cells[0]) not in (bytes, np.ndarray):
         return np.fromiter(cells, item.dtype, len(cells))
@@ -225,7 +227,7 @@ def _dense(item: Field, cells: Sequence[Any]) -> Array:
     return joined.astype(item.dtype, copy=False)
 
 
-def _cell_array(item: Field, cell: Any) -> Array:
+def _cell_array(item: RowField, cell: Any) -> Array:
     if type(cell) is bytes:
         cell = np.frombuffer(cell, item.first_dtype).reshape(item.first_shape)
     return np.asarray(cell).astype(item.dtype, copy=False)

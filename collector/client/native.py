@@ -20,14 +20,14 @@ from functools import cache
 from typing import Any, NamedTuple
 
 
-class Call(NamedTuple):
+class NativeCall(NamedTuple):
     function: str | int  # a name in the C library, or an address
     first: int = 0
     second: int = 0
     until_zero: bool = False  # repeat the call until it returns 0
 
 
-def _x86_64(calls: Sequence[Call]) -> bytes:
+def _x86_64(calls: Sequence[NativeCall]) -> bytes:
     code = b"\xf3\x0f\x1e\xfa\x50"  # endbr64; push rax, which aligns the stack
     for call in calls:
         code += b"\x48\xbf" + struct.pack("<Q", call.first)  # mov rdi, first
@@ -39,7 +39,7 @@ def _x86_64(calls: Sequence[Call]) -> bytes:
     return code + b"\x58\xc3"  # pop rax; ret
 
 
-def _aarch64(calls: Sequence[Call]) -> bytes:
+def _aarch64(calls: Sequence[NativeCall]) -> bytes:
     code = struct.pack("<I", 0xA9BF7BFD)  # stp x29, x30, [sp, -16]!
     for call in calls:
         code += struct.pack("<3I", 0x580000A0, 0x580000C1, 0x580000F0)  # ldr x0, x1, x16: see below
@@ -62,7 +62,7 @@ def libc() -> Any:
     return library
 
 
-def make_function(calls: Sequence[Call]) -> int:
+def make_function(calls: Sequence[NativeCall]) -> int:
     """The address of a function that makes `calls`."""
     code = _ASSEMBLERS[platform.machine()](calls)
     address = allocate(len(code))
@@ -72,7 +72,7 @@ def make_function(calls: Sequence[Call]) -> int:
     return address
 
 
-def start_thread(calls: Sequence[Call]) -> None:
+def start_thread(calls: Sequence[NativeCall]) -> None:
     """Make `calls` on a thread that Python does not know of, and that takes no signals."""
     function, thread = c_void_p(make_function(calls)), ctypes.byref(c_void_p())
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])

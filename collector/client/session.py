@@ -17,9 +17,9 @@ from typing import Any, NoReturn
 
 from collector.client import whole
 from collector.client.atomic import commit
+from collector.client.budget import Budget, Wait
 from collector.client.courier import Courier, RawPart
 from collector.client.episode import NO_PATTERN, Episode
-from collector.client.ledger import Ledger, Wait
 from collector.display import format_size, quoted
 from collector.errors import BudgetFull, FlushTimeout, Refused, UsageError
 from collector.transport.base import Denied
@@ -28,7 +28,7 @@ MAX_OPEN_EPISODES = 65_536
 
 
 @dataclass(frozen=True)
-class Options:
+class ClientOptions:
     destination: str
     actor_id: str
     on_full: str
@@ -39,8 +39,8 @@ class Options:
 class Session:
     def __init__(
         self,
-        options: Options,
-        ledger: Ledger,
+        options: ClientOptions,
+        ledger: Budget,
         courier: Courier,
         wait: Callable[[Wait], object],
     ) -> None:

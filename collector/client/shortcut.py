@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from collector.client.layout import Field, Layout
+from collector.client.layout import RowField, RowLayout
 from collector.trajectory.dtypes import INT64
 
 _MOST_FIELDS = 64
@@ -51,7 +51,7 @@ def step(episode, /, *, {parameters}, **others):
 """
 
 
-def write_step(layout: Layout, pattern: object) -> Callable[..., None] | None:
+def write_step(layout: RowLayout, pattern: object) -> Callable[..., None] | None:
     """The function for the episodes that have this pattern, or None if the layout is not plain."""
     fields = list(layout.fields.values())
     forms = tuple(map(_form, fields))
@@ -74,7 +74,7 @@ def write_step(layout: Layout, pattern: object) -> Callable[..., None] | None:
     return step  # type: ignore[no-any-return]
 
 
-def _form(field: Field) -> str | None:
+def _form(field: RowField) -> str | None:
     if len(field.path) > 1 or field.kind != "array":
         return None
     if field.scalar_type is int:

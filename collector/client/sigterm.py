@@ -22,7 +22,7 @@ from signal import SIG_DFL, SIGTERM
 from typing import NoReturn, Protocol
 
 from collector.client import native
-from collector.client.native import Call
+from collector.client.native import NativeCall
 
 _EXIT_STATUS = 128 + SIGTERM  # for PID 1, which the default action does not end
 _HEAD_START_MICROSECONDS = 50_000  # for the handler, which can re-enter the main thread's locks
@@ -36,7 +36,7 @@ _set_action = ctypes.PYFUNCTYPE(c_void_p, c_int, c_void_p)(("PyOS_setsig", ctype
 log = logging.getLogger("collector.client")
 
 
-class Closable(Protocol):
+class ProtectedClient(Protocol):
     def _stop_for_good(self) -> None:
         """Hand over all that is held, without waiting."""
 
@@ -49,16 +49,22 @@ class _Threads:
     def __init__(self, python_action: int) -> None:
         semaphore = native.allocate(64)
         self._delay = (c_long * 2).from_address(native.allocate(16))  # a `timespec`
-        post, wait = Call("sem_post", semaphore), Call("sem_wait", semaphore, until_zero=True)
-        self.action = native.make_function([post, post, Call(python_action, SIGTERM)])
+        post, wait = (
+            NativeCall("sem_post", semaphore),
+            NativeCall("sem_wait", semaphore, until_zero=True),
+        )
+        self.action = native.make_function([post, post, NativeCall(python_action, SIGTERM)])
         self.wake = ctypes.CFUNCTYPE(None)(native.make_function([post, post]))
         native.libc().sem_init(c_void_p(semaphore), 0, 0)
-        stand_in = [Call("usleep", _HEAD_START_MICROSECONDS), Call(native.address_of(_from_c))]
+        stand_in = [
+            NativeCall("usleep", _HEAD_START_MICROSECONDS),
+            NativeCall(native.address_of(_from_c)),
+        ]
         backstop = [
-            Call("nanosleep", ctypes.addressof(self._delay)),
-            Call("signal", SIGTERM, SIG_DFL),
-            Call("kill", os.getpid(), SIGTERM),
-            Call("_exit", _EXIT_STATUS),
+            NativeCall("nanosleep", ctypes.addressof(self._delay)),
+            NativeCall("signal", SIGTERM, SIG_DFL),
+            NativeCall("kill", os.getpid(), SIGTERM),
+            NativeCall("_exit", _EXIT_STATUS),
         ]
         native.start_thread([wait, *stand_in])
         native.start_thread([wait, *backstop])
@@ -68,7 +74,7 @@ class _Threads:
         self._delay[:] = [int(whole), int(fraction * 1e9)]
 
 
-_timeouts: dict[Closable, float] = {}  # of the open clients
+_timeouts: dict[ProtectedClient, float] = {}  # of the open clients
 _threads: _Threads | None = None
 _own_actions: set[int] = set()  # the C handlers that lead straight to `_handle`
 _ending = threading.RLock()  # held for good by the thread that ends the process
@@ -76,7 +82,7 @@ _began = False
 _forking = threading.local()
 
 
-def protect(client: Closable, timeout: float) -> None:
+def protect(client: ProtectedClient, timeout: float) -> None:
     """Close `client` on SIGTERM, unless the program handles that signal itself."""
     _timeouts[client] = timeout
     _set_delay()
@@ -85,7 +91,7 @@ def protect(client: Closable, timeout: float) -> None:
         _install()
 
 
-def release(client: Closable) -> None:
+def release(client: ProtectedClient) -> None:
     """After the last client, the default action is back, or the handler does just the same."""
     if not _began:
         _timeouts.pop(client, None)

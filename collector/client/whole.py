@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from collector.client.layout import Layout, Row
+from collector.client.layout import Row, RowLayout
 from collector.client.values import as_array, check_name, invalid, leaves
 from collector.display import quoted
 from collector.errors import InvalidValue
@@ -125,7 +125,7 @@ def _from_list(path: FieldPath, values: list[Any]) -> Leaves:
         return {path: np.zeros(0)}
     # Under its whole path, so that errors name the field; a tuple's places become keys for that.
     alias = tuple(map(str, path))
-    layout = Layout()
+    layout = RowLayout()
     rows: list[Row] = []
     for value in values:
         layout, row, _ = layout.admit(nest({alias: value}), rows)

@@ -11,7 +11,7 @@ from collector.dataset.places import files_of
 from collector.dataset.survey import Survey
 from collector.errors import DamagedData
 from collector.formats import folder
-from collector.formats.folder import Commit, Name
+from collector.formats.folder import Commit, FileName
 from collector.formats.reader import StoredFile, is_data_file
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import Ragged, flatten, path_name
@@ -119,7 +119,7 @@ def _verify_file(path: Path, survey: Survey | None, data: bytes | None = None) -
         yield f"{path} cannot be read: {error.strerror}"
 
 
-def _missing(path: Path, present: list[Name], commit: Commit | None) -> Iterator[str]:
+def _missing(path: Path, present: list[FileName], commit: Commit | None) -> Iterator[str]:
     """Commits are numbered without gaps, and each name says how many files its commit has."""
     newest = commit.number if commit else max((name.commit for name in present), default=0)
     found: defaultdict[tuple[int, int], set[int]] = defaultdict(set)

@@ -18,7 +18,7 @@ from collector.formats.base import Block, Parts, blaming
 from collector.formats.reader import StoredFile
 from collector.limits import MIB
 from collector.trajectory import Trajectory
-from collector.trajectory.coverage import Coverage, Plan, is_episode
+from collector.trajectory.coverage import Coverage, JoinPlan, is_episode
 from collector.trajectory.parts import assemble
 
 _CACHED_BYTES = 64 * MIB
@@ -32,7 +32,7 @@ class FileDeleted(CollectorError):
 class StoredEpisode(NamedTuple):
     id: str
     places: Sequence[Place]  # the sources of the plan's pieces
-    plan: Plan
+    plan: JoinPlan
 
 
 @dataclass(slots=True)
@@ -61,7 +61,7 @@ def episodes(paths: Iterable[Path], unfinished: bool) -> Iterator[StoredEpisode]
     with closing(scratch_database()) as db:
         taken = Taken(db)
 
-        def take(places: list[Place], coverage: Coverage, plan: Plan) -> StoredEpisode:
+        def take(places: list[Place], coverage: Coverage, plan: JoinPlan) -> StoredEpisode:
             head = places[plan.pieces[0].source].head
             taken.put(head.id, coverage)
             name = taken.name_remainder(head.id, head.part) if plan.late else head.id
@@ -124,7 +124,7 @@ class Fetcher:
     def episode(self, stored: StoredEpisode) -> Trajectory:
         return _named(assemble(stored.plan, lambda n: self.part(stored.places[n])), stored.id)
 
-    def what_is_left(self, stored: StoredEpisode) -> tuple[Plan, dict[int, Trajectory]] | None:
+    def what_is_left(self, stored: StoredEpisode) -> tuple[JoinPlan, dict[int, Trajectory]] | None:
         """The episode's plan and the parts that it uses, without those in deleted files."""
         places, plan = stored.places, stored.plan
         while True:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from collector.dataset.taken import scratch_database
 from collector.errors import CollectorError, UsageError
 from collector.formats.base import Block, Head
-from collector.formats.folder import Name, committed_files, is_folder
+from collector.formats.folder import FileName, committed_files, is_folder
 from collector.formats.reader import StoredFile, is_data_file
 
 log = logging.getLogger("collector")
@@ -51,7 +51,7 @@ def scan(paths: Iterable[Path]) -> Iterator[Place]:
 
 
 def commit_of(path: Path) -> object:
-    name = Name.parse(path.name)
+    name = FileName.parse(path.name)
     return (path.parent, name.commit) if name else path
 
 

@@ -11,7 +11,7 @@ from collector.dataset.places import files_of, fuller_first, scan
 from collector.dataset.taken import Taken, scratch_database
 from collector.formats.folder import is_folder
 from collector.trajectory import Trajectory
-from collector.trajectory.coverage import Plan
+from collector.trajectory.coverage import JoinPlan
 from collector.trajectory.parts import assemble, concatenate, cut
 
 
@@ -44,7 +44,7 @@ def read_stretches(path: str | PathLike[str]) -> Iterator[list[Trajectory]]:
     return (_stretches(plan, parts) for plan, parts in _fetch(files_of(path), unfinished=False))
 
 
-def _stretches(plan: Plan, parts: dict[int, Trajectory]) -> list[Trajectory]:
+def _stretches(plan: JoinPlan, parts: dict[int, Trajectory]) -> list[Trajectory]:
     stretches = [
         concatenate([cut(parts[piece.source], piece) for piece in stretch.pieces])
         for stretch in plan.stretches()
@@ -54,7 +54,9 @@ def _stretches(plan: Plan, parts: dict[int, Trajectory]) -> list[Trajectory]:
     return stretches
 
 
-def _fetch(paths: Iterable[Path], unfinished: bool) -> Iterator[tuple[Plan, dict[int, Trajectory]]]:
+def _fetch(
+    paths: Iterable[Path], unfinished: bool
+) -> Iterator[tuple[JoinPlan, dict[int, Trajectory]]]:
     for plan, parts in filter(None, map(Fetcher().what_is_left, episodes(paths, unfinished))):
         if unfinished or plan.last:
             yield plan, parts

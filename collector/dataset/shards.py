@@ -50,10 +50,10 @@ def is_dataset(path: str | PathLike[str]) -> bool:
 def open_shards(path: Path) -> tuple[dict[str, Any], list["Shard"]]:
     """The manifest, which is empty if there is none, and the shards."""
     # Here, because every `read` asks `is_dataset`, and most have no use for Parquet.
-    from collector.formats.shards.dataset import Dataset, ListedShard, LoneShard
+    from collector.formats.shards.dataset import ListedShard, LoneShard, ShardSet
 
     if named := manifest_of(path):
-        dataset = Dataset(named.absolute())
+        dataset = ShardSet(named.absolute())
         numbers = range(len(dataset.manifest["shards"]))
         return dataset.manifest, [ListedShard(dataset, number) for number in numbers]
     if files := lone_shards(path):

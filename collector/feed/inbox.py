@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from collector.transport.base import Inlet
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 REMEMBERED_PARTS = 200_000  # acked parts whose repeats are dropped; about 60 MB when full
 # Past this, the oldest are forgotten, and come again after a restart. It is as many as a spool
@@ -42,13 +42,13 @@ class FeedStats:
 
 
 @dataclass(slots=True, eq=False)
-class _Part:
+class _UnackedPart:
     key: PartKey
     tickets: list[Any]  # one for each time that it came; none once it is settled or forgotten
     held: bool = False  # the learner has taken it, and has not yet acked it
 
 
-def part_key(record: Record) -> PartKey:
+def part_key(record: WireRecord) -> PartKey:
     header, get = record.header, record.header.get
     return header["id"], get("part", 0), get("first_step", 0), header["length"], get("last", True)
 
@@ -58,22 +58,22 @@ class Inbox:
         self.stats = FeedStats()
         self.closed = False
         self._inlet, self._loop = inlet, loop
-        self._waiting: deque[tuple[_Part, Record, Any]] = deque()
+        self._waiting: deque[tuple[_UnackedPart, WireRecord, Any]] = deque()
         self._wakers: dict[Callable[[], None], None] = {}
         # The tables, oldest first.
-        self._unacked: OrderedDict[PartName, tuple[_Part, ...]] = OrderedDict()
+        self._unacked: OrderedDict[PartName, tuple[_UnackedPart, ...]] = OrderedDict()
         self._done: OrderedDict[PartKey, None] = OrderedDict()
         self._ticket_count = 0  # in `_unacked`
         self._has_forgotten = False
         # The news for the next report.
         self._taken: deque[Any] = deque()
-        self._acked: deque[_Part] = deque()
-        self._refused: deque[tuple[_Part, str]] = deque()
+        self._acked: deque[_UnackedPart] = deque()
+        self._refused: deque[tuple[_UnackedPart, str]] = deque()
         self._polling = False
 
     # ---- on any thread ----
 
-    def take(self, waker: Callable[[], None] | None = None) -> tuple[PartName, Record] | None:
+    def take(self, waker: Callable[[], None] | None = None) -> tuple[PartName, WireRecord] | None:
         """The next part. If there is none, `waker` is called once when that may have changed."""
         if waker and not self._waiting:
             self._wakers[waker] = None  # before the last look, so that no arrival is missed
@@ -112,7 +112,7 @@ class Inbox:
         self._waiting.clear()
         self._wake()
 
-    def _release(self, which: PartKey | PartName) -> list[_Part]:
+    def _release(self, which: PartKey | PartName) -> list[_UnackedPart]:
         """The held parts that `which` means, which are then no longer held."""
         parts = named = self._unacked.get(which[:2], ())
         if len(which) > 2:
@@ -135,7 +135,7 @@ class Inbox:
 
     # ---- on the I/O thread ----
 
-    def deliver(self, arrivals: Sequence[tuple[Record, Any]]) -> None:
+    def deliver(self, arrivals: Sequence[tuple[WireRecord, Any]]) -> None:
         if self.closed:
             return
         for record, ticket in arrivals:
@@ -159,7 +159,7 @@ class Inbox:
         if taken or acked or refused:
             self._inlet.update(taken, acked, refused)
 
-    def _admit(self, record: Record, ticket: Any) -> None:
+    def _admit(self, record: WireRecord, ticket: Any) -> None:
         key = part_key(record)
         name = key[:2]
         named = self._unacked.get(name, ())
@@ -169,7 +169,7 @@ class Inbox:
                 part.tickets.append(ticket)
                 break
         else:
-            part = _Part(key, [ticket])
+            part = _UnackedPart(key, [ticket])
             self._unacked[name] = (*named, part)
             if key not in self._done:
                 self._waiting.append((part, record, ticket))
@@ -179,7 +179,7 @@ class Inbox:
         self._taken.append(ticket)
         self._plan_report()
 
-    def _remove(self, part: _Part) -> list[Any]:
+    def _remove(self, part: _UnackedPart) -> list[Any]:
         """Take a part out of `_unacked`, if it is still there. Returns its tickets."""
         tickets, part.tickets = part.tickets, []
         if tickets:

@@ -36,13 +36,13 @@ from collector.transport.nats.connection import (
 )
 from collector.transport.nats.consumer import IDLE_SECONDS, Consumer
 from collector.transport.nats.creation import ensure_positions_stream, not_restored
-from collector.transport.nats.messages import Stored, next_stored, stored_message
+from collector.transport.nats.messages import StoredMessage, next_stored, stored_message
 from collector.transport.nats.positions import Position, Positions, position_in
-from collector.transport.nats.stream import STREAM_OPTIONS, Settings, Stream, find_stream
+from collector.transport.nats.stream import STREAM_OPTIONS, Stream, StreamOptions, find_stream
 from collector.transport.nats.subjects import ALL, partition_subject, token
 from collector.transport.nats.unfinished import Pieces, Span, Unfinished
 from collector.wire.chunks import Message, parse_chunk
-from collector.wire.record import Record, parse
+from collector.wire.record import WireRecord, parse
 
 _WAITING_BYTES = 32 * MIB  # delivered and not yet taken, past which no more is asked for
 _RECORD_OVERHEAD = KIB
@@ -63,7 +63,7 @@ class _Reader:
     whole: tuple[Message[Span], Pieces] | None = None
     consumer: Consumer | None = None
 
-    def is_done(self, message: Stored) -> bool:
+    def is_done(self, message: StoredMessage) -> bool:
         of_worker = self.of_workers.get(message.subject)
         return message.seq in self.position.done or (
             of_worker is not None and message.seq in of_worker.done
@@ -88,7 +88,7 @@ class NatsInlet:
         # The sink's other options are legal and unused, so that both can be given one URL.
         self._broker = Broker(address, (*STREAM_OPTIONS, "observe"))
         self._observe = flag(address.options, "observe")  # keep no position
-        self._stream = Settings.parse(address.options).name
+        self._stream = StreamOptions.parse(address.options).name
         self._name = token(name)
         self._worker, self._workers = worker, workers
         self.problem: str | None = f"connecting to {address}"
@@ -105,7 +105,7 @@ class NatsInlet:
         self._closing = False
         self._task: asyncio.Task[None] | None = None
 
-    def open(self, deliver: Callable[[Sequence[tuple[Record, Any]]], None]) -> None:
+    def open(self, deliver: Callable[[Sequence[tuple[WireRecord, Any]]], None]) -> None:
         self._deliver = deliver
         self._room.set()
         self._task = asyncio.create_task(self._broker.keep(self._work, self._on_problem))
@@ -250,10 +250,12 @@ class NatsInlet:
             if consumer.idle and await self._next_stored(connection, reader) is not None:
                 return
 
-    async def _take(self, connection: Connection, reader: _Reader, messages: list[Stored]) -> bool:
+    async def _take(
+        self, connection: Connection, reader: _Reader, messages: list[StoredMessage]
+    ) -> bool:
         """False if it stopped early, so that the consumer is ahead of the reader."""
         position = reader.position
-        records: list[tuple[Record, _Ticket]] = []
+        records: list[tuple[WireRecord, _Ticket]] = []
         try:
             for message in messages:
                 if message.seq < reader.cursor:
@@ -272,10 +274,10 @@ class NatsInlet:
         finally:
             self._hand_over(records)
 
-    async def _next_stored(self, connection: Connection, reader: _Reader) -> Stored | None:
+    async def _next_stored(self, connection: Connection, reader: _Reader) -> StoredMessage | None:
         return await next_stored(connection, self._stream, reader.position.partition, reader.cursor)
 
-    def _accept(self, reader: _Reader, message: Stored) -> list[tuple[Record, _Ticket]]:
+    def _accept(self, reader: _Reader, message: StoredMessage) -> list[tuple[WireRecord, _Ticket]]:
         position = reader.position
         span, reader.cursor = (reader.cursor, message.seq + 1), message.seq + 1
         position.newest_ns = max(position.newest_ns, message.stored_ns)
@@ -316,7 +318,7 @@ class NatsInlet:
 
     def _parse(
         self, position: Position, message: Message[Span], pieces: Pieces
-    ) -> list[tuple[Record, _Ticket]]:
+    ) -> list[tuple[WireRecord, _Ticket]]:
         try:
             record = parse(message.join())
         except BadMessage as error:
@@ -324,7 +326,7 @@ class NatsInlet:
             return []
         return [(record, _Ticket(position, pieces, message.size + _RECORD_OVERHEAD))]
 
-    def _hand_over(self, records: list[tuple[Record, _Ticket]]) -> None:
+    def _hand_over(self, records: list[tuple[WireRecord, _Ticket]]) -> None:
         if records and not self._closing:
             self._waiting_bytes += sum(ticket.size for _, ticket in records)
             self._deliver(records)

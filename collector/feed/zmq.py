@@ -12,7 +12,7 @@ from collector.limits import MIB
 from collector.transport.base import Listener
 from collector.transport.receiver import Link, Receiver
 from collector.transport.sender import PROBE_SECONDS
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 _WINDOW_SECONDS = 0.1
 _LEAST_WINDOW = 4
@@ -26,7 +26,7 @@ _Ticket = tuple[Link, int, int]  # its link, its number there, and its size
 class ZmqInlet(Receiver):
     def __init__(self, listener: Listener) -> None:
         super().__init__([listener])
-        self._arrived: list[tuple[Record, _Ticket]] = []
+        self._arrived: list[tuple[WireRecord, _Ticket]] = []
         self._pace = self._paced_at = 0.0  # records taken in about the last _WINDOW_SECONDS
 
     @property
@@ -35,7 +35,7 @@ class ZmqInlet(Receiver):
         heard = any(link.heard > since for link in list(self.links.values()))
         return None if heard else "no collector is connected"
 
-    def open(self, deliver: Callable[[Sequence[tuple[Record, Any]]], None]) -> None:
+    def open(self, deliver: Callable[[Sequence[tuple[WireRecord, Any]]], None]) -> None:
         self._deliver = deliver
         self.listen()
 
@@ -59,7 +59,7 @@ class ZmqInlet(Receiver):
         for link in dict.fromkeys(ticket[0] for ticket in (*taken, *acked)):
             self.owe_ack(link)
 
-    def accept(self, link: Link, record: Record) -> bool:
+    def accept(self, link: Link, record: WireRecord) -> bool:
         if not self._arrived:
             self._loop.call_soon(self._hand_over)
         self._arrived.append((record, (link, link.received + 1, len(record.data))))

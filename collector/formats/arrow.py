@@ -15,9 +15,9 @@ import pyarrow as pa
 from collector.display import quoted
 from collector.errors import DamagedData, UsageError
 from collector.formats.base import Block, Head, ReadAt
-from collector.formats.layout import Layout, Row
+from collector.formats.layout import FileRow, FileSchema
 from collector.formats.seal import Seal, check_size, read_before, read_block, unseal
-from collector.formats.table import Rows, layout_in, to_batch
+from collector.formats.table import TableParts, layout_in, to_batch
 from collector.limits import KIB
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Ragged
@@ -40,10 +40,10 @@ class ArrowFormat:
             raise UsageError(f"compression is one of {known}, and not {quoted(compression)}")
         self._compression = compression
 
-    def partition(self, row: Row) -> Layout:
+    def partition(self, row: FileRow) -> FileSchema:
         return row.layout
 
-    def encoder(self, partition: Layout) -> "ArrowEncoder":
+    def encoder(self, partition: FileSchema) -> "ArrowEncoder":
         return ArrowEncoder(self._compression)
 
 
@@ -64,7 +64,7 @@ class _Capture:
         return pieces
 
 
-def _compresses(row: Row) -> bool:
+def _compresses(row: FileRow) -> bool:
     """Judges a part by a sample of its largest field."""
     arrays = [c.values if isinstance(c, Ragged) else c for c in row.columns]
     largest = max(arrays, key=lambda array: array.nbytes, default=np.zeros(0))
@@ -83,7 +83,7 @@ class ArrowEncoder:
         self._writer: pa.RecordBatchFileWriter = None
         self._seal = Seal()
 
-    def encode(self, rows: Sequence[Row]) -> list[Buffer]:
+    def encode(self, rows: Sequence[FileRow]) -> list[Buffer]:
         batch = to_batch(rows)
         first = self._writer is None
         if first:
@@ -99,7 +99,7 @@ class ArrowEncoder:
         self._seal.add(pieces[cut:])
         return pieces
 
-    def _codec(self, rows: Sequence[Row]) -> pa.Codec | None:
+    def _codec(self, rows: Sequence[FileRow]) -> pa.Codec | None:
         name = self._compression
         if name == "auto":
             name = "zstd" if _compresses(max(rows, key=lambda row: row.size)) else "none"
@@ -139,8 +139,8 @@ class ArrowDecoder:
         for block in self._blocks:
             yield block, _heads(self._batch(block, wanted))
 
-    def load(self, block: Block) -> Rows:
-        return Rows(self._batch(block, None))
+    def load(self, block: Block) -> TableParts:
+        return TableParts(self._batch(block, None))
 
     def _batch(self, block: Block, columns: list[int] | None) -> pa.RecordBatch:
         # `read_record_batch` can neither skip columns nor do without threads, which a fork loses.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import pyarrow as pa
 
 from collector.errors import DamagedData, NewerFormat
-from collector.formats.layout import Layout, Row
+from collector.formats.layout import FileRow, FileSchema
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Trajectory
 
@@ -35,7 +35,7 @@ class Head(NamedTuple):
 class Encoder(Protocol):
     """The bytes of one file, in order."""
 
-    def encode(self, rows: Sequence[Row]) -> list[Buffer]: ...
+    def encode(self, rows: Sequence[FileRow]) -> list[Buffer]: ...
 
     def finish(self) -> list[Buffer]: ...
 
@@ -53,7 +53,7 @@ class Partition(Protocol):
 class Format(Protocol):
     kind: str
 
-    def partition(self, row: Row) -> Partition:
+    def partition(self, row: FileRow) -> Partition:
         """Raises `InvalidValue` if this format cannot hold the row."""
 
     def encoder(self, partition: Any) -> Encoder: ...
@@ -70,7 +70,7 @@ class Parts(Protocol):
 class Decoder(Protocol):
     """One file. It checks every byte before it looks at it."""
 
-    layout: Layout
+    layout: FileSchema
     left_out: Sequence[str]  # the fields that were too large for this format
 
     def scan(self) -> Iterator[tuple[Block, list[Head]]]: ...

@@ -12,7 +12,7 @@ from typing import Any
 
 from collector.errors import CollectorError, DamagedData, Unavailable, UsageError
 from collector.formats import folder
-from collector.formats.folder import Commit, Name
+from collector.formats.folder import Commit, FileName
 from collector.storage.atomic import replace_file
 from collector.storage.filesystem import Closable, File, FileSystem, lock_folder
 
@@ -117,7 +117,7 @@ class Committer:
     def _next_commit(self, state: Any) -> Commit:
         kind, total = self.last.kind, len(self._digests)
         number = self.last.number + bool(total)  # so that a gap means a missing file
-        names = [Name(number, n, total, d, kind) for n, d in enumerate(self._digests, 1)]
+        names = [FileName(number, n, total, d, kind) for n, d in enumerate(self._digests, 1)]
         return Commit(kind, number, list(map(str, names)), state)
 
     def write_record(self, commit: Commit) -> None:

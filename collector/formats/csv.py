@@ -20,8 +20,15 @@ import pyarrow.csv
 from collector.errors import DamagedData, InvalidValue
 from collector.formats import cells, elements, seal
 from collector.formats.base import Block, Head, ReadAt
-from collector.formats.csv_columns import LABELS, Form, Plan, flat_values, format_field, parse_field
-from collector.formats.layout import Field, Layout, Row, compact_json
+from collector.formats.csv_columns import (
+    LABELS,
+    CsvColumns,
+    Form,
+    flat_values,
+    format_field,
+    parse_field,
+)
+from collector.formats.layout import FileField, FileRow, FileSchema, compact_json
 from collector.limits import GIB, KIB
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Array, Column, Ragged, Trajectory
@@ -47,9 +54,9 @@ class CsvFormat:
     def __init__(self, field_values: int = FIELD_VALUES) -> None:
         self._field_values = field_values
         self._shapes: dict[tuple[str, int], set[tuple[int, ...]]] = {}
-        self._plan = Plan(Layout(()), ())
+        self._plan = CsvColumns(FileSchema(()), ())
 
-    def partition(self, row: Row) -> Plan:
+    def partition(self, row: FileRow) -> CsvColumns:
         forms, spread = [], 0
         for number, column in enumerate(row.columns):
             form = self._form(row.layout, number, column)
@@ -61,7 +68,7 @@ class CsvFormat:
                 form = "list"
             forms.append(form)
         if (self._plan.layout, self._plan.forms) != (row.layout, tuple(forms)):
-            self._plan = Plan(row.layout, tuple(forms))
+            self._plan = CsvColumns(row.layout, tuple(forms))
         row.size = max(row.size, _text_size(row, self._plan))
         if row.size > MAX_TEXT_BYTES:
             raise InvalidValue(
@@ -69,7 +76,7 @@ class CsvFormat:
             )
         return self._plan
 
-    def _form(self, layout: Layout, number: int, column: Column) -> Form:
+    def _form(self, layout: FileSchema, number: int, column: Column) -> Form:
         if isinstance(column, Ragged):
             scale = 1 if column.kind == "array" else STRING_BYTES_PER_VALUE
             if np.diff(column.offsets).max(initial=0) > scale * self._field_values:
@@ -87,11 +94,11 @@ class CsvFormat:
             seen.add(shape)
         return shape if len(seen) <= MAX_SHAPES else "list"
 
-    def encoder(self, partition: Plan) -> "CsvEncoder":
+    def encoder(self, partition: CsvColumns) -> "CsvEncoder":
         return CsvEncoder(partition)
 
 
-def _text_size(row: Row, plan: Plan) -> int:
+def _text_size(row: FileRow, plan: CsvColumns) -> int:
     """An estimate of the part's rows."""
     labels = sum(len(getattr(row.part, name) or "") for name in _TEXT_LABELS)
     kept = (column for column, form in zip(row.columns, plan.forms, strict=True) if form != "out")
@@ -104,7 +111,7 @@ def _label(value: object) -> str:
     return "" if value is None else str(value).lower()
 
 
-def _part_info(row: Row, plan: Plan) -> str:
+def _part_info(row: FileRow, plan: CsvColumns) -> str:
     """What the part's other cells do not say."""
     part = row.part
     info: dict[str, Any] = {"arrival": row.arrival, "created_ns": part.created_ns}
@@ -127,13 +134,13 @@ def _scatter(texts: pa.Array, where: Array) -> pa.Array:
 
 
 class CsvEncoder:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CsvColumns) -> None:
         self._plan = plan
         self._seal = seal.Seal()
         self._header: list[Buffer] = [",".join(map(cells.quote, plan.header)).encode()]
         self._seal.add(self._header)
 
-    def encode(self, rows: Sequence[Row]) -> list[Buffer]:
+    def encode(self, rows: Sequence[FileRow]) -> list[Buffer]:
         lines = cells.join(*self._columns(rows), separator=",")
         size = pc.sum(pc.binary_length(lines)).as_py()
         block = memoryview(lines.buffers()[2]).cast("B")[:size]
@@ -141,7 +148,7 @@ class CsvEncoder:
         header, self._header = self._header, []
         return [*header, block]
 
-    def _columns(self, rows: Sequence[Row]) -> Iterator[pa.Array]:
+    def _columns(self, rows: Sequence[FileRow]) -> Iterator[pa.Array]:
         """The cells of these parts' rows. Cells that change only with the part go as one."""
         parts, plan = [row.part for row in rows], self._plan
         lengths = np.array([part.length for part in parts])
@@ -198,7 +205,7 @@ class CsvDecoder:
         header, *self._blocks = blocks
         seal.read_block(read, header)
         self._read = read
-        self._plan = Plan.parse(footer[:-4])
+        self._plan = CsvColumns.parse(footer[:-4])
         self.layout = self._plan.layout
         self.left_out: Sequence[str] = self._plan.left_out
 
@@ -207,8 +214,8 @@ class CsvDecoder:
             _, parts = _describe(self._table(block, [*_CELL_LABELS, "metadata", "part_info"]))
             yield block, [Head(*(part[name] for name in Head._fields)) for part in parts]
 
-    def load(self, block: Block) -> "_Parts":
-        return _Parts(self._table(block, []), self._plan)
+    def load(self, block: Block) -> "_CsvParts":
+        return _CsvParts(self._table(block, []), self._plan)
 
     def _table(self, block: Block, columns: list[str]) -> pa.Table:
         data, names = seal.read_block(self._read, block), self._plan.header
@@ -237,26 +244,28 @@ def _describe(table: pa.Table) -> tuple[Array, list[dict[str, Any]]]:
     return starts.to_numpy().astype(np.int64), parts
 
 
-def _without(layout: Layout, forms: Sequence[Form]) -> tuple[Layout, list[bool]]:
+def _without(layout: FileSchema, forms: Sequence[Form]) -> tuple[FileSchema, list[bool]]:
     """The layout that is read back, and which stored fields are in it.
 
     A field that was left out of a tuple stays, as absent, so that the others keep their places.
     """
     out = {field for field, form in zip(layout.stored, forms, strict=True) if form == "out"}
     out = {field for field in out if int not in map(type, field.path)}
-    kept = Layout(tuple(field for field in layout.fields if field not in out)) if out else layout
+    kept = (
+        FileSchema(tuple(field for field in layout.fields if field not in out)) if out else layout
+    )
     return kept, [field not in out for field in layout.stored]
 
 
-class _Parts:
-    def __init__(self, table: pa.Table, plan: Plan) -> None:
+class _CsvParts:
+    def __init__(self, table: pa.Table, plan: CsvColumns) -> None:
         starts, self._parts = _describe(table)
         self._layout, kept = _without(plan.layout, plan.forms)
         stepping = pc.indices_nonzero(pc.binary_length(table["step"]))
         rows = {"steps": stepping, "final": np.append(starts[1:], len(table)) - 1}
         lengths = elements.offsets([part["length"] for part in self._parts]).tolist()
         spans = {"steps": lengths, "final": range(len(starts) + 1)}
-        self._fields: list[tuple[Field, str, Ragged, list[tuple[int, int]]]] = []
+        self._fields: list[tuple[FileField, str, Ragged, list[tuple[int, int]]]] = []
         stored = plan.layout.stored, plan.layout.names, plan.forms, plan.headers, kept
         for field, name, form, headers, keep in zip(*stored, strict=True):
             if keep:
@@ -278,7 +287,7 @@ class _Parts:
 
 
 def _column(
-    part: dict[str, Any], field: Field, name: str, whole: Ragged, start: int, stop: int
+    part: dict[str, Any], field: FileField, name: str, whole: Ragged, start: int, stop: int
 ) -> Column:
     values = whole.values[whole.offsets[start] : whole.offsets[stop]].copy()
     if nans := part.get("nans", {}).get(name):

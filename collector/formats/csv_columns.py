@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from xxhash import xxh3_64_hexdigest
 
 from collector.formats import cells, elements
-from collector.formats.layout import STRINGS, Field, Layout
+from collector.formats.layout import STRINGS, FileField, FileSchema
 from collector.trajectory import Array, Column, Ragged
 from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
 from collector.trajectory.ragged import Kind
@@ -26,10 +26,10 @@ TRAILING = (*LABELS, "metadata", "part_info", "file_info")
 _BYTES_PREFIX = "hex:"
 
 
-class Plan:
+class CsvColumns:
     """The columns of one file."""
 
-    def __init__(self, layout: Layout, forms: tuple[Form, ...]) -> None:
+    def __init__(self, layout: FileSchema, forms: tuple[Form, ...]) -> None:
         self.layout = layout
         self.forms = forms
         self.json = f'{{"fields":{layout.json},"forms":{json.dumps(forms)}}}'
@@ -43,16 +43,16 @@ class Plan:
         return hash(self.json)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and self.json == other.json
+        return isinstance(other, CsvColumns) and self.json == other.json
 
     @classmethod
-    def parse(cls, text: bytes) -> "Plan":
+    def parse(cls, text: bytes) -> "CsvColumns":
         plan = json.loads(text)
         forms = [form if form in ("list", "out") else tuple(form) for form in plan["forms"]]
-        return cls(Layout.parse(plan["fields"]), tuple(forms))
+        return cls(FileSchema.parse(plan["fields"]), tuple(forms))
 
 
-def _headers(field: Field, name: str, form: Form) -> Iterator[str]:
+def _headers(field: FileField, name: str, form: Form) -> Iterator[str]:
     if form == "list":
         yield from (name, f"{name}:shape") if field.rank > 1 else (name,)
     elif form != "out" and 0 not in form:
@@ -65,7 +65,7 @@ def flat_values(column: Column) -> Array:
     return column.values if isinstance(column, Ragged) else column.reshape(-1)
 
 
-def format_field(field: Field, form: Form, columns: Sequence[Column]) -> list[pa.Array]:
+def format_field(field: FileField, form: Form, columns: Sequence[Column]) -> list[pa.Array]:
     """For each of the field's headers, a cell for each step of these columns."""
     if form == "out":
         return []
@@ -101,7 +101,7 @@ def _format_lists(texts: pa.Array, counts: Array, present: Array) -> pa.Array:
     return pc.if_else(elements.to_arrow(present), whole, None)
 
 
-def parse_field(field: Field, form: Form, texts: list[pa.Array], steps: int) -> Ragged:
+def parse_field(field: FileField, form: Form, texts: list[pa.Array], steps: int) -> Ragged:
     """The inverse of `format_field`, as one column."""
     if form == "out" or field.type == "none":
         return Ragged.absent(steps)
@@ -129,7 +129,7 @@ def parse_field(field: Field, form: Form, texts: list[pa.Array], steps: int) -> 
     return Ragged("array", cells.parse_numbers(items, dtype), shapes, present)
 
 
-def _unstring(field: Field, cell: str) -> bytes | None:
+def _unstring(field: FileField, cell: str) -> bytes | None:
     if not cell:
         return None
     if field.type == "bytes":

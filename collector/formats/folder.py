@@ -28,7 +28,7 @@ _DATA = re.compile(r"([0-9]{10})-([0-9]{1,9})of([0-9]{1,9})-([0-9a-f]{8})\.(arro
 _TEMPORARY = re.compile(rf"\.([0-9]{{10}}-[0-9]+|{RECORD})\.tmp")
 
 
-class Name(NamedTuple):
+class FileName(NamedTuple):
     """A data file's name. Names sort in the order of their files' first parts."""
 
     commit: int
@@ -38,7 +38,7 @@ class Name(NamedTuple):
     kind: str
 
     @classmethod
-    def parse(cls, name: str) -> "Name | None":
+    def parse(cls, name: str) -> "FileName | None":
         match = _DATA.fullmatch(name)
         return match and cls(int(match[1]), int(match[2]), int(match[3]), match[4], match[5])
 
@@ -82,13 +82,13 @@ def read_commit(directory: Path, fs: FileSystem = LOCAL) -> Commit | None:
     document = _ENVELOPE.unpack(VERSION, path, data)
     with suppress(ValueError, TypeError):
         commit = Commit(**document)
-        if type(commit.number) is int and all(map(Name.parse, commit.files)):
+        if type(commit.number) is int and all(map(FileName.parse, commit.files)):
             return commit
     raise DamagedData(f"{path} is damaged: it is not a commit record")
 
 
-def data_names(names: list[str]) -> list[Name]:
-    return [name for name in map(Name.parse, names) if name]
+def data_names(names: list[str]) -> list[FileName]:
+    return [name for name in map(FileName.parse, names) if name]
 
 
 def is_folder(path: Path) -> bool:
@@ -99,7 +99,7 @@ def is_folder(path: Path) -> bool:
     return (
         RECORD in names
         or all(n == LOCK or is_temporary(n) for n in names)
-        or (any(map(Name.parse, names)))
+        or (any(map(FileName.parse, names)))
     )
 
 
@@ -112,7 +112,7 @@ def committed_files(directory: Path, after: str = "", fs: FileSystem = LOCAL) ->
     # A listing that races with renames may show a later file and miss an earlier one, so the
     # record decides first how far to trust it.
     newest = _newest_whole_commit(directory, fs)
-    if (done := Name.parse(after)) and (done.commit, done.number) == (newest, done.total):
+    if (done := FileName.parse(after)) and (done.commit, done.number) == (newest, done.total):
         return []  # a follower that has caught up need not list a large folder
     names = data_names([name for name in fs.list(directory) if name > after])
     if any(name.commit > newest for name in names):

@@ -21,7 +21,7 @@ from collector.limits import MAX_DIMENSIONS
 from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
 from collector.trajectory.dtypes import BOOL, BY_NAME, name_of
 from collector.wire.codec import as_column, decode
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 from collector.wire.schema import parse_schema
 
 # A trajectory's attributes that are stored as they are, in a column each.
@@ -52,17 +52,17 @@ _CACHED_FIELDS = 64  # with the cache's length, this bounds its memory
 compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-class Field(NamedTuple):
+class FileField(NamedTuple):
     section: str  # "steps" or "final"
     path: FieldPath
     type: str  # a dtype, "text", "bytes", "none" if never present, or an empty "dict" or "tuple"
     rank: int  # the dimensions of one step's array
 
 
-class Layout:
+class FileSchema:
     left_out: tuple[str, ...] = ()  # as the partition of an Arrow file, it keeps every field
 
-    def __init__(self, fields: tuple[Field, ...]) -> None:
+    def __init__(self, fields: tuple[FileField, ...]) -> None:
         self.fields = fields
         self.stored = tuple(field for field in fields if field.type not in EMPTY)
         self.names = _column_names(self.stored)
@@ -74,12 +74,12 @@ class Layout:
         return hash(self.json)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and self.json == other.json
+        return isinstance(other, FileSchema) and self.json == other.json
 
     @classmethod
-    def parse(cls, entries: Any) -> "Layout":
+    def parse(cls, entries: Any) -> "FileSchema":
         """From the value of `json`."""
-        fields = tuple(Field(section, tuple(path), *rest) for section, path, *rest in entries)
+        fields = tuple(FileField(section, tuple(path), *rest) for section, path, *rest in entries)
         for field in fields:
             known = field.section in ("steps", "final") and field.type in _TYPES
             if not known or not field.path or field.rank not in range(MAX_DIMENSIONS + 1):
@@ -102,16 +102,16 @@ class Layout:
 
 
 @lru_cache(maxsize=256)
-def _cached_layout(fields: tuple[Any, ...]) -> Layout:
-    return Layout(tuple(map(Field._make, fields)))
+def _cached_layout(fields: tuple[Any, ...]) -> FileSchema:
+    return FileSchema(tuple(map(FileField._make, fields)))
 
 
-def _layout(fields: tuple[Any, ...]) -> Layout:
+def _layout(fields: tuple[Any, ...]) -> FileSchema:
     return (_cached_layout if len(fields) <= _CACHED_FIELDS else _cached_layout.__wrapped__)(fields)
 
 
 @lru_cache(maxsize=256)
-def _dense_layout(schema: bytes, dimensions: tuple[int, ...]) -> Layout:
+def _dense_layout(schema: bytes, dimensions: tuple[int, ...]) -> FileSchema:
     pairs = zip(parse_schema(schema).fields, dimensions, strict=True)
     return _layout(tuple((f.section, f.path, f.dtype, count - 1) for f, count in pairs))
 
@@ -121,7 +121,7 @@ def _escape(key: str | int) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else quote(c) for c in text)
 
 
-def _column_names(fields: tuple[Field, ...]) -> tuple[str, ...]:
+def _column_names(fields: tuple[FileField, ...]) -> tuple[str, ...]:
     names = []
     uses: dict[str, int] = {}
     for field in fields:
@@ -136,17 +136,17 @@ def _column_names(fields: tuple[Field, ...]) -> tuple[str, ...]:
 
 
 @dataclass(slots=True)
-class Row:
+class FileRow:
     """A part on its way into a file."""
 
     part: Trajectory
-    layout: Layout
+    layout: FileSchema
     columns: list[Column]  # for each stored field; a final field has one step
     size: int  # about what it takes in memory as a row
     arrival: int = 0  # its place among the parts of its commit
 
     @classmethod
-    def of_record(cls, record: Record) -> "Row":
+    def of_record(cls, record: WireRecord) -> "FileRow":
         """Raises `BadMessage`."""
         part, names = decode(record), record.schema.names
         if names is None or len(names) > _CACHED_FIELDS:
@@ -159,7 +159,7 @@ class Row:
         return cls(part, _dense_layout(record.header["schema"], ranks), columns, size)
 
     @classmethod
-    def of(cls, part: Trajectory) -> "Row":
+    def of(cls, part: Trajectory) -> "FileRow":
         fields: list[tuple[str, FieldPath, str, int]] = []
         columns: list[Column] = []
         size = _ROW_BYTES + (len(compact_json(part.metadata)) if part.metadata else 0)
@@ -192,5 +192,5 @@ def _describe(path: FieldPath, leaf: Any) -> tuple[str, int]:
     raise InvalidValue(f"field {quoted(path_name(path))} is not a numeric array or a Ragged")
 
 
-def layout_of(trajectory: Trajectory) -> Layout:
-    return Row.of(trajectory).layout
+def layout_of(trajectory: Trajectory) -> FileSchema:
+    return FileRow.of(trajectory).layout

@@ -42,7 +42,7 @@ def column_key(name: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class SheetRow:
     """The cells of one row by `column_key`, without the spaces around them."""
 
     sheet: "Sheet"
@@ -92,7 +92,7 @@ class Sheet:
             twice = next(name for name in self.columns if self.columns.count(name) > 1)
             raise UsageError(f"{path} has two columns named {quoted(twice)}: rename one")
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[SheetRow]:
         position = self._header_line
         with closing(self._lines()) as lines:
             body = islice(lines, self._header_line, None)
@@ -125,7 +125,7 @@ class Sheet:
             return self._marks[column] == {mark}
         return mark == "." or self._separator == ";"  # which is used where commas mark decimals
 
-    def _row(self, position: int, cells: list[str]) -> Row:
+    def _row(self, position: int, cells: list[str]) -> SheetRow:
         width = len(self._header)
         if any(cells[width:]):
             raise UsageError(
@@ -135,7 +135,7 @@ class Sheet:
         cells += [""] * (width - len(cells))
         named = dict(zip(self._header, cells, strict=False))
         named.pop("", None)
-        return Row(self, position, named)
+        return SheetRow(self, position, named)
 
     def _lines(self) -> Generator[str, None, None]:
         number = 0

@@ -14,12 +14,20 @@ import pyarrow as pa
 
 from collector.errors import DamagedData, NewerFormat, UsageError
 from collector.formats import elements
-from collector.formats.layout import LABELS, STRINGS, Field, Layout, Row, compact_json, layout_of
+from collector.formats.layout import (
+    LABELS,
+    STRINGS,
+    FileField,
+    FileRow,
+    FileSchema,
+    compact_json,
+    layout_of,
+)
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
 from collector.trajectory.ragged import Kind
 
-__all__ = ["Rows", "from_table", "layout_of", "to_batch", "to_table"]
+__all__ = ["TableParts", "from_table", "layout_of", "to_batch", "to_table"]
 
 VERSION = 1
 _VERSION_KEY, _FIELDS_KEY = b"collector.version", b"collector.fields"
@@ -32,7 +40,7 @@ _labels_of = attrgetter(*LABELS)
 
 def to_table(trajectories: Iterable[Trajectory]) -> pa.Table:
     """A row for each of one or more trajectories that have the same `layout_of`."""
-    rows = [Row.of(trajectory) for trajectory in trajectories]
+    rows = [FileRow.of(trajectory) for trajectory in trajectories]
     if len({row.layout for row in rows}) != 1:
         raise UsageError("a table takes one or more trajectories with the same fields")
     for number, row in enumerate(rows):
@@ -40,11 +48,11 @@ def to_table(trajectories: Iterable[Trajectory]) -> pa.Table:
     return pa.Table.from_batches([to_batch(rows)])
 
 
-def from_table(table: pa.Table | pa.RecordBatch) -> "Rows":
-    return Rows(table)
+def from_table(table: pa.Table | pa.RecordBatch) -> "TableParts":
+    return TableParts(table)
 
 
-def to_batch(rows: Sequence[Row]) -> pa.RecordBatch:
+def to_batch(rows: Sequence[FileRow]) -> pa.RecordBatch:
     layout = rows[0].layout
     labels = dict(zip(LABELS, zip(*(_labels_of(r.part) for r in rows), strict=True), strict=True))
     arrays = {name: pa.array(labels[name], type_) for name, type_ in _LABEL_TYPES.items()}
@@ -83,7 +91,7 @@ def _joined(arrays: Sequence[Array]) -> Array:
         return np.concatenate(arrays, axis=None)
 
 
-def _dense_cells(field: Field, columns: Sequence[Array], counts: Any) -> tuple[pa.Array, Any]:
+def _dense_cells(field: FileField, columns: Sequence[Array], counts: Any) -> tuple[pa.Array, Any]:
     values = elements.to_arrow(_joined(columns))
     if not field.rank:
         return values, None
@@ -93,7 +101,7 @@ def _dense_cells(field: Field, columns: Sequence[Array], counts: Any) -> tuple[p
     return cells, elements.lists(starts, elements.to_arrow(shapes.ravel()))
 
 
-def _ragged_cells(field: Field, columns: Sequence[Column]) -> tuple[pa.Array, Any]:
+def _ragged_cells(field: FileField, columns: Sequence[Column]) -> tuple[pa.Array, Any]:
     ragged = [Ragged.of(column) for column in columns]
     present = _joined([column.present for column in ragged])
     if field.type == "none":
@@ -119,16 +127,16 @@ def _ragged_cells(field: Field, columns: Sequence[Column]) -> tuple[pa.Array, An
     )
 
 
-def layout_in(schema: pa.Schema) -> Layout:
+def layout_in(schema: pa.Schema) -> FileSchema:
     stamp = schema.metadata or {}
     if _VERSION_KEY not in stamp:
         raise DamagedData("the table does not hold trajectories")
     if (version := int(stamp[_VERSION_KEY])) > VERSION:
         raise NewerFormat("a table of trajectories", version, VERSION)
-    return Layout.parse(json.loads(stamp[_FIELDS_KEY]))
+    return FileSchema.parse(json.loads(stamp[_FIELDS_KEY]))
 
 
-class Rows(Sequence[Trajectory]):
+class TableParts(Sequence[Trajectory]):
     """A table's trajectories. Each is made when it is asked for, and owns its arrays."""
 
     def __init__(self, table: pa.Table | pa.RecordBatch) -> None:
@@ -179,7 +187,7 @@ def _items(array: pa.Array) -> pa.Array:
 class _Cells:
     """One field of a whole table as flat numpy arrays, from which a row's column is a slice."""
 
-    def __init__(self, field: Field, name: str, table: pa.Table | pa.RecordBatch) -> None:
+    def __init__(self, field: FileField, name: str, table: pa.Table | pa.RecordBatch) -> None:
         self.name = name
         self._field = field
         cells = _whole(table[name])

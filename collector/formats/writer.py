@@ -13,12 +13,12 @@ from collector.formats.arrow import ArrowFormat
 from collector.formats.base import Encoder, Format, Partition
 from collector.formats.commit import Committer
 from collector.formats.csv import CsvFormat
-from collector.formats.layout import Row
+from collector.formats.layout import FileRow
 from collector.limits import MAX_RAW_BYTES, MIB
 from collector.storage.filesystem import LOCAL, Buffer, File, FileSystem
 from collector.trajectory import Trajectory, split
 from collector.wire.codec import encode
-from collector.wire.record import Record, parse
+from collector.wire.record import WireRecord, parse
 
 FILE_BYTES = 64 * MIB
 MAX_OPEN_FILES = 64
@@ -34,9 +34,9 @@ class _OpenFile:
         self.written = 0
         self.waiting = 0
         self._encoder = encoder
-        self._rows: list[Row] = []
+        self._rows: list[FileRow] = []
 
-    def add(self, row: Row) -> None:
+    def add(self, row: FileRow) -> None:
         if row.size >= BLOCK_BYTES:
             self._flush()  # alone in its block, a large row needs no copy
         self._rows.append(row)
@@ -76,9 +76,9 @@ class Partitions:
     def size(self) -> int:
         return self._finished_bytes + sum(f.written + f.waiting for f in self._open.values())
 
-    def add(self, record: Record) -> None:
+    def add(self, record: WireRecord) -> None:
         """Raises `BadMessage` or `InvalidValue`, with no effect, if it cannot be stored."""
-        row = Row.of_record(record)
+        row = FileRow.of_record(record)
         if row.size > MAX_ROW_BYTES:
             raise InvalidValue(f"as a row this part takes over {MAX_ROW_BYTES} bytes")
         partition = self._format.partition(row)

@@ -46,7 +46,7 @@ class Exported:
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
 
 
-class _Unfit(Exception):
+class _DoesNotFitMinari(Exception):
     """Why Minari cannot hold an episode, in words that follow "skipped:"."""
 
 
@@ -76,7 +76,7 @@ def export_minari(
     scratch = Path(mkdtemp(prefix=".export-", dir=get_dataset_path())).absolute()
     try:
         (built := scratch / "dataset").mkdir()
-        writer = _Writer(built / "data", *first, report, progress)
+        writer = _MinariWriter(built / "data", *first, report, progress)
         writer.write(chain([first], converted))
         if namespace is not None and namespace not in list_local_namespaces():
             create_namespace(namespace)
@@ -92,11 +92,11 @@ def _convert(
     for episode in episodes:
         try:
             if env_id is not None and (own := episode.metadata.get("env_id")) != env_id:
-                raise _Unfit(f"its env_id is {quoted(own)}")
+                raise _DoesNotFitMinari(f"its env_id is {quoted(own)}")
             if skip_interrupted and episode.interrupted:
-                raise _Unfit("interrupted")
+                raise _DoesNotFitMinari("interrupted")
             buffer = _buffer(episode)
-        except _Unfit as reason:
+        except _DoesNotFitMinari as reason:
             report.skipped[str(reason)] += 1
             continue
         if not (buffer.terminations[-1] or buffer.truncations[-1]):
@@ -105,7 +105,7 @@ def _convert(
         yield episode, buffer
 
 
-class _Writer:
+class _MinariWriter:
     def __init__(
         self,
         path: Path,
@@ -202,15 +202,15 @@ def _widest_space(values: Any) -> Space[Any]:
 def _buffer(episode: Trajectory) -> Any:
     steps, final = episode.steps, episode.final
     if not len(episode):
-        raise _Unfit("no steps")
+        raise _DoesNotFitMinari("no steps")
     for name in ("obs", "action", "reward"):
         if name not in steps:
-            raise _Unfit(f"no field {name!r}")
+            raise _DoesNotFitMinari(f"no field {name!r}")
     if "obs" not in final:
-        raise _Unfit("no final 'obs'")
+        raise _DoesNotFitMinari("no final 'obs'")
     rewards = steps["reward"]
     if not isinstance(rewards, np.ndarray) or rewards.dtype.kind not in "biuf":
-        raise _Unfit("'reward' is not a number on every step")
+        raise _DoesNotFitMinari("'reward' is not a number on every step")
     seed = episode.metadata.get("seed")
     return EpisodeBuffer(
         seed=seed if type(seed) is int else None,
@@ -226,7 +226,7 @@ def _buffer(episode: Trajectory) -> Any:
 def _flags(episode: Trajectory, name: str) -> Array:
     flags = episode.steps.get(name, np.zeros(len(episode), bool))
     if not isinstance(flags, np.ndarray) or flags.ndim != 1:
-        raise _Unfit(f"{name!r} is not one flag on every step")
+        raise _DoesNotFitMinari(f"{name!r} is not one flag on every step")
     return flags.astype(bool)
 
 
@@ -235,14 +235,14 @@ def _field(name: str, steps: dict[str, Any], final: dict[str, Any] | None = None
     leaves = flatten({name: steps[name]})
     ends = {} if final is None else flatten({name: final[name]})
     if final is not None and ends.keys() != leaves.keys():
-        raise _Unfit(f"the final {name!r} is nested differently")
+        raise _DoesNotFitMinari(f"the final {name!r} is nested differently")
     return nest({path: _leaf(path, leaf, ends) for path, leaf in leaves.items()})[name]
 
 
 def _leaf(path: tuple[Any, ...], column: Any, ends: dict[Any, Any]) -> Any:
     name = quoted(path_name(path))
     if any(key == "." or "/" in str(key) or "\0" in str(key) for key in path):
-        raise _Unfit(f"HDF5 cannot name field {name}")
+        raise _DoesNotFitMinari(f"HDF5 cannot name field {name}")
     if isinstance(column, dict | tuple):
         return column
     end = [ends[path]] if path in ends else []
@@ -250,10 +250,12 @@ def _leaf(path: tuple[Any, ...], column: Any, ends: dict[Any, Any]) -> Any:
         texts = [*column, *end]
         if all(isinstance(text, str) and "\0" not in text for text in texts):
             return texts
-        raise _Unfit(f"{name} is neither text nor an array of one shape on every step")
+        raise _DoesNotFitMinari(f"{name} is neither text nor an array of one shape on every step")
     rows = [np.asarray(value)[None] for value in end]
     if any(a.dtype.kind not in "biuf" or a.shape[1:] != column.shape[1:] for a in (column, *rows)):
-        raise _Unfit(f"{name} has a dtype that Minari lacks, or a final value of another shape")
+        raise _DoesNotFitMinari(
+            f"{name} has a dtype that Minari lacks, or a final value of another shape"
+        )
     return np.concatenate([column, *rows]) if rows else column
 
 
@@ -268,6 +270,6 @@ def _infos(episode: Trajectory) -> dict[str, Any]:
         for name in columns:
             try:
                 infos[name] = _field(name, columns, finals if name in finals else None)
-            except _Unfit:
+            except _DoesNotFitMinari:
                 continue  # the remainder has it
     return infos

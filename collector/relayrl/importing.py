@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from collector.errors import CollectorError, DamagedData, UsageError
-from collector.formats.folder import Name
+from collector.formats.folder import FileName
 from collector.limits import MAX_INTEGER
 from collector.relayrl.rows import Step, read_steps
 from collector.stages.importing.identity import content_id
@@ -38,7 +38,7 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
 def _files_under(folder: Path) -> Iterator[Path]:
     for path in folder.rglob("*"):
         hidden = any(name.startswith(".") for name in path.relative_to(folder).parts)
-        is_ours = Name.parse(path.name) is not None  # as when the output lies within the input
+        is_ours = FileName.parse(path.name) is not None  # as when the output lies within the input
         if path.suffix.lower() in SUFFIXES and path.is_file() and not hidden and not is_ours:
             yield path
 

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from collector.display import quoted
 from collector.errors import CollectorError, DamagedData
-from collector.formats.spreadsheet import Row, Sheet
+from collector.formats.spreadsheet import Sheet, SheetRow
 from collector.limits import MAX_DIMENSIONS, MAX_NAME_CHARS
 from collector.trajectory import Array
 from collector.trajectory.dtypes import BY_NAME, UINT8, DType
@@ -87,7 +87,7 @@ def _csv_steps(path: Path) -> Iterator[Step]:
         yield step
 
 
-def _csv_cells(row: Row) -> dict[str, Any]:
+def _csv_cells(row: SheetRow) -> dict[str, Any]:
     """The row as the Arrow file would hold it."""
     cells: dict[str, Any] = {name: text or None for name, text in row.cells.items()}
     for tensor in _TENSORS:
@@ -108,7 +108,7 @@ def _csv_cells(row: Row) -> dict[str, Any]:
     return cells
 
 
-def _json(row: Row, column: str, kind: type) -> Any:
+def _json(row: SheetRow, column: str, kind: type) -> Any:
     if not (text := row.cells.get(column)):
         return None
     try:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 _REMEMBERED_ACTORS = 10_000
 _RATE_SECONDS = 5.0  # the time constant of an actor's rate
@@ -27,7 +27,7 @@ class Activity:
         self.trajectories = self.parts = self.steps = self.bytes = 0
         self.actors: OrderedDict[str, ActorActivity] = OrderedDict()  # the latest last
 
-    def add(self, records: Iterable[Record], now: float) -> None:
+    def add(self, records: Iterable[WireRecord], now: float) -> None:
         for record in records:
             steps, ended = record.header["length"], record.header.get("last", True)
             self.trajectories += ended

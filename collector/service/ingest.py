@@ -17,7 +17,7 @@ from collector.spool.entry import route_to
 from collector.spool.store import Spool
 from collector.transport.base import Listener
 from collector.transport.receiver import Link, Receiver
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 _SLOT_BYTES = 2 * KIB  # what a record takes in memory, however small it is
 # Other actors wait while one link's records are checked, so a flood of tiny ones comes in turns.
@@ -72,7 +72,7 @@ class Ingest(Receiver):
         """The links that wait for room in the spool."""
         return [link for link in self._line if not self._fits_spool(link)]
 
-    def accept(self, link: Link, record: Record) -> bool:
+    def accept(self, link: Link, record: WireRecord) -> bool:
         spool = self._spool
         if link.sink and not self._has_sink(link.sink):
             raise BadMessage(f"this collector has no sink named {quoted(link.sink)}", "no_sink")
@@ -91,12 +91,12 @@ class Ingest(Receiver):
             return False
         return True
 
-    def _on_duplicate(self, link: Link, record: Record) -> None:
+    def _on_duplicate(self, link: Link, record: WireRecord) -> None:
         """Its original may still be on its way to the disk, so it waits for the sync too."""
         self._await_sync(link, record)
         self.settle_synced()
 
-    def _await_sync(self, link: Link, record: Record) -> None:
+    def _await_sync(self, link: Link, record: WireRecord) -> None:
         number = link.received + 1
         run = self._unsynced[-1] if self._unsynced else None
         if run and run.link is link and run.last == number - 1 and run.received_at == link.heard:

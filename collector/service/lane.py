@@ -24,7 +24,7 @@ from collector.spool.checkpoint import SavedLane
 from collector.spool.entry import Entry, route_to
 from collector.spool.store import Spool
 from collector.tasks import Backoff, Wakeup, first_error
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
 _TRANSIENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO)
@@ -270,7 +270,7 @@ class Lane:
             return not self.backlog.ranking
         return self.state not in GIVES_RECORDS
 
-    async def take(self, count: int, size: int, timeout: float | None = None) -> list[Record]:
+    async def take(self, count: int, size: int, timeout: float | None = None) -> list[WireRecord]:
         loop = asyncio.get_running_loop()
         deadline = None if timeout is None else loop.time() + timeout
         await asyncio.sleep(0)  # a sink that never waits must not keep the loop from the others
@@ -287,7 +287,7 @@ class Lane:
         """A sink that gathers for a commit must not be why actors wait for room."""
         return bool(self.backlog.taken) and self.backlog.cost >= self._spool.quota.limit // 4
 
-    async def _load(self, count: int, size: int) -> list[Record]:
+    async def _load(self, count: int, size: int) -> list[WireRecord]:
         backlog, give_backs = self.backlog, self._give_backs
         entries = backlog.take(count, size, self._spool.host.now())
         try:

@@ -11,12 +11,12 @@ it raises, the lane takes back every record that is not settled, waits, and runs
 from collections.abc import Iterable
 from typing import Protocol, TypeAlias
 
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 Key: TypeAlias = tuple[bytes, int]  # a record's writer and number
 
 
-def key_of(record: Record) -> Key:
+def key_of(record: WireRecord) -> Key:
     return record.writer, record.seq
 
 
@@ -27,7 +27,7 @@ class Outbox(Protocol):
     def finished(self) -> bool:
         """Nothing more will come: settle what you hold, without delay, and return."""
 
-    async def take(self, count: int, size: int, timeout: float | None = None) -> list[Record]:
+    async def take(self, count: int, size: int, timeout: float | None = None) -> list[WireRecord]:
         """The best-ranked records, each writer's in order: ask only for what you can send now.
 
         Gives at most `count`, and stops after the one that reaches `size` bytes on the wire. It

@@ -20,7 +20,7 @@ from collector.limits import MIB
 from collector.sinks.base import Key, Outbox, key_of
 from collector.sinks.stored import StoredRecords
 from collector.transport.address import check_options
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 ROLL_SECONDS = 5.0
 _OPTIONS = {"arrow": "compression", "csv": "max-field-values"}
@@ -179,7 +179,7 @@ class FileSink:
                 return keys
             records = []
 
-    async def _gather(self, outbox: Outbox, records: list[Record], deadline: float) -> bool:
+    async def _gather(self, outbox: Outbox, records: list[WireRecord], deadline: float) -> bool:
         """Add to `records` until they are worth a call to the worker. True if a commit is due."""
         now = asyncio.get_running_loop().time
         room = self._batch_bytes - sum(map(_weight, records))
@@ -211,7 +211,7 @@ class FileSink:
             self._committer.recover(forget_damaged=True)
         return StoredRecords(self._committer.last.state), damage
 
-    def _write(self, records: list[Record], stored: StoredRecords) -> _WriteResult:
+    def _write(self, records: list[WireRecord], stored: StoredRecords) -> _WriteResult:
         result = _WriteResult()
         for record in records:
             key, files = key_of(record), self._committer.pending_files
@@ -241,5 +241,5 @@ class FileSink:
         self._committer.release()
 
 
-def _weight(record: Record) -> int:
+def _weight(record: WireRecord) -> int:
     return max(len(record.data), record.raw_bytes)

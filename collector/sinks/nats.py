@@ -29,10 +29,10 @@ from collector.transport.nats.connection import (
 )
 from collector.transport.nats.creation import ensure_stream
 from collector.transport.nats.positions import Positions
-from collector.transport.nats.stream import STREAM_OPTIONS, Settings, Stream, checked
+from collector.transport.nats.stream import STREAM_OPTIONS, Stream, StreamOptions, checked
 from collector.transport.nats.subjects import partition_of
 from collector.wire.chunks import cut
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 _WINDOW_BYTES = 8 * MIB
 _WINDOW_CHUNKS = 512
@@ -42,7 +42,7 @@ _STORED_OVERHEAD = 256  # at most, for each message: our prefix, subject, header
 class NatsSink:
     def __init__(self, address: Address) -> None:
         self._broker = Broker(address, STREAM_OPTIONS)
-        self._settings = Settings.parse(address.options)
+        self._settings = StreamOptions.parse(address.options)
 
     def prepare(self) -> None:
         pass
@@ -70,7 +70,7 @@ class _Publisher:
     """One run on one connection. The first failure ends it, and the lane sends the rest again."""
 
     def __init__(
-        self, connection: Connection, settings: Settings, stream: Stream, outbox: Outbox
+        self, connection: Connection, settings: StreamOptions, stream: Stream, outbox: Outbox
     ) -> None:
         self._connection = connection
         self._settings = settings
@@ -104,7 +104,7 @@ class _Publisher:
                 await self._send(record)
         await self._land()
 
-    async def _send(self, record: Record) -> None:
+    async def _send(self, record: WireRecord) -> None:
         data, key = record.data, key_of(record)
         offsets = range(0, len(data), self._chunk_bytes)
         stored = len(data) + len(offsets) * _STORED_OVERHEAD

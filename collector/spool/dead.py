@@ -15,7 +15,7 @@ from collector.spool.entry import route_to
 from collector.storage.atomic import replace_file
 from collector.storage.envelope import FileEnvelope
 from collector.storage.filesystem import FileSystem, make_directories, read_file
-from collector.wire.record import Record, parse
+from collector.wire.record import WireRecord, parse
 
 VERSION = 1
 FOLDER = "dead"
@@ -30,7 +30,7 @@ class Letter:
     sink: str
     reason: str
     time: float
-    record: Record
+    record: WireRecord
 
 
 class DeadLetters:
@@ -86,7 +86,7 @@ class DeadLetterWriter:
         self._letters, self._limit = DeadLetters(host.fs, spool), limit
         self._now, self._worker = host.now, host.worker("dead-letters")
 
-    async def write(self, sink: str, reason: str, record: Record) -> None:
+    async def write(self, sink: str, reason: str, record: WireRecord) -> None:
         letter = Letter(sink, reason, self._now(), record)
         await self._worker.run(self._letters.add, letter, self._limit())
 

@@ -2,7 +2,7 @@
 
 from xxhash import xxh3_64_intdigest
 
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 
 def route_to(sink: str) -> int:
@@ -50,7 +50,7 @@ class Entry:
     segment: Segment
     offset: int
 
-    def __init__(self, serial: int, record: Record, arrived: float, route: int) -> None:
+    def __init__(self, serial: int, record: WireRecord, arrived: float, route: int) -> None:
         self.serial = serial
         self.writer, self.seq, self.actor_id = record.writer, record.seq, record.actor_id
         self.size = self.cost = len(record.data)  # `cost` is what counts against the limit

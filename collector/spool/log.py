@@ -9,7 +9,7 @@ from collector.errors import BadMessage, CollectorError
 from collector.spool import segment
 from collector.spool.entry import Entry
 from collector.storage.filesystem import Buffer, File, FileSystem
-from collector.wire.record import Record, parse
+from collector.wire.record import WireRecord, parse
 
 
 class SyncFailed(CollectorError):
@@ -22,7 +22,9 @@ class LogWriter:
         self._file: File | None = None
         self._number = self._size = 0
 
-    def append(self, number: int, items: Sequence[tuple[Entry, Record]]) -> tuple[list[int], int]:
+    def append(
+        self, number: int, items: Sequence[tuple[Entry, WireRecord]]
+    ) -> tuple[list[int], int]:
         """Durably add records to segment `number`. Returns their offsets and the segment's size.
 
         After an `OSError`, the same call may be made again: it writes the same places.
@@ -67,9 +69,9 @@ class LogWriter:
 
 def read_records(
     fs: FileSystem, directory: Path, places: Sequence[tuple[int, int, int]]
-) -> list[Record | None]:
+) -> list[WireRecord | None]:
     """The record at each (segment, offset, size), or None where it is damaged or gone."""
-    records: list[Record | None] = []
+    records: list[WireRecord | None] = []
     for number, group in groupby(places, lambda place: place[0]):
         try:
             file = fs.open(directory / segment.file_name(number), "read")
@@ -81,7 +83,7 @@ def read_records(
     return records
 
 
-def _parse(data: bytes) -> Record | None:
+def _parse(data: bytes) -> WireRecord | None:
     try:
         return parse(data)
     except BadMessage:

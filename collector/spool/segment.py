@@ -20,7 +20,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from collector.errors import BadMessage, NewerFormat
-from collector.wire.record import Record, parse
+from collector.wire.record import WireRecord, parse
 
 VERSION = 1
 _MAGIC, _ENTRY_MAGIC = b"RLSPOOL\0", b"RLSE"
@@ -63,7 +63,7 @@ class Found(NamedTuple):
     serial: int
     arrived: float
     route: int
-    record: Record
+    record: WireRecord
 
 
 class Flaw(NamedTuple):

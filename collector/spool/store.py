@@ -24,7 +24,7 @@ from collector.spool.recovery import Recovered, recover
 from collector.spool.writers import Writers
 from collector.storage.filesystem import Closable, lock_folder
 from collector.tasks import Wakeup
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 LOCK = "lock"
 _BATCH_BYTES = 8 * MIB
@@ -34,7 +34,7 @@ _CACHED_OVERHEAD_BYTES = 2 * KIB  # a parsed header
 _RETRY_SECONDS = 0.25
 _FORGET_ROUNDS = 10
 
-NewRecords = list[tuple[Entry, Record]]
+NewRecords = list[tuple[Entry, WireRecord]]
 
 log = logging.getLogger(__name__)
 
@@ -66,13 +66,13 @@ class Spool:
         self._lock: Closable | None = None
         self._segments: dict[int, Segment] = {}
         self._active: Segment | None = None  # the one that grows
-        self._queue: deque[tuple[Entry, Record]] = deque()
+        self._queue: deque[tuple[Entry, WireRecord]] = deque()
         self._unsynced_bytes = self._next_segment = 0
         self._round = 0  # of upkeep
         self._changed = False  # since the last checkpoint
         self._is_writing = False
         self._work, self._upkeep_wanted, self._idle = Wakeup(), Wakeup(), asyncio.Event()
-        self._cache: OrderedDict[Entry, Record] = OrderedDict()
+        self._cache: OrderedDict[Entry, WireRecord] = OrderedDict()
         self._cached_bytes = 0
         self._copying: set[Entry] = set()
 
@@ -131,7 +131,7 @@ class Spool:
             return True
         return room > 0 and not promised and self.quota.may_overflow(actor_id)
 
-    def append(self, record: Record, route: int) -> None:
+    def append(self, record: WireRecord, route: int) -> None:
         """Queue a record that is no duplicate. It is safe once `durable` reaches `appended`."""
         self.appended += 1
         entry = Entry(self.appended, record, self.host.now(), route)
@@ -140,7 +140,7 @@ class Spool:
         self.quota.charge(entry, self.disk_bytes + self._unsynced_bytes)
         self._enqueue(entry, record)
 
-    def _enqueue(self, entry: Entry, record: Record) -> None:
+    def _enqueue(self, entry: Entry, record: WireRecord) -> None:
         if not self._queue:
             self._idle.clear()
             self._work.set()
@@ -221,7 +221,7 @@ class Spool:
 
     # ---- out ----
 
-    async def load(self, entries: Sequence[Entry]) -> list[Record | None]:
+    async def load(self, entries: Sequence[Entry]) -> list[WireRecord | None]:
         """The entries' records. One that is damaged gives None, and is counted once."""
         records = list(map(self._cache.get, entries))
         if None in records:

@@ -11,7 +11,7 @@ from dataclasses import fields, replace
 from collector.dataset.taken import Taken
 from collector.stages.state import from_records, has_table
 from collector.trajectory import Trajectory
-from collector.trajectory.coverage import Coverage, Plan, Span, is_episode
+from collector.trajectory.coverage import Coverage, JoinPlan, Span, is_episode
 from collector.trajectory.parts import assemble
 from collector.wire.codec import encode
 
@@ -40,7 +40,7 @@ def is_remainder(episode: Trajectory) -> bool:
     return isinstance(episode, Remainder) or bool(stored)
 
 
-class Episodes:
+class EpisodeJoiner:
     """Steps that come after their episode was handed over are not dropped. They make an episode of
     their own, `interrupted`, whose id is `<id>#<its first part>`; see `is_remainder`.
 
@@ -138,7 +138,7 @@ class Episodes:
         self._taken.put(id, coverage)
         return episode and self._named(episode, plan, held[plan.pieces[0].source][1].part)
 
-    def _named(self, episode: Trajectory, plan: Plan, first_part: int) -> Trajectory:
+    def _named(self, episode: Trajectory, plan: JoinPlan, first_part: int) -> Trajectory:
         if not plan.late:
             return episode
         values = {field.name: getattr(episode, field.name) for field in fields(episode)}

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, Self
 
-from collector.stages.assembly import REMEMBERED_EPISODES, Episodes
+from collector.stages.assembly import REMEMBERED_EPISODES, EpisodeJoiner
 from collector.stages.source import IDLE_TIMEOUT, Source
 from collector.stages.suppliers import FeedSupplier, FolderSupplier, Supplier
 from collector.trajectory import Trajectory
@@ -45,7 +45,7 @@ class Intake:
     def _use(self, db: sqlite3.Connection) -> None:
         self._db = db
         limit = REMEMBERED_EPISODES if self._source.waits else None
-        self.episodes = Episodes(db, time.monotonic(), limit)
+        self.episodes = EpisodeJoiner(db, time.monotonic(), limit)
 
     def move_to(self, db: sqlite3.Connection) -> None:
         """Go on after a commit, with a new connection to the same database."""

@@ -11,7 +11,11 @@ from collector.trajectory.coverage import Span
 
 
 def receive(source: Source, folder: Path) -> None:
-    with closing(state.lock(folder)), FolderWriter(folder) as writer, state.State(folder) as db:
+    with (
+        closing(state.lock(folder)),
+        FolderWriter(folder) as writer,
+        state.StageDatabase(folder) as db,
+    ):
         if writer.state is None:
             writer.commit([])  # a folder that `read` takes, even if nothing comes
         with Intake(source, db) as intake:

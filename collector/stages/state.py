@@ -72,7 +72,7 @@ def verify(out: Path) -> list[str]:
     return []
 
 
-class State:
+class StageDatabase:
     """`with State(out) as db`, while holding the `lock`. What was not committed is undone."""
 
     def __init__(self, out: Path) -> None:

@@ -17,7 +17,7 @@ from collector.errors import UsageError
 from collector.limits import KIB, MIB
 from collector.stages.source import Source
 from collector.torch.batch import Transition
-from collector.torch.epochs import EpochDataset, Even, Item, Order, Run, whole_number
+from collector.torch.epochs import EpochDataset, Even, Item, ItemRun, Order, whole_number
 from collector.trajectory import Array, Ragged, Trajectory, flatten
 
 SHUFFLE_BYTES = 256 * MIB
@@ -33,7 +33,7 @@ class _Stretches(EpisodeIndex):
         return [episode._replace(plan=plan._replace(late=True)) for plan in stretches]
 
 
-class _Episodes:
+class _EpisodeStore:
     """Random access to either kind of store."""
 
     def __init__(self, path: str | PathLike[str], kind: type[EpisodeIndex] = EpisodeIndex) -> None:
@@ -62,10 +62,10 @@ class EpisodeDataset(EpochDataset[Trajectory]):
     """Whole episodes."""
 
     def __init__(self, path: str | PathLike[str], **order: Unpack[Order]) -> None:
-        self._episodes = _Episodes(path)
+        self._episodes = _EpisodeStore(path)
         super().__init__(np.ones_like(self._episodes.lengths), **order)
 
-    def _items(self, runs: Iterator[Run], random: object) -> Iterator[Trajectory]:
+    def _items(self, runs: Iterator[ItemRun], random: object) -> Iterator[Trajectory]:
         return filter(None, (self._episodes.if_left(run.unit, self._even) for run in runs))
 
 
@@ -79,7 +79,7 @@ class GroupDataset(EpochDataset[list[Trajectory]]):
     def __init__(
         self, path: str | PathLike[str], *, keep_short: bool = False, **order: Unpack[Order]
     ) -> None:
-        self._episodes = _Episodes(path)
+        self._episodes = _EpisodeStore(path)
         reader = self._episodes.shards
         self._members = self._find_groups(path, keep_short) if reader is None else []
         groups = len(self._members) if reader is None else reader.num_groups
@@ -107,7 +107,7 @@ class GroupDataset(EpochDataset[list[Trajectory]]):
             warnings.warn(message, stacklevel=3)
         return whole
 
-    def _items(self, runs: Iterator[Run], random: object) -> Iterator[list[Trajectory]]:
+    def _items(self, runs: Iterator[ItemRun], random: object) -> Iterator[list[Trajectory]]:
         reader = self._episodes.shards
         for unit, _ in runs:
             if reader is not None:
@@ -122,7 +122,7 @@ class _PieceDataset(EpochDataset[Item]):
     """Several items to an episode. Shuffling mixes those of as many episodes as a budget holds."""
 
     def __init__(
-        self, episodes: _Episodes, counts: Array, shuffle_bytes: int, order: Order
+        self, episodes: _EpisodeStore, counts: Array, shuffle_bytes: int, order: Order
     ) -> None:
         self._episodes, self._shuffle_bytes = episodes, shuffle_bytes
         super().__init__(counts, **order)
@@ -131,7 +131,7 @@ class _PieceDataset(EpochDataset[Item]):
         """`labels` is the episode without its fields."""
         raise NotImplementedError
 
-    def _items(self, runs: Iterator[Run], random: np.random.Generator | None) -> Iterator[Item]:
+    def _items(self, runs: Iterator[ItemRun], random: np.random.Generator | None) -> Iterator[Item]:
         while held := self._take(runs, 0 if random is None else self._shuffle_bytes):
             owners = np.repeat(np.arange(len(held)), [len(items) for _, items in held])
             numbers = np.concatenate([np.arange(items.start, items.stop) for _, items in held])
@@ -141,7 +141,7 @@ class _PieceDataset(EpochDataset[Item]):
                 yield self._piece(held[owner][0], labels[owner], int(numbers[index]))
             del held  # before the next are read
 
-    def _take(self, runs: Iterator[Run], budget: int) -> list[tuple[Trajectory, range]]:
+    def _take(self, runs: Iterator[ItemRun], budget: int) -> list[tuple[Trajectory, range]]:
         held = []
         for unit, items in runs:
             if (episode := self._episodes.if_left(unit, self._even)) is None:
@@ -181,7 +181,7 @@ class TransitionDataset(_PieceDataset[Transition]):
     ) -> None:
         self._next_fields = [next_fields] if isinstance(next_fields, str) else list(next_fields)
         self._next_key = next_key
-        episodes = _Episodes(path, _Stretches)
+        episodes = _EpisodeStore(path, _Stretches)
         super().__init__(episodes, episodes.lengths, shuffle_bytes, order)
 
     def _piece(self, episode: Trajectory, labels: Trajectory, number: int) -> Transition:
@@ -223,7 +223,7 @@ class WindowDataset(_PieceDataset[Trajectory]):
     ) -> None:
         self._length = length = whole_number("length", length, 1)
         self._stride = stride = length if stride is None else whole_number("stride", stride, 1)
-        episodes = _Episodes(path, _Stretches)
+        episodes = _EpisodeStore(path, _Stretches)
         steps = episodes.lengths
         counts = np.maximum((steps - length) // stride + 1, 0)
         if keep_short:

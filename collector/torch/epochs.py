@@ -32,7 +32,7 @@ class Order(TypedDict, total=False):
     world_size: int | None
 
 
-class Run(NamedTuple):
+class ItemRun(NamedTuple):
     """Consecutive items of one unit."""
 
     unit: int
@@ -109,7 +109,7 @@ class EpochDataset(IterableDataset[Item], Generic[Item]):
             total += -total % ranks if self._even == "pad" else -(total % ranks)
         return _share(range(total), rank, ranks)
 
-    def _runs(self, order: Array, stretch: range) -> Iterator[Run]:
+    def _runs(self, order: Array, stretch: range) -> Iterator[ItemRun]:
         ends = np.cumsum(self._counts[order])
         done = stretch.start
         while done < stretch.stop:
@@ -117,9 +117,9 @@ class EpochDataset(IterableDataset[Item], Generic[Item]):
             index = int(ends.searchsorted(position, "right"))
             unit = int(order[index])
             items = range(self._counts[unit])[position - int(ends[index]) :][: stretch.stop - done]
-            yield Run(unit, items)
+            yield ItemRun(unit, items)
             done += len(items)
 
-    def _items(self, runs: Iterator[Run], random: np.random.Generator | None) -> Iterator[Item]:
+    def _items(self, runs: Iterator[ItemRun], random: np.random.Generator | None) -> Iterator[Item]:
         """`random` is for shuffling within the runs, and this worker's own."""
         raise NotImplementedError

@@ -57,7 +57,7 @@ class Piece(NamedTuple):
     skip: int  # the part's steps before `start`
 
 
-class Plan(NamedTuple):
+class JoinPlan(NamedTuple):
     """The pieces that make one episode, in the order of their steps."""
 
     pieces: Sequence[Piece]
@@ -80,14 +80,14 @@ class Plan(NamedTuple):
             or any(a.stop != b.start or a.last for a, b in pairwise(self.pieces))
         )
 
-    def stretches(self) -> list["Plan"]:
+    def stretches(self) -> list["JoinPlan"]:
         """The same pieces, divided at each gap."""
         groups: list[list[Piece]] = []
         for piece in self.pieces:
             if not groups or groups[-1][-1].stop != piece.start:
                 groups.append([])
             groups[-1].append(piece)
-        return [Plan(group) for group in groups]
+        return [JoinPlan(group) for group in groups]
 
 
 def is_episode(part: Part) -> bool:
@@ -118,13 +118,13 @@ class Coverage:
         edges = [(0, 0), *self.runs, (self.end or 0, 0)]
         return [(stop, start) for (_, stop), (start, _) in pairwise(edges) if stop < start]
 
-    def add(self, parts: Sequence[Part]) -> Plan:
+    def add(self, parts: Sequence[Part]) -> JoinPlan:
         """Take what these parts have that is new. The plan has no pieces if there is nothing."""
         late, self.known = self.known, True
         if not late and len(parts) == 1 and is_episode(only := parts[0]):  # nearly always
             start, self.end = only.first_step, only.first_step + only.length
             self.runs, self.interrupted = [(start, self.end)] * (only.length > 0), only.interrupted
-            return Plan((Piece(start, self.end, True, only.interrupted, 0, 0),))
+            return JoinPlan((Piece(start, self.end, True, only.interrupted, 0, 0),))
         if self.interrupted and any(map(self._is_replaced_by, parts)):
             self.runs = []
         starts = self.starts(parts)
@@ -148,7 +148,7 @@ class Coverage:
             pieces.append(piece(n, own.start if own else end, end, last=True))
         if not pieces and not late:  # an open episode with no steps so far
             pieces = [piece(0, starts[0], starts[0])]
-        return Plan(sorted(pieces), late)
+        return JoinPlan(sorted(pieces), late)
 
     def add_steps(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Take a run of steps, and return the runs among them that are new."""

@@ -9,7 +9,7 @@ import numpy as np
 from collector.display import quoted
 from collector.errors import DamagedData
 from collector.limits import MAX_STEPS, PART_BYTES
-from collector.trajectory.coverage import Coverage, Piece, Plan
+from collector.trajectory.coverage import Coverage, JoinPlan, Piece
 from collector.trajectory.dtypes import common_dtype
 from collector.trajectory.model import Trajectory
 from collector.trajectory.ragged import Column, Ragged
@@ -89,7 +89,7 @@ def join(parts: Sequence[Trajectory]) -> Trajectory:
     return assemble(Coverage().add(parts), parts.__getitem__)
 
 
-def assemble(plan: Plan, part_at: Callable[[int], Trajectory]) -> Trajectory:
+def assemble(plan: JoinPlan, part_at: Callable[[int], Trajectory]) -> Trajectory:
     """The episode that a plan describes. Its `first_step` is 0 unless its start is missing."""
     whole = concatenate([cut(part_at(piece.source), piece) for piece in plan.pieces])
     last, interrupted = plan.last, plan.interrupted

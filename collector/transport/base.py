@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from collector.storage.filesystem import Buffer
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 Peer: TypeAlias = Hashable
 
@@ -58,7 +58,7 @@ class Inlet(Protocol):
     def problem(self) -> str | None:
         """`None` while a collector or broker is there; else the reason. Read from any thread."""
 
-    def open(self, deliver: Callable[[Sequence[tuple[Record, Any]]], None]) -> None:
+    def open(self, deliver: Callable[[Sequence[tuple[WireRecord, Any]]], None]) -> None:
         """Start delivering, with a bounded number of bytes delivered and not yet taken."""
 
     def update(

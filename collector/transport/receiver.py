@@ -16,7 +16,7 @@ from collector.storage.filesystem import Buffer
 from collector.transport.base import Listener, Peer
 from collector.wire.frame import Head, parse_frame
 from collector.wire.link import ReceivingEnd, refusal
-from collector.wire.record import Record, parse
+from collector.wire.record import WireRecord, parse
 
 MAX_LINKS = 16_384
 _SILENCE_SECONDS = 60.0  # a sender that comes back after this just opens a new link
@@ -49,7 +49,7 @@ class Receiver(ABC):
         self._sweeper: asyncio.TimerHandle | None = None
 
     @abstractmethod
-    def accept(self, link: Link, record: Record) -> bool:
+    def accept(self, link: Link, record: WireRecord) -> bool:
         """Take record `link.received + 1`, or return False to have it sent again later.
 
         Raising `BadMessage` refuses it for good.

@@ -15,7 +15,7 @@ from collector.trajectory.dtypes import name_of
 from collector.trajectory.ragged import Kind
 from collector.wire import compression
 from collector.wire.metadata import pack_metadata, parse_metadata
-from collector.wire.record import PADDING, WRITER_BYTES, Record, assemble
+from collector.wire.record import PADDING, WRITER_BYTES, WireRecord, assemble
 from collector.wire.schema import Field, pack_schema
 
 _DEFAULTS = {
@@ -128,7 +128,7 @@ def encode(
     return columns.pack(compress, {"writer": writer, "seq": seq} | header_of(trajectory))
 
 
-def decode(record: Record) -> Trajectory:
+def decode(record: WireRecord) -> Trajectory:
     """A trajectory whose arrays are aligned, writable and its own. Raises `BadMessage`."""
     header, schema = record.header, record.schema
     arrays = _arrays(record)
@@ -158,7 +158,7 @@ def decode(record: Record) -> Trajectory:
     )
 
 
-def _arrays(record: Record) -> list[Array]:
+def _arrays(record: WireRecord) -> list[Array]:
     body = bytearray(memoryview(record.data)[record.body_start :])
     arrays: list[Array] = []
     offset = 0

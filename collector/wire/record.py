@@ -59,7 +59,7 @@ _OPTIONAL: dict[str, Callable[[Any], bool]] = {
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class WireRecord:
     """Checked bytes, with their header at hand."""
 
     data: Buffer
@@ -91,13 +91,13 @@ def assemble(header: dict[str, Any], body: Sequence[Buffer]) -> bytes:
     return b"".join((ENVELOPE.prefix(VERSION, head, *body), head, *body))
 
 
-def renumber(record: Record, writer: bytes, seq: int) -> bytes:
+def renumber(record: WireRecord, writer: bytes, seq: int) -> bytes:
     """The same trajectory part as another writer's record."""
     body = memoryview(record.data)[record.body_start :]
     return assemble(record.header | {"writer": writer, "seq": seq}, [body])
 
 
-def parse(data: Buffer) -> Record:
+def parse(data: Buffer) -> WireRecord:
     """Check a record's checksum, header and declared sizes. Raises `BadMessage`."""
     size = len(data)
     if size < PREFIX_BYTES:
@@ -121,7 +121,7 @@ def parse(data: Buffer) -> Record:
     _check_header(header)
     schema = parse_schema(header["schema"])
     raw = _check_buffers(header["buffers"], schema, header["length"], body_size)
-    return Record(
+    return WireRecord(
         data, header["writer"], header["seq"], header["actor_id"], header, schema, body_start, raw
     )
 

@@ -8,12 +8,12 @@ import typer.main
 
 import collector
 from collector.cli.main import build
+from collector.client.budget import ClientStats
 from collector.client.episode import Episode
-from collector.client.ledger import ClientStats
 from collector.config import Settings
 from collector.feed.feed import AsyncFeed, Feed
 from collector.feed.inbox import FeedStats
-from collector.stages.shard.settings import Options
+from collector.stages.shard.settings import ShardOptions
 
 PINNED = Path(__file__).with_name("interface.txt")
 _RETURNED = (Episode, ClientStats, Feed, AsyncFeed, FeedStats)  # users get these, and make none
@@ -68,7 +68,7 @@ def describe():
         yield from _names(module)
     for kind in _RETURNED:
         yield from _members(kind.__name__, kind)
-    yield from (f"shard option {name}" for name in Options.__annotations__)
+    yield from (f"shard option {name}" for name in ShardOptions.__annotations__)
     yield from _commands("$ collector", typer.main.get_command(build()))
     yield from (f"setting {name}" for name in Settings.model_fields)
 

@@ -14,8 +14,8 @@ from collector.formats.npy import open_array
 from collector.formats.writer import FolderWriter
 from collector.spool.dead import DeadLetters
 from collector.spool.recovery import recover
-from collector.stages.importing.ledger import Ledger, key_of
-from collector.stages.state import State
+from collector.stages.importing.log import ImportLog, key_of
+from collector.stages.state import StageDatabase
 from collector.stages.tensorize import check as tensors
 from collector.storage.filesystem import LOCAL
 from collector.transport.nats.positions import parse_position
@@ -106,7 +106,7 @@ def test_tensors(old):
 
 
 def test_an_import_ledger(old):
-    ledger = Ledger(old / "ledger.imported")
+    ledger = ImportLog(old / "ledger.imported")
     ledger.close()
     assert ledger.keys == {key_of(each.id) for each in EPISODES}
 
@@ -140,10 +140,10 @@ _READERS = [
     ("formats.shards.manifest.SCHEMA_VERSION", _read("shards-parquet")),
     ("formats.shards.sealed.SCHEMA_VERSION", _read("shards-parquet")),
     ("formats.shards.lines.SCHEMA_VERSION", _read("shards-jsonl")),
-    ("stages.state.VERSION", lambda old: State(old / "shards-parquet").__enter__()),
+    ("stages.state.VERSION", lambda old: StageDatabase(old / "shards-parquet").__enter__()),
     ("stages.frames.cache.FORMAT", lambda old: collector.FrameCache(old / "frames")),
     ("stages.tensorize.check.FORMAT", lambda old: tensors.inspect(old / "tensors")),
-    ("stages.importing.ledger.VERSION", lambda old: Ledger(old / "ledger.imported")),
+    ("stages.importing.log.VERSION", lambda old: ImportLog(old / "ledger.imported")),
     ("transport.nats.positions.VERSION", lambda old: parse_position(message(old, "position"), "")),
     ("wire.record.VERSION", lambda old: parse(message(old, "record"))),
     ("wire.frame.VERSION", lambda old: parse_frame(message(old, "hello"))),

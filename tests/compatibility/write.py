@@ -8,7 +8,7 @@ from pathlib import Path
 import collector
 from collector.spool.checkpoint import read_checkpoint
 from collector.spool.dead import DeadLetters, Letter
-from collector.stages.importing.ledger import Ledger, key_of
+from collector.stages.importing.log import ImportLog, key_of
 from collector.storage.filesystem import LOCAL
 from collector.transport.nats.positions import Spans, pack_position
 from collector.wire.chunks import cut
@@ -61,7 +61,7 @@ def write(out, scratch):
     ):
         result = run(*command.split(), cwd=out)
         assert result.returncode == 0, result.stderr
-    ledger = Ledger(out / "ledger.imported")
+    ledger = ImportLog(out / "ledger.imported")
     ledger.add(key_of(episode.id) for episode in EPISODES)
     ledger.close()
 

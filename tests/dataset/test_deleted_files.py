@@ -14,7 +14,7 @@ from collector.formats.reader import StoredFile
 from collector.stages.frames.from_episodes import from_episodes
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source
-from collector.stages.tensorize.build import Settings, build
+from collector.stages.tensorize.build import TensorSettings, build
 from tests.support.folders import KINDS, cut, write
 from tests.support.trajectories import simple
 
@@ -79,7 +79,7 @@ def test_a_stage_that_reads_twice_uses_what_is_left_or_says_to_run_again(
 
     def count():
         if stage == "tensorize":
-            return len(build(Source(source), out, Settings()).data)
+            return len(build(Source(source), out, TensorSettings()).data)
         settings = EpisodeSettings(field="image", offsets=(-1,), size=(4, 4))
         return from_episodes(Source(source), out, settings)["kept"]
 

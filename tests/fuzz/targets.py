@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_hexdigest
 
 from collector.errors import CollectorError
 from collector.formats import csv, folder, seal
-from collector.formats.layout import Row
+from collector.formats.layout import FileRow
 from collector.formats.npy import FolderFormat
 from collector.formats.reader import parse_file
 from collector.formats.shards import lines, manifest
@@ -71,7 +71,7 @@ class Wire:
             with suppress(CollectorError):
                 parsed = record.parse(message)
                 assert len(decode(parsed)) == parsed.header["length"]
-                Row.of_record(parsed)
+                FileRow.of_record(parsed)
 
     @staticmethod
     def _use(head):
@@ -208,7 +208,7 @@ class Csv:
     @staticmethod
     def examples():
         for trajectory in _trajectories():
-            row, format_ = Row.of_record(record.parse(encode(trajectory))), csv.CsvFormat()
+            row, format_ = FileRow.of_record(record.parse(encode(trajectory))), csv.CsvFormat()
             plan = format_.partition(row)
             yield _CUT.join([*map(bytes, format_.encoder(plan).encode([row])), plan.json.encode()])
         table = 'sep=;\r\nname;Reward\r\n"a;""b";1,5\r\nc;-2e3\r\n'

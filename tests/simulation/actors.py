@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from collector.client.budget import Budget
 from collector.client.courier import PART_OVERHEAD_BYTES, Courier
-from collector.client.ledger import Ledger
-from collector.client.session import Options, Session
+from collector.client.session import ClientOptions, Session
 from collector.trajectory import Ragged
 from collector.wire.frame import pack_frame, parse_frame
 from tests.simulation.loop import Process, Violation
@@ -80,11 +80,11 @@ class Actor:
         self.process = Process(world.loop)
         self.episode = None  # the one being recorded: its steps, and whether it is poisoned
         self._room = None
-        self._ledger = Ledger(random.choice((2048, 16_384, 1 << 20)))
+        self._ledger = Budget(random.choice((2048, 16_384, 1 << 20)))
         kind = random.choices((FakeChannel, _OldChannel), (4, 1))[0]
         self.channel = kind(world.network, self.process, random.choice(world.entrances).address)
         self._courier = _WatchedCourier(self, self.channel, self._ledger)
-        options = Options("collector", actor_id, "block", True, random.choice((256, 6000)))
+        options = ClientOptions("collector", actor_id, "block", True, random.choice((256, 6000)))
         self._session = Session(options, self._ledger, self._courier, self._hold)
         self.task = self.process.spawn(self._run())
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from collector.errors import BadMessage, Unavailable
 from collector.feed.feed import Feed
 from collector.feed.zmq import ZmqInlet
-from collector.formats.folder import Name
+from collector.formats.folder import FileName
 from collector.formats.reader import parse_file
 from collector.service.lane import SinkPlan
 from collector.sinks.base import key_of
@@ -66,7 +66,7 @@ class Files(Destination):
         streams = {}
         for folder in self.names:
             for name, data in node.disk.files(f"/out/{folder}").items():
-                if parsed := Name.parse(name):
+                if parsed := FileName.parse(name):
                     streams.setdefault((folder, parsed.digest), []).extend(parse_file(name, data))
         self.kept = {(part.id, part.part) for parts in streams.values() for part in parts}
         return list(streams.values())

@@ -17,7 +17,7 @@ from collector.stages.frames.from_episodes import from_episodes
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source
 from collector.stages.tensorize import check as tensors
-from collector.stages.tensorize.build import Settings, build
+from collector.stages.tensorize.build import TensorSettings, build
 from tests.support.folders import flip_bit, write
 from tests.support.groups import contents, groups, manifest
 from tests.support.processes import COMMAND, free_port, free_url, run, wait_for
@@ -41,7 +41,7 @@ STAGES = {
         lambda out: len(list(collector.FrameCache(out))),
     ),
     "tensorize": (
-        lambda source, out: build(Source(source), out, Settings()),
+        lambda source, out: build(Source(source), out, TensorSettings()),
         lambda out: tensors.inspect(out)["shape"][0],
     ),
 }
@@ -212,14 +212,14 @@ def test_what_a_feed_was_told_is_safe_outlives_kills_before_and_after_the_change
 
 def test_tensors_outlive_a_rebuild_that_fails(tmp_path):
     source, out = folder_of(tmp_path / "in", 1), tmp_path / "out"
-    build(Source(source), out, Settings())
+    build(Source(source), out, TensorSettings())
 
     def fail(done, total):
         raise CollectorError("the disk is full")
 
     with pytest.raises(CollectorError, match="is full"):
-        build(Source(source), out, Settings(dtype="int8"), progress=fail)
-    assert build(Source(source), out, Settings()).reused
+        build(Source(source), out, TensorSettings(dtype="int8"), progress=fail)
+    assert build(Source(source), out, TensorSettings()).reused
 
 
 def test_a_recording_outlives_a_damaged_folder_and_a_feed_that_gives_nothing(tmp_path):

@@ -14,7 +14,7 @@ from collector.dataset.read import read_files
 from collector.errors import NewerFormat
 from collector.formats.folder import committed_files
 from collector.stages import state
-from collector.stages.assembly import Episodes, is_remainder
+from collector.stages.assembly import EpisodeJoiner, is_remainder
 from collector.stages.intake import Intake
 from collector.stages.source import Source
 from collector.trajectory import split
@@ -35,7 +35,7 @@ def stored_ids(folder):
 @pytest.fixture
 def episodes():
     with closing(sqlite3.connect(":memory:")) as db:
-        yield Episodes(db, 0)
+        yield EpisodeJoiner(db, 0)
 
 
 def test_parts_in_any_order_and_repeated_make_one_episode(episodes):
@@ -176,14 +176,14 @@ def test_a_source_shows_no_secret():
 
 def test_state_that_is_damaged_newer_or_out_of_room_is_refused_by_name(tmp_path):
     def fill():
-        with state.State(tmp_path) as db:
+        with state.StageDatabase(tmp_path) as db:
             db.executescript("PRAGMA max_page_count = 3; CREATE TABLE t AS SELECT zeroblob(99999)")
 
     path = tmp_path / ".state/state.sqlite"
     with closing(state.lock(tmp_path)):
         with pytest.raises(CollectorError, match=f"{path}: database or disk is full"):
             fill()
-        with state.State(tmp_path) as db:
+        with state.StageDatabase(tmp_path) as db:
             db.execute("PRAGMA user_version = 3")
         with pytest.raises(NewerFormat, match=f"{path} has format version 3"):
             fill()

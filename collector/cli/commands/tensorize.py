@@ -63,9 +63,9 @@ def tensorize(
     """
     from collector.stages.tensorize.build import build, layout_of
     from collector.stages.tensorize.check import inspect
-    from collector.stages.tensorize.layout import Settings
+    from collector.stages.tensorize.layout import TensorSettings
 
-    settings = Settings(
+    settings = TensorSettings(
         sizes=_sizes(size or []),
         objects=objects or (),
         exclude=exclude or (),

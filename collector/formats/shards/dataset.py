@@ -43,7 +43,7 @@ class Shard(Protocol):
     def lengths(self) -> list[int]: ...
 
 
-class Dataset:
+class ShardSet:
     """The files of the newest manifest that a reader has needed, and the last shard it opened."""
 
     def __init__(self, path: Path) -> None:
@@ -96,7 +96,7 @@ class Dataset:
 
 
 class ListedShard:
-    def __init__(self, dataset: Dataset, number: int) -> None:
+    def __init__(self, dataset: ShardSet, number: int) -> None:
         self._dataset = dataset
         self._number = number
         entry = dataset.manifest["shards"][number]

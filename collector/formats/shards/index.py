@@ -98,7 +98,7 @@ def write_index(
     return written, [[at, *digest] for at, digest in zip(written.offsets, digests, strict=False)]
 
 
-class _Rows(Sequence[IndexRow]):
+class _IndexRows(Sequence[IndexRow]):
     """Parses a row when it is asked for: a look-up wants one of a thousand."""
 
     def __init__(self, count: int, row: Callable[[int], IndexRow]) -> None:
@@ -123,11 +123,11 @@ class Index:
         if self.path.suffix == ".parquet":
             self._parquet = self._parquet or sealed.SealedFile(self.path)
             table = self._parquet.block(number)
-            return _Rows(len(table), lambda row: table.slice(row, 1).to_pylist()[0])
+            return _IndexRows(len(table), lambda row: table.slice(row, 1).to_pylist()[0])
         offset, size, checksum = shard[f"{self._kind}_index_block"]
         with closing(LOCAL.open(self.path, "read")) as file:
             data = file.read(offset, min(size, file.size()))
         if xxh3_64_hexdigest(data) != checksum:
             raise DamagedData(f"its rows for {shard['path']} disagree with the manifest's checksum")
         lines = data.splitlines()
-        return _Rows(len(lines), lambda row: json.loads(lines[row]))
+        return _IndexRows(len(lines), lambda row: json.loads(lines[row]))

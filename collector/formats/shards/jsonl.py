@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from collector.errors import DamagedData
-from collector.formats.layout import LABELS, Field, Layout, Row
+from collector.formats.layout import LABELS, FileField, FileRow, FileSchema
 from collector.formats.shards import lines
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
@@ -34,7 +34,7 @@ def _pack_array(array: Array) -> dict[str, Any]:
     return {"shape": array.shape, "base64": b64encode(array.tobytes()).decode()}
 
 
-def _pack_column(field: Field, column: Column) -> dict[str, Any]:
+def _pack_column(field: FileField, column: Column) -> dict[str, Any]:
     if not isinstance(column, Ragged):
         return _pack_array(column)
     if field.type == "text":
@@ -46,7 +46,7 @@ def _pack_column(field: Field, column: Column) -> dict[str, Any]:
     return _pack_array(column.values) | {"step_shapes": shapes}
 
 
-def _unpack_column(field: Field, entry: Mapping[str, Any]) -> Column:
+def _unpack_column(field: FileField, entry: Mapping[str, Any]) -> Column:
     if field.type in ("text", "bytes"):
         unpack = str.encode if field.type == "text" else b64decode
         items = [None if item is None else unpack(item) for item in entry["values"]]
@@ -64,7 +64,7 @@ def _unpack_column(field: Field, entry: Mapping[str, Any]) -> Column:
 
 
 def _pack(record: Trajectory, last_row: bool) -> bytes:
-    row = Row.of(record)
+    row = FileRow.of(record)
     line = {name: getattr(record, name) for name in LABELS}
     line["metadata"] = lines.strict(record.metadata)
     if line["metadata"] != record.metadata:
@@ -78,7 +78,7 @@ def _pack(record: Trajectory, last_row: bool) -> bytes:
 
 
 def _unpack(line: Mapping[str, Any]) -> Trajectory:
-    layout = Layout.parse(line["fields"])
+    layout = FileSchema.parse(line["fields"])
     steps, final = layout.trees(map(_unpack_column, layout.stored, line["data"].values()))
     metadata = json.loads(line["exact_metadata"]) if "exact_metadata" in line else line["metadata"]
     labels = {name: line[name] for name in LABELS}

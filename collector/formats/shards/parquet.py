@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from collector.formats.layout import Layout, Row
+from collector.formats.layout import FileRow, FileSchema
 from collector.formats.shards import sealed
-from collector.formats.table import Rows, layout_in, to_batch
+from collector.formats.table import TableParts, layout_in, to_batch
 from collector.limits import KIB
 from collector.trajectory import Trajectory
 
@@ -26,7 +26,7 @@ _LAYOUT = "collector:layout"
 _BYTE_LIST = pa.large_list(pa.uint8())
 
 
-def _images(layout: Layout) -> list[str]:
+def _images(layout: FileSchema) -> list[str]:
     """Parquet widens each uint8 to four bytes and two levels, so an image is stored as a blob."""
     pairs = zip(layout.stored, layout.names, strict=True)
     return [name for field, name in pairs if field.type == "uint8" and field.rank >= 2]
@@ -47,7 +47,7 @@ def _swap_blobs(array: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(type_, len(array), own, -1, array.offset, children or None)
 
 
-def _arrays(rows: Sequence[Row]) -> tuple[dict[str, pa.Array], dict[bytes, bytes]]:
+def _arrays(rows: Sequence[FileRow]) -> tuple[dict[str, pa.Array], dict[bytes, bytes]]:
     batch = to_batch(rows).drop_columns("arrival")
     arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
     arrays |= {name: _swap_blobs(arrays[name]) for name in _images(rows[0].layout)}
@@ -57,16 +57,16 @@ def _arrays(rows: Sequence[Row]) -> tuple[dict[str, pa.Array], dict[bytes, bytes
 class _Union:
     """The columns of a shard, and where each layout's own are among them."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[FileRow]) -> None:
         self._fields: dict[str, pa.Field] = {}  # by folded name: SQL does not tell `a` from `A`
-        self._numbers: dict[Layout, int] = {}
+        self._numbers: dict[FileSchema, int] = {}
         self.layouts: list[dict[str, Any]] = []
         for row in rows:
             if row.layout not in self._numbers:
                 self._add(row)
         self.schema = pa.schema([*self._fields.values(), pa.field(_LAYOUT, pa.int32())])
 
-    def _add(self, row: Row) -> None:
+    def _add(self, row: FileRow) -> None:
         number = self._numbers[row.layout] = len(self.layouts)
         arrays, stamp = _arrays([row])
         columns = {}
@@ -80,7 +80,7 @@ class _Union:
         stamp_text = {key.decode(): value.decode() for key, value in stamp.items()}
         self.layouts.insert(number, {"stamp": stamp_text, "columns": columns})
 
-    def table(self, rows: Sequence[Row]) -> pa.Table:
+    def table(self, rows: Sequence[FileRow]) -> pa.Table:
         numbers = np.array([self._numbers[row.layout] for row in rows], np.int32)
         pieces = [
             self._piece(number, [rows[i] for i in np.flatnonzero(numbers == number).tolist()])
@@ -90,7 +90,7 @@ class _Union:
             return pieces[0]
         return pa.concat_tables(pieces).take(np.argsort(np.argsort(numbers, kind="stable")))
 
-    def _piece(self, number: int, rows: Sequence[Row]) -> pa.Table:
+    def _piece(self, number: int, rows: Sequence[FileRow]) -> pa.Table:
         names = self.layouts[number]["columns"]
         own = {names[name]: array for name, array in _arrays(rows)[0].items()}
         own[_LAYOUT] = pa.array(np.full(len(rows), number, np.int32))
@@ -100,8 +100,8 @@ class _Union:
         return pa.Table.from_arrays(arrays, schema=self.schema)
 
 
-def _blocks(groups: Sequence[Sequence[Row]]) -> Iterator[list[Row]]:
-    block: list[Row] = []
+def _blocks(groups: Sequence[Sequence[FileRow]]) -> Iterator[list[FileRow]]:
+    block: list[FileRow] = []
     for group in groups:
         block += group
         if len(block) >= _BLOCK_ROWS or sum(row.size for row in block) >= _BLOCK_BYTES:
@@ -112,19 +112,19 @@ def _blocks(groups: Sequence[Sequence[Row]]) -> Iterator[list[Row]]:
 
 
 def encode(groups: Sequence[Sequence[Trajectory]]) -> Iterator[bytes]:
-    rows = [[Row.of(record) for record in group] for group in groups]
+    rows = [[FileRow.of(record) for record in group] for group in groups]
     union = _Union([row for group in rows for row in group])
     return sealed.encode(union.schema, map(union.table, _blocks(rows)), {"layouts": union.layouts})
 
 
-class _Block:
+class _RowGroup:
     """A row group, as the rows of each layout in it."""
 
     def __init__(self, table: pa.Table, layouts: list[dict[str, Any]]) -> None:
         self._table = table
         self._layouts = layouts
         self._numbers: list[int] = table[_LAYOUT].to_pylist()
-        self._rows: dict[int, Rows] = {}
+        self._rows: dict[int, TableParts] = {}
 
     def record(self, row: int) -> Trajectory:
         number = self._numbers[row]
@@ -133,7 +133,7 @@ class _Block:
         record: Trajectory = self._rows[number][self._numbers[:row].count(number)]
         return record
 
-    def _of_layout(self, number: int) -> Rows:
+    def _of_layout(self, number: int) -> TableParts:
         columns, stamp = self._layouts[number]["columns"], self._layouts[number]["stamp"]
         table = self._table.select(list(columns.values()))
         if self._numbers.count(number) < len(table):
@@ -142,19 +142,19 @@ class _Block:
         for name in _images(layout_in(table.schema)):
             lists = _swap_blobs(table[name].combine_chunks())
             table = table.set_column(table.schema.get_field_index(name), name, lists)
-        return Rows(table)
+        return TableParts(table)
 
 
 class ParquetShard:
     def __init__(self, path: Path) -> None:
         self._file = sealed.SealedFile(path)
-        self._latest: tuple[int, _Block] | None = None
+        self._latest: tuple[int, _RowGroup] | None = None
 
     def _record(self, row: int) -> Trajectory:
         number = bisect_right(self._file.first_rows, row) - 1
         latest = self._latest
         if latest is None or latest[0] != number:
-            block = _Block(self._file.block(number), self._file.details["layouts"])
+            block = _RowGroup(self._file.block(number), self._file.details["layouts"])
             latest = self._latest = number, block
         return latest[1].record(row - self._file.first_rows[number])
 

@@ -18,8 +18,8 @@ from collector.formats.npy import ArrayWriter, digest_json
 from collector.stages.frames import cache, pieces
 from collector.stages.frames.cache import FILES, FORMAT
 from collector.stages.frames.labels import Distribution, unpack
-from collector.stages.frames.plan import Plan
-from collector.stages.frames.settings import Settings
+from collector.stages.frames.plan import SamplePlan
+from collector.stages.frames.settings import FrameSettings
 
 Progress: TypeAlias = Callable[[int, int | None], None]
 Fingerprints: TypeAlias = dict[str, dict[str, str] | None]  # None for a file that cannot be read
@@ -27,20 +27,20 @@ Fingerprints: TypeAlias = dict[str, dict[str, str] | None]  # None for a file th
 
 @dataclass(frozen=True)
 class Extracted:
-    pieces: Sequence[pieces.Piece]
+    pieces: Sequence[pieces.FrameFile]
     inputs: Fingerprints
     audit: dict[str, Any]
 
 
-class Input(Protocol):
+class FrameInput(Protocol):
     def fingerprints(self, known: Fingerprints) -> Fingerprints:
         """How the files stand now, given how an earlier build found them."""
 
-    def extract(self, plan: Plan, work: Path) -> Extracted:
+    def extract(self, plan: SamplePlan, work: Path) -> Extracted:
         """Fill the plan, and store the frames that it needs as pieces under `work`."""
 
 
-class Span:
+class MinMax:
     """The least and the greatest of the numbers seen."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ def check_output(out: Path) -> None:
         raise UsageError(f"--out: {out} is not a frame cache, and its {taken[0]} would be replaced")
 
 
-def build(source: Input, out: Path, settings: Settings) -> dict[str, Any]:
+def build(source: FrameInput, out: Path, settings: FrameSettings) -> dict[str, Any]:
     """Returns the audit, and as `reused` whether the cache was there already."""
     check_output(out)
     key = digest_json(settings.report())
@@ -71,7 +71,7 @@ def build(source: Input, out: Path, settings: Settings) -> dict[str, Any]:
         work = replacement.draft
         work.mkdir(exist_ok=True)
         try:
-            with closing(Plan(work, settings)) as plan:
+            with closing(SamplePlan(work, settings)) as plan:
                 extracted = source.extract(plan, work)
                 audit = _write(plan, extracted, work)
         except sqlite3.Error as error:
@@ -86,8 +86,8 @@ def digests(inputs: Mapping[str, Mapping[str, str] | None]) -> dict[str, str | N
     return {name: found["digest"] if found else None for name, found in inputs.items()}
 
 
-def _write(plan: Plan, extracted: Extracted, work: Path) -> dict[str, Any]:
-    distribution, frame_range, masked = Distribution(), Span(), 0
+def _write(plan: SamplePlan, extracted: Extracted, work: Path) -> dict[str, Any]:
+    distribution, frame_range, masked = Distribution(), MinMax(), 0
     slot_shape = (plan.settings.slots,)
     with ExitStack() as stack:
         writers = slots, frame_index, labels, label_ends = [
@@ -127,7 +127,7 @@ def _write(plan: Plan, extracted: Extracted, work: Path) -> dict[str, Any]:
     }
 
 
-def _why_none(plan: Plan) -> str:
+def _why_none(plan: SamplePlan) -> str:
     causes = [f"{reason}: {count}" for reason, count in plan.missing.items()]
     causes += [f"left out ({why}): {count}" for why, count in (+plan.not_selected).items()]
     example = f" (the first: {plan.first_problem})" if plan.first_problem else ""

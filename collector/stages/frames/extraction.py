@@ -21,10 +21,10 @@ from collector.errors import CollectorError
 from collector.formats.npy import digest_json, fingerprint
 from collector.stages.frames.cells import Timeline, frames_for
 from collector.stages.frames.container import UNREADABLE, BadVideo, check_whole
-from collector.stages.frames.pieces import Piece
+from collector.stages.frames.pieces import FrameFile
 from collector.stages.frames.plan import times_of
 from collector.stages.frames.settings import VideoSettings
-from collector.stages.frames.video import Misled, Video
+from collector.stages.frames.video import UnreliableIndex, Video
 from collector.trajectory import Array
 
 _QUEUED_PER_WORKER = 16  # results are used in order, so this many may wait behind a long video
@@ -40,7 +40,7 @@ class Job:
 
 
 @dataclass
-class Outcome:
+class ExtractionResult:
     """Either `problem`, a reason and its detail, or a timeline and the frames that were stored."""
 
     fingerprint: dict[str, str] | None = None
@@ -48,11 +48,11 @@ class Outcome:
     timeline: Timeline = field(default_factory=lambda: Timeline(np.zeros(0), 0))
     facts: dict[str, Any] = field(default_factory=dict)
     frames: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    piece: Piece | None = None
+    piece: FrameFile | None = None
 
 
-def run(job: Job, advance: Callable[[float], None] = lambda share: None) -> Outcome:
-    outcome = Outcome()
+def run(job: Job, advance: Callable[[float], None] = lambda share: None) -> ExtractionResult:
+    outcome = ExtractionResult()
     try:
         try:
             outcome.fingerprint = fingerprint(job.path)
@@ -61,14 +61,16 @@ def run(job: Job, advance: Callable[[float], None] = lambda share: None) -> Outc
             raise BadVideo(UNREADABLE, error.strerror or str(error)) from None
         try:
             _extract(job, Video.listed(job.path), outcome, advance)
-        except Misled:
+        except UnreliableIndex:
             _extract(job, Video.scanned(job.path), outcome, advance)
     except BadVideo as error:
-        return Outcome(outcome.fingerprint, (error.reason, str(error)))
+        return ExtractionResult(outcome.fingerprint, (error.reason, str(error)))
     return outcome
 
 
-def _extract(job: Job, video: Video, outcome: Outcome, advance: Callable[[float], None]) -> None:
+def _extract(
+    job: Job, video: Video, outcome: ExtractionResult, advance: Callable[[float], None]
+) -> None:
     video.orient()
     outcome.timeline, outcome.facts = video.timeline, video.facts
     if not job.decode:
@@ -77,7 +79,7 @@ def _extract(job: Job, video: Video, outcome: Outcome, advance: Callable[[float]
     content = [xxhash.xxh3_128_hexdigest(each.data) for each in (frames, video.timeline.starts)]
     digest = outcome.fingerprint and outcome.fingerprint["digest"]
     name = digest_json([str(job.path), digest, job.settings.size, video.is_scanned, content])
-    piece = outcome.piece = Piece(job.plan_path.with_name(f"{name}.npy"), job.settings.size)
+    piece = outcome.piece = FrameFile(job.plan_path.with_name(f"{name}.npy"), job.settings.size)
     stored = piece.recover()
     if stored == len(frames):
         return
@@ -102,7 +104,7 @@ def _wanted(job: Job, timeline: Timeline) -> Array:
 
 def run_all(
     jobs: list[Job], workers: int, advance: Callable[[float], None]
-) -> Generator[Outcome, None, None]:
+) -> Generator[ExtractionResult, None, None]:
     """Outcomes in the order of the jobs. Only a lone worker reports from within a video."""
     workers = min(workers, len(jobs))
     if workers <= 1:
@@ -110,7 +112,7 @@ def run_all(
         return
     context = multiprocessing.get_context("spawn")  # a fork would inherit FFmpeg's dead threads
     lifeline, held = context.Pipe(duplex=False)
-    queued: deque[Future[Outcome]] = deque()
+    queued: deque[Future[ExtractionResult]] = deque()
     pool = ProcessPoolExecutor(workers, context, _follow, (lifeline,))
     # Workers inherit this thread's mask, so Ctrl-C reaches none, not even during its imports.
     starter = ThreadPoolExecutor(1, "", signal.pthread_sigmask, (signal.SIG_BLOCK, [signal.SIGINT]))

@@ -29,8 +29,8 @@ from collector.stages.frames.build import (
     check_output,
     digests,
 )
-from collector.stages.frames.pieces import Piece
-from collector.stages.frames.plan import Plan, Sample, chunks
+from collector.stages.frames.pieces import FrameFile
+from collector.stages.frames.plan import Sample, SamplePlan, chunks
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.frames.step_labels import StepLabels, label_at
 from collector.stages.source import Source
@@ -74,10 +74,10 @@ def from_episodes(
 ) -> dict[str, Any]:
     check_output(out)  # before a feed is told that anything has been received
     path = source.gather(out / received.FOLDER)
-    return build(_Episodes(path, settings, progress), out, settings)
+    return build(_EpisodeInput(path, settings, progress), out, settings)
 
 
-class _Episodes:
+class _EpisodeInput:
     def __init__(self, path: Path, settings: EpisodeSettings, progress: Progress) -> None:
         self._path = path
         self._files = shards.ShardReader(path).files if shards.is_dataset(path) else files_of(path)
@@ -92,7 +92,7 @@ class _Episodes:
     def fingerprints(self, known: Fingerprints) -> Fingerprints:
         return fingerprints(self._files, known)
 
-    def extract(self, plan: Plan, work: Path) -> Extracted:
+    def extract(self, plan: SamplePlan, work: Path) -> Extracted:
         inputs, database = self.fingerprints({}), plan.database
         database.executescript(_SCHEMA)
         for part in read_parts(self._path):
@@ -104,14 +104,14 @@ class _Episodes:
         database.executemany("INSERT INTO offsets VALUES (?, ?)", enumerate(self._settings.offsets))
         total = database.execute(_WANTED).rowcount
         self._assign(plan)
-        piece = Piece(work / f"{self._piece_name(plan, inputs)}.npy", self._settings.size)
+        piece = FrameFile(work / f"{self._piece_name(plan, inputs)}.npy", self._settings.size)
         if (stored := piece.recover()) < total:
             piece.extend(self._frames(plan, stored, total))
         (episodes,) = database.execute("SELECT count(DISTINCT clip) FROM samples").fetchone()
         audit = {"episodes": episodes, "fields_left_out": self._labels.left_out}
         return Extracted([piece], inputs, audit)
 
-    def _list(self, plan: Plan, part: Trajectory) -> None:
+    def _list(self, plan: SamplePlan, part: Trajectory) -> None:
         plan.requested += len(part)
         clip = _number(plan, part)
         first_id = (clip << _STEP_BITS) + part.first_step
@@ -137,7 +137,7 @@ class _Episodes:
         return images.channel_axis(np.asarray(image), self._settings.channels, what)
 
     def _samples(
-        self, plan: Plan, part: Trajectory, columns: dict[str, Column], first_id: int
+        self, plan: SamplePlan, part: Trajectory, columns: dict[str, Column], first_id: int
     ) -> Iterator[Sample]:
         fields = self._labels.choose(columns)
         episode = {path_name(("metadata", *p)): v for p, v in flatten(part.metadata).items()}
@@ -162,7 +162,7 @@ class _Episodes:
             fields = quoted(sorted(self._fields))
             raise UsageError(f"no episode in {self._path} has {quoted(name)}; they have {fields}")
 
-    def _narrow(self, plan: Plan) -> None:
+    def _narrow(self, plan: SamplePlan) -> None:
         database, detail = plan.database, f"some have no {quoted(self._settings.field)}"
         plan.not_selected["unfinished episode"] += database.execute(_UNFINISHED).rowcount
         plan.skip(database.execute(_IMAGELESS).rowcount, "episode without images", detail)
@@ -171,7 +171,7 @@ class _Episodes:
             database.create_function("conform", 1, self._labels.conform)
             database.execute("UPDATE samples SET record = conform(record)")
 
-    def _assign(self, plan: Plan) -> None:
+    def _assign(self, plan: SamplePlan) -> None:
         offsets = np.array(self._settings.offsets)
         for (ids,) in chunks(plan.database.execute("SELECT id FROM samples ORDER BY id")):
             found = plan.database.execute(_SLOTS, [ids[0], ids[-1]]).fetchall()
@@ -179,13 +179,13 @@ class _Episodes:
             steps = (np.array(ids) & _STEP_MASK)[:, None] + offsets
             plan.assign(ids, rows, np.where(rows < 0, -1, steps))
 
-    def _piece_name(self, plan: Plan, inputs: Fingerprints) -> str:
+    def _piece_name(self, plan: SamplePlan, inputs: Fingerprints) -> str:
         wanted = xxhash.xxh3_128()
         for (ids,) in chunks(plan.database.execute("SELECT id FROM frames ORDER BY number")):
             wanted.update(np.array(ids).data)
         return digest_json([digests(inputs), self._settings.report(), wanted.hexdigest()])
 
-    def _frames(self, plan: Plan, stored: int, total: int) -> Iterator[Any]:
+    def _frames(self, plan: SamplePlan, stored: int, total: int) -> Iterator[Any]:
         for part in read_parts(self._path):
             first, field = part.first_step, _columns(part).get(self._settings.field)
             span = {"name": part.id, "first": first, "last": first + len(part) - 1}
@@ -205,7 +205,7 @@ class _Episodes:
         return DamagedData(f"{self._path} lost some episodes while it was read: run this again")
 
 
-def _number(plan: Plan, part: Trajectory) -> int:
+def _number(plan: SamplePlan, part: Trajectory) -> int:
     """The episode's number, in the order of first appearance."""
     if part.first_step + len(part) > _STEP_MASK // 2:  # the other half keeps episodes apart
         raise UsageError(f"episode {quoted(part.id)} has over {_STEP_MASK // 2:,} steps")

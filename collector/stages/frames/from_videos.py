@@ -15,10 +15,10 @@ from collector.display import printable, quoted
 from collector.errors import UsageError
 from collector.formats.npy import fingerprint
 from collector.stages.frames import cells, extraction, labels
-from collector.stages.frames.build import Extracted, Fingerprints, Progress, Span, build
+from collector.stages.frames.build import Extracted, Fingerprints, MinMax, Progress, build
 from collector.stages.frames.container import MISSING, locate
-from collector.stages.frames.extraction import Job, Outcome
-from collector.stages.frames.plan import CHUNK, Plan, Sample, times_of
+from collector.stages.frames.extraction import ExtractionResult, Job
+from collector.stages.frames.plan import CHUNK, Sample, SamplePlan, times_of
 from collector.stages.frames.settings import VideoSettings
 from collector.stages.frames.table import Table, open_table, seconds
 
@@ -69,7 +69,7 @@ class _Videos:
         self._progress = progress
         self._by_name: dict[str, _Clip] = {}
         self._clips: dict[Path | str, _Clip] = {}
-        self._cell_range = Span()
+        self._cell_range = MinMax()
 
     def fingerprints(self, known: Fingerprints) -> Fingerprints:
         found: Fingerprints = {_TABLE: fingerprint(self._samples, known.get(_TABLE))}
@@ -81,7 +81,7 @@ class _Videos:
                 found[key] = None
         return found
 
-    def extract(self, plan: Plan, work: Path) -> Extracted:
+    def extract(self, plan: SamplePlan, work: Path) -> Extracted:
         inputs: Fingerprints = {_TABLE: fingerprint(self._samples)}
         self._list(plan)
         if self._settings.max_samples is not None:
@@ -106,7 +106,7 @@ class _Videos:
         videos = {clip.names[0]: clip.audit for clip in self._clips.values()}
         return Extracted(pieces, inputs, {"cell_range": self._cell_range.ends, "videos": videos})
 
-    def _list(self, plan: Plan) -> None:
+    def _list(self, plan: SamplePlan) -> None:
         settings = self._settings
         table = open_table(self._samples, settings.video_column, settings.time_column)
         samples = self._usable(plan, table)
@@ -118,7 +118,7 @@ class _Videos:
                 for sample, tolerance in zip(chunk, tolerances.tolist(), strict=True)
             )
 
-    def _usable(self, plan: Plan, table: Table) -> Iterator[Sample]:
+    def _usable(self, plan: SamplePlan, table: Table) -> Iterator[Sample]:
         settings = self._settings
         video_column, time_column = map(table.column, (settings.video_column, settings.time_column))
         if video_column == time_column:
@@ -158,8 +158,8 @@ class _Videos:
         return self._by_name[name]
 
     def _outcomes(
-        self, plan: Plan, *, decode: bool
-    ) -> Generator[tuple[_Clip, Outcome], None, None]:
+        self, plan: SamplePlan, *, decode: bool
+    ) -> Generator[tuple[_Clip, ExtractionResult], None, None]:
         """The plan's samples must not change while this runs."""
         plan.database.commit()
         # A video with no samples left is still described in the audit, but only once.
@@ -185,7 +185,9 @@ class _Videos:
                     clip.audit["problem"] = ": ".join(outcome.problem)
                 yield clip, outcome
 
-    def _assign(self, plan: Plan, clip: _Clip, outcome: Outcome, first_row: int) -> None:
+    def _assign(
+        self, plan: SamplePlan, clip: _Clip, outcome: ExtractionResult, first_row: int
+    ) -> None:
         for ids, times, tolerances in times_of(plan.path, clip.number):
             inside = outcome.timeline.covers(times, tolerances)
             ids, times, tolerances = ids[inside], times[inside], tolerances[inside]
@@ -196,7 +198,7 @@ class _Videos:
             clip.audit["kept"] += len(ids)
 
     @staticmethod
-    def _skip(plan: Plan, clip: _Clip, count: int, problem: tuple[str, str] | None) -> None:
+    def _skip(plan: SamplePlan, clip: _Clip, count: int, problem: tuple[str, str] | None) -> None:
         reason, detail = problem or (PAST_THE_END, f"it ends at {clip.audit['seconds']} s")
         plan.skip(count, reason, f"{printable(clip.names[0], 200)}: {detail}")
 

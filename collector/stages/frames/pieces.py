@@ -21,7 +21,7 @@ _COPY_BYTES = 8 * MIB
 
 
 @dataclass(frozen=True)
-class Piece:
+class FrameFile:
     path: Path
     size: tuple[int, int]
 
@@ -63,7 +63,7 @@ class Piece:
         return ArrayWriter(self.path, np.uint8, (3, *self.size), resume=True)
 
 
-def join(pieces: Sequence[Piece], target: Path) -> int:
+def join(pieces: Sequence[FrameFile], target: Path) -> int:
     """Move all frames into one array, and count them. Pieces go as it grows, to spare the disk."""
     first, *others = pieces
     with closing(first._writer()) as writer:

@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from collector.errors import CollectorError
-from collector.stages.frames.settings import Settings
+from collector.stages.frames.settings import FrameSettings
 from collector.trajectory import Array
 
 CHUNK = 1024  # samples in memory at a time
@@ -48,8 +48,8 @@ class Sample(NamedTuple):
     record: bytes
 
 
-class Plan:
-    def __init__(self, folder: Path, settings: Settings) -> None:
+class SamplePlan:
+    def __init__(self, folder: Path, settings: FrameSettings) -> None:
         self.path = folder / "samples.sqlite"
         self.settings = settings
         self.requested = 0

@@ -14,7 +14,7 @@ CHANNEL_AXES = {"first": 0, "last": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class FrameSettings:
     offsets: tuple[int, ...] = (-8, -4, -2, -1)
     allow_current_frame: bool = False
     size: tuple[int, int] = (192, 336)
@@ -58,7 +58,7 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VideoSettings(Settings):
+class VideoSettings(FrameSettings):
     cell_seconds: float = 0.25
     frame_in_cell: tuple[int, ...] = (2,)
     video_column: str = "video"
@@ -80,7 +80,7 @@ class VideoSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EpisodeSettings(Settings):
+class EpisodeSettings(FrameSettings):
     field: str
     channels: str | None = None
 

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 
 from collector.display import quoted
 from collector.errors import UsageError
-from collector.formats.spreadsheet import MAX_LINE_CHARS, Row, Sheet, column_key
+from collector.formats.spreadsheet import MAX_LINE_CHARS, Sheet, SheetRow, column_key
 from collector.limits import MAX_FIELDS
 
 _BATCH_ROWS = 1024
@@ -83,7 +83,9 @@ def _csv_table(path: Path, video: str, time: str) -> Table:
     sheet = Sheet(path, required=[video, time])
     # "1,2" in a label is a number only where the times have decimal commas too.
     commas = sheet.is_decimal_mark(",", time)
-    readers: dict[str, set[Callable[[Row, str], Any]]] = {name: set() for name in sheet.columns}
+    readers: dict[str, set[Callable[[SheetRow, str], Any]]] = {
+        name: set() for name in sheet.columns
+    }
     for row in sheet:
         if row.number(time) is None:  # no sample, such as a row of units or totals
             continue
@@ -91,12 +93,12 @@ def _csv_table(path: Path, video: str, time: str) -> Table:
             if text and _text not in readers[column]:
                 readers[column].add(_reader_for(text, commas))
     reader = {column: _widest(seen) for column, seen in readers.items()}
-    reader |= {video: Row.__getitem__, time: _time}
+    reader |= {video: SheetRow.__getitem__, time: _time}
     rows = ((row.position, {c: read(row, c) for c, read in reader.items()}) for row in sheet)
     return Table(path, sheet.columns, rows)
 
 
-def _reader_for(text: str, commas: bool) -> Callable[[Row, str], Any]:
+def _reader_for(text: str, commas: bool) -> Callable[[SheetRow, str], Any]:
     if _INTEGER.fullmatch(text):
         return _integer if len(text) <= 20 and -(1 << 63) <= int(text) < 1 << 63 else _text
     if _DECIMAL.fullmatch(text) and (commas or "," not in text):
@@ -104,30 +106,30 @@ def _reader_for(text: str, commas: bool) -> Callable[[Row, str], Any]:
     return _flag if text.lower() in ("true", "false") else _text
 
 
-def _widest(readers: set[Callable[[Row, str], Any]]) -> Callable[[Row, str], Any]:
+def _widest(readers: set[Callable[[SheetRow, str], Any]]) -> Callable[[SheetRow, str], Any]:
     if readers == {_integer, _decimal}:
         return _decimal
     return next(iter(readers)) if len(readers) == 1 else _text
 
 
-def _text(row: Row, column: str) -> str:
+def _text(row: SheetRow, column: str) -> str:
     return unicodedata.normalize("NFC", row[column])
 
 
-def _integer(row: Row, column: str) -> float:
+def _integer(row: SheetRow, column: str) -> float:
     return int(row[column]) if _reader_for(row[column], False) is _integer else math.nan
 
 
-def _decimal(row: Row, column: str) -> float:
+def _decimal(row: SheetRow, column: str) -> float:
     number = row.number(column)
     return math.nan if number is None else number
 
 
-def _flag(row: Row, column: str) -> float:
+def _flag(row: SheetRow, column: str) -> float:
     return row[column].lower() == "true" if row[column] else math.nan
 
 
-def _time(row: Row, column: str) -> float | str:
+def _time(row: SheetRow, column: str) -> float | str:
     number = row.number(column)
     return row[column] if number is None else number
 

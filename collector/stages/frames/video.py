@@ -3,7 +3,8 @@
 Frame n is the n-th that a plain full decode gives. Nothing here seeks, as seeking by timestamp
 misses frames. The packets are listed first, without decoding, and the list says which of them a
 wanted frame depends on; the others are passed over. Whenever the decoder contradicts the list,
-`Misled` is raised, and the caller starts again from `Video.scanned`, which takes nothing on trust.
+`UnreliableIndex` is raised, and the caller starts again from `Video.scanned`, which takes
+nothing on trust.
 """
 
 from array import array
@@ -41,7 +42,7 @@ _EXACT_CODECS = ("h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "png")
 _DECODER_THREADS = 8
 
 
-class Misled(Exception):
+class UnreliableIndex(Exception):
     """The list of packets does not tell which frames the video has."""
 
 
@@ -104,7 +105,7 @@ class Video:
         with _open(path) as (container, stream):
             for packet in _packets(container, stream):
                 if packet.pts is None or packet.is_corrupt:
-                    raise Misled
+                    raise UnreliableIndex
                 listing.extend(
                     (packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard)
                 )
@@ -112,7 +113,7 @@ class Video:
             order = np.argsort(stamps)
             shown = order[hidden[order] == 0]  # an edit list hides some
             if not len(shown) or not np.diff(stamps[shown]).all():
-                raise Misled
+                raise UnreliableIndex
             keyframes = np.flatnonzero(is_keyframe)
             exact = (
                 container.format.name.startswith(_EXACT_CONTAINERS)
@@ -179,22 +180,22 @@ class Video:
             fed = _decode(container, stream, self._packets, np.flatnonzero(due))
             yield from (frame for number, frame in self._checked(fed, due) if wanted[number])
         except av.FFmpegError:
-            raise Misled from None
+            raise UnreliableIndex from None
 
     def _checked(self, decoded: Iterator[Any], due: Array) -> Iterator[tuple[int, Any]]:
         """Numbered frames. Each is one that was listed, and none that is due is passed over."""
         following = 0
         for frame in decoded:
             if frame.pts is None or frame.is_corrupt:
-                raise Misled
+                raise UnreliableIndex
             number = int(np.searchsorted(self._stamps, frame.pts))
             listed = following <= number < len(due) and self._stamps[number] == frame.pts
             if not listed or due[following:number].any():
-                raise Misled
+                raise UnreliableIndex
             following = number + 1
             yield number, frame
         if due[following:].any():
-            raise Misled
+            raise UnreliableIndex
 
 
 def _decode(container: Any, stream: Any, packets: _Packets, frames: Array) -> Iterator[Any]:

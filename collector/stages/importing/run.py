@@ -20,7 +20,7 @@ from collector.errors import CollectorError, DamagedData, FlushTimeout, InvalidV
 from collector.formats.folder import committed_files
 from collector.formats.writer import FILE_BYTES, FolderWriter
 from collector.limits import KIB, PART_BYTES
-from collector.stages.importing.ledger import Ledger, default_path, key_of
+from collector.stages.importing.log import ImportLog, default_path, key_of
 from collector.trajectory import Trajectory, flatten, split
 from collector.trajectory.coverage import Coverage
 from collector.trajectory.parts import cut
@@ -135,7 +135,7 @@ class ToCollector:
     def __init__(self, url: str, *, ledger: Path | None, again: bool, timeout: float) -> None:
         self._address = Address.parse(url)
         self._again, self._timeout = again, timeout
-        self._ledger = Ledger(ledger or default_path(self._address))
+        self._ledger = ImportLog(ledger or default_path(self._address))
         self._client = Client(url, close_timeout=0)
         self._pending: set[bytes] = set()
         self._pending_bytes = self._acknowledged = 0

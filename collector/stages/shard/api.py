@@ -12,12 +12,12 @@ from collector.dataset.places import files_of
 from collector.display import quoted
 from collector.errors import InvalidValue, Unavailable, UsageError
 from collector.formats.shards.dataset import group_key
-from collector.stages.assembly import Episodes, is_remainder
+from collector.stages.assembly import EpisodeJoiner, is_remainder
 from collector.stages.intake import Intake
-from collector.stages.shard.ledger import Payload
 from collector.stages.shard.opening import OpenDataset
 from collector.stages.shard.output import Output
-from collector.stages.shard.settings import Options
+from collector.stages.shard.settings import ShardOptions
+from collector.stages.shard.state import Payload
 from collector.stages.source import Source
 from collector.trajectory import Trajectory
 
@@ -35,7 +35,7 @@ def shard(
     overwrite: bool = False,
     group_timeout: float = GROUP_TIMEOUT,
     progress: Callable[[int, int | None], None] = lambda done, total: None,
-    **options: Unpack[Options],
+    **options: Unpack[ShardOptions],
 ) -> dict[str, Any]:
     """Pack trajectories, in any order, into shards of whole groups. Returns a report.
 
@@ -126,7 +126,7 @@ def _from_iterable(
     parts: Iterable[Trajectory], dataset: OpenDataset, progress: Callable[[int, int | None], None]
 ) -> dict[str, Any]:
     output = dataset.output
-    episodes = Episodes(output.ledger.db, 0)
+    episodes = EpisodeJoiner(output.ledger.db, 0)
     for count, part in enumerate(parts, 1):
         if episode := episodes.add(_checked(part), 0):
             _add(output, episode)
@@ -162,12 +162,12 @@ class ShardWriter:
         *,
         keep_short: bool = False,
         overwrite: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[ShardOptions],
     ) -> None:
         self._stack = ExitStack()
         opening = OpenDataset(Path(out), options, keep_short=keep_short, overwrite=overwrite)
         self._dataset: OpenDataset | None = self._stack.enter_context(opening)
-        self._episodes = Episodes(opening.output.ledger.db, 0)
+        self._episodes = EpisodeJoiner(opening.output.ledger.db, 0)
         self._group: str | None = None
         self.report: dict[str, Any] = {}  # filled by `close`
 
@@ -205,7 +205,7 @@ class ShardWriter:
         dataset.output.publish()
         if dataset.is_draft:
             dataset.install()
-            self._episodes = Episodes(dataset.output.ledger.db, 0)
+            self._episodes = EpisodeJoiner(dataset.output.ledger.db, 0)
 
     def close(self) -> dict[str, Any]:
         """Finish the dataset, and return the report that `shard` would."""

@@ -11,7 +11,7 @@ from collector.dataset.shards import ShardReader, is_dataset, lone_shards, manif
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.base import blaming
 from collector.formats.shards import lines, manifest
-from collector.formats.shards.dataset import Dataset, ListedShard, LoneShard
+from collector.formats.shards.dataset import ListedShard, LoneShard, ShardSet
 from collector.formats.shards.store import checksum_of
 from collector.stages import state
 
@@ -79,7 +79,7 @@ def _check_file(path: Path, checksum: str) -> None:
 def _verify_dataset(named: Path) -> list[str]:
     folder = named.parent
     try:
-        dataset = Dataset(named)
+        dataset = ShardSet(named)
     except (DamagedData, NewerFormat) as error:
         return [str(error)]
     listed = dataset.manifest
@@ -107,7 +107,7 @@ def _verify_dataset(named: Path) -> list[str]:
     return found + state.verify(folder)
 
 
-def _check_rows(dataset: Dataset, number: int, entry: dict[str, Any]) -> None:
+def _check_rows(dataset: ShardSet, number: int, entry: dict[str, Any]) -> None:
     shard = ListedShard(dataset, number)
     found = [(record.id, len(record)) for record in shard.records()]  # checks the group index
     rows = dataset.index_block("record", number)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from collector.formats.shards.dataset import group_key
-from collector.stages.shard.ledger import Ledger, Payload
+from collector.stages.shard.state import Payload, ShardState
 from collector.trajectory import Trajectory
 
 
@@ -34,7 +34,7 @@ def _refusal(group: _Group, size: int | None, solo: bool) -> str | None:
 
 class Groups:
     def __init__(
-        self, ledger: Ledger, closed: Callable[[str], None], keep_short: bool, now: float
+        self, ledger: ShardState, closed: Callable[[str], None], keep_short: bool, now: float
     ) -> None:
         """`closed` is told each group that is ready for a shard."""
         self._ledger = ledger

@@ -17,9 +17,9 @@ from collector.errors import UsageError
 from collector.formats.npy import digest_json
 from collector.formats.shards import manifest
 from collector.stages import state
-from collector.stages.shard.ledger import Ledger
 from collector.stages.shard.output import Output
-from collector.stages.shard.settings import Options, Settings
+from collector.stages.shard.settings import ShardOptions, ShardSettings
+from collector.stages.shard.state import ShardState
 from collector.stages.source import Source
 from collector.storage.atomic import Replacement, replace_file
 from collector.storage.filesystem import LOCAL, make_directories
@@ -37,13 +37,15 @@ class OpenDataset:
     def __init__(
         self,
         out: Path,
-        options: Options,
+        options: ShardOptions,
         *,
         keep_short: bool,
         overwrite: bool,
         source: Source | None = None,
     ) -> None:
-        settings = Settings().given(options)  # a bad setting is refused before anything is touched
+        settings = ShardSettings().given(
+            options
+        )  # a bad setting is refused before anything is touched
         self._out, self._options, self._keep_short = out, options, keep_short
         self._overwrite = overwrite
         self._command: bytes | None = None
@@ -103,7 +105,7 @@ class OpenDataset:
 
     def _open(self, folder: Path) -> None:
         self._folder = folder
-        ledger = Ledger(self._state.enter_context(state.State(folder)))
+        ledger = ShardState(self._state.enter_context(state.StageDatabase(folder)))
         self.output = Output(folder, self._out, ledger, self._options, self._keep_short)
 
     def _discard_unmarked_draft(self) -> None:

@@ -19,10 +19,10 @@ from collector.formats.shards import SCHEMA_VERSION, manifest
 from collector.formats.shards.index import write_index
 from collector.formats.shards.store import checksum_of, write_file
 from collector.stages.shard.groups import Groups
-from collector.stages.shard.ledger import Ledger
 from collector.stages.shard.packing import Packer
-from collector.stages.shard.settings import Options, Settings
-from collector.stages.shard.side import Side
+from collector.stages.shard.settings import ShardOptions, ShardSettings
+from collector.stages.shard.side import SetAside
+from collector.stages.shard.state import ShardState
 from collector.storage.filesystem import LOCAL
 
 _EXAMPLES = 20  # of groups with records set aside, in a run's report
@@ -39,21 +39,21 @@ def _sweep(out: Path, keep: set[str]) -> None:
 
 class Output:
     def __init__(
-        self, out: Path, home: Path, ledger: Ledger, options: Options, keep_short: bool
+        self, out: Path, home: Path, ledger: ShardState, options: ShardOptions, keep_short: bool
     ) -> None:
         """`home` is the folder that the user named. It is `out`, unless that is a draft."""
         self._out, self._home = out, home
         self.ledger = ledger
         stored = ledger.one("SELECT 1 FROM groups") and ledger.fact("settings")
-        self._settings = Settings(**stored or {}).given(options)
+        self._settings = ShardSettings(**stored or {}).given(options)
         if stored:
-            self._settings.check_extends(Settings(**stored), out)
+            self._settings.check_extends(ShardSettings(**stored), out)
         if not ledger.fact("created_at"):
             ledger.note("created_at", datetime.now(UTC).isoformat())
             ledger.note("folder_name", home.resolve().name)
         ledger.note("settings", asdict(self._settings))
         self._packer = Packer(ledger, out, self._settings)
-        self._side = Side(ledger, out, self._settings)
+        self._side = SetAside(ledger, out, self._settings)
         self.groups = Groups(ledger, self._packer.add, keep_short, time.monotonic())
         self._listed = self._read_manifest()
         self.before = self._listed.get("num_groups", 0), self._listed.get("num_records", 0)

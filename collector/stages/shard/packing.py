@@ -6,14 +6,14 @@ from collector.formats.shards import lines
 from collector.formats.shards.index import IndexRow, as_text, pack_block
 from collector.formats.shards.store import write_shard
 from collector.stages.shard.describe import group_row, record_rows
-from collector.stages.shard.ledger import Ledger
-from collector.stages.shard.settings import Settings
+from collector.stages.shard.settings import ShardSettings
+from collector.stages.shard.state import ShardState
 
 
 class Packer:
     """The queue is the next shard. It is sealed when it is full or the next group does not fit."""
 
-    def __init__(self, ledger: Ledger, out: Path, settings: Settings) -> None:
+    def __init__(self, ledger: ShardState, out: Path, settings: ShardSettings) -> None:
         self._ledger = ledger
         self._out = out
         self._settings = settings

@@ -16,7 +16,7 @@ from collector.wire.schema import is_name
 _FIXED = ("format", "index_format", "shard_size")  # the manifest states one value for all shards
 
 
-class Options(TypedDict, total=False):
+class ShardOptions(TypedDict, total=False):
     """The keywords of `shard` and `ShardWriter`. One that is absent or None keeps the value that
     the dataset has, or else the default."""
 
@@ -36,7 +36,7 @@ def flag_of(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ShardSettings:
     format: str = "parquet"
     index_format: str = "jsonl"
     shard_size: int = 1024
@@ -61,7 +61,7 @@ class Settings:
                 what = f"{name.replace('_', ' ')} ({flag_of(name)})"
                 raise UsageError(f"the {what} is {wanted}, not {quoted(value)}")
 
-    def given(self, options: Mapping[str, Any]) -> "Settings":
+    def given(self, options: Mapping[str, Any]) -> "ShardSettings":
         if unknown := options.keys() - (known := asdict(self)).keys():
             raise UsageError(f"{quoted(min(unknown))} is none of the options {', '.join(known)}")
         plain: dict[str, Any] = {
@@ -71,7 +71,7 @@ class Settings:
         }
         return replace(self, **plain)
 
-    def check_extends(self, stored: "Settings", out: Path) -> None:
+    def check_extends(self, stored: "ShardSettings", out: Path) -> None:
         for name in _FIXED:
             if (old := getattr(stored, name)) != (new := getattr(self, name)):
                 raise UsageError(

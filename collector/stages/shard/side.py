@@ -7,16 +7,16 @@ from typing import Any
 
 from collector.formats.shards import lines, manifest
 from collector.formats.shards.store import write_file, write_shard
-from collector.stages.shard.ledger import Ledger
-from collector.stages.shard.settings import Settings
+from collector.stages.shard.settings import ShardSettings
+from collector.stages.shard.state import ShardState
 
 _ASIDE = "FROM held WHERE reason IS NOT NULL"
 _FILED = f"SELECT DISTINCT reason, file {_ASIDE} AND file IS NOT NULL"
 _UNFILED = "SELECT number, bytes FROM held WHERE reason = ? AND file IS NULL LIMIT 1"
 
 
-class Side:
-    def __init__(self, ledger: Ledger, out: Path, settings: Settings) -> None:
+class SetAside:
+    def __init__(self, ledger: ShardState, out: Path, settings: ShardSettings) -> None:
         self._ledger = ledger
         self._out = out
         self._settings = settings

@@ -41,10 +41,10 @@ def tensorize(
     to them does not change its files. With no `out` they are built in memory.
     """
     from collector.stages.tensorize.build import build, layout_of
-    from collector.stages.tensorize.layout import Settings
+    from collector.stages.tensorize.layout import TensorSettings
     from collector.trajectory.tensors import to_tensor
 
-    settings = Settings(
+    settings = TensorSettings(
         sizes=sizes or {},
         objects=[objects] if isinstance(objects, str) else list(objects),
         exclude=[exclude] if isinstance(exclude, str) else list(exclude),

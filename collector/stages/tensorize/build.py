@@ -17,8 +17,8 @@ from collector.formats.npy import ArrayWriter, digest_json, fingerprints, open_a
 from collector.stages.source import Source
 from collector.stages.tensorize.check import ACCEPT, DATA, FEATURE_MAP, FORMAT, MASK, RECEIVED
 from collector.stages.tensorize.fill import Pass, Progress
-from collector.stages.tensorize.inputs import Input, find_input
-from collector.stages.tensorize.layout import Layout, Settings, plan
+from collector.stages.tensorize.inputs import InputFile, find_input
+from collector.stages.tensorize.layout import TensorLayout, TensorSettings, plan
 from collector.storage.atomic import Replacement, current
 from collector.trajectory import Array
 
@@ -27,7 +27,7 @@ MAX_WORKERS = 256
 
 @dataclass(frozen=True)
 class Built:
-    layout: Layout
+    layout: TensorLayout
     report: Mapping[str, Any]
     data: Array
     mask: Array
@@ -35,14 +35,14 @@ class Built:
     reused: bool = False
 
 
-def layout_of(folder: str | os.PathLike[str]) -> Layout:
-    return Layout.from_json(FORMAT.read(Path(folder))["layout"])
+def layout_of(folder: str | os.PathLike[str]) -> TensorLayout:
+    return TensorLayout.from_json(FORMAT.read(Path(folder))["layout"])
 
 
 def build(
     source: Source,
     out: Path | None,
-    settings: Settings,
+    settings: TensorSettings,
     workers: int | None = None,
     progress: Progress = lambda done, total: None,
 ) -> Built:
@@ -66,13 +66,13 @@ def build(
     return _mapped(out, description, True)
 
 
-def _key(inputs: Mapping[str, Any], settings: Settings) -> str:
+def _key(inputs: Mapping[str, Any], settings: TensorSettings) -> str:
     content = {name: entry["digest"] for name, entry in inputs.items()}
     return digest_json([FORMAT.version, content, settings.to_json()])
 
 
 def _reusable(
-    found: Input, out: Path, settings: Settings, known: Mapping[str, Any]
+    found: InputFile, out: Path, settings: TensorSettings, known: Mapping[str, Any]
 ) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """The description if `out` holds this very build, and the input's fingerprints."""
     description = FORMAT.intact(out)
@@ -82,7 +82,7 @@ def _reusable(
 
 
 def _mapped(out: Path, description: Mapping[str, Any], reused: bool) -> Built:
-    layout = Layout.from_json(description["layout"])
+    layout = TensorLayout.from_json(description["layout"])
     data, mask, accept = (open_array(out / name, "c") for name in (DATA, MASK, ACCEPT))
     return Built(layout, description["report"], data.view(layout.dtype), mask, accept, reused)
 
@@ -103,13 +103,15 @@ class _Files(dict[str, ArrayWriter]):
         self[name].write(first, rows)
 
 
-def _prepare(found: Input, settings: Settings, workers: int) -> tuple[Layout, Pass]:
+def _prepare(found: InputFile, settings: TensorSettings, workers: int) -> tuple[TensorLayout, Pass]:
     events = found.events(settings.accept, workers)
     planned = plan(events, settings, found.path)
     return planned.layout, Pass(events, planned)
 
 
-def _in_memory(found: Input, settings: Settings, workers: int, progress: Progress) -> Built:
+def _in_memory(
+    found: InputFile, settings: TensorSettings, workers: int, progress: Progress
+) -> Built:
     layout, work = _prepare(found, settings, workers)
     arrays = _Memory({n: np.zeros((work.count, *s), d) for n, (d, s) in work.arrays.items()})
     report = work.run(arrays, workers, progress)
@@ -117,10 +119,10 @@ def _in_memory(found: Input, settings: Settings, workers: int, progress: Progres
 
 
 def _write(
-    found: Input,
+    found: InputFile,
     inputs: Mapping[str, Any],
     replacement: Replacement,
-    settings: Settings,
+    settings: TensorSettings,
     workers: int,
     progress: Progress,
 ) -> dict[str, Any]:

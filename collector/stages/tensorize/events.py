@@ -28,7 +28,7 @@ class Lists(NamedTuple):
 
 
 @dataclass
-class Block:
+class EventBatch:
     """Consecutive events."""
 
     events: int
@@ -62,7 +62,7 @@ class Events(Protocol):
 
     def longest(self, features: Sequence[Feature]) -> int: ...
 
-    def blocks(self, features: Sequence[Feature], most: int) -> Iterator[Block]:
+    def blocks(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
         """All events in order, at most `most` at a time."""
 
 

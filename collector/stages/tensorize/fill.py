@@ -11,8 +11,8 @@ import numpy as np
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.stages.tensorize.check import ACCEPT, DATA, MASK
-from collector.stages.tensorize.events import BLOCK_BYTES, Block, Events, verdicts
-from collector.stages.tensorize.layout import Plan
+from collector.stages.tensorize.events import BLOCK_BYTES, EventBatch, Events, verdicts
+from collector.stages.tensorize.layout import TensorPlan
 from collector.stages.tensorize.stack import Losses, stack
 from collector.trajectory import Array
 from collector.trajectory.dtypes import BOOL, DType
@@ -30,7 +30,7 @@ class Target(Protocol):
 
 
 class Pass:
-    def __init__(self, events: Events, plan: Plan) -> None:
+    def __init__(self, events: Events, plan: TensorPlan) -> None:
         self._events, self._plan = events, plan
         self._wanted = list(plan.present)
         if verdict := events.verdict:
@@ -68,7 +68,7 @@ class Pass:
             for future in running:
                 yield future.result()
 
-    def _fill(self, target: Target, first: int, block: Block) -> tuple[int, Losses, int]:
+    def _fill(self, target: Target, first: int, block: EventBatch) -> tuple[int, Losses, int]:
         events = self._events
         rows = {name: target.zeros(name, first, block.events) for name in self.arrays}
         if verdict := events.verdict:

@@ -16,7 +16,7 @@ from collector.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
-class Input:
+class InputFile:
     path: Path
     files: list[Path]
     episodes: Callable[[], Iterator[Trajectory]] | None = None  # None for Parquet objects
@@ -27,12 +27,12 @@ class Input:
         return StepEvents(self.path, self.episodes, accept)
 
 
-def find_input(path: Path) -> Input:
+def find_input(path: Path) -> InputFile:
     if shards.is_dataset(path):
         reader = shards.ShardReader(path)
-        return Input(path, list(reader.files), reader.iterate_records)
+        return InputFile(path, list(reader.files), reader.iterate_records)
     if path.exists() and not is_folder(path) and (files := parquet_files(path)):
-        return Input(path, files)
+        return InputFile(path, files)
     try:
         files = files_of(path)
     except UsageError as error:
@@ -41,4 +41,4 @@ def find_input(path: Path) -> Input:
         raise UsageError(f"there is no .parquet file, and {error}") from None
     if not files:
         raise UsageError(f"{path} is empty: it has no .parquet file and no trajectories")
-    return Input(path, files, lambda: episodes_in(files))
+    return InputFile(path, files, lambda: episodes_in(files))

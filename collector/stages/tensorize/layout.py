@@ -17,7 +17,7 @@ DTYPES = [name for name in BY_NAME if not name.startswith(("bool", "complex", "f
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorLayout:
     sizes: dict[str, int]  # by object, in the order of the constituent axis
     features: list[Feature]
     dtype: DType
@@ -63,7 +63,7 @@ class Layout:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class TensorSettings:
     """Everything but the input that the result depends on."""
 
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class Settings:
     exclude: Iterable[str] = ()
     accept: str | None = None
     dtype: str | None = None
-    like: Layout | None = None
+    like: TensorLayout | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.sizes, Mapping):
@@ -96,13 +96,13 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Plan:
-    layout: Layout
+class TensorPlan:
+    layout: TensorLayout
     present: list[Feature]  # those of the layout that this input has
     warnings: list[str]
 
 
-def plan(events: Events, settings: Settings, source: object) -> Plan:
+def plan(events: Events, settings: TensorSettings, source: object) -> TensorPlan:
     """Decide the layout. This reads the objects whose size is not given."""
     made = (
         _like(events, settings, settings.like) if settings.like else _own(events, settings, source)
@@ -119,7 +119,7 @@ def plan(events: Events, settings: Settings, source: object) -> Plan:
     return made
 
 
-def _own(events: Events, settings: Settings, source: object) -> Plan:
+def _own(events: Events, settings: TensorSettings, source: object) -> TensorPlan:
     chosen: dict[str, list[Feature]] = {}
     unused = set(settings.exclude)
     for name in sorted(set(settings.objects) or events.objects()):
@@ -142,10 +142,12 @@ def _own(events: Events, settings: Settings, source: object) -> Plan:
         for name, features in chosen.items()
     }
     present = [feature for features in chosen.values() for feature in features]
-    return Plan(Layout(sizes, present, BY_NAME[settings.dtype or "float32"]), present, [])
+    return TensorPlan(
+        TensorLayout(sizes, present, BY_NAME[settings.dtype or "float32"]), present, []
+    )
 
 
-def _like(events: Events, settings: Settings, like: Layout) -> Plan:
+def _like(events: Events, settings: TensorSettings, like: TensorLayout) -> TensorPlan:
     for name, size in settings.sizes.items():
         if like.sizes.get(name) != size:
             raise UsageError(f"--size {quoted(name)}={size} is not in the layout of --like")
@@ -161,7 +163,7 @@ def _like(events: Events, settings: Settings, like: Layout) -> Plan:
     if surplus := offered - set(like.features):
         warnings.append(f"left out, as --like does not have them: {listing(surplus)}")
     dtype = BY_NAME[settings.dtype] if settings.dtype else like.dtype
-    return Plan(Layout(like.sizes, like.features, dtype), present, warnings)
+    return TensorPlan(TensorLayout(like.sizes, like.features, dtype), present, warnings)
 
 
 def _check(events: Events, feature: Feature) -> None:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from collector.display import printable, quoted
 from collector.errors import DamagedData, UsageError
 from collector.limits import KIB
-from collector.stages.tensorize.events import BLOCK_BYTES, Block, Feature, Lists
+from collector.stages.tensorize.events import BLOCK_BYTES, EventBatch, Feature, Lists
 from collector.stages.tensorize.layout import listing
 
 VERDICTS = "L1bit"
@@ -26,7 +26,7 @@ def parquet_files(source: Path) -> list[Path]:
     return sorted(p for p in paths if p.suffix.lower() == ".parquet" and p.name[0] != ".")
 
 
-class _File:
+class _EventFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -84,7 +84,9 @@ class ParquetEvents:
         self._paths = {path.stem: path for path in paths}
         if len(self._paths) < len(paths):
             raise UsageError(f"two files in {paths[0].parent} differ only in their suffix's case")
-        self._opened: dict[str, _File] = {}  # on demand: a file that is not picked may be anything
+        self._opened: dict[
+            str, _EventFile
+        ] = {}  # on demand: a file that is not picked may be anything
         self._threads = threads
         accept = next((path.stem for path in paths if path.name == accept), accept)
         self._not_objects = {VERDICTS, accept}
@@ -93,9 +95,9 @@ class ParquetEvents:
         if self.verdict and len(self._columns(self.verdict.object)) == 1:
             self._not_objects.add(self.verdict.object)
 
-    def _file(self, name: str) -> _File:
+    def _file(self, name: str) -> _EventFile:
         if name not in self._opened:
-            self._opened[name] = _File(self._paths[name])
+            self._opened[name] = _EventFile(self._paths[name])
         return self._opened[name]
 
     def _find_verdict(self, accept: str | None) -> Feature | None:
@@ -154,7 +156,7 @@ class ParquetEvents:
         blocks = self.blocks(features, BLOCK_BYTES)
         return max((int(x.lengths.max()) for b in blocks for x in b.features.values()), default=0)
 
-    def blocks(self, features: Sequence[Feature], most: int) -> Iterator[Block]:
+    def blocks(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
         columns: dict[str, list[str]] = {}
         for feature in features:
             columns.setdefault(feature.object, []).append(feature.name)
@@ -164,7 +166,7 @@ class ParquetEvents:
         for batches in _in_step(streams):
             by_object = dict(zip(columns, batches, strict=True))
             lists = {f: to_lists(by_object[f.object].column(f.name)) for f in features}
-            yield Block(len(batches[0]), lists)
+            yield EventBatch(len(batches[0]), lists)
 
 
 def _in_step(streams: list[Iterator[pa.RecordBatch]]) -> Iterator[list[pa.RecordBatch]]:

@@ -11,20 +11,24 @@ from contextlib import suppress
 import numpy as np
 
 from collector.errors import UsageError
-from collector.stages.tensorize.events import Block, Feature, Lists
-from collector.stages.tensorize.layout import Layout
+from collector.stages.tensorize.events import EventBatch, Feature, Lists
+from collector.stages.tensorize.layout import TensorLayout
 from collector.trajectory import Array
 from collector.trajectory.dtypes import DType, holds
 
 Losses = Counter[tuple[str, str]]  # by object, then "events", "constituents" or "overflows"
 
 
-class _Unfit(Exception):
+class _DoesNotFitDtype(Exception):
     """The value that a dtype cannot hold."""
 
 
 def stack(
-    block: Block, layout: Layout, data: Array, mask: Array, where: Callable[[Feature], str]
+    block: EventBatch,
+    layout: TensorLayout,
+    data: Array,
+    mask: Array,
+    where: Callable[[Feature], str],
 ) -> Losses:
     """Fill `data` and `mask`, which are zero, and count what did not fit."""
     losses = Losses()
@@ -36,7 +40,7 @@ def stack(
         for feature, own in zip(features, lists, strict=True):
             try:
                 values, overflows = _cast_kept(own, size, layout.dtype)
-            except _Unfit as unfit:
+            except _DoesNotFitDtype as unfit:
                 raise UsageError(
                     f"{where(feature)} holds {unfit}, which {layout.dtype} cannot hold exactly: "
                     "choose another --dtype"
@@ -103,7 +107,7 @@ def _windows(columns: Sequence[Array], starts: Array, size: int) -> Array:
 
 def _cast_kept(lists: Lists, size: int, dtype: DType) -> tuple[Array, int]:
     """`_cast`, for which a value that is clipped away is no trouble."""
-    with suppress(_Unfit):
+    with suppress(_DoesNotFitDtype):
         if not (result := _cast(lists.values, dtype))[1]:
             return result
     starts = np.repeat(np.cumsum(lists.lengths) - lists.lengths, lists.lengths)
@@ -122,7 +126,7 @@ def _cast(values: Array, dtype: DType) -> tuple[Array, int]:
         bounds = np.iinfo(dtype)
         for extreme in (values.min().item(), values.max().item()):
             if not bounds.min <= extreme <= bounds.max:  # in Python, which compares exactly
-                raise _Unfit(extreme)
+                raise _DoesNotFitDtype(extreme)
         return values.astype(dtype), 0
     with np.errstate(over="ignore", invalid="ignore"):
         cast = values.astype(dtype)
@@ -141,4 +145,4 @@ def _check_exact(integers: Array, floats: Array) -> None:
     wide = floats.astype(np.float64)
     if not (holds(wide.dtype, integers) and np.array_equal(wide, integers)):
         pairs = zip(integers.tolist(), wide.tolist(), strict=True)
-        raise _Unfit(next(integer for integer, rounded in pairs if integer != rounded))
+        raise _DoesNotFitDtype(next(integer for integer, rounded in pairs if integer != rounded))

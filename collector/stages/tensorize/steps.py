@@ -10,7 +10,7 @@ from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import MAX_FIELDS
 from collector.stages.tensorize.check import IDS, STEPS
-from collector.stages.tensorize.events import BLOCK_BYTES, Block, Feature, Lists
+from collector.stages.tensorize.events import BLOCK_BYTES, EventBatch, Feature, Lists
 from collector.trajectory import Array, Column, FieldPath, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
 from collector.trajectory.tree import branches
@@ -27,7 +27,7 @@ def _lengths(column: Column) -> Array:
 
 
 @dataclass
-class _Field:
+class _FieldSummary:
     """What one field held, over all episodes. Whether it came as a `Ragged` says nothing, since
     an episode whose lengths happen to be equal has a plain array."""
 
@@ -89,7 +89,7 @@ class StepEvents:
         self, source: Path, episodes: Callable[[], Iterable[Trajectory]], accept: str | None
     ) -> None:
         self._source, self._episodes = source, episodes
-        self._fields: dict[FieldPath, _Field] = {}
+        self._fields: dict[FieldPath, _FieldSummary] = {}
         self._places: dict[Feature, tuple[FieldPath, int | None]] = {}  # with a matrix's column
         self._count, id_chars = 0, 1
         for episode in episodes():
@@ -97,7 +97,7 @@ class StepEvents:
             id_chars = max(id_chars, len(episode.id))
             for path, leaf in flatten(episode.steps).items():
                 if is_column(leaf):
-                    self._fields.setdefault(path, _Field()).see(leaf)
+                    self._fields.setdefault(path, _FieldSummary()).see(leaf)
         if not self._count:
             raise UsageError(f"{source} has no Parquet file, and no finished episode with a step")
         for path in branches(self._fields):  # a dict that some episode never had
@@ -114,13 +114,13 @@ class StepEvents:
         self._places[verdict] = paths[0], None
         return verdict
 
-    def _stackable(self) -> Iterator[tuple[FieldPath, _Field]]:
+    def _stackable(self) -> Iterator[tuple[FieldPath, _FieldSummary]]:
         verdict = self.verdict and self._places[self.verdict][0]
         return ((path, seen) for path, seen in self._fields.items() if path != verdict)
 
     def objects(self) -> list[str]:
         """Dicts with a field that varies in length, or of lists alone; else such fields on top."""
-        dicts: dict[FieldPath, list[_Field]] = {}
+        dicts: dict[FieldPath, list[_FieldSummary]] = {}
         for path, seen in self._stackable():
             dicts.setdefault(path[:-1], []).append(seen)
         outer = branches(dicts)
@@ -163,9 +163,9 @@ class StepEvents:
     def longest(self, features: Sequence[Feature]) -> int:
         return max(max(self._fields[self._places[f][0]].lengths, default=0) for f in features)
 
-    def blocks(self, features: Sequence[Feature], most: int) -> Iterator[Block]:
+    def blocks(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
         """Short episodes share a block, but only those of equal dtypes: joining others rounds."""
-        waiting: list[Block] = []
+        waiting: list[EventBatch] = []
         events = size = 0
         dtypes = None
         for piece in self._pieces(features, most):
@@ -180,14 +180,14 @@ class StepEvents:
         if waiting:
             yield _joined(waiting)
 
-    def _pieces(self, features: Sequence[Feature], most: int) -> Iterator[Block]:
+    def _pieces(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
         for episode in self._episodes():
             leaves = flatten(episode.steps)
             for start in range(0, len(episode), most):
                 steps = np.arange(start, min(start + most, len(episode)))
                 lists = {f: self._lists(f, leaves, start, len(steps)) for f in features}
                 ids = np.full(len(steps), episode.id, self.extras[IDS])
-                yield Block(len(steps), lists, {IDS: ids, STEPS: steps})
+                yield EventBatch(len(steps), lists, {IDS: ids, STEPS: steps})
 
     def _lists(
         self, feature: Feature, leaves: Mapping[FieldPath, Column], start: int, steps: int
@@ -202,7 +202,7 @@ class StepEvents:
         return Lists(_lengths(column), values[index :: self._fields[path].width].copy())
 
 
-def _joined(pieces: list[Block]) -> Block:
+def _joined(pieces: list[EventBatch]) -> EventBatch:
     features = {
         feature: Lists(
             np.concatenate([piece.features[feature].lengths for piece in pieces]),
@@ -211,4 +211,4 @@ def _joined(pieces: list[Block]) -> Block:
         for feature in pieces[0].features
     }
     extras = {name: np.concatenate([p.extras[name] for p in pieces]) for name in pieces[0].extras}
-    return Block(sum(piece.events for piece in pieces), features, extras)
+    return EventBatch(sum(piece.events for piece in pieces), features, extras)

@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 
-class Backlog:
+class RecordingBuffer:
     """Pieces of a recording, each a whole `.rrd`. Past `limit` bytes the oldest are dropped.
 
     One consumer calls `take`, delivers the piece, and calls `delivered`.

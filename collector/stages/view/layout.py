@@ -22,7 +22,7 @@ _VIEWS: dict[Kind, Callable[..., rrb.View]] = {
 }
 
 
-class Layout:
+class ViewLayout:
     def __init__(self) -> None:
         self._tabs: dict[str, dict[str, rrb.View]] = {}
         self._changed = True

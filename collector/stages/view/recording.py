@@ -1,7 +1,7 @@
 """One Rerun recording, and its outputs: files, a viewer, or bounded memory.
 
 Files are sinks of the stream itself, and get everything. For the other two, the stream also
-encodes into memory, and that is moved piece by piece to a `Backlog`, which may drop.
+encodes into memory, and that is moved piece by piece to a `RecordingBuffer`, which may drop.
 """
 
 import atexit
@@ -18,7 +18,7 @@ import rerun as rr
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
 from collector.limits import MIB
-from collector.stages.view.backlog import Backlog
+from collector.stages.view.backlog import RecordingBuffer
 from collector.stages.view.viewer import ViewerLink, spawn_viewer, viewer_url
 
 FileName: TypeAlias = str | os.PathLike[str]
@@ -89,7 +89,7 @@ class Recording:
         self._memory = rr.binary_stream(self.stream) if url or not files else None
         self.stream.set_sinks(*files, *filter(None, [self._memory]))
         self.stream.send_recording_start_time_nanos(time.time_ns())
-        self._backlog = Backlog(memory_bytes)
+        self._backlog = RecordingBuffer(memory_bytes)
         self._viewer = ViewerLink(url, self.stream, self._backlog) if url else None
         self._memory_bytes, self._viewer_timeout = memory_bytes, viewer_timeout
         self._warn = warn

@@ -19,7 +19,7 @@ import numpy as np
 
 from collector.stages.source import Source
 from collector.stages.view.fields import draw_column, draw_value
-from collector.stages.view.layout import Layout
+from collector.stages.view.layout import ViewLayout
 from collector.stages.view.paths import entity_path
 from collector.stages.view.recording import Recording
 from collector.trajectory import Ragged, Trajectory, flatten, path_name
@@ -57,7 +57,7 @@ def view(
 ) -> dict[str, int]:
     """Draw the episodes with these actors and ids, or all. `paced` waits for the viewer."""
     clocks: defaultdict[str, _Clock] = defaultdict(_Clock)
-    layout = Layout()
+    layout = ViewLayout()
     seen = 0
     for seen, episode in enumerate(episodes, 1):
         if (not actors or episode.actor_id in actors) and (not ids or episode.id in ids):
@@ -78,7 +78,7 @@ def view(
 
 
 def _draw(
-    recording: Recording, layout: Layout, episode: Trajectory, clock: _Clock, reward: str
+    recording: Recording, layout: ViewLayout, episode: Trajectory, clock: _Clock, reward: str
 ) -> None:
     actor = episode.actor_id
     first = {"step": clock.step, "episode": clock.episode}

@@ -21,7 +21,7 @@ import rerun as rr
 
 from collector.display import quoted
 from collector.errors import CollectorError, UsageError
-from collector.stages.view.backlog import Backlog
+from collector.stages.view.backlog import RecordingBuffer
 from collector.transport.address import redact
 
 _SPAWN_PORT = 9876  # Rerun's default
@@ -70,7 +70,7 @@ def spawn_viewer(stream: rr.RecordingStream, warn: Callable[[str], None]) -> str
 class ViewerLink:
     """Delivers a backlog to the viewer at `url`, whenever that is there."""
 
-    def __init__(self, url: str, stream: rr.RecordingStream, backlog: Backlog) -> None:
+    def __init__(self, url: str, stream: rr.RecordingStream, backlog: RecordingBuffer) -> None:
         self._url = url
         self._backlog = backlog
         self._started = threading.Event()

@@ -56,7 +56,7 @@ class _NotAdmitted(CollectorError):
     """The broker and we do not trust each other."""
 
 
-class _Client(Client):
+class _NatsClient(Client):
     async def _close(self, status: int, do_cbs: bool = True) -> None:
         # nats-py writes what is queued even to a broken socket, and then fails to end its tasks.
         self._pending_data_size = 0
@@ -170,7 +170,7 @@ class Connection:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._client = _Client()
+        self._client = _NatsClient()
         self._error: Exception | None = None
         self._lost = asyncio.Event()
         self.publish = self._client.publish

@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 
 from collector.errors import Unavailable
 from collector.transport.nats.connection import REQUEST_SECONDS, Connection, status_of, wait
-from collector.transport.nats.messages import Stored
+from collector.transport.nats.messages import StoredMessage
 from collector.transport.nats.stream import checked
 
 IDLE_SECONDS = 60  # without a pull, after which the broker removes a consumer
@@ -83,7 +83,7 @@ class Consumer:
         subject = f"$JS.API.CONSUMER.DELETE.{self._path}"
         await self._connection.publish(subject, b"", self._connection.new_inbox())
 
-    async def next(self) -> list[Stored]:
+    async def next(self) -> list[StoredMessage]:
         """Some messages, or none after a short while."""
         if not self._wanted:
             await self._pull()
@@ -129,13 +129,13 @@ class Consumer:
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._path}"
         await self._connection.publish(subject, json.dumps(request).encode(), self._reply_subject)
 
-    def _number(self, message: Msg) -> Stored:
+    def _number(self, message: Msg) -> StoredMessage:
         tokens = message.reply.split(".")
         seq, count, stored_ns = tokens[5:8] if len(tokens) == 9 else tokens[7:10]  # with a domain
         self._expect(int(count), self._count + 1)
         self._count += 1
         self._wanted = max(self._wanted - 1, 0)
-        return Stored(int(seq), int(stored_ns), message.subject, message.data)
+        return StoredMessage(int(seq), int(stored_ns), message.subject, message.data)
 
     async def _end_pull(self, status: str | None) -> None:
         brought_nothing, self._wanted = self._count == self._pulled_at, 0

@@ -23,8 +23,8 @@ from collector.transport.nats.stream import (
     MARK,
     NO_SPACE,
     UNSIZED,
-    Settings,
     Stream,
+    StreamOptions,
     checked,
     code_of,
     find_stream,
@@ -55,7 +55,7 @@ def not_restored(stream: Stream) -> str:
     )
 
 
-async def ensure_stream(connection: Connection, settings: Settings) -> Stream:
+async def ensure_stream(connection: Connection, settings: StreamOptions) -> Stream:
     """The stream, made if there is none, and fit to be trusted with the only copy of a record."""
     description = MARK + os.urandom(8).hex()
     stream = await find_stream(connection, settings.name)
@@ -102,7 +102,7 @@ async def ensure_positions_stream(connection: Connection, stream: Stream) -> Non
         checked(answer, f"create the stream {name}")
 
 
-async def _create(connection: Connection, settings: Settings, description: str) -> None:
+async def _create(connection: Connection, settings: StreamOptions, description: str) -> None:
     name, partitions = settings.name, settings.partitions or _DEFAULT_PARTITIONS
     config = {
         "name": name,
@@ -134,11 +134,11 @@ async def _found(connection: Connection, name: str) -> Stream:
     return stream
 
 
-def _is_on_trial(stream: Stream, settings: Settings) -> bool:
+def _is_on_trial(stream: Stream, settings: StreamOptions) -> bool:
     return stream.max_bytes in _DEFAULT_SIZE_BY_TRIAL and stream.max_bytes != settings.max_bytes
 
 
-def _sizes(settings: Settings) -> list[int]:
+def _sizes(settings: StreamOptions) -> list[int]:
     return [settings.max_bytes] if settings.max_bytes else list(_DEFAULT_SIZE_BY_TRIAL)
 
 
@@ -174,7 +174,7 @@ async def _exists(connection: Connection, name: str) -> bool:
     return "error" not in await connection.api(f"STREAM.INFO.{name}")
 
 
-def _fault(stream: Stream, settings: Settings) -> str | None:
+def _fault(stream: Stream, settings: StreamOptions) -> str | None:
     config = stream.config
     for key, safe in (("storage", "file"), ("retention", "limits"), ("discard", "new")):
         if config[key] != safe:

@@ -53,7 +53,7 @@ def parse_receipt(payload: bytes) -> int | None:
 
 
 @dataclass(slots=True)
-class _Sender:
+class _Peer:
     frame_id: bytes = b""  # of the last chunk
     silent: int = 0  # beats
 
@@ -67,7 +67,7 @@ class NatsListener:
         self._connection: Connection | None = None
         self._task: asyncio.Task[None] | None = None
         self._inbox = ""
-        self._senders: dict[str, _Sender] = {}
+        self._senders: dict[str, _Peer] = {}
         self._assembler: Assembler[None] = Assembler(2 * _CROWDED_BYTES + MAX_MESSAGE_BYTES)
         self._outgoing: deque[tuple[str, bytes, str]] = deque()
         self._outgoing_bytes = 0
@@ -149,14 +149,14 @@ class NatsListener:
         peer, _, position = message.reply.rpartition(".")
         if not peer or (peer not in self._senders and len(self._senders) >= _MAX_SENDERS):
             return
-        sender = self._senders.setdefault(peer, _Sender())
+        sender = self._senders.setdefault(peer, _Peer())
         sender.silent = 0
         if message.data:
             self._receive_chunk(peer, sender, message.data)
         if position != NO_RECEIPT:
             self._queue(message.reply, _RECEIPT.pack(_RECEIPT_MAGIC, self._window(sender)))
 
-    def _receive_chunk(self, peer: str, sender: _Sender, payload: bytes) -> None:
+    def _receive_chunk(self, peer: str, sender: _Peer, payload: bytes) -> None:
         try:
             chunk = parse_chunk(payload)
         except BadMessage as error:
@@ -169,7 +169,7 @@ class NatsListener:
         if frame is not None and not frame.shed:
             self._on_frame(peer, frame.join())
 
-    def _window(self, sender: _Sender) -> int:
+    def _window(self, sender: _Peer) -> int:
         frames = self._assembler
         in_line = sender.frame_id in frames and sender.frame_id != frames.oldest
         if in_line and frames.held > _CROWDED_BYTES:

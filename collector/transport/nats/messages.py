@@ -8,7 +8,7 @@ from collector.transport.nats.stream import NO_MESSAGE, Stream, checked, code_of
 from collector.transport.nats.subjects import ALL, partition_subject
 
 
-class Stored(NamedTuple):
+class StoredMessage(NamedTuple):
     seq: int
     stored_ns: int  # by the broker's clock
     subject: str
@@ -16,18 +16,22 @@ class Stored(NamedTuple):
     headers: bytes = b""
 
 
-async def stored_message(connection: Connection, stream: str, **which: object) -> Stored | None:
+async def stored_message(
+    connection: Connection, stream: str, **which: object
+) -> StoredMessage | None:
     answer = await connection.api(f"STREAM.MSG.GET.{stream}", which)
     if code_of(answer) == NO_MESSAGE:
         return None
     message = checked(answer, f"read from the stream {stream}")["message"]
     data, headers = (base64.b64decode(message.get(key, "")) for key in ("data", "hdrs"))
-    return Stored(message["seq"], time_ns(message["time"]), message["subject"], data, headers)
+    return StoredMessage(
+        message["seq"], time_ns(message["time"]), message["subject"], data, headers
+    )
 
 
 async def next_stored(
     connection: Connection, stream: str, partition: str, seq: int
-) -> Stored | None:
+) -> StoredMessage | None:
     """The first message of a partition, or of any, whose number is at least `seq`."""
     subject = ">" if partition == ALL else partition_subject(stream, partition)
     return await stored_message(connection, stream, seq=seq, next_by_subj=subject)

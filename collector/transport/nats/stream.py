@@ -30,7 +30,7 @@ _NO_PEERS = 10005
 
 
 @dataclass(frozen=True)
-class Settings:
+class StreamOptions:
     """What a URL asks for. `None` takes the default, or whatever an existing stream has."""
 
     name: str
@@ -40,7 +40,7 @@ class Settings:
     reclaim: bool
 
     @classmethod
-    def parse(cls, options: Mapping[str, str]) -> "Settings":
+    def parse(cls, options: Mapping[str, str]) -> "StreamOptions":
         name = options.get("stream", "trajectories")
         if not is_plain(name):
             raise UsageError(f"stream={quoted(name)}: use 1 to 64 letters, digits, - and _")

@@ -7,7 +7,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import MAX_NAME_CHARS
-from collector.wire.record import Record
+from collector.wire.record import WireRecord
 
 ALL = "all"  # in place of a partition's number
 
@@ -44,6 +44,6 @@ def position_subject(stream: str, *tokens: str) -> str:
     return ".".join(("collector.position", stream, *tokens))
 
 
-def partition_of(record: Record, partitions: int) -> int:
+def partition_of(record: WireRecord, partitions: int) -> int:
     """The same for all parts of a trajectory, and for all of a group, on every collector."""
     return xxh3_64_intdigest((record.group_id or record.id).encode()) % partitions

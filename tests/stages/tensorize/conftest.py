@@ -4,7 +4,7 @@ import pytest
 
 from collector.stages.source import Source
 from collector.stages.tensorize.build import build
-from collector.stages.tensorize.layout import Settings
+from collector.stages.tensorize.layout import TensorSettings
 
 
 @pytest.fixture
@@ -25,6 +25,6 @@ def stage(tmp_path):
     """Runs the stage in this process, into `tmp_path / out`."""
 
     def run(source, out="out", workers=2, **settings):
-        return build(Source.of(source), tmp_path / out, Settings(**settings), workers)
+        return build(Source.of(source), tmp_path / out, TensorSettings(**settings), workers)
 
     return run

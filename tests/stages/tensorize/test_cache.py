@@ -14,7 +14,7 @@ from collector.errors import CollectorError
 from collector.stages.source import Source
 from collector.stages.tensorize import check
 from collector.stages.tensorize.build import build
-from collector.stages.tensorize.layout import Settings
+from collector.stages.tensorize.layout import TensorSettings
 from tests.support.processes import run
 
 FILES = {"jet": {"pt": [[1.0, 2.0], [3.0]], "ok": [1, 0]}, "L1bit": {"v": [False, True]}}
@@ -87,7 +87,7 @@ def test_input_that_changes_during_the_build_is_not_cached(objects, tmp_path):
         objects(L1bit={"v": [True, True]})
 
     with pytest.raises(CollectorError, match="changed while it was read"):
-        build(Source(objects(**FILES)), tmp_path / "out", Settings(), progress=change)
+        build(Source(objects(**FILES)), tmp_path / "out", TensorSettings(), progress=change)
     assert check.FORMAT.intact(tmp_path / "out") is None
 
 

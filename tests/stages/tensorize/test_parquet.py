@@ -15,7 +15,7 @@ from collector.errors import DamagedData, UsageError
 from collector.stages.source import Source
 from collector.stages.tensorize import fill
 from collector.stages.tensorize.build import build, layout_of
-from collector.stages.tensorize.layout import Settings
+from collector.stages.tensorize.layout import TensorSettings
 from collector.stages.tensorize.parquet import to_lists
 
 ELEMENTS = {
@@ -87,7 +87,9 @@ def test_the_tensors_equal_awkwards(tmp_path_factory, data):
     out = data.draw(st.sampled_from([None, folder / "out"]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fill, "BLOCK_BYTES", data.draw(st.sampled_from([1, 300, 1 << 20])))
-        built = build(Source(folder), out, Settings(sizes=sizes), data.draw(st.integers(1, 3)))
+        built = build(
+            Source(folder), out, TensorSettings(sizes=sizes), data.draw(st.integers(1, 3))
+        )
     want, want_mask = by_awkward(tables, sizes)
     np.testing.assert_array_equal(built.data, want, strict=True)
     np.testing.assert_array_equal(built.mask, want_mask, strict=True)

@@ -3,8 +3,8 @@ from contextlib import closing
 import pytest
 
 from collector.errors import CollectorError, NewerFormat
-from collector.stages.importing import ledger
-from collector.stages.importing.ledger import Ledger, key_of
+from collector.stages.importing import log as ledger
+from collector.stages.importing.log import ImportLog, key_of
 from tests.support.processes import run
 
 pytestmark = pytest.mark.usefixtures("private_folders")
@@ -15,7 +15,7 @@ A, B, C = map(key_of, "abc")
 @pytest.fixture
 def path(tmp_path):
     made = tmp_path / "one.imported"
-    with closing(Ledger(made)) as book:
+    with closing(ImportLog(made)) as book:
         book.add([A, B])
     return made
 
@@ -32,18 +32,18 @@ def test_verify_finds_every_flipped_bit(path):
 
 def test_a_torn_entry_is_forgotten_and_later_ones_are_kept(path):
     path.write_bytes(path.read_bytes()[:-5])
-    with closing(Ledger(path)) as book:
+    with closing(ImportLog(path)) as book:
         book.add([C])
-    with closing(Ledger(path)) as book:
+    with closing(ImportLog(path)) as book:
         assert book.keys == {A, C}
 
 
 def test_one_import_holds_it_at_a_time(path):
-    with closing(Ledger(path)), pytest.raises(CollectorError, match="another import"):
-        Ledger(path)
+    with closing(ImportLog(path)), pytest.raises(CollectorError, match="another import"):
+        ImportLog(path)
 
 
 def test_a_newer_version_is_refused_by_name(path, monkeypatch):
     monkeypatch.setattr(ledger, "VERSION", 0)
     with pytest.raises(NewerFormat, match="format version 1"):
-        Ledger(path)
+        ImportLog(path)

@@ -45,7 +45,7 @@ _SCHEMA = """
 """
 
 
-class Ledger:
+class ShardState:
     def __init__(self, db: sqlite3.Connection) -> None:
         db.executescript(_SCHEMA)
         self.db = db

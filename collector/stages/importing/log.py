@@ -62,7 +62,7 @@ def _parse(path: Path) -> tuple[set[bytes], int]:
     return keys, damaged
 
 
-class Ledger:
+class ImportLog:
     """Held by one import at a time."""
 
     def __init__(self, path: Path) -> None:

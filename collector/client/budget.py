@@ -74,7 +74,7 @@ class Wait:
 _Waits = dict[Wait, Callable[[Wait], object]]
 
 
-class Ledger:
+class Budget:
     """Any thread may read it. The actor's threads add to `totals`; the I/O thread owns the rest."""
 
     def __init__(self, budget: int) -> None:
