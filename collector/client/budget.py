@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from collector.client.atomic import Call, commit
-from collector.wire.ranges import Ranges
+from collector.trajectory.ranges import Ranges
 
 _KEPT_REFUSALS = 5
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import islice
 
 from collector.sinks.base import Key
-from collector.wire.ranges import Ranges, limit_runs
+from collector.trajectory.ranges import Ranges, limit_runs
 
 REMEMBERED_WRITERS = 4096
 MAX_RUNS = 200_000

@@ -20,7 +20,7 @@ from collector.limits import KIB
 from collector.storage.atomic import replace_file
 from collector.storage.envelope import FileEnvelope
 from collector.storage.filesystem import FileSystem, read_file
-from collector.wire.ranges import Ranges
+from collector.trajectory.ranges import Ranges
 
 VERSION = 2
 NAME = "checkpoint"

@@ -11,7 +11,7 @@ from collector.spool import segment
 from collector.spool.checkpoint import Checkpoint, SavedWriter, read_checkpoint
 from collector.spool.entry import Entry, Segment
 from collector.storage.filesystem import FileSystem, read_file
-from collector.wire.ranges import Ranges
+from collector.trajectory.ranges import Ranges
 
 QUARANTINE = "quarantine"
 _QUARANTINED_FILES = 32

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from collector.errors import BadMessage
 from collector.spool.checkpoint import SavedWriter
 from collector.spool.entry import Entry
-from collector.wire.ranges import Ranges, limit_runs
+from collector.trajectory.ranges import Ranges, limit_runs
 
 MAX_WRITERS = 100_000
 MAX_RUNS = 200_000  # of all writers together; one whose records all come this way has one

@@ -19,8 +19,8 @@ from typing import Generic, TypeVar
 
 from collector.display import printable
 from collector.storage.filesystem import Buffer
+from collector.trajectory.ranges import Ranges
 from collector.wire.frame import MAX_FRAME_BYTES, MAX_ITEMS, Head, pack_frame
-from collector.wire.ranges import Ranges
 
 T = TypeVar("T")
 

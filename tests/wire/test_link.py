@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from collector.trajectory.ranges import Ranges, limit_runs
 from collector.wire.frame import MAX_ITEMS, parse_frame
 from collector.wire.link import ReceivingEnd, SendingEnd
-from collector.wire.ranges import Ranges, limit_runs
 
 
 def ends(credit=1000, slots=1000, announces=False):
