@@ -17,19 +17,19 @@ from collector.service.lane import SinkPlan
 from collector.sinks.base import Sink
 from collector.sinks.null import NullSink
 from collector.sinks.zmq import ZmqSink
-from collector.transport.address import (
-    SCHEMES,
-    Address,
-    check_options,
-    flag,
-    redact,
-    split_options,
-)
+from collector.transport.address import SCHEMES, Address, redact, split_options
 from collector.transport.base import Listener
+from collector.transport.options import Options
 from collector.transport.zmq import ZmqChannel, ZmqListener
 
-_LANE_OPTIONS = ("best-effort", "name")
 _FORMS = "arrow:DIR, csv:DIR, tcp://HOST:PORT, ipc://PATH, nats://HOST:PORT or null"
+
+
+class LaneOptions(Options):
+    """What every sink takes. They are for the lane that runs it, so the sink never sees them."""
+
+    best_effort: bool = False
+    name: str = ""
 
 
 def make_listeners(settings: Settings) -> list[Listener]:
@@ -58,14 +58,11 @@ def make_policy(settings: Settings, host: Host) -> Policy:
 
 def _plan(text: str, settings: Settings, host: Host) -> SinkPlan:
     base, all_options = split_options(text)
-    options = {key: value for key, value in all_options.items() if key not in _LANE_OPTIONS}
-    for key in options:  # the sink itself knows nothing of these two, so it could not hint at them
-        if get_close_matches(key, _LANE_OPTIONS, cutoff=0.75):
-            check_options(f"the sink {quoted(redact(base))}", [key], _LANE_OPTIONS)
+    lane, options = _split_off_lane_options(base, all_options)
     kind, _, place = base.partition(":")
     make: Callable[[], Sink]
     if base == "null":
-        check_options("the sink null", all_options, _LANE_OPTIONS)
+        LaneOptions.parse("the sink null", all_options)  # it has none of its own
         name, make = base, NullSink
     elif kind in ("arrow", "csv") and place and "\0" not in place:
         from collector.sinks.files import FileSink
@@ -80,13 +77,16 @@ def _plan(text: str, settings: Settings, host: Host) -> SinkPlan:
         kind = "nats" if kind == "nats" else "zmq"
     else:
         raise UsageError(f"the sink {quoted(redact(text))} is not {_FORMS}")
-    return SinkPlan(
-        all_options.get("name") or name,
-        make,
-        kind,
-        flag(all_options, "best-effort"),
-        repr((base, sorted(options.items()))),
-    )
+    identity = repr((base, sorted(options.items())))
+    return SinkPlan(lane.name or name, make, kind, lane.best_effort, identity)
+
+
+def _split_off_lane_options(base: str, given: dict[str, str]) -> tuple[LaneOptions, dict[str, str]]:
+    """A typo of a lane's option counts as the lane's, since the sink could not suggest the name."""
+    names = LaneOptions.names()
+    for_lane = {k: v for k, v in given.items() if get_close_matches(k, names, cutoff=0.75)}
+    for_sink = {k: v for k, v in given.items() if k not in for_lane}
+    return LaneOptions.parse(f"the sink {quoted(redact(base))}", for_lane), for_sink
 
 
 def _network_sink(

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, NoReturn
 from collector.display import printable
 from collector.errors import BadMessage, CollectorError, Unavailable
 from collector.limits import KIB, MIB
-from collector.transport.address import Address, flag
+from collector.transport.address import Address
 from collector.transport.nats.connection import (
     BEAT_SECONDS,
     REQUEST_SECONDS,
@@ -38,7 +38,7 @@ from collector.transport.nats.consumer import IDLE_SECONDS, Consumer
 from collector.transport.nats.creation import ensure_positions_stream, not_restored
 from collector.transport.nats.messages import StoredMessage, next_stored, stored_message
 from collector.transport.nats.positions import Position, Positions, position_in
-from collector.transport.nats.stream import STREAM_OPTIONS, Stream, StreamOptions, find_stream
+from collector.transport.nats.stream import Stream, StreamOptions, find_stream
 from collector.transport.nats.subjects import ALL, partition_subject, token
 from collector.transport.nats.unfinished import Pieces, Span, Unfinished
 from collector.wire.chunks import Message, parse_chunk
@@ -83,12 +83,17 @@ class _Ticket(NamedTuple):
     size: int
 
 
+class NatsFeedOptions(StreamOptions):
+    """The sink's other options are legal and unused, so that both can be given one URL."""
+
+    observe: bool = False  # keep no position
+
+
 class NatsInlet:
     def __init__(self, address: Address, name: str, worker: int, workers: int) -> None:
-        # The sink's other options are legal and unused, so that both can be given one URL.
-        self._broker = Broker(address, (*STREAM_OPTIONS, "observe"))
-        self._observe = flag(address.options, "observe")  # keep no position
-        self._stream = StreamOptions.parse(address.options).name
+        options = NatsFeedOptions.parse(address, address.options)
+        self._broker = Broker(address, options)
+        self._observe, self._stream = options.observe, options.name
         self._name = token(name)
         self._worker, self._workers = worker, workers
         self.problem: str | None = f"connecting to {address}"

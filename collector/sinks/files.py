@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from collector.display import parse_size, printable, quoted
-from collector.errors import BadMessage, DamagedData, InvalidValue, UsageError
+from pydantic import Field
+
+from collector.display import printable, quoted
+from collector.errors import BadMessage, DamagedData, InvalidValue
 from collector.formats.arrow import ArrowFormat
 from collector.formats.base import Format
 from collector.formats.commit import Committer
@@ -19,11 +20,9 @@ from collector.host import Host, T, Ts, Worker
 from collector.limits import MIB
 from collector.sinks.base import Key, Outbox, key_of
 from collector.sinks.stored import StoredRecords
-from collector.transport.address import check_options
+from collector.transport.options import ByteCount, Options
 from collector.wire.record import WireRecord
 
-ROLL_SECONDS = 5.0
-_OPTIONS = {"arrow": "compression", "csv": "max-field-values"}
 # One call to the worker: large enough to spread the hand-off, and short enough for a drain.
 _BATCH_RECORDS = 1024
 _BATCH_BYTES = 2 * MIB
@@ -37,24 +36,19 @@ _MAX_WARNINGS = 32
 _log = logging.getLogger(__name__)
 
 
-def _size(options: Mapping[str, str], name: str, default: int) -> int:
-    try:
-        size = parse_size(options[name]) if name in options else default
-    except UsageError as error:
-        raise UsageError(f"the option {name}: {error}") from None
-    if not size:
-        raise UsageError(f"the option {name} must be above 0")
-    return size
+class FileOptions(Options):
+    """A commit is due after `roll_seconds`, or at `roll_bytes` if that comes first."""
+
+    roll_seconds: float = Field(5.0, gt=0, description="a number above 0")
+    roll_bytes: ByteCount = Field(FILE_BYTES, gt=0)
 
 
-def _seconds(options: Mapping[str, str], name: str, default: float) -> float:
-    try:
-        seconds = float(options.get(name, default))
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise UsageError(f"the option {name} is a number above 0, and not {quoted(options[name])}")
-    return seconds
+class ArrowOptions(FileOptions):
+    compression: str = "auto"  # `ArrowFormat` checks it
+
+
+class CsvOptions(FileOptions):
+    max_field_values: ByteCount = Field(FIELD_VALUES, gt=0)
 
 
 class _Disk:
@@ -118,21 +112,21 @@ async def _settle_early(outbox: Outbox, result: _WriteResult) -> None:
 
 class FileSink:
     def __init__(self, kind: str, directory: Path, options: Mapping[str, str], host: Host) -> None:
-        known = ("roll-seconds", "roll-bytes", _OPTIONS[kind])
-        check_options(f"the sink {kind}:{directory}", options, known)
-        self._roll_seconds = _seconds(options, "roll-seconds", ROLL_SECONDS)
-        self._roll_bytes = _size(options, "roll-bytes", FILE_BYTES)
-        self._batch_bytes = min(_BATCH_BYTES, self._roll_bytes)
+        owner = f"the sink {kind}:{directory}"
         format_: Format
+        self._options: FileOptions
         if kind == "arrow":
-            format_ = ArrowFormat(options.get("compression", "auto"))
+            self._options = ArrowOptions.parse(owner, options)
+            format_ = ArrowFormat(self._options.compression)
         else:
-            format_ = CsvFormat(_size(options, "max-field-values", FIELD_VALUES))
+            self._options = CsvOptions.parse(owner, options)
+            format_ = CsvFormat(self._options.max_field_values)
+        self._batch_bytes = min(_BATCH_BYTES, self._options.roll_bytes)
         self._warned: set[str] = set()
         self._disk = _Disk(lambda: host.worker(kind), self._release)
         # Once a run has begun, only the worker changes these two.
         self._committer = Committer(host.fs, directory, kind)
-        self._partitions = Partitions(self._committer, format_, self._roll_bytes)
+        self._partitions = Partitions(self._committer, format_, self._options.roll_bytes)
 
     def prepare(self) -> None:
         self._committer.acquire()
@@ -169,7 +163,7 @@ class FileSink:
         """Write records until it is time to commit them, and return their keys."""
         keys: list[Key] = []
         records = await outbox.take(_BATCH_RECORDS, self._batch_bytes)
-        deadline = asyncio.get_running_loop().time() + self._roll_seconds
+        deadline = asyncio.get_running_loop().time() + self._options.roll_seconds
         while True:
             due = await self._gather(outbox, records, deadline)
             result = await self._disk.run(self._write, records, stored)
@@ -195,7 +189,7 @@ class FileSink:
 
     def _is_full(self) -> bool:
         return (
-            self._partitions.size >= self._roll_bytes
+            self._partitions.size >= self._options.roll_bytes
             or self._partitions.rows >= _MAX_UNSETTLED
             or self._committer.pending_files > MAX_OPEN_FILES
         )

@@ -29,7 +29,7 @@ from collector.transport.nats.connection import (
 )
 from collector.transport.nats.creation import ensure_stream
 from collector.transport.nats.positions import Positions
-from collector.transport.nats.stream import STREAM_OPTIONS, Stream, StreamOptions, checked
+from collector.transport.nats.stream import Stream, StreamOptions, checked
 from collector.transport.nats.subjects import partition_of
 from collector.wire.chunks import cut
 from collector.wire.record import WireRecord
@@ -41,8 +41,8 @@ _STORED_OVERHEAD = 256  # at most, for each message: our prefix, subject, header
 
 class NatsSink:
     def __init__(self, address: Address) -> None:
-        self._broker = Broker(address, STREAM_OPTIONS)
-        self._settings = StreamOptions.parse(address.options)
+        self._settings = StreamOptions.parse(address, address.options)
+        self._broker = Broker(address, self._settings)
 
     def prepare(self) -> None:
         pass

@@ -1,9 +1,8 @@
 """A URL with its options: `tcp://host:7776?key=actor.key`, `ipc:///run/c.sock`, `nats://host`."""
 
-import difflib
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from urllib.parse import unquote, urlsplit
@@ -30,23 +29,6 @@ def split_options(text: str) -> tuple[str, dict[str, str]]:
     base, _, query = text.partition("?")
     pairs = (item.partition("=") for item in query.split("&") if item)
     return base, {k.replace("_", "-"): unquote(v) if given else "true" for k, given, v in pairs}
-
-
-def check_options(where: object, options: Collection[str], known: Collection[str]) -> None:
-    for name in options:
-        if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = (
-                f"did you mean {close[0]}?" if close else f"it takes {', '.join(known) or 'none'}"
-            )
-            raise UsageError(f"{where} has the unknown option {quoted(name)}: {hint}")
-
-
-def flag(options: Mapping[str, str], name: str) -> bool:
-    value = options.get(name, "false").lower()
-    if value not in ("true", "false", "1", "0"):
-        raise UsageError(f"the option {name} is true or false")
-    return value in ("true", "1")
 
 
 @dataclass(frozen=True)

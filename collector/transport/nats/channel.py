@@ -34,6 +34,7 @@ from collector.transport.nats.connection import (
     wait,
 )
 from collector.transport.nats.listener import FRAME, NO_RECEIPT, parse_receipt
+from collector.transport.nats.options import IngestOptions
 from collector.transport.nats.subjects import ingest_subject
 from collector.wire.chunks import MAX_MESSAGE_BYTES, Assembler, cut, parse_chunk
 
@@ -43,8 +44,9 @@ _QUEUE_FRAMES = 1 << 18
 
 class NatsChannel:
     def __init__(self, address: Address) -> None:
-        self._broker = Broker(address, ("name",))
-        self._name = address.options.get("name", "default")
+        options = IngestOptions.parse(address, address.options)
+        self._broker = Broker(address, options)
+        self._name = "default" if options.name is None else options.name
         self._subject = ingest_subject(self._name)
         self._route: _Route | None = None
         self._task: asyncio.Task[None] | None = None

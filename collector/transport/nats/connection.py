@@ -11,7 +11,7 @@ import os
 import random
 import re
 import ssl
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias
@@ -24,10 +24,11 @@ from nats.aio.subscription import Subscription
 from collector.display import printable
 from collector.errors import CollectorError, Unavailable, UsageError
 from collector.limits import KIB
-from collector.transport.address import Address, check_options
+from collector.transport.address import Address
 from collector.transport.base import Denied
 from collector.transport.nats.names import Resolver
-from collector.transport.nats.security import SECURITY_OPTIONS, load_security
+from collector.transport.nats.options import BrokerOptions
+from collector.transport.nats.security import load_security
 from collector.wire.chunks import PREFIX_BYTES
 
 log = logging.getLogger("collector.nats")
@@ -104,12 +105,12 @@ def status_of(message: Msg) -> str | None:
 
 
 class Broker:
-    """The servers of an address. Making one checks the options and reads the files they name."""
+    """The servers of an address. Making one reads the files that its options name."""
 
-    def __init__(self, address: Address, options: Collection[str]) -> None:
-        check_options(address, address.options, (*options, *SECURITY_OPTIONS))
+    def __init__(self, address: Address, options: BrokerOptions) -> None:
         self.address = address
-        self._security = load_security(address)
+        self._options = options
+        self._security = load_security(address, options)
         self._resolver = Resolver(host for host, _ in address.servers)
 
     async def run(self, work: Work) -> None:
@@ -161,7 +162,7 @@ class Broker:
         failure = min(failures, key=lambda error: (isinstance(error, Unavailable), str(error)))
         if not isinstance(failure, Unavailable):
             with suppress(UsageError):  # the files may have been renewed
-                self._security = load_security(self.address)
+                self._security = load_security(self.address, self._options)
         raise failure
 
 

@@ -27,6 +27,7 @@ from collector.transport.nats.connection import (
     stop,
     wait,
 )
+from collector.transport.nats.options import IngestOptions
 from collector.transport.nats.subjects import ingest_subject
 from collector.wire.chunks import MAX_MESSAGE_BYTES, Assembler, cut, parse_chunk
 
@@ -60,8 +61,9 @@ class _Peer:
 
 class NatsListener:
     def __init__(self, address: Address, name: str) -> None:
-        self._broker = Broker(address, ("name",))
-        self._name = address.options.get("name", name)
+        options = IngestOptions.parse(address, address.options)
+        self._broker = Broker(address, options)
+        self._name = name if options.name is None else options.name
         self._subject = ingest_subject(self._name)
         self.problem: str | None = f"connecting to {address}"
         self._connection: Connection | None = None

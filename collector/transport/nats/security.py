@@ -3,40 +3,40 @@
 import base64
 import re
 import ssl
-from collections.abc import Mapping
 from typing import Any
 
 from collector.display import quoted
 from collector.errors import UsageError, needs_extra
 from collector.limits import KIB
-from collector.transport.address import Address, flag
-
-_TLS_FILES = ("tls-ca", "tls-cert", "tls-key")
-SECURITY_OPTIONS = ("creds", "tls", *_TLS_FILES)
+from collector.transport.address import Address
+from collector.transport.nats.options import BrokerOptions
 
 _MAX_CREDS_BYTES = 256 * KIB
 _JWT = re.compile(rb"BEGIN NATS USER JWT-+\s+([\w.=-]+)\s")
 _SEED = re.compile(rb"BEGIN USER NKEY SEED-+\s+(SU[A-Z2-7]{56})\s")
 
 
-def load_security(address: Address) -> dict[str, Any]:
-    """Reads the files that the address names. Raises `UsageError`, which never shows a secret."""
-    options = address.options
+def load_security(address: Address, options: BrokerOptions) -> dict[str, Any]:
+    """Reads the files that the options name. Raises `UsageError`, which never shows a secret."""
     arguments: dict[str, Any] = {}
     if address.password is not None:
         arguments |= {"user": address.user or "", "password": address.password}
     elif address.user is not None:
         arguments["token"] = address.user
-    if "creds" in options:
-        arguments |= _creds(options)
-    if flag(options, "tls") or any(name in options for name in _TLS_FILES):
-        arguments["tls"] = _tls(options)
+    if options.creds is not None:
+        arguments |= _creds(options.creds)
+    files = {"tls-ca": options.tls_ca, "tls-cert": options.tls_cert, "tls-key": options.tls_key}
+    given = {name: path for name, path in files.items() if path is not None}
+    for name, path in given.items():
+        _read(name, path, 1)
+    if options.tls or given:
+        arguments["tls"] = _tls(options.tls_ca, options.tls_cert, options.tls_key)
     return arguments
 
 
-def _read(options: Mapping[str, str], name: str, limit: int) -> bytes:
+def _read(name: str, path: str, limit: int) -> bytes:
     try:
-        with open(options[name], "rb") as file:
+        with open(path, "rb") as file:
             return file.read(limit)
     except (OSError, ValueError) as error:
         # The value is not shown: someone may have put the secret itself where its file belongs.
@@ -44,12 +44,12 @@ def _read(options: Mapping[str, str], name: str, limit: int) -> bytes:
         raise UsageError(f"cannot read the file that the option {name} names: {reason}") from None
 
 
-def _creds(options: Mapping[str, str]) -> dict[str, Any]:
+def _creds(path: str) -> dict[str, Any]:
     # nats-py's own reader spins for ever on a file that has no JWT, and fails on CRLF.
-    text = _read(options, "creds", _MAX_CREDS_BYTES)
+    text = _read("creds", path, _MAX_CREDS_BYTES)
     jwt, seed = _JWT.search(text), _SEED.search(text)
     if jwt is None or seed is None:
-        raise UsageError(f"{quoted(options['creds'])} is not a creds file, with a JWT and a seed")
+        raise UsageError(f"{quoted(path)} is not a creds file, with a JWT and a seed")
     with needs_extra("nkeys"):
         import nkeys
     key = nkeys.from_seed(bytearray(seed[1]))
@@ -59,11 +59,7 @@ def _creds(options: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def _tls(options: Mapping[str, str]) -> ssl.SSLContext:
-    for name in _TLS_FILES:
-        if name in options:
-            _read(options, name, 1)
-    authority, certificate, key = map(options.get, _TLS_FILES)
+def _tls(authority: str | None, certificate: str | None, key: str | None) -> ssl.SSLContext:
     if key and not certificate:
         raise UsageError("the option tls-key needs tls-cert")
     try:

@@ -2,20 +2,20 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from pydantic import Field, field_validator
 from xxhash import xxh3_64_intdigest
 
-from collector.display import parse_size, printable, quoted
-from collector.errors import CollectorError, Unavailable, UsageError
+from collector.display import printable, quoted
+from collector.errors import CollectorError, Unavailable
 from collector.limits import MAX_INTEGER, MIB
-from collector.transport.address import flag
 from collector.transport.nats.connection import Connection, NoAnswer
+from collector.transport.nats.options import BrokerOptions
 from collector.transport.nats.subjects import is_plain, partition_subject
+from collector.transport.options import ByteCount
 
-STREAM_OPTIONS = ("stream", "replicas", "max-bytes", "partitions", "reclaim")
 MAX_PARTITIONS = 64
 
 MARK = "collector trajectories "  # starts the description of a stream that a sink made
@@ -29,35 +29,25 @@ _NO_STREAM = 10059
 _NO_PEERS = 10005
 
 
-@dataclass(frozen=True)
-class StreamOptions:
+def _count_up_to(most: int) -> Any:
+    return Field(None, ge=1, le=most, description=f"a whole number from 1 to {most}")
+
+
+class StreamOptions(BrokerOptions):
     """What a URL asks for. `None` takes the default, or whatever an existing stream has."""
 
-    name: str
-    replicas: int | None
-    max_bytes: int | None
-    partitions: int | None
-    reclaim: bool
+    name: str = Field("trajectories", alias="stream")
+    replicas: int | None = _count_up_to(5)
+    max_bytes: ByteCount | None = Field(None, ge=MIB, le=MAX_INTEGER, description="1MiB or more")
+    partitions: int | None = _count_up_to(MAX_PARTITIONS)
+    reclaim: bool = False
 
+    @field_validator("name")
     @classmethod
-    def parse(cls, options: Mapping[str, str]) -> "StreamOptions":
-        name = options.get("stream", "trajectories")
+    def _check_name(cls, name: str) -> str:
         if not is_plain(name):
-            raise UsageError(f"stream={quoted(name)}: use 1 to 64 letters, digits, - and _")
-        size = parse_size(options["max-bytes"]) if "max-bytes" in options else None
-        if size is not None and not MIB <= size <= MAX_INTEGER:
-            raise UsageError(f"max-bytes={quoted(options['max-bytes'])}: use 1MiB or more")
-        replicas = _count(options, "replicas", 5)
-        partitions = _count(options, "partitions", MAX_PARTITIONS)
-        return cls(name, replicas, size, partitions, flag(options, "reclaim"))
-
-
-def _count(options: Mapping[str, str], name: str, most: int) -> int | None:
-    if name not in options:
-        return None
-    if options[name] not in map(str, range(1, most + 1)):
-        raise UsageError(f"{name}={quoted(options[name])}: use a whole number from 1 to {most}")
-    return int(options[name])
+            raise ValueError(f"use 1 to 64 letters, digits, - and _, and not {quoted(name)}")
+        return name
 
 
 class Stream:

@@ -15,7 +15,7 @@ from collector.errors import CollectorError, UsageError
 from collector.host import ThreadWorker
 from collector.limits import MIB
 from collector.storage.filesystem import Buffer
-from collector.transport.address import Address, check_options, is_host_name
+from collector.transport.address import Address, is_host_name
 from collector.transport.base import Denied
 from collector.transport.zmq.keyring import Keyring
 from collector.transport.zmq.sockets import Pump, endpoint, look_up, make_socket, payload
@@ -49,9 +49,12 @@ def _resolver(pid: int) -> ThreadWorker:
 class ZmqChannel:
     def __init__(self, address: Address) -> None:
         options = address.options
-        check_options(address, options, ("key", "server-key"))
-        if ("key" in options) != ("server-key" in options):
-            raise UsageError(f"{address}: the options key and server-key go together")
+        if options:
+            from collector.transport.zmq.options import ZmqChannelOptions
+
+            given = ZmqChannelOptions.parse(address, options)
+            if (given.key is None) != (given.server_key is None):
+                raise UsageError(f"{address}: the options key and server-key go together")
         endpoint(address)  # checks it
         self._address = self._target = address  # the target may have an IPv6 address for its name
         self._keyring = Keyring(options)

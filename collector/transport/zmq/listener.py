@@ -12,7 +12,7 @@ from collector.host import ThreadWorker
 from collector.limits import MIB
 from collector.storage.filesystem import Buffer
 from collector.transport import keys
-from collector.transport.address import Address, check_options, flag
+from collector.transport.address import Address
 from collector.transport.base import Peer
 from collector.transport.zmq.port import Port
 from collector.transport.zmq.sockets import Pump, make_socket, payload
@@ -36,11 +36,12 @@ class ZmqListener:
     problem: str | None = None
 
     def __init__(self, address: Address) -> None:
-        options = address.options
-        check_options(address, options, ("key", "allow", "insecure"))
-        if ("key" in options) != ("allow" in options):
+        from collector.transport.zmq.options import ZmqListenerOptions
+
+        self._options = options = ZmqListenerOptions.parse(address, address.options)
+        if (options.key is None) != (options.allow is None):
             raise UsageError(f"{address}: the options key and allow go together")
-        if not (flag(options, "insecure") or address.is_local or "key" in options):
+        if not (options.insecure or address.is_local or options.key is not None):
             raise UsageError(
                 f"{address} is open to other machines and has no keys: add ?key=FILE&allow=PATH "
                 "(see `collector keygen`), or allow anyone with --insecure (?insecure in a URL)"
@@ -54,11 +55,10 @@ class ZmqListener:
 
     def read_keys(self) -> ListenerKeys | None:
         """What its key files hold now."""
-        options = self.address.options
-        if "key" not in options:
+        key, allow = self._options.key, self._options.allow
+        if key is None or allow is None:
             return None
-        secret, allowed = keys.read_secret(options["key"]), keys.read_public(options["allow"])
-        return ListenerKeys(secret, frozenset(allowed))
+        return ListenerKeys(keys.read_secret(key), frozenset(keys.read_public(allow)))
 
     def use_keys(self, new: ListenerKeys | None) -> None:
         """A new secret key ends every connection; the senders come back and lose nothing."""
