@@ -1,0 +1,34 @@
+"""Bytes become text here, for every table, settings file and key file that a user writes."""
+
+import math
+
+from collector.errors import UsageError
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # UTF-16 and UTF-32 by their byte-order mark
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+
+
+def decode_text(data: bytes, name: object) -> str:
+    """The text of the file called `name`, without its byte-order mark.
+
+    Text that is valid UTF-8 is read as UTF-8. Other text may be UTF-16, UTF-32 or Windows-1252.
+    """
+    from charset_normalizer import from_bytes  # slow to import, and actors never need it
+
+    # The library rates how natural a sample of each reading looks, and so takes some short UTF-8
+    # files for Windows-1252. Given no sample, it takes the first encoding in which all bytes are
+    # valid. Only UTF-16 without a byte-order mark needs the rating, to tell its byte order.
+    is_wide = 0 in data[:4]
+    match = from_bytes(
+        data,
+        cp_isolation=_WIDE_ENCODINGS if is_wide else _ENCODINGS,
+        steps=1,
+        chunk_size=512 if is_wide else 0,
+        threshold=math.inf,
+        preemptive_behaviour=False,  # a cell that says "charset=..." declares nothing
+    ).best()
+    if match is None:
+        raise UsageError(
+            f"{name} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252: save it as UTF-8"
+        )
+    return str(match)
