@@ -23,7 +23,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from collector import ShardReader, Trajectory, read, shard
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.writer import FolderWriter
 
 GROUP_SIZE, STEPS, WINDOW = 8, 32, 2048
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 import collector
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.writer import FolderWriter
 from tests.support.processes import free_port, free_url
 
 # The child lives until its standard input closes. Its first hook stands for a slow start.
@@ -17,7 +17,7 @@ PRELUDE = """
 import os, socket, sys, time
 os.register_at_fork(after_in_child=lambda: time.sleep(0.3))
 import collector
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.writer import FolderWriter
 place = sys.argv[1]
 
 def fork(then=lambda: None):

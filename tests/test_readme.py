@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import collector
-from collector.formats.folder import is_folder
+from collector.formats.folder.listing import is_folder
 from tests.support.processes import wait_for
 from tests.support.trajectories import assert_same
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import collector
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.writer import FolderWriter
 from tests.support import processes
 from tests.support.trajectories import simple
 

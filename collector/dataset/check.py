@@ -10,15 +10,15 @@ from collector.dataset.episodes import episodes
 from collector.dataset.places import files_of
 from collector.dataset.survey import Survey
 from collector.errors import DamagedData
-from collector.formats import folder
-from collector.formats.folder import Commit, FileName
-from collector.formats.reader import StoredFile, is_data_file
+from collector.formats.folder import listing
+from collector.formats.folder.listing import Commit, FileName
+from collector.formats.folder.reader import StoredFile, is_data_file
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import Ragged, flatten, path_name
 
 
 def recognises(path: Path) -> bool:
-    return is_data_file(path) or folder.is_folder(path)
+    return is_data_file(path) or listing.is_folder(path)
 
 
 def inspect(path: Path) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def verify(path: Path, survey: Survey | None = None) -> list[str]:
     problems = []
     commit = None
     try:
-        commit = folder.read_commit(path)
+        commit = listing.read_commit(path)
     except DamagedData as error:
         problems.append(str(error))
     # A writer may be at work. It renames only after the record, so look in the same order.
@@ -98,10 +98,10 @@ def verify(path: Path, survey: Survey | None = None) -> list[str]:
             continue
         problems += _verify_file(path / name, survey, data)
         unrenamed.append(name)
-    present = folder.data_names(LOCAL.list(path))
-    if present and not (path / folder.RECORD).exists():
-        problems.append(f"{path / folder.RECORD} is missing")
-    problems += _missing(path, present + folder.data_names(unrenamed), commit)
+    present = listing.data_names(LOCAL.list(path))
+    if present and not (path / listing.RECORD).exists():
+        problems.append(f"{path / listing.RECORD} is missing")
+    problems += _missing(path, present + listing.data_names(unrenamed), commit)
     for stored in present:
         seen = str(stored) in unrenamed  # it was renamed just now
         problems += _verify_file(path / str(stored), None if seen else survey)

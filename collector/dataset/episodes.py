@@ -15,7 +15,7 @@ from collector.dataset.places import Place, files_of, fuller_first, note_deleted
 from collector.dataset.taken import Taken, scratch_database
 from collector.errors import CollectorError
 from collector.formats.base import Block, Parts, blaming
-from collector.formats.reader import StoredFile
+from collector.formats.folder.reader import StoredFile
 from collector.limits import MIB
 from collector.trajectory import Trajectory
 from collector.trajectory.coverage import Coverage, JoinPlan, is_episode

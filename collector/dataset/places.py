@@ -12,8 +12,8 @@ from typing import NamedTuple
 from collector.dataset.taken import scratch_database
 from collector.errors import CollectorError, UsageError
 from collector.formats.base import Block, Head
-from collector.formats.folder import FileName, committed_files, is_folder
-from collector.formats.reader import StoredFile, is_data_file
+from collector.formats.folder.listing import FileName, committed_files, is_folder
+from collector.formats.folder.reader import StoredFile, is_data_file
 
 log = logging.getLogger("collector")
 

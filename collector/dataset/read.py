@@ -9,7 +9,7 @@ from pathlib import Path
 from collector.dataset.episodes import Fetcher, episodes
 from collector.dataset.places import files_of, fuller_first, scan
 from collector.dataset.taken import Taken, scratch_database
-from collector.formats.folder import is_folder
+from collector.formats.folder.listing import is_folder
 from collector.trajectory import Trajectory
 from collector.trajectory.coverage import JoinPlan
 from collector.trajectory.parts import assemble, concatenate, cut

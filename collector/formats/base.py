@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import pyarrow as pa
 
 from collector.errors import DamagedData, NewerFormat
-from collector.formats.layout import FileRow, FileSchema
+from collector.formats.rows import FileRow, FileSchema
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Trajectory
 

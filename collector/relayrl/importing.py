@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from collector.errors import CollectorError, DamagedData, UsageError
-from collector.formats.folder import FileName
+from collector.formats.folder.listing import FileName
 from collector.limits import MAX_INTEGER
 from collector.relayrl.rows import Step, read_steps
 from collector.stages.importing.identity import content_id

@@ -11,11 +11,11 @@ from pydantic import Field
 
 from collector.display import printable, quoted
 from collector.errors import BadMessage, DamagedData, InvalidValue
-from collector.formats.arrow import ArrowFormat
+from collector.formats.arrow.file import ArrowFormat
 from collector.formats.base import Format
-from collector.formats.commit import Committer
-from collector.formats.csv import FIELD_VALUES, CsvFormat
-from collector.formats.writer import FILE_BYTES, MAX_OPEN_FILES, Partitions
+from collector.formats.csv.file import FIELD_VALUES, CsvFormat
+from collector.formats.folder.commit import Committer
+from collector.formats.folder.writer import FILE_BYTES, MAX_OPEN_FILES, Partitions
 from collector.host import Host, T, Ts, Worker
 from collector.limits import MIB
 from collector.sinks.base import Key, Outbox, key_of

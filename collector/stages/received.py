@@ -1,13 +1,68 @@
-"""The folder inside a stage's output that keeps what a live source sent. It is the only copy."""
+"""The Arrow folder, inside a stage's output, that keeps what a live or followed source sent.
 
+A feed is acknowledged once its episodes are here, so this folder may be their only copy.
+"""
+
+from contextlib import closing
 from pathlib import Path
 
 from collector.dataset import check as trajectories
+from collector.errors import UsageError
+from collector.formats.folder.writer import FolderWriter
 from collector.stages import state
+from collector.stages.episode_reader import EpisodeReader
+from collector.stages.source import Source
+from collector.trajectory.coverage import Span
 
 FOLDER = "received"
+
+
+def gather(source: Source, folder: Path) -> Path:
+    """A path that `read` takes, with the source's episodes.
+
+    A source that is neither live nor followed is that path itself. Any other is received into
+    `folder` until it ends, after what earlier runs received.
+    """
+    if not source.waits:
+        if source.max_episodes is not None:
+            raise UsageError("--max-episodes ends a live or followed SOURCE, and no other")
+        return Path(source.location)
+    _receive(source, folder)
+    return folder
 
 
 def verify(out: Path) -> list[str]:
     folder = out / FOLDER
     return trajectories.verify(folder) + state.verify(folder) if folder.is_dir() else []
+
+
+def _receive(source: Source, folder: Path) -> None:
+    with (
+        closing(state.lock(folder)),
+        FolderWriter(folder) as writer,
+        state.StageDatabase(folder) as db,
+    ):
+        if writer.state is None:
+            writer.commit([])  # a folder that `read` takes, even if nothing comes
+        with EpisodeReader(source, db) as reader:
+            _copy(reader, writer)
+            if unfinished := reader.episodes.unfinished:
+                source.notify(f"{unfinished} unfinished episodes wait in {folder} for the next run")
+
+
+def _copy(reader: EpisodeReader, writer: FolderWriter) -> None:
+    # The folder commits before the reader does, so after a kill between the two its last episodes
+    # come again. Each commit of the folder lists them. One that comes back fuller is not a repeat.
+    # Release 0.1.0 listed bare ids, which cannot tell the two apart.
+    listed = (tuple(entry) for entry in writer.state if not isinstance(entry, str))
+    ahead = {entry for entry in listed if not reader.episodes.is_taken(entry[0])}
+    while not reader.ended:
+        taken = set()
+        for episode in reader.batch():
+            taken.add(entry := (episode.id, *Span.of(episode)))
+            if entry not in ahead:
+                writer.add(episode)
+        if taken - ahead:
+            writer.commit(list(taken | ahead))
+        reader.commit()
+        ahead = {entry for entry in ahead if not reader.episodes.is_taken(entry[0])}

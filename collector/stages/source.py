@@ -1,23 +1,19 @@
 """SOURCE, as every stage takes it: a folder or shards, followed or not, or a live feed.
 
-A stage that needs all of its input first calls `gather`, and reads the folder that it returns. One
-that only looks calls `episodes`. One that keeps durable state of its own drives an `Intake`.
+A stage that needs all of its input first calls `received.gather`, and reads the folder that it
+returns. One that keeps nothing calls `episode_reader.read_episodes`. One that has durable state of
+its own drives an `EpisodeReader`.
 """
 
 import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from collector.errors import UsageError
 from collector.transport.address import Address
-
-if TYPE_CHECKING:
-    from collector.trajectory import Trajectory
 
 EPISODE_TIMEOUT = 300.0
 IDLE_TIMEOUT = 10.0
@@ -83,24 +79,3 @@ class Source:
     def __repr__(self) -> str:
         """Without a URL's secrets."""
         return str(Address.parse(str(self.location)) if self.is_live else self.location)
-
-    def gather(self, spill: Path) -> Path:
-        """A path that `read` takes, with this source's episodes.
-
-        That is the source itself if it stands still. Otherwise it is the Arrow folder `spill`,
-        which also holds what earlier runs received, and is the only copy of what a feed sent.
-        """
-        if not self.waits:
-            if self.max_episodes is not None:
-                raise UsageError("--max-episodes ends a live or followed SOURCE, and no other")
-            return Path(self.location)
-        from collector.stages.spill import receive
-
-        receive(self, spill)
-        return spill
-
-    def episodes(self) -> Iterator["Trajectory"]:
-        """Whole episodes as they come, for a consumer that keeps nothing from run to run."""
-        from collector.stages.intake import stream
-
-        return stream(self)

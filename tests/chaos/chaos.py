@@ -18,7 +18,7 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 from collector.cli.formats import find_damage
 from collector.dataset.read import read_files
-from collector.formats.folder import committed_files
+from collector.formats.folder.listing import committed_files
 from tests.chaos.audit import STARTED, TERMINATED, count, promises
 from tests.chaos.roles import CLOSE_SECONDS, READY, describe, read_journal, write_journal
 from tests.support.nats import Broker

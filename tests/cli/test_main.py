@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.writer import FolderWriter
 from tests.support.processes import run
 from tests.support.trajectories import simple
 

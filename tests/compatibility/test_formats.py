@@ -10,8 +10,8 @@ import pytest
 import collector
 from collector.cli.formats import find_damage
 from collector.errors import BadMessage, NewerFormat
+from collector.formats.folder.writer import FolderWriter
 from collector.formats.npy import open_array
-from collector.formats.writer import FolderWriter
 from collector.spool.dead import DeadLetters
 from collector.spool.recovery import recover
 from collector.stages.importing.log import ImportLog, key_of
@@ -133,10 +133,10 @@ _READERS = [
     ("spool.segment.VERSION", lambda old: recover(LOCAL, old / "spool")),
     ("spool.checkpoint.VERSION", lambda old: recover(LOCAL, old / "spool")),
     ("spool.dead.VERSION", letters),
-    ("formats.seal.VERSION", _read("arrow")),
-    ("formats.seal.VERSION", _read("csv")),
-    ("formats.table.VERSION", _read("arrow")),
-    ("formats.folder.VERSION", _read("arrow")),
+    ("formats.checksums.VERSION", _read("arrow")),
+    ("formats.checksums.VERSION", _read("csv")),
+    ("formats.arrow.table.VERSION", _read("arrow")),
+    ("formats.folder.listing.VERSION", _read("arrow")),
     ("formats.shards.manifest.SCHEMA_VERSION", _read("shards-parquet")),
     ("formats.shards.sealed.SCHEMA_VERSION", _read("shards-parquet")),
     ("formats.shards.lines.SCHEMA_VERSION", _read("shards-jsonl")),

@@ -9,8 +9,9 @@ import pytest
 import collector
 from collector import CollectorError
 from collector.dataset import check
-from collector.formats.folder import committed_files
-from collector.formats.reader import StoredFile
+from collector.formats.folder.listing import committed_files
+from collector.formats.folder.reader import StoredFile
+from collector.stages.episode_reader import read_episodes
 from collector.stages.frames.from_episodes import from_episodes
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source
@@ -26,7 +27,7 @@ def three_files(folder, kind="arrow"):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("reader", [collector.read, lambda path: Source(path).episodes()])
+@pytest.mark.parametrize("reader", [collector.read, lambda path: read_episodes(Source(path))])
 def test_a_reader_gives_what_is_left(tmp_path, caplog, reader, kind):
     files = three_files(tmp_path, kind)
     episodes = reader(tmp_path)
@@ -47,7 +48,7 @@ def test_an_episode_whose_start_is_deleted_while_it_waits_is_interrupted(tmp_pat
 
 def test_a_follower_outlives_a_file_that_goes_just_after_the_listing(tmp_path, monkeypatch):
     files = three_files(tmp_path / "in")
-    monkeypatch.setattr("collector.stages.suppliers.files_of", lambda path: files)
+    monkeypatch.setattr("collector.stages.part_reader.files_of", lambda path: files)
     files[0].unlink()
     source = Source(tmp_path / "in", follow=True, max_episodes=2)
     assert collector.shard(source, tmp_path / "out")["num_records"] == 2
@@ -92,7 +93,7 @@ def test_a_stage_that_reads_twice_uses_what_is_left_or_says_to_run_again(
 
 def test_a_follower_outlives_its_whole_folder(tmp_path):
     write(write(tmp_path / "in", [simple(0)]), [simple(1)])
-    episodes = Source(tmp_path / "in", follow=True, idle_timeout=0.3).episodes()
+    episodes = read_episodes(Source(tmp_path / "in", follow=True, idle_timeout=0.3))
     assert next(episodes).id == "actor-0"
     shutil.rmtree(tmp_path / "in")
     assert list(episodes) == []

@@ -14,7 +14,8 @@ from collector import Client, Trajectory
 from collector.dataset.check import inspect
 from collector.dataset.episodes import EpisodeIndex
 from collector.dataset.read import read_files, read_parts
-from collector.formats.folder import committed_files
+from collector.formats.folder.listing import committed_files
+from collector.stages.episode_reader import read_episodes
 from collector.stages.importing.run import ToFolder, import_episodes, read_folder
 from collector.stages.source import Source
 from collector.trajectory import join
@@ -55,7 +56,11 @@ CASES = {
 def test_every_reader_gives_each_step_once(tmp_path, parts, kind):
     for part in parts:
         write(tmp_path, [part], kind)
-    for episodes in (collector.read(tmp_path), EpisodeIndex(tmp_path), Source(tmp_path).episodes()):
+    for episodes in (
+        collector.read(tmp_path),
+        EpisodeIndex(tmp_path),
+        read_episodes(Source(tmp_path)),
+    ):
         assert_same(list(episodes), [WHOLE])
     assert_same(join(parts), WHOLE)
     report = inspect(tmp_path)
@@ -79,14 +84,14 @@ def test_any_cutting_gives_the_steps_that_are_there(tmp_path_factory, parts):
     folder = write(tmp_path_factory.mktemp("cut"), parts)
     there, ended = sorted(set(steps(parts))), any(part.last for part in parts)
     want = [("e", there, len(there) < 10, True)] if ended else []
-    assert summary(collector.read(folder)) == summary(Source(folder).episodes()) == want
+    assert summary(collector.read(folder)) == summary(read_episodes(Source(folder))) == want
     assert steps(read_parts(folder)) == steps(collector.read(folder, unfinished=True)) == there
 
 
 def test_parts_whose_numbers_follow_one_another_may_still_have_a_gap(tmp_path):
     write(tmp_path, [cut(0, 2), TAIL])
     want = [("e", [0, 1, *range(4, 10)], True, True)]
-    assert summary(collector.read(tmp_path)) == summary(Source(tmp_path).episodes()) == want
+    assert summary(collector.read(tmp_path)) == summary(read_episodes(Source(tmp_path))) == want
     assert inspect(tmp_path)["interrupted"] == 1
 
 
@@ -98,7 +103,7 @@ def test_an_episode_without_its_start_says_where_it_begins(tmp_path):
 def test_steps_past_a_complete_episode_are_kept_under_another_id(tmp_path):
     write(tmp_path, [cut(0, 4, last=True), WHOLE, WHOLE, TAIL])
     want = [("e", [0, 1, 2, 3], False, True), ("e#0", [*range(4, 10)], True, True)]
-    assert summary(collector.read(tmp_path)) == summary(Source(tmp_path).episodes()) == want
+    assert summary(collector.read(tmp_path)) == summary(read_episodes(Source(tmp_path))) == want
 
 
 def test_an_interrupted_episode_keeps_its_turn_and_comes_before_later_damage(tmp_path):

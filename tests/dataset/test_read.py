@@ -12,8 +12,8 @@ from collector.dataset import episodes
 from collector.dataset.episodes import EpisodeIndex
 from collector.dataset.read import read_parts
 from collector.errors import InvalidValue, UsageError
-from collector.formats.folder import committed_files, temporary_name
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.listing import committed_files, temporary_name
+from collector.formats.folder.writer import FolderWriter
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import Trajectory, split
 from tests.support.folders import KINDS, write

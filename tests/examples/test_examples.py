@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import collector
-from collector.formats.folder import is_folder
+from collector.formats.folder.listing import is_folder
 from examples.cartpole import ppo
 from examples.tokens import group_advantages
 from tests.support.processes import wait_for

@@ -8,9 +8,11 @@ import pytest
 import collector
 from collector.dataset.check import verify
 from collector.errors import DamagedData, NewerFormat
-from collector.formats import folder, seal, table
-from collector.formats.folder import committed_files
-from collector.formats.reader import parse_file
+from collector.formats import checksums as seal
+from collector.formats.arrow import table
+from collector.formats.folder import listing as folder
+from collector.formats.folder.listing import committed_files
+from collector.formats.folder.reader import parse_file
 from collector.trajectory import Trajectory, split
 from tests.support.folders import KINDS, flip_bit, write
 from tests.support.processes import run

@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import collector
-from collector.formats.folder import committed_files, temporary_name
-from collector.formats.table import from_table, layout_of, to_table
+from collector.formats.arrow.table import from_table, layout_of, to_table
+from collector.formats.folder.listing import committed_files, temporary_name
 from collector.trajectory import Trajectory, split
 from tests.support.folders import KINDS, write
 from tests.support.trajectories import (

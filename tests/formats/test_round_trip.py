@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import collector
-from collector.formats.folder import committed_files
-from collector.formats.reader import parse_file
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.listing import committed_files
+from collector.formats.folder.reader import parse_file
+from collector.formats.folder.writer import FolderWriter
 from collector.trajectory import Ragged, Trajectory, flatten
 from collector.trajectory.dtypes import BY_NAME
 from tests.support.folders import KINDS, write

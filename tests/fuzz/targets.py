@@ -16,10 +16,12 @@ import msgpack
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_hexdigest
 
 from collector.errors import CollectorError
-from collector.formats import csv, folder, seal
-from collector.formats.layout import FileRow
+from collector.formats import checksums as seal
+from collector.formats.csv import file as csv
+from collector.formats.folder import listing as folder
+from collector.formats.folder.reader import parse_file
 from collector.formats.npy import FolderFormat
-from collector.formats.reader import parse_file
+from collector.formats.rows import FileRow
 from collector.formats.shards import lines, manifest
 from collector.formats.spreadsheet import Sheet
 from collector.spool import checkpoint, segment

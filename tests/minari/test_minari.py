@@ -10,7 +10,7 @@ import pytest
 
 import collector
 from collector.errors import MissingExtra
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.writer import FolderWriter
 from collector.gym import Record
 from collector.gym.spaces import restore
 from collector.minari.exporting import export_minari

@@ -3,7 +3,7 @@
 import shutil
 
 import collector
-from collector.formats.folder import Commit, read_commit
+from collector.formats.folder.listing import Commit, read_commit
 from collector.spool import checkpoint
 from collector.storage.envelope import FileEnvelope
 from collector.storage.filesystem import LOCAL

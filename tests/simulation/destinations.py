@@ -7,8 +7,8 @@ from pathlib import Path
 from collector.errors import BadMessage, Unavailable
 from collector.feed.feed import Feed
 from collector.feed.zmq import ZmqInlet
-from collector.formats.folder import FileName
-from collector.formats.reader import parse_file
+from collector.formats.folder.listing import FileName
+from collector.formats.folder.reader import parse_file
 from collector.service.lane import SinkPlan
 from collector.sinks.base import key_of
 from collector.sinks.files import FileSink

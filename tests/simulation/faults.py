@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from collector.formats.commit import Committer
+from collector.formats.folder.commit import Committer
 from collector.service.ingest import Ingest
 from collector.service.lane import Lane
 from collector.sinks.stored import StoredRecords

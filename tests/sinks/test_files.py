@@ -13,8 +13,8 @@ import collector
 from collector.dataset.check import verify
 from collector.dataset.read import read_files
 from collector.errors import CollectorError, Unavailable, UsageError
-from collector.formats.folder import committed_files
-from collector.formats.writer import MAX_OPEN_FILES, FolderWriter
+from collector.formats.folder.listing import committed_files
+from collector.formats.folder.writer import MAX_OPEN_FILES, FolderWriter
 from collector.host import Host
 from collector.sinks.files import FileSink
 from collector.storage.filesystem import LOCAL

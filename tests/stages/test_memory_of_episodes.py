@@ -9,8 +9,9 @@ import pytest
 
 import collector
 from collector import Client
-from collector.formats.folder import committed_files
-from collector.stages.intake import Intake
+from collector.formats.folder.listing import committed_files
+from collector.stages.episode_reader import EpisodeReader, read_episodes
+from collector.stages.received import gather
 from collector.stages.source import Source
 from collector.wire.codec import encode
 from tests.support.folders import cut, write
@@ -28,12 +29,12 @@ def db():
 
 @pytest.fixture
 def remembers_five(monkeypatch):
-    monkeypatch.setattr("collector.stages.intake.REMEMBERED_EPISODES", 5, raising=False)
+    monkeypatch.setattr("collector.stages.episode_reader.REMEMBERED_EPISODES", 5, raising=False)
 
 
 def taken(db, folder, **options):
     """What one run hands over. It ends once it has read all that is there."""
-    with Intake(Source(folder, **options), db) as intake:
+    with EpisodeReader(Source(folder, **options), db) as intake:
         episodes = list(intake.batch())
         while not (intake.ended or intake.caught_up):
             episodes += intake.batch()
@@ -119,11 +120,11 @@ def test_an_episode_that_comes_back_fuller_after_a_kill_is_stored(tmp_path, monk
     folder, spill = write(tmp_path / "in", [cut(0, 4)]), tmp_path / "spill"
     source = Source(folder, follow=True, max_episodes=1, episode_timeout=1e-9)
     with monkeypatch.context() as patch:
-        patch.setattr(Intake, "commit", lambda self: self.count and 1 / 0)
+        patch.setattr(EpisodeReader, "commit", lambda self: self.count and 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            source.gather(spill)
+            gather(source, spill)
     write(folder, [TAIL])
-    assert_same(list(collector.read(replace(source, episode_timeout=60).gather(spill))), [WHOLE])
+    assert_same(list(collector.read(gather(replace(source, episode_timeout=60), spill))), [WHOLE])
 
 
 def test_a_live_stage_joins_parts_that_share_a_number(serve):
@@ -131,4 +132,4 @@ def test_a_live_stage_joins_parts_that_share_a_number(serve):
     with Client(serve(url).url) as client:
         for part in (cut(0, 2), cut(0, 4), TAIL):
             client.forward(part)
-    assert_same(list(Source(url, max_episodes=1).episodes()), [WHOLE])
+    assert_same(list(read_episodes(Source(url, max_episodes=1))), [WHOLE])

@@ -12,7 +12,7 @@ import pytest
 import collector
 from collector import Client, CollectorError, DamagedData, ShardWriter, UsageError, shard
 from collector.cli.formats import find_damage
-from collector.formats.folder import committed_files
+from collector.formats.folder.listing import committed_files
 from collector.stages.frames.from_episodes import from_episodes
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source

@@ -12,10 +12,11 @@ import pytest
 from collector import Client, CollectorError, DamagedData, UsageError, read, subscribe
 from collector.dataset.read import read_files
 from collector.errors import NewerFormat
-from collector.formats.folder import committed_files
+from collector.formats.folder.listing import committed_files
 from collector.stages import state
-from collector.stages.assembly import EpisodeJoiner, is_remainder
-from collector.stages.intake import Intake
+from collector.stages.episode_joiner import EpisodeJoiner, is_remainder
+from collector.stages.episode_reader import EpisodeReader, read_episodes
+from collector.stages.received import gather
 from collector.stages.source import Source
 from collector.trajectory import split
 from tests.support.folders import write
@@ -70,17 +71,17 @@ def test_a_folder_that_stands_still_gives_what_read_gives(tmp_path, kind):
     gap, unfinished = four_parts(1), four_parts(2)
     write(tmp_path, [simple(0), gap[0], *unfinished[:3], *four_parts(3)], kind)
     write(tmp_path, [gap[3], simple(0)], kind)
-    by_id = sorted(Source(tmp_path).episodes(), key=lambda episode: episode.id)
+    by_id = sorted(read_episodes(Source(tmp_path)), key=lambda episode: episode.id)
     assert_same(by_id, sorted(read(tmp_path), key=lambda episode: episode.id))
     assert [episode.interrupted for episode in by_id] == [False, True, False]
-    assert Source(tmp_path).gather(tmp_path / "spill") == tmp_path
+    assert gather(Source(tmp_path), tmp_path / "spill") == tmp_path
 
 
 def test_a_followed_folder_may_appear_and_grow_and_times_out_an_episode(tmp_path):
     folder, spill, said = tmp_path / "in", tmp_path / "spill", []
     source = Source(folder, follow=True, episode_timeout=0.05, notify=said.append)
     with ThreadPoolExecutor() as pool:
-        gathered = pool.submit(source.gather, spill)
+        gathered = pool.submit(gather, source, spill)
         try:
             wait_for(lambda: any("to appear" in line for line in said))
             write(folder, [simple(1)])
@@ -98,11 +99,11 @@ def test_a_followed_folder_may_appear_and_grow_and_times_out_an_episode(tmp_path
 def test_a_failure_between_the_two_commits_of_a_spill_repeats_nothing(tmp_path, monkeypatch):
     folder, spill = write(tmp_path / "in", map(simple, range(5))), tmp_path / "spill"
     with monkeypatch.context() as patch:
-        patch.setattr(Intake, "commit", lambda self: 1 / 0)
+        patch.setattr(EpisodeReader, "commit", lambda self: 1 / 0)
         for count in (3, 1, 4):
             with pytest.raises(ZeroDivisionError):
-                Source(folder, follow=True, max_episodes=count).gather(spill)
-    Source(folder, follow=True, max_episodes=5).gather(spill)
+                gather(Source(folder, follow=True, max_episodes=count), spill)
+    gather(Source(folder, follow=True, max_episodes=5), spill)
     assert stored_ids(spill) == [f"actor-{n}" for n in range(5)]
 
 
@@ -110,7 +111,8 @@ def test_a_killed_receiver_loses_and_repeats_nothing(tmp_path, serve):
     url, spill = free_url(), tmp_path / "spill"
     script = (
         "import sys, pathlib; from collector.stages.source import Source;"
-        "Source(sys.argv[1], follow=True).gather(pathlib.Path(sys.argv[2]))"
+        "from collector.stages.received import gather;"
+        "gather(Source(sys.argv[1], follow=True), pathlib.Path(sys.argv[2]))"
     )
     sent = [simple(number, 40) for number in range(30)]
     with Client(serve(url).url) as client:
@@ -132,19 +134,19 @@ def test_a_killed_receiver_loses_and_repeats_nothing(tmp_path, serve):
 def test_by_default_a_zmq_feed_waits_for_its_first_trajectory_and_then_ends_when_idle(
     serve, monkeypatch
 ):
-    monkeypatch.setattr("collector.stages.intake.IDLE_TIMEOUT", 0.01)
+    monkeypatch.setattr("collector.stages.episode_reader.IDLE_TIMEOUT", 0.01)
     url = free_url()
     collector = serve(url)
     with Client(collector.url) as client:
         sender = threading.Timer(1, client.forward, [simple()])
         sender.start()
-        assert_same(list(Source(url).episodes()), [simple()])
+        assert_same(list(read_episodes(Source(url))), [simple()])
 
 
 def test_by_default_a_nats_feed_with_nothing_new_ends(tmp_path, serve, broker, monkeypatch):
     serve(broker.url)
-    monkeypatch.setattr("collector.stages.intake.IDLE_TIMEOUT", 0.01)
-    assert list(read(Source(broker.url).gather(tmp_path))) == []
+    monkeypatch.setattr("collector.stages.episode_reader.IDLE_TIMEOUT", 0.01)
+    assert list(read(gather(Source(broker.url), tmp_path))) == []
 
 
 @pytest.mark.parametrize(
@@ -167,7 +169,7 @@ def test_a_bad_source_is_refused(location, options, cause):
 def test_a_port_in_use_fails_the_call_that_asks_for_episodes():
     url = free_url()
     with subscribe(url), pytest.raises(CollectorError, match="in use"):
-        Source(url).episodes()
+        read_episodes(Source(url))
 
 
 def test_a_source_shows_no_secret():

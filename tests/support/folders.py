@@ -3,7 +3,7 @@
 import numpy as np
 
 from collector import Trajectory
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.writer import FolderWriter
 
 KINDS = ("arrow", "csv")
 

@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from collector.errors import DamagedData
-from collector.formats.layout import LABELS, FileField, FileRow, FileSchema
+from collector.formats.rows import LABELS, FileField, FileRow, FileSchema
 from collector.formats.shards import lines
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME

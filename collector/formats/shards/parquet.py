@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from collector.formats.layout import FileRow, FileSchema
+from collector.formats.arrow.table import TableParts, layout_in, to_batch
+from collector.formats.rows import FileRow, FileSchema
 from collector.formats.shards import sealed
-from collector.formats.table import TableParts, layout_in, to_batch
 from collector.limits import KIB
 from collector.trajectory import Trajectory
 

@@ -73,7 +73,7 @@ def from_episodes(
     progress: Progress = lambda done, total: None,
 ) -> dict[str, Any]:
     check_output(out)  # before a feed is told that anything has been received
-    path = source.gather(out / received.FOLDER)
+    path = received.gather(source, out / received.FOLDER)
     return build(_EpisodeInput(path, settings, progress), out, settings)
 
 

@@ -17,8 +17,8 @@ from collector.dataset.read import read_stretches
 from collector.dataset.taken import Taken, scratch_database
 from collector.display import quoted
 from collector.errors import CollectorError, DamagedData, FlushTimeout, InvalidValue
-from collector.formats.folder import committed_files
-from collector.formats.writer import FILE_BYTES, FolderWriter
+from collector.formats.folder.listing import committed_files
+from collector.formats.folder.writer import FILE_BYTES, FolderWriter
 from collector.limits import KIB, PART_BYTES
 from collector.stages.importing.log import ImportLog, default_path, key_of
 from collector.trajectory import Trajectory, flatten, split

@@ -12,8 +12,8 @@ from collector.dataset.places import files_of
 from collector.display import quoted
 from collector.errors import InvalidValue, Unavailable, UsageError
 from collector.formats.shards.dataset import group_key
-from collector.stages.assembly import EpisodeJoiner, is_remainder
-from collector.stages.intake import Intake
+from collector.stages.episode_joiner import EpisodeJoiner, is_remainder
+from collector.stages.episode_reader import EpisodeReader
 from collector.stages.shard.opening import OpenDataset
 from collector.stages.shard.output import Output
 from collector.stages.shard.settings import ShardOptions
@@ -93,32 +93,32 @@ def _from_source(
     progress: Callable[[int, int | None], None],
 ) -> dict[str, Any]:
     def can_replace() -> bool:
-        has_data = dataset.output.has_groups or (intake.has_received and not source.waits)
-        return has_data and not intake.is_cut_short
+        has_data = dataset.output.has_groups or (reader.has_received and not source.waits)
+        return has_data and not reader.is_cut_short
 
     due = 0.0
-    with Intake(source, dataset.output.ledger.db) as intake:
-        while not intake.ended:
+    with EpisodeReader(source, dataset.output.ledger.db) as reader:
+        while not reader.ended:
             if source.waits and (started := time.monotonic()) >= due:
                 dataset.output.publish()
                 due = started + max(_PUBLISH_SECONDS, (time.monotonic() - started) / _PUBLISH_SHARE)
                 # A followed source has no end to wait for.
                 if dataset.is_draft and source.follow and can_replace():
                     dataset.install()
-                    intake.move_to(dataset.output.ledger.db)
-            for episode in intake.batch():
+                    reader.move_to(dataset.output.ledger.db)
+            for episode in reader.batch():
                 _add(dataset.output, episode)
-            if intake.caught_up:
+            if reader.caught_up:
                 dataset.output.groups.close_idle(time.monotonic() - group_timeout)
-            if intake.has_received:
+            if reader.has_received:
                 dataset.before_acknowledging()
-            intake.commit()
-            progress(intake.count, None)
-        if dataset.is_draft and source.is_broker and intake.is_cut_short:
+            reader.commit()
+            progress(reader.count, None)
+        if dataset.is_draft and source.is_broker and reader.is_cut_short:
             raise Unavailable(f"{source} is out of reach, so the old dataset is kept")
-        if intake.exhausted:
+        if reader.exhausted:
             dataset.output.groups.close_all()
-        waiting = {"unfinished_episodes": intake.episodes.unfinished}
+        waiting = {"unfinished_episodes": reader.episodes.unfinished}
         return dataset.finish(replace=can_replace()) | waiting
 
 

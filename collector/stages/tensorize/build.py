@@ -14,6 +14,7 @@ import numpy as np
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
 from collector.formats.npy import ArrayWriter, digest_json, fingerprints, open_array
+from collector.stages.received import gather
 from collector.stages.source import Source
 from collector.stages.tensorize.check import ACCEPT, DATA, FEATURE_MAP, FORMAT, MASK, RECEIVED
 from collector.stages.tensorize.fill import Pass, Progress
@@ -53,7 +54,7 @@ def build(
         if source.waits or source.max_episodes:
             raise UsageError(f"what comes from {source} needs a folder to stay in: give `out`")
         return _in_memory(find_input(Path(source.location)), settings, workers, progress)
-    found = find_input(source.gather(out / RECEIVED))
+    found = find_input(gather(source, out / RECEIVED))
     # Looking first, without the lock, lets a finished cache be read-only.
     description, inputs = _reusable(found, out, settings, {})
     # But the files of a replacement that a kill left half done may move at any time.

@@ -8,7 +8,7 @@ from collector.dataset import shards
 from collector.dataset.places import files_of
 from collector.dataset.read import episodes_in
 from collector.errors import UsageError
-from collector.formats.folder import is_folder
+from collector.formats.folder.listing import is_folder
 from collector.stages.tensorize.events import Events
 from collector.stages.tensorize.parquet import ParquetEvents, parquet_files
 from collector.stages.tensorize.steps import StepEvents

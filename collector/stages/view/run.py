@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from collector.stages.episode_reader import read_episodes
 from collector.stages.source import Source
 from collector.stages.view.fields import draw_column, draw_value
 from collector.stages.view.layout import ViewLayout
@@ -41,7 +42,7 @@ def open_source(source: Source) -> Iterator[Trajectory]:
     if url.startswith("nats://") and source.name == "default":
         # Keep no place in the stream: it would move a learner's, and stop `?reclaim` once we exit.
         source = replace(source, location=f"{url}{'&' if '?' in url else '?'}observe")
-    episodes = source.episodes()
+    episodes = read_episodes(source)
     return episodes if source.waits else chain(list(islice(episodes, 1)), episodes)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import collector
 from collector import FrameCache, Trajectory
 from collector.errors import UsageError
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.writer import FolderWriter
 from collector.stages.frames import check
 from collector.stages.frames.from_episodes import from_episodes
 from collector.stages.frames.images import resized

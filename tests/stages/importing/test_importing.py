@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import collector
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.writer import FolderWriter
 from collector.stages.importing import log as ledger
 from collector.stages.importing import run as importing
 from collector.stages.importing.run import ToFolder, import_episodes

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from rerun.chunk import RrdReader
 
 import collector
-from collector.formats.writer import FolderWriter
+from collector.formats.folder.writer import FolderWriter
 from collector.stages.view import view
 from collector.stages.view.recording import Recording
 from collector.trajectory import Trajectory

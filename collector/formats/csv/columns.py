@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_hexdigest
 
-from collector.formats import cells, elements
-from collector.formats.layout import STRINGS, FileField, FileSchema
+from collector.formats.arrow import elements
+from collector.formats.csv import cells
+from collector.formats.rows import STRINGS, FileField, FileSchema
 from collector.trajectory import Array, Column, Ragged
 from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
 from collector.trajectory.ragged import Kind

@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 5.0  # before a feed that has not connected is worth a word
 
 
-class Supplier(Protocol):
+class PartReader(Protocol):
     @property
     def caught_up(self) -> bool:
         """Whether something that has not come yet is late, as opposed to merely not yet read."""
@@ -38,7 +38,7 @@ class Supplier(Protocol):
     def close(self) -> None: ...
 
 
-class Finished:
+class FinishedFiles:
     """The files that a stage has read to their end, by keys that change with their content.
 
     A file is forgotten once it has left its source, so this is no larger than the sources are.
@@ -67,13 +67,13 @@ class Finished:
         self.db.execute("REPLACE INTO files VALUES (?, ?)", (key, self._source))
 
 
-class FolderSupplier:
+class FolderPartReader:
     """Notes each file that it has finished, so that neither a rerun nor a poll reads it again."""
 
     def __init__(self, source: Source, db: sqlite3.Connection) -> None:
         self._source = source
         self._path = Path(source.location)
-        self.finished = Finished(db, self._path)
+        self.finished = FinishedFiles(db, self._path)
         self._next_look = 0.0
         self.caught_up = False
         if source.follow and not self._path.exists():
@@ -136,7 +136,7 @@ def _keys_of(files: list[Path]) -> dict[Path, str]:
     return keys
 
 
-class FeedSupplier:
+class FeedPartReader:
     def __init__(self, source: Source) -> None:
         from collector.feed.feed import subscribe
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from collector.display import quoted
 from collector.errors import BadMessage, InvalidValue, UsageError
-from collector.formats.arrow import ArrowFormat
+from collector.formats.arrow.file import ArrowFormat
 from collector.formats.base import Encoder, Format, Partition
-from collector.formats.commit import Committer
-from collector.formats.csv import CsvFormat
-from collector.formats.layout import FileRow
+from collector.formats.csv.file import CsvFormat
+from collector.formats.folder.commit import Committer
+from collector.formats.rows import FileRow
 from collector.limits import MAX_RAW_BYTES, MIB
 from collector.storage.filesystem import LOCAL, Buffer, File, FileSystem
 from collector.trajectory import Trajectory, split

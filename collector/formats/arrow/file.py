@@ -14,10 +14,10 @@ import pyarrow as pa
 
 from collector.display import quoted
 from collector.errors import DamagedData, UsageError
+from collector.formats.arrow.table import TableParts, layout_in, to_batch
 from collector.formats.base import Block, Head, ReadAt
-from collector.formats.layout import FileRow, FileSchema
-from collector.formats.seal import Seal, check_size, read_before, read_block, unseal
-from collector.formats.table import TableParts, layout_in, to_batch
+from collector.formats.checksums import Seal, check_size, read_before, read_block, unseal
+from collector.formats.rows import FileRow, FileSchema
 from collector.limits import KIB
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Ragged

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from collector.formats.arrow import ArrowDecoder
+from collector.formats.arrow.file import ArrowDecoder
 from collector.formats.base import Block, Decoder, Head, Parts, ReadAt, blaming
-from collector.formats.csv import CsvDecoder
+from collector.formats.csv.file import CsvDecoder
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import Trajectory
 

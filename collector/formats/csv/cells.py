@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from collector.formats import elements
+from collector.formats.arrow import elements
 from collector.trajectory import Array
 from collector.trajectory.dtypes import DType
 

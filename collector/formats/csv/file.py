@@ -18,9 +18,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from collector.errors import DamagedData, InvalidValue
-from collector.formats import cells, elements, seal
+from collector.formats import checksums as seal
+from collector.formats.arrow import elements
 from collector.formats.base import Block, Head, ReadAt
-from collector.formats.csv_columns import (
+from collector.formats.csv import cells
+from collector.formats.csv.columns import (
     LABELS,
     CsvColumns,
     Form,
@@ -28,7 +30,7 @@ from collector.formats.csv_columns import (
     format_field,
     parse_field,
 )
-from collector.formats.layout import FileField, FileRow, FileSchema, compact_json
+from collector.formats.rows import FileField, FileRow, FileSchema, compact_json
 from collector.limits import GIB, KIB
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Array, Column, Ragged, Trajectory

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from collector.errors import CollectorError, DamagedData, Unavailable, UsageError
-from collector.formats import folder
-from collector.formats.folder import Commit, FileName
+from collector.formats.folder import listing
+from collector.formats.folder.listing import Commit, FileName
 from collector.storage.atomic import replace_file
 from collector.storage.filesystem import Closable, File, FileSystem, lock_folder
 
@@ -38,7 +38,7 @@ class Committer:
         self.release()
         try:
             taken = f"{self.directory} is in use by another writer"
-            self._lock = lock_folder(self.fs, self.directory / folder.LOCK, if_taken=taken)
+            self._lock = lock_folder(self.fs, self.directory / listing.LOCK, if_taken=taken)
             self._check_usable()
         except BaseException as error:
             self.release()
@@ -48,12 +48,12 @@ class Committer:
             raise
 
     def _check_usable(self) -> None:
-        kinds = [name.kind for name in folder.data_names(self.fs.list(self.directory))]
+        kinds = [name.kind for name in listing.data_names(self.fs.list(self.directory))]
         if other := next((kind for kind in kinds if kind != self.last.kind), None):
             raise UsageError(f"{self.directory} holds {other} files: use another folder")
         with suppress(DamagedData):  # for `recover` to report
-            folder.read_commit(self.directory, self.fs)
-        probe = self.directory / folder.temporary_name(0, 0)
+            listing.read_commit(self.directory, self.fs)
+        probe = self.directory / listing.temporary_name(0, 0)
         try:
             self.fs.open(probe, "create").close()
             self.fs.unlink(probe)
@@ -69,13 +69,13 @@ class Committer:
     def recover(self, *, forget_damaged: bool = False) -> None:
         """Bring the folder to its last commit, durably, and set `last`."""
         self._digests = []
-        if not self.fs.exists(self.directory / folder.LOCK):  # someone removed the folder
+        if not self.fs.exists(self.directory / listing.LOCK):  # someone removed the folder
             self.acquire()
         names = self.fs.list(self.directory)
         commit = self._last_commit(names, forget_damaged)
         renames = commit.renames
         for name in names:
-            if folder.is_temporary(name) and name not in renames:
+            if listing.is_temporary(name) and name not in renames:
                 self.fs.unlink(self.directory / name)
         # What we read may be only in the page cache, even after a sync, if an earlier one failed.
         self.write_record(commit)
@@ -85,20 +85,20 @@ class Committer:
 
     def _last_commit(self, names: list[str], forget_damaged: bool) -> Commit:
         try:
-            commit = folder.read_commit(self.directory, self.fs) or Commit(self.last.kind)
+            commit = listing.read_commit(self.directory, self.fs) or Commit(self.last.kind)
         except DamagedData:
             if not forget_damaged:
                 raise
             commit = Commit(self.last.kind)
         # Files may be ahead of a record that was lost or restored. Never reuse their names.
-        newest = max((name.commit for name in folder.data_names(names)), default=0)
+        newest = max((name.commit for name in listing.data_names(names)), default=0)
         if newest > commit.number:
             return Commit(self.last.kind, newest, [], commit.state)
         return Commit(self.last.kind, commit.number, commit.files, commit.state)
 
     def create(self, digest: str) -> File:
         """A new file of the next commit. The caller fills, syncs and closes it."""
-        name = folder.temporary_name(self.last.number + 1, len(self._digests) + 1)
+        name = listing.temporary_name(self.last.number + 1, len(self._digests) + 1)
         self._digests.append(digest)
         return self.fs.open(self.directory / name, "create")
 
@@ -106,7 +106,7 @@ class Committer:
         commit = self._next_commit(state)
         self.sync_directory()  # the record must not name a file that a power cut can lose
         # Nor one that went with a replaced folder: recovery would believe the record's state.
-        for name in (folder.LOCK, *commit.renames):
+        for name in (listing.LOCK, *commit.renames):
             if not self.fs.exists(self.directory / name):
                 raise Unavailable(f"{self.directory / name} was moved or removed while in use")
         self.write_record(commit)
@@ -121,7 +121,7 @@ class Committer:
         return Commit(kind, number, list(map(str, names)), state)
 
     def write_record(self, commit: Commit) -> None:
-        replace_file(self.fs, self.directory / folder.RECORD, commit.pack())
+        replace_file(self.fs, self.directory / listing.RECORD, commit.pack())
 
     def rename_files(self, renames: dict[str, str]) -> None:
         for old, new in renames.items():

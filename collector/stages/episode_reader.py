@@ -1,10 +1,10 @@
 """Whole episodes from any source, exactly once, inside the stage's own transactions.
 
-    with Intake(source, db) as intake:
-        while not intake.ended:
-            for episode in intake.batch():
+    with Intake(source, db) as reader:
+        while not reader.ended:
+            for episode in reader.batch():
                 ...  # write to db
-            intake.commit()
+            reader.commit()
 
 A commit covers what the stage wrote and the note that it took those episodes, and only then is a
 feed acknowledged. After a kill, an episode is therefore either in the stage's state or comes again.
@@ -19,15 +19,15 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, Self
 
-from collector.stages.assembly import REMEMBERED_EPISODES, EpisodeJoiner
+from collector.stages.episode_joiner import REMEMBERED_EPISODES, EpisodeJoiner
+from collector.stages.part_reader import FeedPartReader, FolderPartReader, PartReader
 from collector.stages.source import IDLE_TIMEOUT, Source
-from collector.stages.suppliers import FeedSupplier, FolderSupplier, Supplier
 from collector.trajectory import Trajectory
 
 _BATCH_SECONDS = 0.5  # how long an acknowledgement waits, and how much work a kill undoes
 
 
-class Intake:
+class EpisodeReader:
     def __init__(self, source: Source, db: sqlite3.Connection) -> None:
         self._source = source
         self._handlers: dict[int, Any] = {}
@@ -50,13 +50,13 @@ class Intake:
     def move_to(self, db: sqlite3.Connection) -> None:
         """Go on after a commit, with a new connection to the same database."""
         self._use(db)
-        if isinstance(self._supplier, FolderSupplier):
-            self._supplier.finished.db = db
+        if isinstance(self._parts, FolderPartReader):
+            self._parts.finished.db = db
 
     def __enter__(self) -> Self:
         source = self._source
-        self._supplier: Supplier = (
-            FeedSupplier(source) if source.is_live else FolderSupplier(source, self._db)
+        self._parts: PartReader = (
+            FeedPartReader(source) if source.is_live else FolderPartReader(source, self._db)
         )
         if source.waits:
             if threading.current_thread() is threading.main_thread():
@@ -67,7 +67,7 @@ class Intake:
 
     def __exit__(self, *_: object) -> None:
         self._restore_signals()
-        self._supplier.close()
+        self._parts.close()
 
     def _on_signal(self, *_: object) -> None:
         self._signalled = True  # not `stop.set()`, whose lock the interrupted code may hold
@@ -93,7 +93,7 @@ class Intake:
     @property
     def caught_up(self) -> bool:
         """Whether timeouts may run: in a backlog or a broker's outage, nothing counts as late."""
-        return self._source.waits and self._supplier.caught_up
+        return self._source.waits and self._parts.caught_up
 
     @property
     def is_cut_short(self) -> bool:
@@ -101,7 +101,7 @@ class Intake:
         if self.count == self._source.max_episodes:
             return False
         if self._source.is_live:
-            return self._source.is_broker and not self._supplier.caught_up
+            return self._source.is_broker and not self._parts.caught_up
         return not self._was_caught_up
 
     def batch(self) -> Iterator[Trajectory]:
@@ -116,7 +116,7 @@ class Intake:
     def _arrivals(self) -> Iterator[Trajectory]:
         deadline = time.monotonic() + _BATCH_SECONDS
         while not self.ended and time.monotonic() < deadline:
-            if (part := self._supplier.get()) is None:
+            if (part := self._parts.get()) is None:
                 self.exhausted = not self._source.waits or self._is_idle()
                 continue
             self._active, self.has_received = time.monotonic(), True
@@ -136,20 +136,23 @@ class Intake:
 
     def commit(self) -> None:
         self._db.commit()
-        self._was_caught_up |= self._supplier.caught_up
-        self._supplier.settle()
+        self._was_caught_up |= self._parts.caught_up
+        self._parts.settle()
 
 
-def stream(source: Source) -> Iterator[Trajectory]:
-    """`Source.episodes`. The source is opened here, so that a port in use fails this very call."""
+def read_episodes(source: Source) -> Iterator[Trajectory]:
+    """Whole episodes as they come, for a stage that keeps nothing from run to run.
+
+    The source is opened at once, so that a port in use fails this call and not the first `next`.
+    """
 
     def run() -> Iterator[Any]:
         db = sqlite3.connect("", check_same_thread=False)  # a temporary file that SQLite removes
-        with closing(db), Intake(source, db) as intake:
+        with closing(db), EpisodeReader(source, db) as reader:
             yield
-            while not intake.ended:
-                yield from intake.batch()
-                intake.commit()
+            while not reader.ended:
+                yield from reader.batch()
+                reader.commit()
 
     next(episodes := run())
     return episodes

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from collector.errors import DamagedData, NewerFormat, UsageError
-from collector.formats import elements
-from collector.formats.layout import (
+from collector.formats.arrow import elements
+from collector.formats.rows import (
     LABELS,
     STRINGS,
     FileField,

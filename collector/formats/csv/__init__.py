@@ -1,0 +1,1 @@
+"""The CSV format: a row for each step."""
