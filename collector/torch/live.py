@@ -2,7 +2,9 @@
 
 The feed stays in the training process, since only that can acknowledge, and only one process can
 bind an address. A loader's worker asks it for one trajectory at a time over a private Unix socket,
-so a worker that dies holds no lock, and what it fetched is merely never acknowledged.
+so a worker that dies holds no lock, and what it fetched is delivered again later.
+Each answer is pickled, as the loader's own messages are: a trajectory, an error, or None at the
+end of a pass.
 """
 
 import os
@@ -27,11 +29,8 @@ from collector.torch.epochs import current_rank
 from collector.trajectory import Trajectory
 from collector.transport.address import Address, default_url
 from collector.transport.forks import ForkGuard
-from collector.wire.codec import decode, encode
-from collector.wire.record import parse
 
 _POLL_SECONDS = 0.2  # how soon a wait notices that the dataset has closed or its worker has gone
-_RECORD, _END, _ERROR = b"R", b"E", b"X"
 
 
 class LiveDataset(IterableDataset[Trajectory]):
@@ -56,9 +55,9 @@ class LiveDataset(IterableDataset[Trajectory]):
             options["worker"], options["workers"] = place
         self.feed = subscribe(url, **options)
         self._owner = os.getpid()
-        self._relay = _Relay(self.feed, timeout)
-        self._address = self._relay.address
-        self._close = weakref.finalize(self, _close, self._relay, self._owner)
+        self._server = _FeedServer(self.feed, timeout)
+        self._address = self._server.address
+        self._close = weakref.finalize(self, _close, self._server, self._owner)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_owner": None, "_address": self._address}
@@ -66,7 +65,7 @@ class LiveDataset(IterableDataset[Trajectory]):
     def __iter__(self) -> Iterator[Trajectory]:
         # A generator holds `self`, which would close if it were collected.
         if os.getpid() == self._owner:
-            yield from iter(self._relay.take, None)
+            yield from iter(self._server.take, None)
         else:
             yield from _fetch(self._address)
 
@@ -92,9 +91,9 @@ class LiveDataset(IterableDataset[Trajectory]):
         self.close()
 
 
-def _close(relay: "_Relay", owner: int) -> None:
+def _close(server: "_FeedServer", owner: int) -> None:
     if os.getpid() == owner:  # a forked worker's copy owns nothing
-        relay.close()
+        server.close()
 
 
 def _fetch(address: str) -> Iterator[Trajectory]:
@@ -102,14 +101,15 @@ def _fetch(address: str) -> Iterator[Trajectory]:
     with suppress(EOFError, ConnectionError, FileNotFoundError), Client(address) as connection:
         while True:
             connection.send_bytes(b"")
-            if (kind := connection.recv_bytes()) == _END:
+            answer = connection.recv()
+            if answer is None:
                 return
-            if kind == _ERROR:
-                raise CollectorError(connection.recv_bytes().decode())
-            yield decode(parse(connection.recv_bytes()))
+            if isinstance(answer, CollectorError):
+                raise answer
+            yield answer
 
 
-class _Relay:
+class _FeedServer:
     """Hands a feed's trajectories to this process and to its workers, only when they ask."""
 
     def __init__(self, feed: Feed, timeout: float | None) -> None:
@@ -159,17 +159,13 @@ class _Relay:
         try:
             trajectory = self.take(worker)
         except CollectorError as error:
-            worker.send_bytes(_ERROR)
-            worker.send_bytes(str(error).encode())
-            return
-        if trajectory is None:
-            worker.send_bytes(_END)
+            worker.send(CollectorError(str(error)))  # a subclass may not survive pickling
             return
         try:
-            worker.send_bytes(_RECORD)
-            worker.send_bytes(encode(trajectory, compress=False))
+            worker.send(trajectory)
         except OSError:
-            self._returned.append(trajectory)
+            if trajectory is not None:
+                self._returned.append(trajectory)
             raise
 
     def close(self) -> None:

@@ -7,8 +7,10 @@ import pytest
 from torch.utils.data import DataLoader
 
 import collector
+from collector.errors import DamagedData
 from collector.torch import LiveDataset, collate
 from tests.support.processes import free_url, wait_for
+from tests.support.trajectories import assert_same, every_kind
 
 BIG = 2**53 + 1
 
@@ -39,6 +41,25 @@ def test_only_what_the_loop_acked_is_gone(serve, workers, start):
         again = [trajectory.id for trajectory in islice(live, 7)]
     assert again == [other for other in ids if other not in used.ids]
     assert fetched.ids[0] in again
+
+
+def test_a_worker_gets_every_kind_of_value_exactly(serve):
+    url = free_url()
+    with collector.Client(serve(url).url) as client:
+        client.forward(every_kind())
+    with LiveDataset(url, timeout=60) as live:
+        (got,) = next(iter(DataLoader(live, collate_fn=list, num_workers=1)))
+    assert_same(got, every_kind())
+
+
+def test_a_feeds_error_reaches_the_loop_through_a_worker(monkeypatch):
+    def fail(self, timeout):
+        raise DamagedData("the feed broke")
+
+    with LiveDataset(free_url()) as live:
+        monkeypatch.setattr(type(live.feed), "get", fail)
+        with pytest.raises(collector.CollectorError, match="the feed broke"):
+            next(iter(DataLoader(live, collate_fn=list, num_workers=1)))
 
 
 def test_a_nats_feed_resumes_after_what_the_loop_acked(serve, broker):
