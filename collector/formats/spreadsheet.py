@@ -1,39 +1,55 @@
 """CSV tables as people and spreadsheets save them, read one row at a time.
 
-    sheet = Sheet(path, required=["video", "time"])
+    sheet = Sheet(path, read_table_text(path), required=["video", "time"])
     for row in sheet:
         row["video"], row.number("time"), row.place
 
 The header is the first line that holds every required column. That finds the separator too, and
-passes over titles, export notes and `sep=` lines. What could be read in two ways is a `UsageError`
+skips titles, export notes and `sep=` lines. What could be read in two ways is a `UsageError`
 that names the row, never a guess.
 """
 
-import codecs
 import csv
 import re
 import unicodedata
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import MIB
+from collector.storage.text import decode_text
 
 MAX_LINE_CHARS = 256 * MIB  # a cell may hold a whole image as a JSON array
 MAX_HEADER_LINE = 100
 
 _SEPARATORS = ",;\t|"
-_BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it comes first
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_WORKBOOK_MAGICS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")  # .xlsx or .ods, and .xls
+_LINE_END = re.compile(r"\r\n?|\n")
 _PLAIN = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+
+
+def read_table_text(path: Path) -> str:
+    """The whole text of a table, as only its last byte may settle its encoding."""
+    data = path.read_bytes()
+    if data.startswith(_WORKBOOK_MAGICS):
+        raise UsageError(f"{path} is a workbook or an archive: save the table as CSV")
+    return decode_text(data, path)
+
+
+def lines_of(text: str, path: Path) -> Iterator[str]:
+    """Each line with its line end. Unlike `io.StringIO`, this makes no copy of the whole text."""
+    start = 0
+    ends = chain((line_end.end() for line_end in _LINE_END.finditer(text)), [len(text)])
+    for number, end in enumerate(ends, 1):
+        if end - start > MAX_LINE_CHARS:
+            raise UsageError(f"{path}, line {number} is over {MAX_LINE_CHARS:,} characters")
+        if end > start:
+            yield text[start:end]
+        start = end
 
 
 def column_key(name: str) -> str:
@@ -76,13 +92,13 @@ class SheetRow:
 
 
 class Sheet:
-    """A table with named columns. Each iteration reads the file anew, and skips blank rows."""
+    """A table with named columns. Each iteration parses the text again, and skips blank rows."""
 
-    def __init__(self, path: Path, *, required: Iterable[str]) -> None:
+    def __init__(self, path: Path, text: str, *, required: Iterable[str]) -> None:
         # The limit belongs to the process, and is 131,072 characters unless someone raised it.
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
         self.path = path
-        self._encoding = _encoding(path)
+        self._text = text
         self._header_line, self._separator, self._header = self._find_header(
             [column_key(name) for name in required]
         )
@@ -94,20 +110,19 @@ class Sheet:
 
     def __iter__(self) -> Iterator[SheetRow]:
         position = self._header_line
-        with closing(self._lines()) as lines:
-            body = islice(lines, self._header_line, None)
-            try:
-                for cells in csv.reader(
-                    body, delimiter=self._separator, skipinitialspace=True, strict=True
-                ):
-                    position += 1
-                    cells = [cell.strip() for cell in cells]
-                    if any(cells) and cells != ["```"]:
-                        yield self._row(position, cells)
-            except csv.Error as error:
-                raise UsageError(
-                    f"{self.path}, row {position + 1}: a quote is misplaced or not closed ({error})"
-                ) from None
+        body = islice(lines_of(self._text, self.path), self._header_line, None)
+        try:
+            for cells in csv.reader(
+                body, delimiter=self._separator, skipinitialspace=True, strict=True
+            ):
+                position += 1
+                cells = [cell.strip() for cell in cells]
+                if any(cells) and cells != ["```"]:
+                    yield self._row(position, cells)
+        except csv.Error as error:
+            raise UsageError(
+                f"{self.path}, row {position + 1}: a quote is misplaced or not closed ({error})"
+            ) from None
 
     def is_decimal_mark(self, mark: str, column: str) -> bool:
         """Whether the mark in a number such as 1,234 or 1.234 surely starts its decimals."""
@@ -137,38 +152,18 @@ class Sheet:
         named.pop("", None)
         return SheetRow(self, position, named)
 
-    def _lines(self) -> Generator[str, None, None]:
-        number = 0
-        with open(self.path, encoding=self._encoding, errors="surrogateescape", newline="") as file:
-            try:
-                while line := file.readline(MAX_LINE_CHARS + 1):
-                    number += 1
-                    if len(line) > MAX_LINE_CHARS:
-                        raise UsageError(
-                            f"{self.path}, line {number} is over {MAX_LINE_CHARS:,} characters"
-                        )
-                    if not line.isascii() and _UNDECODED.search(line):
-                        raise UsageError(
-                            f"{self.path}, line {number} is not UTF-8, and its encoding is "
-                            "ambiguous (Windows-1252 is one of many): save the table as CSV UTF-8"
-                        )
-                    yield line
-            except UnicodeError:
-                raise UsageError(f"{self.path} is not valid {self._encoding} text") from None
-
     def _find_header(self, required: Sequence[str]) -> tuple[int, str, list[str]]:
         nearest: list[str] = []
 
         def likeness(names: list[str]) -> tuple[int, int]:
             return len(set(required) & set(names)), len(names)
 
-        with closing(self._lines()) as lines:
-            for number, line in enumerate(islice(lines, MAX_HEADER_LINE), 1):
-                readings = {separator: _names(line, separator) for separator in _SEPARATORS}
-                separator, names = max(readings.items(), key=lambda item: likeness(item[1]))
-                if set(required) <= set(names):
-                    return number, separator, names
-                nearest = max(nearest, names, key=likeness)
+        for number, line in enumerate(islice(lines_of(self._text, self.path), MAX_HEADER_LINE), 1):
+            readings = {separator: _names(line, separator) for separator in _SEPARATORS}
+            separator, names = max(readings.items(), key=lambda item: likeness(item[1]))
+            if set(required) <= set(names):
+                return number, separator, names
+            nearest = max(nearest, names, key=likeness)
         if not nearest:
             raise UsageError(f"{self.path} is empty")
         absent = " or ".join(quoted(name) for name in required if name not in nearest)
@@ -181,17 +176,3 @@ def _names(line: str, separator: str) -> list[str]:
     while names and not names[-1]:
         names.pop()
     return names
-
-
-def _encoding(path: Path) -> str:
-    with open(path, "rb") as file:
-        start = file.read(4)
-    if start in (b"PK\3\4", b"\xd0\xcf\x11\xe0"):
-        raise UsageError(f"{path} is a workbook or an archive: save the table as CSV")
-    for marks, encoding in _BYTE_ORDER_MARKS:
-        if start.startswith(marks):
-            return encoding
-    zeros = [byte == 0 for byte in start]
-    if zeros in ([False, True] * 2, [True, False] * 2):
-        return "utf-16-be" if zeros[0] else "utf-16-le"
-    return "utf-8-sig"

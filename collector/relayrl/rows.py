@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from collector.display import quoted
 from collector.errors import CollectorError, DamagedData
-from collector.formats.spreadsheet import Sheet, SheetRow
+from collector.formats.spreadsheet import Sheet, SheetRow, read_table_text
 from collector.limits import MAX_DIMENSIONS, MAX_NAME_CHARS
 from collector.trajectory import Array
 from collector.trajectory.dtypes import BY_NAME, UINT8, DType
@@ -79,7 +79,7 @@ def read_steps(path: Path) -> Iterator[Step]:
 
 
 def _csv_steps(path: Path) -> Iterator[Step]:
-    for row in Sheet(path, required=_COLUMNS):
+    for row in Sheet(path, read_table_text(path), required=_COLUMNS):
         with _at(path, row.position):
             step = _step(row.position, _csv_cells(row))
             if aux := _json(row, "aux_data", dict):

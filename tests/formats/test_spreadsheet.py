@@ -2,13 +2,14 @@ import pytest
 
 from collector.errors import UsageError
 from collector.formats import spreadsheet
-from collector.formats.spreadsheet import Sheet
+from collector.formats.spreadsheet import Sheet, read_table_text
 
 PLAIN = "video,time,note\na.mp4,2.5,café\nb.mp4,1.234,\n"
 SAVED_AS = {
     "plain": PLAIN.encode(),
     "byte-order mark": PLAIN.encode("utf-8-sig"),
     **{name: PLAIN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "windows-1252": PLAIN.encode("cp1252"),
     "crlf": PLAIN.replace("\n", "\r\n").encode(),
     "cr": PLAIN.replace("\n", "\r").encode(),
     "tabs": PLAIN.replace(",", "\t").encode(),
@@ -30,7 +31,7 @@ def sheet(tmp_path):
     def save(content):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Sheet(path, required=["video", "Time"])
+        return Sheet(path, read_table_text(path), required=["video", "Time"])
 
     return save
 
@@ -81,8 +82,8 @@ def test_numbers(sheet, text, value):
         ('video,time\na,1\n"b,2\nc,3\n', "row 3: a quote"),
         ("video,time,Time\n", "two columns named 'time'"),
         ("Title\nvideo;when\na;1\n", r"no column 'time'; it has \['video', 'when'\]"),
-        ("video,time\né,1\n".encode("cp1252"), "line 2 is not UTF-8"),
-        (PLAIN.encode("utf-16")[:-1], "not valid utf-16"),
+        (b"video,time\n\x81,1\n", "table.csv is not text"),
+        (PLAIN.encode("utf-16")[:-1], "table.csv is not text"),
         (b"PK\3\4...", "workbook"),
         ("\n", "is empty"),
     ],

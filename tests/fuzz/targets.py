@@ -23,7 +23,7 @@ from collector.formats.folder.reader import parse_file
 from collector.formats.npy import FolderFormat
 from collector.formats.rows import FileRow
 from collector.formats.shards import lines, manifest
-from collector.formats.spreadsheet import Sheet
+from collector.formats.spreadsheet import Sheet, read_table_text
 from collector.spool import checkpoint, segment
 from collector.spool.recovery import recover
 from collector.wire import chunks, frame, record
@@ -204,7 +204,8 @@ class Csv:
             with suppress(CollectorError):
                 parse_file("fuzzed.csv", content)
         with suppress(CollectorError):
-            for row in Sheet(_file("table.csv", data), required=["reward"]):
+            path = _file("table.csv", data)
+            for row in Sheet(path, read_table_text(path), required=["reward"]):
                 row.number("reward")
 
     @staticmethod

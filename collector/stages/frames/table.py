@@ -1,10 +1,9 @@
-"""The table of samples, streamed from CSV, JSON Lines, Parquet or Arrow.
+"""The table of samples, from CSV, JSON Lines, Parquet or Arrow.
 
 Every row has every label. An absent number is NaN and absent text is "", because torch's default
 collate refuses None.
 """
 
-import codecs
 import json
 import math
 import re
@@ -21,7 +20,7 @@ import pyarrow.parquet as pq
 
 from collector.display import quoted
 from collector.errors import UsageError
-from collector.formats.spreadsheet import MAX_LINE_CHARS, Sheet, SheetRow, column_key
+from collector.formats.spreadsheet import Sheet, SheetRow, column_key, lines_of, read_table_text
 from collector.limits import MAX_FIELDS
 
 _BATCH_ROWS = 1024
@@ -44,13 +43,14 @@ class Table:
 def open_table(path: Path, video_column: str, time_column: str) -> Table:
     """The format is told by the content first, as extensions are often wrong."""
     with open(path, "rb") as file:
-        start = file.read(4096)
+        start = file.read(8)
     if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         return _arrow_table(path, start, time_column)
-    is_object = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
-    if is_object or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        return _json_table(path)
-    return _csv_table(path, column_key(video_column), column_key(time_column))
+    text = read_table_text(path)
+    if re.match(r"\s*\{", text) or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        return _json_table(path, text)
+    video, time = column_key(video_column), column_key(time_column)
+    return _csv_table(Sheet(path, text, required=[video, time]), video, time)
 
 
 def seconds(value: Any) -> float | None:
@@ -79,8 +79,7 @@ def _filled(values: dict[str, Any], blanks: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _csv_table(path: Path, video: str, time: str) -> Table:
-    sheet = Sheet(path, required=[video, time])
+def _csv_table(sheet: Sheet, video: str, time: str) -> Table:
     # "1,2" in a label is a number only where the times have decimal commas too.
     commas = sheet.is_decimal_mark(",", time)
     readers: dict[str, set[Callable[[SheetRow, str], Any]]] = {
@@ -95,7 +94,7 @@ def _csv_table(path: Path, video: str, time: str) -> Table:
     reader = {column: _widest(seen) for column, seen in readers.items()}
     reader |= {video: SheetRow.__getitem__, time: _time}
     rows = ((row.position, {c: read(row, c) for c, read in reader.items()}) for row in sheet)
-    return Table(path, sheet.columns, rows)
+    return Table(sheet.path, sheet.columns, rows)
 
 
 def _reader_for(text: str, commas: bool) -> Callable[[SheetRow, str], Any]:
@@ -134,9 +133,9 @@ def _time(row: SheetRow, column: str) -> float | str:
     return row[column] if number is None else number
 
 
-def _json_table(path: Path) -> Table:
+def _json_table(path: Path, text: str) -> Table:
     blanks: dict[str, Any] = {}
-    for number, values in _json_rows(path):
+    for number, values in _json_rows(path, text):
         for column, value in values.items():
             if isinstance(value, str):
                 blanks[column] = ""
@@ -144,22 +143,21 @@ def _json_table(path: Path) -> Table:
                 blanks[column] = math.nan if isinstance(value, int | float) else None
         if len(blanks) > MAX_FIELDS:
             raise UsageError(f"{path}, row {number}: there are over {MAX_FIELDS} columns")
-    rows = ((number, _filled(values, blanks)) for number, values in _json_rows(path))
+    rows = ((number, _filled(values, blanks)) for number, values in _json_rows(path, text))
     return Table(path, list(blanks), rows)
 
 
-def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    with open(path, "rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), b""), 1):
-            if not line.removeprefix(codecs.BOM_UTF8).strip():
-                continue
-            try:
-                values = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise UsageError(f"{path}, row {number} is not a line of JSON: {error}") from None
-            if not isinstance(values, dict):
-                raise UsageError(f"{path}, row {number} is not a JSON object")
-            yield number, values
+def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(lines_of(text, path), 1):
+        if line.isspace():
+            continue
+        try:
+            values = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path}, row {number} is not a line of JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise UsageError(f"{path}, row {number} is not a JSON object")
+        yield number, values
 
 
 @contextmanager

@@ -23,6 +23,7 @@ EXCEL = (
     "Moves, run 4;;\r\n\r\nVideo ;TIME;Move;Score;Count;Code\r\n"
     "b.mp4;7,5;left;0,5;3;007\r\n;;;\r\na.mp4;2,25;café;2;-1;12\r\nb.mp4;3;;;0;1\r\n"
 )
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in ROWS)
 
 
 def write_arrow(opener):
@@ -37,6 +38,9 @@ def write_arrow(opener):
 WRITERS = {
     "excel": lambda path: path.write_bytes(EXCEL.encode("utf-8-sig")),
     "jsonl": lambda path: path.write_text("\n\n".join(map(json.dumps, ROWS)), "utf-8-sig"),
+    "windows-1252": lambda path: path.write_bytes(EXCEL.encode("cp1252")),
+    "utf-16 jsonl": lambda path: path.write_text(JSONL, "utf-16"),
+    "windows-1252 jsonl": lambda path: path.write_text(JSONL, "cp1252"),
     "parquet": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=2),
     "arrow file": write_arrow(pa.ipc.new_file),
     "arrow stream": write_arrow(pa.ipc.new_stream),
