@@ -12,7 +12,7 @@ from typing import Any
 
 import collector
 from collector.app import logs
-from collector.app.parts import make_listeners, make_policy
+from collector.app.wiring import make_listeners, make_policy
 from collector.config import Settings
 from collector.errors import CollectorError, UsageError
 from collector.host import Host, keep_freed_memory

@@ -1,24 +1,16 @@
 """Finds the module that can inspect and verify a path."""
 
+from collections.abc import Iterator
 from contextlib import closing
-from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from collector.errors import UsageError
 
-# By name, so that a command loads only those that it has to ask.
-_CHECKS = (
-    "collector.dataset.check",
-    "collector.spool.check",
-    "collector.stages.shard.check",
-    "collector.stages.frames.check",
-    "collector.stages.tensorize.check",
-    "collector.stages.importing.log",
-)
-
 
 class Check(Protocol):
+    """A module that knows one kind of folder or file."""
+
     def recognises(self, path: Path) -> bool: ...
 
     def inspect(self, path: Path) -> dict[str, Any]: ...
@@ -27,30 +19,46 @@ class Check(Protocol):
         """One line for each piece of damage."""
 
 
+def _checks() -> Iterator[Check]:
+    """Each is imported only once those before it have not recognised the path."""
+    from collector.dataset import check as sink_files
+
+    yield sink_files
+    from collector.spool import check as spool
+
+    yield spool
+    from collector.stages.shard import check as shards
+
+    yield shards
+    from collector.stages.frames import check as frame_cache
+
+    yield frame_cache
+    from collector.stages.tensorize import check as tensors
+
+    yield tensors
+    from collector.stages.importing import log as import_log
+
+    yield import_log
+
+
 def _find(path: Path) -> Check | None:
-    checks = (cast(Check, import_module(name)) for name in _CHECKS)
-    return next((check for check in checks if check.recognises(path)), None)
-
-
-def find_damage(path: Path) -> list[str]:
-    return examine(path)[0]
+    return next((check for check in _checks() if check.recognises(path)), None)
 
 
 def examine(path: Path) -> tuple[list[str], dict[str, Any]]:
     """The damage and, if these are a sink's files, the report of their `Survey`."""
+    from collector.dataset import check as sink_files
+
     check = check_for(path)
-    if check is not import_module(_CHECKS[0]):
+    if check is not sink_files:
         return check.verify(path), {}
-    from collector.dataset.check import verify
     from collector.dataset.survey import Survey
     from collector.stages import state
 
     with closing(Survey(whole_folder=path.is_dir())) as survey:
-        damage = verify(path, survey)
-        if path.is_dir():
-            damage += state.verify(
-                path
-            )  # a stage that receives into a folder keeps its place there
+        damage = sink_files.verify(path, survey)
+        if path.is_dir():  # a stage that receives into a folder keeps its state there
+            damage += state.verify(path)
         return damage, survey.report()
 
 

@@ -2,15 +2,12 @@
 
 import io
 import os
-import pkgutil
 import sys
-from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
 import collector
-from collector.cli import commands
 from collector.display import printable
 from collector.errors import CollectorError, UsageError
 
@@ -30,11 +27,29 @@ def _root(
 
 
 def build() -> typer.Typer:
+    # Imported here, so that `main` can report an unsupported system, such as Windows, in one line.
+    import collector.storage.filesystem  # noqa: F401
+    from collector.cli.commands import (
+        dead_letters,
+        demo,
+        frames,
+        import_export,
+        inspect_verify,
+        keygen,
+        serve,
+        shard,
+        status,
+        tensorize,
+        view,
+    )
+
     app = typer.Typer(
         callback=_root, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
     )
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
+    service = (serve, status, keygen, dead_letters, demo)
+    data = (inspect_verify, shard, frames, tensorize, view, import_export)
+    for module in (*service, *data):
+        app.add_typer(module.app)
     return app
 
 
@@ -44,10 +59,9 @@ def _fail(message: object, status: int) -> NoReturn:
 
 
 def main() -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # users' names, on a terminal that lacks them
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        import_module("collector.storage.filesystem")  # on Windows, this says what to do
         sys.exit(build()(sys.argv[1:] or ["--help"], "collector", standalone_mode=False) or 0)
     except CollectorError as error:
         _fail(error, 2 if isinstance(error, UsageError) else 1)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import collector
-from collector.cli.formats import find_damage
 from collector.errors import BadMessage, NewerFormat
 from collector.formats.folder.writer import FolderWriter
 from collector.formats.npy import open_array
@@ -26,6 +25,7 @@ from collector.wire.record import parse
 from tests.chaos.chaos import stored_parts
 from tests.compatibility.samples import EPISODES, FRAMES, SPANS, WRITER, compressible, episode
 from tests.compatibility.write import RELEASES
+from tests.support.damage import find_damage
 from tests.support.folders import flip_bit
 from tests.support.trajectories import assert_same
 

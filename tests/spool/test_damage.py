@@ -5,7 +5,6 @@ import os
 import pytest
 
 import collector
-from collector.cli.formats import find_damage
 from collector.spool import checkpoint, segment
 from collector.spool.dead import DeadLetters, Letter
 from collector.spool.entry import Entry
@@ -15,6 +14,7 @@ from collector.storage.filesystem import LOCAL
 from collector.wire.codec import encode
 from collector.wire.record import parse
 from tests.chaos.chaos import stored_parts
+from tests.support.damage import find_damage
 from tests.support.folders import flip_bit
 from tests.support.processes import free_url, run, wait_for
 from tests.support.trajectories import assert_same, simple

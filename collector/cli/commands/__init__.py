@@ -1,1 +1,4 @@
-"""One module per command. Each has a typer `app`, and imports its work only when it runs."""
+"""The commands. Each module has a typer `app`, which `cli/main.py` lists.
+
+Every run imports all of these modules, so a command imports its work only when it runs.
+"""

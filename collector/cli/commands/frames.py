@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from collector.cli.output import JsonFlag, progress, show, warn
-from collector.cli.source import takes_source
+from collector.cli.shared_options import takes_source
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.stages.source import Source

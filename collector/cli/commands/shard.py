@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from collector.cli.output import JsonFlag, progress, show, warn
-from collector.cli.source import takes_source
+from collector.cli.shared_options import takes_source
 from collector.display import parse_size
 from collector.errors import CollectorError
 from collector.stages.source import Source

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from collector.cli.output import JsonFlag, progress, show, warn
-from collector.cli.source import takes_source
+from collector.cli.shared_options import takes_source
 from collector.display import quoted
 from collector.errors import CollectorError, UsageError
 from collector.stages.source import Source

@@ -1,4 +1,4 @@
-"""From settings to listeners and sinks. A library is imported only if a setting needs it."""
+"""Makes the listeners and sinks that the settings name, importing only what they need."""
 
 import os
 from collections.abc import Callable

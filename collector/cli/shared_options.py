@@ -1,9 +1,9 @@
-"""SOURCE and its options, the same for every command that takes one."""
+"""Options that several commands share: how to add them to a command, and those of SOURCE."""
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +14,14 @@ from collector.stages.source import EPISODE_TIMEOUT, IDLE_TIMEOUT, Source
 _HELP = "A folder of trajectories or shards, or a live tcp://, ipc:// or nats:// URL."
 
 
-def _options(
+def set_parameters(command: Callable[..., None], parameters: Iterable[inspect.Parameter]) -> None:
+    """Make typer, which builds a command from its signature, see `parameters` instead."""
+    keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    command.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in keywords}
+
+
+def _source_options(
     *,
     follow: Annotated[
         bool, typer.Option("--follow", help="Keep taking from SOURCE until SIGTERM or Ctrl-C.")
@@ -54,7 +61,7 @@ def _notify(message: str) -> None:
 def takes_source(command: Callable[..., None]) -> Callable[..., None]:
     """Fill a command's first parameter, `source: Source` or `Source | None`, from the flags."""
     first, *own = inspect.signature(command).parameters.values()
-    shared = inspect.signature(_options).parameters
+    shared = inspect.signature(_source_options).parameters
     argument = typer.Argument(metavar="SOURCE", help=_HELP, show_default=False)
     if first.annotation is Source:
         first = first.replace(annotation=Annotated[str, argument])
@@ -66,7 +73,5 @@ def takes_source(command: Callable[..., None]) -> Callable[..., None]:
         options = {name.removeprefix("feed_"): given.pop(name) for name in shared}
         command(None if source is None else Source(source, notify=_notify, **options), **given)
 
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (first, *own, *shared.values())]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    set_parameters(run, (first, *own, *shared.values()))
     return run
