@@ -20,30 +20,16 @@ from collector.errors import DamagedData, InvalidValue
 from collector.limits import MAX_DIMENSIONS
 from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
 from collector.trajectory.dtypes import BOOL, BY_NAME, name_of
+from collector.trajectory.labels import ATTRIBUTES
 from collector.wire.codec import as_column, decode
 from collector.wire.record import WireRecord
 from collector.wire.schema import parse_schema
 
-# A trajectory's attributes that are stored as they are, in a column each.
-LABELS = (
-    "id",
-    "actor_id",
-    "part",
-    "first_step",
-    "length",
-    "last",
-    "interrupted",
-    "created_ns",
-    "policy_version",
-    "group_id",
-    "group_size",
-    "task_id",
-)
 STRINGS = ("text", "bytes")
 EMPTY = ("dict", "tuple")
 _TYPES = frozenset((*BY_NAME, *STRINGS, *EMPTY, "none"))
 _NOTES = ("metadata", "ragged", "arrival", "step", "part_info", "file_info")
-_OURS = frozenset((*LABELS, *_NOTES, "steps", "final"))
+_OURS = frozenset((*ATTRIBUTES, *_NOTES, "steps", "final"))
 # Our own separators, and what Polars takes for a pattern.
 _SPECIAL = re.compile(r"[%.:~\[\]*^]")
 _ROW_BYTES, _COLUMN_BYTES = 512, 128  # the Python objects around the values

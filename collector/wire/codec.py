@@ -12,21 +12,20 @@ from collector.limits import MAX_DIMENSIONS, MAX_RAW_BYTES, MIB
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Array, FieldPath, Ragged, Trajectory, flatten, nest, path_name
 from collector.trajectory.dtypes import name_of
+from collector.trajectory.labels import LABEL_NAMES
 from collector.trajectory.ragged import Kind
 from collector.wire import compression
 from collector.wire.metadata import pack_metadata, parse_metadata
 from collector.wire.record import PADDING, WRITER_BYTES, WireRecord, assemble
 from collector.wire.schema import Field, pack_schema
 
+# A header leaves out each of these keys that has this value.
 _DEFAULTS = {
     "part": 0,
     "first_step": 0,
     "last": True,
     "interrupted": False,
-    "policy_version": None,
-    "group_id": None,
-    "group_size": None,
-    "task_id": None,
+    **dict.fromkeys(LABEL_NAMES),
 }
 
 
@@ -139,16 +138,12 @@ def decode(record: WireRecord) -> Trajectory:
     else:
         steps, final = _nested(schema.fields, arrays)
     get = header.get
-    return Trajectory(
+    trajectory = Trajectory(
         id=header["id"],
         actor_id=record.actor_id,
         steps=steps,
         final=final,
         metadata=parse_metadata(header["metadata"]) if "metadata" in header else {},
-        policy_version=get("policy_version"),
-        group_id=get("group_id"),
-        group_size=get("group_size"),
-        task_id=get("task_id"),
         part=get("part", 0),
         first_step=get("first_step", 0),
         last=get("last", True),
@@ -156,6 +151,10 @@ def decode(record: WireRecord) -> Trajectory:
         created_ns=header["created_ns"],
         length=header["length"],
     )
+    for name in LABEL_NAMES:  # quicker than passing them with `**`
+        if name in header:
+            setattr(trajectory, name, header[name])
+    return trajectory
 
 
 def _arrays(record: WireRecord) -> list[Array]:

@@ -27,6 +27,7 @@ from collector.limits import (
 )
 from collector.storage.envelope import Envelope
 from collector.storage.filesystem import Buffer
+from collector.trajectory.labels import LABELS, Label
 from collector.wire.metadata import parse_metadata
 from collector.wire.schema import MAX_BUFFER_ENTRY, Schema, is_name, parse_schema, unpack
 
@@ -44,16 +45,18 @@ def is_count(value: object, least: int = 0) -> bool:
     return type(value) is int and least <= value <= MAX_INTEGER
 
 
+def _check_for(label: Label) -> Callable[[Any], bool]:
+    least = label.least
+    return is_name if label.type is str else lambda value: is_count(value, least)
+
+
 _REQUIRED = ("writer", "seq", "id", "actor_id", "created_ns", "length", "schema", "buffers")
 _OPTIONAL: dict[str, Callable[[Any], bool]] = {
     "part": is_count,
     "first_step": is_count,
     "last": lambda value: type(value) is bool,
     "interrupted": lambda value: type(value) is bool,
-    "policy_version": lambda value: is_count(value, -MAX_INTEGER - 1),
-    "group_id": is_name,
-    "group_size": lambda value: is_count(value, 1),
-    "task_id": is_name,
+    **{label.name: _check_for(label) for label in LABELS},
     "metadata": lambda value: type(value) is bytes and parse_metadata(value) is not None,
 }
 

@@ -15,7 +15,6 @@ import pyarrow as pa
 from collector.errors import DamagedData, NewerFormat, UsageError
 from collector.formats.arrow import elements
 from collector.formats.rows import (
-    LABELS,
     STRINGS,
     FileField,
     FileRow,
@@ -25,6 +24,7 @@ from collector.formats.rows import (
 )
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
+from collector.trajectory.labels import ATTRIBUTE_TYPES, ATTRIBUTES
 from collector.trajectory.ragged import Kind
 
 __all__ = ["TableParts", "from_table", "layout_of", "to_batch", "to_table"]
@@ -32,10 +32,9 @@ __all__ = ["TableParts", "from_table", "layout_of", "to_batch", "to_table"]
 VERSION = 1
 _VERSION_KEY, _FIELDS_KEY = b"collector.version", b"collector.fields"
 _TEXT = pa.large_string()
-_LABEL_TYPES = dict.fromkeys(LABELS, pa.int64())
-_LABEL_TYPES |= dict.fromkeys(("id", "actor_id", "group_id", "task_id"), _TEXT)
-_LABEL_TYPES |= dict.fromkeys(("last", "interrupted"), pa.bool_())
-_labels_of = attrgetter(*LABELS)
+_ARROW_TYPES = {int: pa.int64(), str: _TEXT, bool: pa.bool_()}
+_COLUMN_TYPES = {name: _ARROW_TYPES[type_] for name, type_ in ATTRIBUTE_TYPES.items()}
+_attributes_of = attrgetter(*ATTRIBUTES)
 
 
 def to_table(trajectories: Iterable[Trajectory]) -> pa.Table:
@@ -54,11 +53,12 @@ def from_table(table: pa.Table | pa.RecordBatch) -> "TableParts":
 
 def to_batch(rows: Sequence[FileRow]) -> pa.RecordBatch:
     layout = rows[0].layout
-    labels = dict(zip(LABELS, zip(*(_labels_of(r.part) for r in rows), strict=True), strict=True))
-    arrays = {name: pa.array(labels[name], type_) for name, type_ in _LABEL_TYPES.items()}
+    by_attribute = zip(*(_attributes_of(row.part) for row in rows), strict=True)
+    values = dict(zip(ATTRIBUTES, by_attribute, strict=True))
+    arrays = {name: pa.array(values[name], type_) for name, type_ in _COLUMN_TYPES.items()}
     metadata = [compact_json(row.part.metadata) if row.part.metadata else "{}" for row in rows]
     arrays["metadata"] = pa.array(metadata, _TEXT)
-    lengths = np.array(labels["length"], np.int64)
+    lengths = np.array(values["length"], np.int64)
     starts = elements.offsets(lengths)
     ragged: list[list[str]] = [[] for _ in rows]
     by_field = zip(*(row.columns for row in rows), strict=True)
@@ -141,7 +141,7 @@ class TableParts(Sequence[Trajectory]):
 
     def __init__(self, table: pa.Table | pa.RecordBatch) -> None:
         self._layout = layout = layout_in(table.schema)
-        self._labels = list(zip(*(table[name].to_pylist() for name in LABELS), strict=True))
+        self._attributes = list(zip(*(table[name].to_pylist() for name in ATTRIBUTES), strict=True))
         self._metadata = table["metadata"].to_pylist()
         self._ragged = table["ragged"].to_pylist()
         self._fields = [
@@ -151,7 +151,7 @@ class TableParts(Sequence[Trajectory]):
         self.nbytes = int(table.get_total_buffer_size())
 
     def __len__(self) -> int:
-        return len(self._labels)
+        return len(self._attributes)
 
     def __getitem__(self, index: Any) -> Any:
         row = range(len(self))[index]
@@ -163,7 +163,7 @@ class TableParts(Sequence[Trajectory]):
             steps=steps,
             final=final,
             metadata={} if metadata == "{}" else json.loads(metadata),
-            **dict(zip(LABELS, self._labels[row], strict=True)),
+            **dict(zip(ATTRIBUTES, self._attributes[row], strict=True)),
         )
 
 

@@ -16,14 +16,15 @@ from collector.formats.csv import cells
 from collector.formats.rows import STRINGS, FileField, FileSchema
 from collector.trajectory import Array, Column, Ragged
 from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
+from collector.trajectory.labels import LABEL_NAMES
 from collector.trajectory.ragged import Kind
 
 # A shape gives each element a column; "list" puts a step's array in one cell; "out" leaves it out.
 Form: TypeAlias = tuple[int, ...] | Literal["list", "out"]
 
 LEADING = ("id", "actor_id", "step")
-LABELS = ("policy_version", "group_id", "group_size", "task_id", "part", "last", "interrupted")
-TRAILING = (*LABELS, "metadata", "part_info", "file_info")
+PART_COLUMNS = (*LABEL_NAMES, "part", "last", "interrupted")  # the same on all of a part's rows
+TRAILING = (*PART_COLUMNS, "metadata", "part_info", "file_info")
 _BYTES_PREFIX = "hex:"
 
 

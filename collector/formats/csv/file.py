@@ -23,7 +23,7 @@ from collector.formats.arrow import elements
 from collector.formats.base import Block, Head, ReadAt
 from collector.formats.csv import cells
 from collector.formats.csv.columns import (
-    LABELS,
+    PART_COLUMNS,
     CsvColumns,
     Form,
     flat_values,
@@ -35,6 +35,7 @@ from collector.limits import GIB, KIB
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
+from collector.trajectory.labels import ATTRIBUTE_TYPES
 
 FIELD_VALUES = 4096  # in one step; above it a field, such as an image, is left out
 STRING_BYTES_PER_VALUE = 8  # so text is kept up to about what a spreadsheet's cell holds
@@ -46,8 +47,8 @@ MAX_TEXT_BYTES = GIB  # of one part
 _REMEMBERED = 4096  # fields, over all layouts
 _FOREIGN = "its last cell is not our seal: it is cut or altered, or another program saved it"
 _SEAL_PREFIX = b"collector:"
-_TEXT_LABELS = ("id", "actor_id", "group_id", "task_id")
-_CELL_LABELS = ("id", "actor_id", *LABELS)
+_TEXT_ATTRIBUTES = tuple(name for name, type_ in ATTRIBUTE_TYPES.items() if type_ is str)
+_CELL_ATTRIBUTES = ("id", "actor_id", *PART_COLUMNS)
 
 
 class CsvFormat:
@@ -102,7 +103,7 @@ class CsvFormat:
 
 def _text_size(row: FileRow, plan: CsvColumns) -> int:
     """An estimate of the part's rows."""
-    labels = sum(len(getattr(row.part, name) or "") for name in _TEXT_LABELS)
+    labels = sum(len(getattr(row.part, name) or "") for name in _TEXT_ATTRIBUTES)
     kept = (column for column, form in zip(row.columns, plan.forms, strict=True) if form != "out")
     return row.part.length * (labels + len(plan.header) + 24) + 4 * sum(c.nbytes for c in kept)
 
@@ -171,7 +172,7 @@ class CsvEncoder:
         for field, form, columns in zip(plan.layout.stored, plan.forms, by_field, strict=True):
             for texts in format_field(field, form, columns):
                 yield _scatter(texts, where[field.section])
-        yield repeated("", LABELS)
+        yield repeated("", PART_COLUMNS)
         metadata = [compact_json(part.metadata) if part.metadata else "" for part in parts]
         for notes in (metadata, [_part_info(row, plan) for row in rows]):
             yield _scatter(pa.array(list(map(cells.quote, notes)), cells.TEXT), place == 0)
@@ -213,7 +214,7 @@ class CsvDecoder:
 
     def scan(self) -> Iterator[tuple[Block, list[Head]]]:
         for block in self._blocks:
-            _, parts = _describe(self._table(block, [*_CELL_LABELS, "metadata", "part_info"]))
+            _, parts = _describe(self._table(block, [*_CELL_ATTRIBUTES, "metadata", "part_info"]))
             yield block, [Head(*(part[name] for name in Head._fields)) for part in parts]
 
     def load(self, block: Block) -> "_CsvParts":
@@ -237,10 +238,10 @@ def _describe(table: pa.Table) -> tuple[Array, list[dict[str, Any]]]:
     """The row on which each part starts, and its labels and `part_info`."""
     starts = pc.indices_nonzero(pc.binary_length(table["part_info"]))
     parts = []
-    for row in table.select([*_CELL_LABELS, "metadata", "part_info"]).take(starts).to_pylist():
+    for row in table.select([*_CELL_ATTRIBUTES, "metadata", "part_info"]).take(starts).to_pylist():
         part = json.loads(row["part_info"]) | {"metadata": row["metadata"]}
-        for name in _CELL_LABELS:
-            parse = cells.unguard if name in _TEXT_LABELS else json.loads
+        for name in _CELL_ATTRIBUTES:
+            parse = cells.unguard if name in _TEXT_ATTRIBUTES else json.loads
             part[name] = parse(row[name]) if row[name] else None
         parts.append(part)
     return starts.to_numpy().astype(np.int64), parts
@@ -283,7 +284,7 @@ class _CsvParts:
         part = self._parts[row]
         columns = [_column(part, f, name, c, *spans[row]) for f, name, c, spans in self._fields]
         steps, final = self._layout.trees(columns)
-        labels = {n: part[n] for n in (*_CELL_LABELS, "first_step", "length", "created_ns")}
+        labels = {n: part[n] for n in (*_CELL_ATTRIBUTES, "first_step", "length", "created_ns")}
         metadata = json.loads(part["metadata"] or "{}")
         return Trajectory(steps=steps, final=final, metadata=metadata, **labels)
 

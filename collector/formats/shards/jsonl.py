@@ -14,10 +14,11 @@ from typing import Any, cast
 import numpy as np
 
 from collector.errors import DamagedData
-from collector.formats.rows import LABELS, FileField, FileRow, FileSchema
+from collector.formats.rows import FileField, FileRow, FileSchema
 from collector.formats.shards import lines
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
+from collector.trajectory.labels import ATTRIBUTES
 from collector.trajectory.ragged import Kind
 
 _MOST_LISTED = 1 << 16  # elements; past this nobody reads them by eye, and lists are slow
@@ -65,7 +66,7 @@ def _unpack_column(field: FileField, entry: Mapping[str, Any]) -> Column:
 
 def _pack(record: Trajectory, last_row: bool) -> bytes:
     row = FileRow.of(record)
-    line = {name: getattr(record, name) for name in LABELS}
+    line = {name: getattr(record, name) for name in ATTRIBUTES}
     line["metadata"] = lines.strict(record.metadata)
     if line["metadata"] != record.metadata:
         line["exact_metadata"] = json.dumps(record.metadata)
@@ -81,8 +82,8 @@ def _unpack(line: Mapping[str, Any]) -> Trajectory:
     layout = FileSchema.parse(line["fields"])
     steps, final = layout.trees(map(_unpack_column, layout.stored, line["data"].values()))
     metadata = json.loads(line["exact_metadata"]) if "exact_metadata" in line else line["metadata"]
-    labels = {name: line[name] for name in LABELS}
-    return Trajectory(steps=steps, final=final, metadata=metadata, **labels)
+    attributes = {name: line[name] for name in ATTRIBUTES}
+    return Trajectory(steps=steps, final=final, metadata=metadata, **attributes)
 
 
 def encode(groups: Sequence[Sequence[Trajectory]]) -> Iterator[bytes]:
