@@ -7,6 +7,7 @@ from hypothesis.internal.conjecture import providers
 
 from tests.support.nats import broker, cluster  # noqa: F401
 from tests.support.processes import Collector
+from tests.support.trajectories import cartpole, made_up_cartpole
 
 os.environ["CI"] = "true"  # Rerun sends analytics otherwise
 
@@ -30,6 +31,14 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("COLLECTOR_TEST_DATA does not name the folder of public test files")
     return Path(folder)
+
+
+@pytest.fixture(params=["made-up", "real"])
+def cartpole_episodes(request):
+    """57 (steps, final) pairs. A test runs once on made-up ones, and once on the real ones."""
+    if request.param == "made-up":
+        return made_up_cartpole()
+    return cartpole(request.getfixturevalue("real_data"))
 
 
 @pytest.fixture

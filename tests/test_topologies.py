@@ -6,7 +6,7 @@ import pytest
 
 import collector
 from tests.support.processes import free_url
-from tests.support.trajectories import assert_same, cartpole, every_kind, simple
+from tests.support.trajectories import assert_same, every_kind, simple
 
 WAYS = ("tcp", "ipc", "nats")
 
@@ -40,8 +40,8 @@ def carry(serve, way_in, way_out, episodes):
 
 @pytest.mark.parametrize("way_out", WAYS)
 @pytest.mark.parametrize("way_in", WAYS)
-def test_cartpole_arrives_bit_for_bit(serve, url_for, real_data, way_in, way_out):
-    carry(serve, url_for(way_in, "in"), url_for(way_out, "out"), cartpole(real_data))
+def test_cartpole_arrives_bit_for_bit(serve, url_for, cartpole_episodes, way_in, way_out):
+    carry(serve, url_for(way_in, "in"), url_for(way_out, "out"), cartpole_episodes)
 
 
 @pytest.mark.parametrize(("way_in", "way_out"), [("tcp", "nats"), ("ipc", "tcp"), ("nats", "ipc")])

@@ -15,7 +15,6 @@ from collector.stages.shard.check import inspect, recognises, verify
 from tests.support.groups import groups, index, manifest, member
 from tests.support.trajectories import (
     assert_same,
-    cartpole,
     every_kind,
     ragged,
     simple,
@@ -51,8 +50,8 @@ def test_one_name_may_have_another_type_in_each_record(tmp_path, kind):
     assert_round_trip(records, tmp_path, kind)
 
 
-def test_cartpole_comes_back_bit_for_bit(tmp_path, kind, real_data):
-    episodes = [Trajectory(id="", actor_id="a", steps=s, final=f) for s, f in cartpole(real_data)]
+def test_cartpole_comes_back_bit_for_bit(tmp_path, kind, cartpole_episodes):
+    episodes = [Trajectory(id="", actor_id="a", steps=s, final=f) for s, f in cartpole_episodes]
     assert_round_trip(episodes, tmp_path, kind)
 
 

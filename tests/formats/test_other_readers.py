@@ -24,7 +24,6 @@ from tests.support.folders import KINDS, write
 from tests.support.trajectories import (
     AWKWARD_NAMES,
     assert_same,
-    cartpole,
     every_kind,
     ragged,
     simple,
@@ -159,7 +158,9 @@ def test_csv_text_opens_as_text(tmp_path):
     assert_same(next(collector.read(tmp_path)), given)
 
 
-def test_cartpole_goes_through_a_collector_bit_for_bit(tmp_path, monkeypatch, serve, real_data):
+def test_cartpole_goes_through_a_collector_bit_for_bit(
+    tmp_path, monkeypatch, serve, cartpole_episodes
+):
     monkeypatch.chdir(tmp_path)
     server = serve(*(f"{kind}:{tmp_path}/data/{kind}" for kind in KINDS))
     with collector.Client(server.url, actor_id="expert") as client:
@@ -167,7 +168,7 @@ def test_cartpole_goes_through_a_collector_bit_for_bit(tmp_path, monkeypatch, se
             Trajectory(
                 id=client.publish(steps, final=final), actor_id="expert", steps=steps, final=final
             )
-            for steps, final in cartpole(real_data)
+            for steps, final in cartpole_episodes
         ]
     assert server.stop() == 0
     assert (len(sent), sum(map(len, sent))) == (57, 26_964)

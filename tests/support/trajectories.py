@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from collector.trajectory import Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
+from collector.trajectory.labels import LABEL_NAMES
 
 AWKWARD_NAMES = [
     "a.b",
@@ -19,7 +20,7 @@ AWKWARD_NAMES = [
     "é☃",
     "\0",
 ]
-LABELS = ("id", "actor_id", "policy_version", "group_id", "group_size", "task_id")
+LABELS = ("id", "actor_id", *LABEL_NAMES)
 PLACE = ("part", "first_step", "last", "interrupted", "length")
 
 
@@ -126,6 +127,17 @@ def cartpole(real_data):
         ({"obs": obs[:-1], "action": action, "reward": reward}, {"obs": obs[-1]})
         for obs, action, reward in zip(observations, actions, rewards, strict=True)
     ]
+
+
+def made_up_cartpole():
+    """Random numbers in the form of `cartpole`: as many episodes and steps, and the same dtypes."""
+    rng = np.random.default_rng(0)
+    pairs = []
+    for length in (448, *range(446, 502)):
+        obs = rng.standard_normal((length + 1, 4), np.float32)
+        action, reward = rng.integers(0, 2, length), np.ones(length, np.float64)
+        pairs.append(({"obs": obs[:-1], "action": action, "reward": reward}, {"obs": obs[-1]}))
+    return pairs
 
 
 names = st.sampled_from(AWKWARD_NAMES) | st.text(min_size=1, max_size=6)
