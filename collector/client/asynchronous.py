@@ -1,10 +1,10 @@
-"""The client for an actor that runs on asyncio."""
+"""The client for an actor that runs on asyncio or trio."""
 
-import asyncio
 from collections.abc import Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Self
+
+import anyio
 
 from collector.client.base import DISCONNECT_SECONDS, BaseClient, report_loss
 from collector.client.budget import Wait
@@ -12,24 +12,18 @@ from collector.client.episode import Episode
 from collector.client.values import labels
 from collector.errors import CollectorError
 from collector.trajectory import Trajectory
+from collector.transport.foreground import CallerWakeup
 
 # Recording never blocks here: it leaves what it would have waited for, and its caller awaits that.
 _room: ContextVar[Wait | None] = ContextVar("room", default=None)
 
 
 async def _until(wait: Wait, timeout: float | None = None) -> None:
-    """`Wait.block`, for asyncio."""
-    loop, over = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake(_: Wait) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(over.set)
-
+    """`Wait.block`, awaited."""
+    over = CallerWakeup()
     try:
-        wait.add_done_callback(wake)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await over.wait()
+        wait.add_done_callback(over.set)
+        await over.wait(timeout)
     finally:
         wait.cancel()
 
@@ -41,7 +35,7 @@ async def _wait_for_room() -> None:
 
 
 class AsyncEpisode:
-    """`Episode`, for asyncio. A call that is cancelled while it waits has recorded its data."""
+    """`Episode`, awaited. A call that is cancelled while it waits has recorded its data."""
 
     def __init__(self, episode: Episode) -> None:
         self.id = episode.id
@@ -76,7 +70,7 @@ class AsyncEpisode:
 
 
 class AsyncClient(BaseClient):
-    """`Client`, for asyncio: await all that may wait, which is every call but `episode`."""
+    """`Client`, for asyncio and trio. Await every call but `episode`."""
 
     def episode(
         self,
@@ -88,7 +82,7 @@ class AsyncClient(BaseClient):
         metadata: Mapping[str, Any] | None = None,
     ) -> AsyncEpisode:
         header = labels(policy_version, group_id, group_size, task_id, metadata)
-        return AsyncEpisode((self._session or self._start()).episode(header))
+        return AsyncEpisode(Episode(self._session or self._start(), header))
 
     async def publish(
         self,
@@ -121,7 +115,7 @@ class AsyncClient(BaseClient):
         """If this is cancelled, the client goes on sending, and the next close takes over."""
         if session := self._session:
             try:
-                if not session.ledger.closed:
+                if not session.budget.closed:
                     session.stop_recording()
                     await self.flush(self._close_timeout if timeout is None else timeout)
             except CollectorError:
@@ -134,7 +128,8 @@ class AsyncClient(BaseClient):
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
-            await self.close()
+            with anyio.CancelScope(shield=True):  # a block that is cancelled still flushes
+                await self.close()
         except CollectorError as error:
             if failure is None:
                 raise

@@ -74,7 +74,7 @@ class BaseClient(ABC):
         self._options = ClientOptions(
             str(self._address), actor_id, on_full, compress, int(part_bytes)
         )
-        self._budget, self._handle_sigterm = int(budget_bytes), handle_sigterm
+        self._budget_bytes, self._handle_sigterm = int(budget_bytes), handle_sigterm
         self._close_timeout = math.inf if close_timeout is None else float(close_timeout)
         self._starting = threading.Lock()
         self._session: Session | None = None
@@ -84,12 +84,12 @@ class BaseClient(ABC):
     @property
     def stats(self) -> ClientStats:
         """Counts for this process, as of now."""
-        return (self._session or self._start()).ledger.stats
+        return (self._session or self._start()).budget.stats
 
     @property
     def connected(self) -> bool:
-        ledger = (self._session or self._start()).ledger
-        return ledger.problem is None and not ledger.closed
+        budget = (self._session or self._start()).budget
+        return budget.problem is None and not budget.closed
 
     @abstractmethod
     def _wait(self, room: Wait) -> None:
@@ -98,10 +98,10 @@ class BaseClient(ABC):
     def _start(self) -> Session:
         with self._starting:
             if self._session is None:
-                ledger = Budget(self._budget)
+                budget = Budget(self._budget_bytes)
                 courier = Courier(
                     make_channel(self._address),
-                    ledger,
+                    budget,
                     background.loop(),
                     SystemRandom(),
                     destination=self._options.destination,
@@ -110,7 +110,7 @@ class BaseClient(ABC):
                 self._cancel_exit = background.at_exit(self._close_at_exit)
                 if self._handle_sigterm:
                     sigterm.protect(self, self._close_timeout)
-                self._session = Session(self._options, ledger, courier, self._wait)
+                self._session = Session(self._options, budget, courier, self._wait)
             return self._session
 
     def _forward(self, trajectory: Trajectory) -> str:
@@ -125,7 +125,7 @@ class BaseClient(ABC):
         """If this is interrupted, the client goes on sending, and the next close takes over."""
         if session := self._session:
             try:
-                if not session.ledger.closed:
+                if not session.budget.closed:
                     session.stop_recording()
                     flush_blocking(session, timeout)
             except CollectorError:
@@ -134,14 +134,14 @@ class BaseClient(ABC):
             self._shut_down(session).block(DISCONNECT_SECONDS)
 
     def _shut_down(self, session: Session) -> Wait:
-        if not session.ledger.closed:
-            if dropped := session.ledger.stats.dropped_steps:
+        if not session.budget.closed:
+            if dropped := session.budget.stats.dropped_steps:
                 actor = quoted(self.actor_id)
                 log.warning("actor %s dropped %d steps on a full budget", actor, dropped)
             background.spawn(session.shut_down)
         self._cancel_exit()
         sigterm.release(self)
-        return session.ledger.when_disconnected()
+        return session.budget.when_disconnected()
 
     def _close_at_exit(self) -> None:
         # All of a process's clients wait at once, not one after another.

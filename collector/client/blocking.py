@@ -39,7 +39,7 @@ class Client(BaseClient):
     ) -> Episode:
         """Begin an episode. Any number may be open at once."""
         header = labels(policy_version, group_id, group_size, task_id, metadata)
-        return (self._session or self._start()).episode(header)
+        return Episode(self._session or self._start(), header)
 
     def publish(
         self,

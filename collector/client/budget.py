@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
-from collector.client.atomic import Call, commit
+from collector.client.lockfree import Call, apply_at_once
 from collector.trajectory.ranges import Ranges
 
 _KEPT_REFUSALS = 5
@@ -66,19 +66,18 @@ class Wait:
             self.cancel()
         return self.done()
 
-    def result(self, timeout: float | None = None) -> None:
-        if not self.block(timeout):
-            raise TimeoutError
-
 
 _Waits = dict[Wait, Callable[[Wait], object]]
 
 
 class Budget:
-    """Any thread may read it. The actor's threads add to `totals`; the I/O thread owns the rest."""
+    """The bytes that a client holds against its limit, and the parts that are not yet settled.
 
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
+    Any thread may read it. The actor's threads add to `totals`; the I/O thread owns the rest.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
         self.totals = Totals()
         self.problem: str | None = "not connected yet"
         self.refusals: list[str] = []  # the first few since the last flush
@@ -104,10 +103,10 @@ class Budget:
 
     def free_bytes(self) -> int:
         """Negative if more than the budget is held."""
-        return self.budget - self.totals.charged_bytes + self._freed_bytes
+        return self.limit - self.totals.charged_bytes + self._freed_bytes
 
     def fits(self, size: int) -> bool:
-        """An empty budget admits anything."""
+        """A part that is larger than the whole budget still fits, once nothing else waits."""
         return size <= self.free_bytes() or self.unsettled == 0
 
     def when(self, condition: Callable[[], bool]) -> Wait:
@@ -128,7 +127,7 @@ class Budget:
         dropped: int = 0,
         dropped_steps: int = 0,
     ) -> bool:
-        """Add to the totals in one commit with `calls`. False if a condition among those failed."""
+        """Add to the totals at once with `calls`. False if a condition among those failed."""
         while True:
             old = self.totals
             new = Totals(
@@ -139,7 +138,7 @@ class Budget:
                 old.dropped_steps + dropped_steps,
             )
             retire, install = (setattr, old, "replaced", True), (setattr, self, "totals", new)
-            if commit(((getattr, old, "replaced"), *calls, retire, install)):
+            if apply_at_once(((getattr, old, "replaced"), *calls, retire, install)):
                 return True
             if not old.replaced:
                 return False
@@ -149,7 +148,7 @@ class Budget:
         refused, reasons = self._refused, self.refusals[:]
         if (count := refused - self._reported) > 0:
             forget = self.refusals.__delitem__, slice(min(count, len(reasons)))
-            commit((forget, (setattr, self, "_reported", refused)))
+            apply_at_once((forget, (setattr, self, "_reported", refused)))
         return max(count, 0), reasons
 
     # ---- for the I/O thread ----

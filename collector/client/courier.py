@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from collector.client.atomic import Call
 from collector.client.budget import Budget
+from collector.client.lockfree import Call
 from collector.display import quoted
 from collector.limits import MIB
 from collector.transport.base import Channel, Denied
@@ -38,48 +38,46 @@ class _OutgoingPart:
 
 
 class Courier:
-    """Any thread may call `submit`, `submit_all` and `wake`; all else runs on `loop`."""
+    """Numbers a writer's parts, encodes them, and sends them in that order until each is settled.
+
+    Any thread may call `submit` and `wake`; all else runs on `loop`.
+    """
 
     def __init__(
         self,
         channel: Channel,
-        ledger: Budget,
+        budget: Budget,
         loop: asyncio.AbstractEventLoop,
         random: Random,
         *,
         destination: str,
-        sink: str | None = None,
     ) -> None:
         self.writer = random.randbytes(WRITER_BYTES)
-        self._ledger, self._loop, self._destination = ledger, loop, destination
+        self._budget, self._loop, self._destination = budget, loop, destination
         self._sender: Sender[_OutgoingPart] = Sender(
-            channel, self, random, idle_probes=_IDLE_PROBES, sink=sink
+            channel, self, random, idle_probes=_IDLE_PROBES
         )
         self._raw: deque[RawPart] = deque()
         self._ready: deque[_OutgoingPart] = deque()
         self._seq = 0
         self._working = False
         self._sleep = [True]  # a new list for each sleep, emptied by whoever ends that sleep
-        self._complaint: asyncio.TimerHandle | None = None
+        self._warning: asyncio.TimerHandle | None = None
 
     def open(self) -> None:
         self._sender.open()
 
     async def close(self) -> None:
-        if self._complaint:
-            self._complaint.cancel()
+        if self._warning:
+            self._warning.cancel()
         self._raw.clear()
         self._ready.clear()
-        await self._sender.close(None if self._ledger.unsettled else self.writer)
+        await self._sender.close(None if self._budget.unsettled else self.writer)
 
-    def submit(self, header: dict[str, Any], encoder: Encoder, charge: int) -> None:
-        """Queue a part, and charge it to the budget."""
-        self.submit_all([(header, encoder, charge)], ())
-
-    def submit_all(
+    def submit(
         self, parts: Sequence[RawPart], calls: tuple[Call, ...], open_bytes: int = 0
     ) -> bool:
-        """Queue parts in one commit with `calls`. False if a condition among those failed.
+        """Queue parts at once with `calls`. False if a condition among those failed.
 
         `open_bytes` is what the parts were charged while their episode was open.
         """
@@ -88,7 +86,7 @@ class Courier:
             charge += len(header.get("metadata", b"")) + PART_OVERHEAD_BYTES
             total += charge
             calls += ((self._raw.append, (header, encoder, charge)),)
-        queued = self._ledger.add(calls, len(parts), total, -open_bytes)
+        queued = self._budget.add(calls, len(parts), total, -open_bytes)
         if self._sleep:
             self.wake()
         return queued
@@ -126,7 +124,7 @@ class Courier:
             part.charge = len(part.data) + PART_OVERHEAD_BYTES
             after += part.charge
             self._ready.append(part)
-        self._ledger.release(before - after)
+        self._budget.release(before - after)
         self._send()
         if self._raw:
             self._loop.call_soon(self._work)
@@ -145,34 +143,34 @@ class Courier:
 
     def _refuse(self, part: _OutgoingPart, reason: str, charge: int) -> None:
         message = f"trajectory {quoted(part.id)}: {reason}"
-        if not self._ledger.refusals:
+        if not self._budget.refusals:
             log.error("%s refused %s", self._destination, message)
-        self._ledger.settle([part.seq], charge, message)
+        self._budget.settle([part.seq], charge, message)
 
     def on_outcome(self, outcome: Outcome[_OutgoingPart]) -> None:
         for part, reason in outcome.refused:
             self._refuse(part, reason, part.charge)
         parts = outcome.accepted
-        self._ledger.settle([p.seq for p in parts], sum([p.charge for p in parts]))
+        self._budget.settle([p.seq for p in parts], sum([p.charge for p in parts]))
 
     def on_reset(self, unsettled: list[_OutgoingPart]) -> None:
         self._ready.extendleft(reversed(unsettled))
 
     def on_change(self) -> None:
-        problem, ledger = self._sender.problem, self._ledger
-        if problem != ledger.problem:
-            was_denied, ledger.problem = isinstance(ledger.problem, Denied), problem
-            ledger.notify()
+        problem, budget = self._sender.problem, self._budget
+        if problem != budget.problem:
+            was_denied, budget.problem = isinstance(budget.problem, Denied), problem
+            budget.notify()
             if isinstance(problem, Denied) and not was_denied:
-                self._complain()
-            elif problem and not self._complaint:
-                self._complaint = self._loop.call_later(_PATIENCE_SECONDS, self._complain)
-            elif not problem and self._complaint:
-                self._complaint.cancel()
-                self._complaint = None
+                self._warn_of_problem()
+            elif problem and not self._warning:
+                self._warning = self._loop.call_later(_PATIENCE_SECONDS, self._warn_of_problem)
+            elif not problem and self._warning:
+                self._warning.cancel()
+                self._warning = None
         self._send()
 
-    def _complain(self) -> None:
+    def _warn_of_problem(self) -> None:
         log.warning(
-            "cannot reach %s, and keeps trying: %s", self._destination, self._ledger.problem
+            "cannot reach %s, and keeps trying: %s", self._destination, self._budget.problem
         )

@@ -6,41 +6,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from operator import delitem, ne
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from collector.client.atomic import Call
-from collector.client.layout import Row, RowLayout
-from collector.client.shortcut import write_step
-from collector.client.slabs import Slabs
+from collector.client.layout import Row, Slabs
+from collector.client.lockfree import Call
+from collector.client.session import Session
+from collector.client.shortcut import NO_PATTERN, Pattern
 from collector.client.whole import Leaves, check_totals, final_columns, size_of
 from collector.limits import KIB, MAX_RAW_BYTES, MAX_STEPS, MIB
 from collector.wire.codec import Columns
 
-if TYPE_CHECKING:
-    from collector.client.session import Session
-
-_ROW_BYTES, _CELL_BYTES = 64, 40  # what a row costs in memory, beyond its values' bytes
 _FIRST_LEASE_BYTES, _LONGEST_LEASE_BYTES = 128 * KIB, MIB
-
-
-class Pattern:
-    """A layout with what follows from it. An actor's episodes mostly begin with the same one."""
-
-    __slots__ = ("layout", "overhead", "step", "step_bytes")
-
-    def __init__(self, layout: RowLayout) -> None:
-        self.layout = layout
-        self.step = write_step(layout, self)
-        self.step_bytes = layout.step_bytes()
-        self.overhead = _ROW_BYTES + _CELL_BYTES * len(layout.fields)
-
-
-NO_PATTERN = Pattern(RowLayout())
 
 
 @dataclass(slots=True, eq=False)
 class OpenPart:
-    """All about an episode that changes, but for its rows. It is a version: see `atomic`."""
+    """All about an episode that changes, but for its rows. It is a version: see `lockfree.py`."""
 
     pattern: Pattern
     number: int = 0
@@ -64,18 +45,19 @@ class Episode:
     """Made by `Client.episode`. As a context manager, it ends or interrupts itself on leaving.
 
     The budget is drawn in leases of several steps, so that most steps only check their types, copy
-    their arrays, and append one row. Every other change is a commit that replaces `_part`. A method
+    their arrays, and append one row. Every other change replaces `_part`, all at once. A method
     named `_try_...` returns False if that has failed, and its caller starts over.
     """
 
-    def __init__(self, session: "Session", id: str, labels: dict[str, Any]) -> None:
-        self.id = id
+    def __init__(self, session: Session, labels: dict[str, Any]) -> None:
+        self.id = session.new_id()
         self._session, self._labels = session, labels
         self._part = OpenPart(session.first_pattern)  # a guess, until a step has been recorded
         self.step = self._step_for(self._part.pattern)  # type: ignore[method-assign]
         self._rows: list[Row] = []
         self._slabs = Slabs(session.slab_bytes())
         self._due = 0  # the steps before this one are to leave now
+        session.add_episode(self)
 
     def __len__(self) -> int:
         while True:
@@ -195,7 +177,7 @@ class Episode:
             uniform,
         )
         calls = *self._replacing(part, new), (self._rows.append, row)
-        if not session.ledger.add(calls, 0, extra, extra):
+        if not session.budget.add(calls, 0, extra, extra):
             return False
         session.after_step(cost)
         return True
@@ -215,7 +197,7 @@ class Episode:
         new = replace(part, paid=rows, size=size, charge=charge, dropped=True, replaced=False)
         extra = charge - part.charge
         calls = self._replacing(part, new)
-        return self._session.ledger.add(calls, 0, extra, extra, int(not part.dropped), 1)
+        return self._session.budget.add(calls, 0, extra, extra, int(not part.dropped), 1)
 
     # ---- parts; the session calls these too, from any thread ----
 
@@ -248,7 +230,7 @@ class Episode:
                 marks = {"interrupted": True} if interrupted else {}
                 done = self._try_send(part, rows, final, size, marks, calls)
             else:  # nothing was ever recorded
-                done = self._session.ledger.add(calls, 0, -part.charge, -part.charge)
+                done = self._session.budget.add(calls, 0, -part.charge, -part.charge)
             if done:
                 self._slabs.clear()
                 return True
@@ -292,9 +274,9 @@ class Episode:
         size, charge = part.without_lease(len(rows))
         session.usual_part_bytes = max(size, session.usual_part_bytes * 7 // 8)
         raw = header, partial(_encode, steps, final, session.compress), charge + final_size
-        # Not all the rows: the episode's own thread may add one before the commit.
+        # Not all the rows: the episode's own thread may add one before they go.
         calls += ((delitem, self._rows, slice(len(rows))),)
-        return session.courier.submit_all([raw], calls, part.charge)
+        return session.courier.submit([raw], calls, part.charge)
 
     def _disown(self, reason: str) -> None:
         """In a forked child, which has one thread."""

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector.client.slabs import adjoining
 from collector.client.values import as_array, invalid, leaves
 from collector.errors import DamagedData, InvalidValue
 from collector.limits import MAX_FIELDS, MAX_INTEGER, MAX_RAW_BYTES
@@ -43,6 +42,8 @@ class RowField(NamedTuple):
 
 @dataclass(frozen=True)
 class RowLayout:
+    """The fields that an episode has had so far, each with its place in a row."""
+
     fields: dict[FieldPath, RowField] = field(default_factory=dict)
     blanks: dict[FieldPath, Any] = field(default_factory=dict)  # None, {} or (), and nothing else
 
@@ -222,7 +223,7 @@ def _dense(item: RowField, cells: Sequence[Any]) -> Array:
     """From cells that are all scalars, or all in the field's first dtype and shape."""
     if cells and type(cells[0]) not in (bytes, np.ndarray):
         return np.fromiter(cells, item.dtype, len(cells))
-    data = (cells and adjoining(cells)) or b"".join(cells)
+    data = (cells and _adjoining(cells)) or b"".join(cells)
     joined = np.ndarray((len(cells), *item.first_shape), item.first_dtype, data)
     return joined.astype(item.dtype, copy=False)
 
@@ -231,3 +232,43 @@ def _cell_array(item: RowField, cell: Any) -> Array:
     if type(cell) is bytes:
         cell = np.frombuffer(cell, item.first_dtype).reshape(item.first_shape)
     return np.asarray(cell).astype(item.dtype, copy=False)
+
+
+class Slabs:
+    """One episode's copies of large arrays, laid side by side so that they already are a column.
+
+    Copying each into memory of its own, and joining those later, would move every byte twice.
+    `room` is the bytes to set aside at a time, for each field.
+    """
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._free: dict[int, Array] = {}
+
+    def keep(self, place: int, array: Array, step_bytes: int) -> Array:
+        free = self._free.get(place)
+        if (
+            free is None
+            or not len(free)
+            or (free.dtype, free.shape[1:]) != (array.dtype, array.shape)
+        ):
+            free = np.empty((max(1, self._room // step_bytes), *array.shape), array.dtype)
+        cell: Array = free[0]
+        cell[...] = array
+        self._free[place] = free[1:]
+        return cell
+
+    def clear(self) -> None:
+        self._free.clear()
+
+
+def _adjoining(cells: Sequence[Any]) -> memoryview | None:
+    """The cells' bytes without a copy, if they are one run of one slab."""
+    first, last = cells[0], cells[-1]
+    if type(first) is not np.ndarray or type(last) is not np.ndarray or first.base is not last.base:
+        return None
+    slab: Any = first.base
+    start, stop = (cell.ctypes.data - slab.ctypes.data for cell in (first, last))
+    if stop - start != (len(cells) - 1) * first.nbytes:  # a refused step has left a hole
+        return None
+    return memoryview(slab).cast("B")[start : stop + first.nbytes]

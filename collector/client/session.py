@@ -3,7 +3,7 @@
 Nothing here waits but `wait_for_room`. Data is always copied first, and the caller waits after
 that, so the blocking and the asynchronous client differ only in how they wait.
 
-Any call may be interrupted at any instruction, or run inside another: `atomic` has the rules.
+Any call may be interrupted at any instruction, or run inside another: `lockfree.py` has the rules.
 """
 
 import itertools
@@ -13,13 +13,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import setitem
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from collector.client import whole
-from collector.client.atomic import commit
 from collector.client.budget import Budget, Wait
 from collector.client.courier import Courier, RawPart
-from collector.client.episode import NO_PATTERN, Episode
+from collector.client.lockfree import apply_at_once
+from collector.client.shortcut import NO_PATTERN
 from collector.display import format_size, quoted
 from collector.errors import BudgetFull, FlushTimeout, Refused, UsageError
 from collector.transport.base import Denied
@@ -36,32 +36,48 @@ class ClientOptions:
     part_bytes: int
 
 
+class OpenEpisode(Protocol):
+    """What a session does to its episodes, from any thread."""
+
+    def _send_early(self) -> None: ...
+
+    def _close(self, final: whole.Leaves, size: int, interrupted: bool, reason: str) -> bool: ...
+
+    def _disown(self, reason: str) -> None: ...
+
+
 class Session:
+    """All that one client has in one process. A forked child gets a new one, with a new writer.
+
+    A part is charged to the budget before it is queued, and stays charged until it is settled.
+    """
+
     def __init__(
         self,
         options: ClientOptions,
-        ledger: Budget,
+        budget: Budget,
         courier: Courier,
         wait: Callable[[Wait], object],
     ) -> None:
-        self.ledger, self.courier = ledger, courier
+        self.budget, self.courier = budget, courier
         self.actor_id, self.compress = options.actor_id, options.compress
         self.part_bytes = options.part_bytes
-        self.open_episodes: dict[Episode, None] = {}
+        self.open_episodes: dict[OpenEpisode, None] = {}
         self.first_pattern = NO_PATTERN
         self.usual_part_bytes = 0  # about the largest of those lately recorded by step
         self.closing = self.process_is_ending = False
         self._options, self._wait = options, wait
-        self._unless_closing = getattr, self, "closing"  # a condition for a commit
+        self._unless_closing = getattr, self, "closing"  # a condition for `apply_at_once`
         self._ids = map(f"{courier.writer.hex()}-{{}}".format, itertools.count(1))
 
-    def episode(self, labels: dict[str, Any]) -> Episode:
+    def new_id(self) -> str:
+        return next(self._ids)
+
+    def add_episode(self, episode: OpenEpisode) -> None:
         if len(self.open_episodes) >= MAX_OPEN_EPISODES:
             raise UsageError(f"{MAX_OPEN_EPISODES} episodes are open: end or interrupt some")
-        episode = Episode(self, next(self._ids), labels)
-        if not commit((self._unless_closing, (setitem, self.open_episodes, episode, None))):
+        if not apply_at_once((self._unless_closing, (setitem, self.open_episodes, episode, None))):
             self._refuse_closed()
-        return episode
 
     def publish(
         self,
@@ -86,8 +102,8 @@ class Session:
         if self.closing:
             self._refuse_closed()
         if not self.admits(size):
-            self.ledger.add((), dropped=1, dropped_steps=sum(length for length, _ in copies))
-        elif self.courier.submit_all(parts, (self._unless_closing,)):
+            self.budget.add((), dropped=1, dropped_steps=sum(length for length, _ in copies))
+        elif self.courier.submit(parts, (self._unless_closing,)):
             self.wait_for_room(size)
         else:
             self._refuse_closed()
@@ -106,39 +122,39 @@ class Session:
 
     def admits(self, size: int) -> bool:
         """Whether to keep `size` more bytes. Raises if they do not fit and `on_full="raise"`."""
-        if self._options.on_full == "block" or self.ledger.fits(size):
+        if self._options.on_full == "block" or self.budget.fits(size):
             return True
         self.courier.wake()
         if self._options.on_full == "raise":
             raise BudgetFull(
                 f"actor {quoted(self.actor_id)} has filled its budget of "
-                f"{format_size(self.ledger.budget)}; {self._whereabouts()}"
+                f"{format_size(self.budget.limit)}; {self._whereabouts()}"
             )
         return False
 
     def wait_for_room(self, size: int) -> None:
         """After keeping `size` bytes: wait until the budget holds them, or holds little else."""
-        ledger = self.ledger
-        if ledger.free_bytes() < 0 and size and self._options.on_full == "block":
+        budget = self.budget
+        if budget.free_bytes() < 0 and size and self._options.on_full == "block":
             self.courier.wake()
-            self._wait(ledger.when(lambda: ledger.fits(0) or self._is_alone(size)))
+            self._wait(budget.when(lambda: budget.fits(0) or self._is_alone(size)))
 
     def _is_alone(self, size: int) -> bool:
-        return self.ledger.unsettled <= 1 + 2 * (size // self.part_bytes)
+        return self.budget.unsettled <= 1 + 2 * (size // self.part_bytes)
 
     def spare_bytes(self) -> int:
         """What one episode may set aside for steps that it has yet to take."""
-        return min(self._share(), self.ledger.free_bytes())
+        return min(self._share(), self.budget.free_bytes())
 
     def slab_bytes(self) -> int:
         return min(self._share(), self.usual_part_bytes)
 
     def _share(self) -> int:
-        return self.ledger.budget // (4 * (len(self.open_episodes) + 1))
+        return self.budget.limit // (4 * (len(self.open_episodes) + 1))
 
     def after_step(self, size: int) -> None:
         """Only sending frees the budget, so open episodes may hold no more than half of it."""
-        if self.ledger.totals.open_bytes > self.ledger.budget // 2:
+        if self.budget.totals.open_bytes > self.budget.limit // 2:
             self._send_open()
         self.wait_for_room(size)
 
@@ -146,22 +162,22 @@ class Session:
 
     def flush(self) -> tuple[Wait, Callable[[float | None], None]]:
         """What to wait for, and the function that then raises if anything is amiss."""
-        ledger = self.ledger
+        budget = self.budget
         self._send_open()
-        target = ledger.totals.sent
+        target = budget.totals.sent
         self.courier.wake()
 
         def done() -> bool:
-            return ledger.settled_through >= target
+            return budget.settled_through >= target
 
         def check(timeout: float | None) -> None:
             if not done():
                 raise self._unacknowledged(timeout)
-            count, reasons = ledger.take_refusals()
+            count, reasons = budget.take_refusals()
             if count:
                 raise Refused(f"{self._options.destination} refused {count}: {'; '.join(reasons)}")
 
-        return ledger.when(lambda: done() or isinstance(ledger.problem, Denied)), check
+        return budget.when(lambda: done() or isinstance(budget.problem, Denied)), check
 
     def stop_recording(self) -> None:
         """Interrupt the open episodes, and let no other begin."""
@@ -171,20 +187,20 @@ class Session:
 
     async def shut_down(self) -> None:
         """On the I/O thread. Only the first call does anything."""
-        ledger = self.ledger
-        if not ledger.closed:
-            ledger.closed = True
-            ledger.notify()
+        budget = self.budget
+        if not budget.closed:
+            budget.closed = True
+            budget.notify()
             try:
                 await self.courier.close()
             finally:
-                ledger.disconnected = True
-                ledger.notify()
+                budget.disconnected = True
+                budget.notify()
 
     def disown(self) -> None:
         """In a child process: all that was recorded before the fork is the parent's to send."""
         self.process_is_ending = False
-        self.closing = self.ledger.closed = self.ledger.disconnected = True
+        self.closing = self.budget.closed = self.budget.disconnected = True
         while self.open_episodes:
             episode, _ = self.open_episodes.popitem()
             episode._disown("belongs to the process that began it, before the fork")
@@ -194,16 +210,16 @@ class Session:
             episode._send_early()
 
     def _whereabouts(self) -> str:
-        problem = self.ledger.problem or "connected, but it is behind or its spool is full"
+        problem = self.budget.problem or "connected, but it is behind or its spool is full"
         return f"{self._options.destination}: {problem}"
 
     def _unacknowledged(self, timeout: float | None) -> Exception:
-        count = self.ledger.unsettled
+        count = self.budget.unsettled
         what = f"actor {quoted(self.actor_id)} has {count} unacknowledged trajector"
         what += "y" if count == 1 else "ies"
-        if isinstance(self.ledger.problem, Denied):
+        if isinstance(self.budget.problem, Denied):
             return Refused(f"{what}; {self._whereabouts()}")
-        waited = "" if timeout is None or self.ledger.closed else f" after {timeout:g} s"
+        waited = "" if timeout is None or self.budget.closed else f" after {timeout:g} s"
         return FlushTimeout(f"{what}{waited}; {self._whereabouts()}")
 
 

@@ -23,6 +23,7 @@ from collector.client.layout import RowField, RowLayout
 from collector.trajectory.dtypes import INT64
 
 _MOST_FIELDS = 64
+_ROW_BYTES, _CELL_BYTES = 64, 40  # what a row costs in memory, beyond its values' bytes
 _LARGE_BYTES = 16 * 1024
 _ABSENT = object()
 _SAME_ARRAY = "type(v{n}) is t{n} and v{n}.dtype is d{n} and v{n}.shape == s{n}"
@@ -51,7 +52,22 @@ def step(episode, /, *, {parameters}, **others):
 """
 
 
-def write_step(layout: RowLayout, pattern: object) -> Callable[..., None] | None:
+class Pattern:
+    """The fields of a step, with their size and the `step` function compiled for them.
+
+    An actor's episodes mostly begin with the same one.
+    """
+
+    __slots__ = ("layout", "overhead", "step", "step_bytes")
+
+    def __init__(self, layout: RowLayout) -> None:
+        self.layout = layout
+        self.step = _write_step(layout, self)
+        self.step_bytes = layout.step_bytes()
+        self.overhead = _ROW_BYTES + _CELL_BYTES * len(layout.fields)
+
+
+def _write_step(layout: RowLayout, pattern: object) -> Callable[..., None] | None:
     """The function for the episodes that have this pattern, or None if the layout is not plain."""
     fields = list(layout.fields.values())
     forms = tuple(map(_form, fields))
@@ -96,3 +112,6 @@ def _compile(forms: tuple[str, ...]) -> CodeType:
         cells=", ".join(_FORMS[form][1].format(n=n) for n, form in enumerate(forms)),
     )
     return compile(source, "<collector step>", "exec")
+
+
+NO_PATTERN = Pattern(RowLayout())

@@ -5,11 +5,13 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Self
+
+import anyio
+import anyio.lowlevel
 
 from collector.display import quoted
 from collector.errors import BadMessage, UsageError
@@ -18,6 +20,7 @@ from collector.trajectory import Trajectory
 from collector.transport import background
 from collector.transport.address import Address, default_url
 from collector.transport.base import Inlet
+from collector.transport.foreground import CallerWakeup
 from collector.wire.codec import decode
 
 # Far longer than an inlet takes to close. It runs out only if the I/O thread is held up, as by a
@@ -65,7 +68,11 @@ def subscribe(
 
 
 class Feed:
-    """A blocking feed, safe from several threads. `async with` gives its asynchronous twin."""
+    """Gives a learner live parts, and tells their sender which of them the learner has acked.
+
+    A part that is not acked comes again after a restart. You can take any number of parts before
+    you ack them. It is safe from several threads, and `async with` gives an `AsyncFeed`.
+    """
 
     def __init__(
         self, inlet: Inlet, max_lag: int | None, *, loop: asyncio.AbstractEventLoop | None = None
@@ -164,7 +171,8 @@ class Feed:
         return AsyncFeed(self)
 
     async def __aexit__(self, *_: object) -> None:
-        await AsyncFeed(self).close()
+        with anyio.CancelScope(shield=True):  # a block that is cancelled still sends its acks
+            await AsyncFeed(self).close()
 
     def _on_own_loop(self) -> bool:
         try:
@@ -218,17 +226,6 @@ class Feed:
         return current - version > self._max_lag
 
 
-def _on_this_loop(function: Callable[..., None]) -> Callable[..., None]:
-    """A function that any thread may call, to have the running loop call `function`."""
-    loop = asyncio.get_running_loop()
-
-    def call(*arguments: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(function, *arguments)
-
-    return call
-
-
 class _Done:
     """The result of a call that never waits, for callers who await it all the same."""
 
@@ -237,7 +234,7 @@ class _Done:
 
 
 class AsyncFeed:
-    """`Feed`, for asyncio."""
+    """`Feed`, for asyncio and trio."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
@@ -264,19 +261,23 @@ class AsyncFeed:
 
     async def get(self, timeout: float | None = None) -> Trajectory | None:
         """Cancelling it loses nothing."""
-        await asyncio.sleep(0)  # a full feed must not starve the caller's other tasks
-        feed, woken = self._feed, asyncio.Event()
-        waker = _on_this_loop(woken.set)
+        await anyio.lowlevel.checkpoint()  # a full feed must not starve the caller's other tasks
+        feed = self._feed
+        if trajectory := feed._next():
+            return trajectory
+        with anyio.move_on_after(timeout):
+            while not (trajectory or feed._inbox.closed):
+                trajectory = await self._next_or_wait()
+        return trajectory
+
+    async def _next_or_wait(self) -> Trajectory | None:
+        feed, woken = self._feed, CallerWakeup()
         try:
-            async with asyncio.timeout(timeout):
-                while not (trajectory := feed._next(waker)) and not feed._inbox.closed:
-                    await woken.wait()
-                    woken.clear()
-                return trajectory
-        except TimeoutError:
-            return None
+            if not (trajectory := feed._next(woken.set)) and not feed._inbox.closed:
+                await woken.wait()
+            return trajectory
         finally:
-            feed._inbox.forget_waker(waker)
+            feed._inbox.forget_waker(woken.set)
 
     def ack(self, trajectory: Trajectory | PartName | PartKey) -> Awaitable[None]:
         """Takes effect at once, whether or not it is awaited."""
@@ -286,9 +287,11 @@ class AsyncFeed:
     async def close(self) -> None:
         """Cancelling it stops the wait, not the closing."""
         if self._feed._pid == os.getpid():
-            ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
-            self._feed._start_closing(_on_this_loop(ended.put_nowait))
-            (await ended.get()).result()
+            ended = CallerWakeup()
+            self._feed._start_closing(ended.set)
+            await ended.wait()
+            if self._feed._closing:
+                self._feed._closing.result()
 
     async def __aiter__(self) -> AsyncIterator[Trajectory]:
         while trajectory := await self.get():

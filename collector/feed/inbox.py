@@ -54,6 +54,8 @@ def part_key(record: WireRecord) -> PartKey:
 
 
 class Inbox:
+    """Gives each part once, and reports a ticket as acked only after the learner has acked it."""
+
     def __init__(self, inlet: Inlet, loop: asyncio.AbstractEventLoop) -> None:
         self.stats = FeedStats()
         self.closed = False

@@ -24,6 +24,8 @@ _Ticket = tuple[Link, int, int]  # its link, its number there, and its size
 
 
 class ZmqInlet(Receiver):
+    """Gives credit as the learner takes parts, and settles each part when the learner acks it."""
+
     def __init__(self, listener: Listener) -> None:
         super().__init__([listener])
         self._arrived: list[tuple[WireRecord, _Ticket]] = []

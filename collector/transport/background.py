@@ -4,7 +4,6 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from multiprocessing.util import Finalize
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -31,17 +30,14 @@ def loop() -> asyncio.AbstractEventLoop:
     return _loop
 
 
-def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-    return asyncio.run_coroutine_threadsafe(coroutine, loop())
-
-
 def spawn(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Run `function()` on the thread. Unlike `submit`, this shares no lock with that thread."""
+    """Run `function()` on the thread. This shares no lock with it, so it is safe in a handler."""
 
     def start() -> None:
         task = asyncio.create_task(function())
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
+        task.add_done_callback(asyncio.Task.result)  # so that the loop logs a failure at once
 
     loop().call_soon_threadsafe(start)
 

@@ -38,6 +38,11 @@ class Link(ReceivingEnd):
 
 
 class Receiver(ABC):
+    """The receiving end of many links. It offers each link's records in order, with no gap.
+
+    It acknowledges only what its subclass has settled.
+    """
+
     hears_announcements = False  # whether `grant` makes room for a link's `next_size`
 
     def __init__(self, listeners: Sequence[Listener]) -> None:

@@ -33,6 +33,11 @@ class Owner(Protocol[T]):
 
 
 class Sender(Generic[T]):
+    """The sending end of one link after another. It keeps no record: its owner does.
+
+    After any loss it opens a new link, and tells its owner what must be sent again.
+    """
+
     def __init__(
         self,
         channel: Channel,

@@ -245,10 +245,10 @@ def test_a_large_step_that_the_budget_refused_leaves_no_hole(wire, monkeypatch):
         for t, frame in enumerate(frames):
             if refuse and t == 1:
                 client.publish({"filler": frames})
-                client._session.ledger.budget = 1
+                client._session.budget.limit = 1
                 with pytest.raises(BudgetFull):
                     episode.step(frame=frame)
-                client._session.ledger.budget = 1 << 20
+                client._session.budget.limit = 1 << 20
                 wire.episode()
             else:
                 episode.step(frame=frame)

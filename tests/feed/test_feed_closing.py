@@ -57,7 +57,7 @@ def on_signal(*_):
 signal.signal(signal.SIGTERM, on_signal)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-TRACED = ("collector.sources", "threading")
+TRACED = ("collector.feed", "threading")
 def trace(frame, event, _):
     if event == "line" and next(lines) == n:
         signal.raise_signal(signal.{signal})

@@ -7,6 +7,7 @@ import numpy as np
 
 from collector.client.budget import Budget
 from collector.client.courier import PART_OVERHEAD_BYTES, Courier
+from collector.client.episode import Episode
 from collector.client.session import ClientOptions, Session
 from collector.trajectory import Ragged
 from collector.wire.frame import pack_frame, parse_frame
@@ -48,14 +49,14 @@ class _OldChannel(FakeChannel):
 
 
 class _WatchedCourier(Courier):
-    def __init__(self, actor, channel, ledger):
+    def __init__(self, actor, channel, budget):
         world = actor.world
-        super().__init__(channel, ledger, world.loop, world.random, destination="collector")
+        super().__init__(channel, budget, world.loop, world.random, destination="collector")
         self._actor, self._world = actor, world
         self._by_seq = {}
 
-    def submit_all(self, parts, calls, open_bytes=0):
-        assert super().submit_all(parts, calls, open_bytes)
+    def submit(self, parts, calls, open_bytes=0):
+        assert super().submit(parts, calls, open_bytes)
         for header, _, _ in parts:
             seq, place = len(self._by_seq) + 1, (header.get("first_step", 0), header["length"])
             sent = Sent(self.writer, seq, place, *self._actor.episode, self._world.loop.now)
@@ -80,12 +81,12 @@ class Actor:
         self.process = Process(world.loop)
         self.episode = None  # the one being recorded: its steps, and whether it is poisoned
         self._room = None
-        self._ledger = Budget(random.choice((2048, 16_384, 1 << 20)))
+        self._budget = Budget(random.choice((2048, 16_384, 1 << 20)))
         kind = random.choices((FakeChannel, _OldChannel), (4, 1))[0]
         self.channel = kind(world.network, self.process, random.choice(world.entrances).address)
-        self._courier = _WatchedCourier(self, self.channel, self._ledger)
+        self._courier = _WatchedCourier(self, self.channel, self._budget)
         options = ClientOptions("collector", actor_id, "block", True, random.choice((256, 6000)))
-        self._session = Session(options, self._ledger, self._courier, self._hold)
+        self._session = Session(options, self._budget, self._courier, self._hold)
         self.task = self.process.spawn(self._run())
 
     def _hold(self, room):
@@ -119,14 +120,14 @@ class Actor:
         elif length > 6 or random.random() < 0.7:
             session.publish({"obs": obs}, None, {})
         else:
-            with session.episode({}) as episode:
+            with Episode(session, {}) as episode:
                 for row in obs:
                     episode.step(obs=row)
 
     async def _wait_for_room(self):
-        ledger = self._ledger
-        if ledger.stats.held_bytes > ledger.budget + 2 * LARGEST_RECORD_BYTES + PART_OVERHEAD_BYTES:
-            raise Violation(f"an actor holds {ledger.stats.held_bytes} of {ledger.budget} bytes")
+        budget = self._budget
+        if budget.stats.held_bytes > budget.limit + 2 * LARGEST_RECORD_BYTES + PART_OVERHEAD_BYTES:
+            raise Violation(f"an actor holds {budget.stats.held_bytes} of {budget.limit} bytes")
         room, self._room = self._room, None
         if room:
             await _done(room)

@@ -7,8 +7,8 @@ and keeps three rules:
 
 1. What the actor's threads share is kept in versions: `Totals` and `OpenPart`. A version is never
    altered. A new one takes its place, and the old one is marked `replaced`.
-2. A change is first worked out on the side, from the versions that it read. `commit` then makes all
-   of it in one instruction, unless one of those has been replaced. In that case, it starts over.
+2. A change is first worked out on the side, from the versions that it read. `apply_at_once` then
+   makes all of it in one instruction, unless one of those has been replaced. Then it starts over.
 3. What the I/O thread alters, no other thread does. Python runs no signal handler on that thread.
 """
 
@@ -19,7 +19,7 @@ from typing import Any
 Call = tuple[Any, ...]  # a function, and its arguments
 
 
-def commit(calls: tuple[Call, ...]) -> bool:
+def apply_at_once(calls: tuple[Call, ...]) -> bool:
     """Make `calls` in order, with nothing in between. False if one of them stopped the rest.
 
     A call that returns a true value stops the rest, so conditions come first, and changes return
