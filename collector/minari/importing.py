@@ -11,7 +11,7 @@ import numpy as np
 from collector.display import quoted
 from collector.errors import CollectorError, DamagedData, MissingExtra, UsageError, needs_extra
 from collector.minari.remainder import ATTRIBUTE, with_remainder
-from collector.stages.importing.identity import content_id
+from collector.stages.importing.episodes import content_id
 from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
 from collector.trajectory.dtypes import name_of
 

@@ -13,7 +13,7 @@ from collector.errors import CollectorError, DamagedData, UsageError
 from collector.formats.folder.listing import FileName
 from collector.limits import MAX_INTEGER
 from collector.relayrl.rows import Step, read_steps
-from collector.stages.importing.identity import content_id
+from collector.stages.importing.episodes import content_id
 from collector.trajectory import Trajectory, flatten, nest
 from collector.trajectory.parts import concatenate
 from collector.wire.codec import as_column

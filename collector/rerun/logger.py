@@ -14,8 +14,8 @@ from collector.display import quoted
 from collector.errors import InvalidValue, UsageError
 from collector.limits import MAX_INTEGER
 from collector.stages.view import values
-from collector.stages.view.paths import checked, entity_path, named_path
 from collector.stages.view.recording import MEMORY_BYTES, VIEWER_TIMEOUT, FileName, Recording
+from collector.stages.view.values import checked, entity_path, named_path
 
 _TAKEN_TIMELINES = ("frame", "log_time", "log_tick")
 

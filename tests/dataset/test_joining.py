@@ -16,7 +16,7 @@ from collector.dataset.episodes import EpisodeIndex
 from collector.dataset.read import read_files, read_parts
 from collector.formats.folder.listing import committed_files
 from collector.stages.episode_reader import read_episodes
-from collector.stages.importing.run import ToFolder, import_episodes, read_folder
+from collector.stages.importing.episodes import ToFolder, import_episodes, read_folder
 from collector.stages.source import Source
 from collector.trajectory import join
 from tests.support.folders import KINDS, cut, flip_bit, write

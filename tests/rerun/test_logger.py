@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from rerun.chunk import RrdReader
 
 from collector import InvalidValue, RerunLogger, UsageError
-from collector.stages.view.paths import entity_path
+from collector.stages.view.values import entity_path
 from tests.support.recordings import pixels, rows, scalars, tensor, texts
 from tests.support.trajectories import AWKWARD_NAMES
 

@@ -69,7 +69,7 @@ def frames(
 
     Give either SOURCE and --field, or --samples and --videos.
     """
-    from collector.stages.frames.audit import for_people
+    from collector.stages.frames.check import for_people
     from collector.stages.frames.settings import EpisodeSettings, VideoSettings
 
     shared: dict[str, Any] = {

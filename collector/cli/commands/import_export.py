@@ -15,7 +15,7 @@ from collector.cli.shared_options import set_parameters
 from collector.errors import CollectorError, UsageError
 
 if TYPE_CHECKING:
-    from collector.stages.importing.run import Item
+    from collector.stages.importing.episodes import Item
 
 app = typer.Typer()
 imports = typer.Typer(rich_markup_mode=None)
@@ -65,7 +65,7 @@ class _ImportJob:
             raise UsageError(f"--timeout must be above 0, not {self.timeout}")
 
     def run(self, items: Iterable["Item"], total: int | None) -> None:
-        from collector.stages.importing.run import ToCollector, ToFolder, import_episodes
+        from collector.stages.importing.episodes import ToCollector, ToFolder, import_episodes
 
         destination = (
             ToFolder(self.out)
@@ -135,7 +135,7 @@ def import_folder(
     path: Annotated[Path, typer.Argument(help="A sink's folder, or shards.")],
 ) -> None:
     """Import stored episodes: replay them to a learner, or merge folders."""
-    from collector.stages.importing.run import read_folder
+    from collector.stages.importing.episodes import read_folder
 
     job.run(read_folder(path), None)
 

@@ -1,33 +1,98 @@
-"""What every build does: reuse an unchanged cache, or turn a plan and its pieces into a new one.
+"""What every build does: reuse an unchanged cache, or make a new one from a plan and its frames.
 
 Work happens in a hidden folder inside the cache. An earlier cache stays valid until the new one
 takes its place, so a build that fails or is killed takes nothing away.
 """
 
 import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import xxhash
 
 from collector.errors import CollectorError, UsageError
-from collector.formats.npy import ArrayWriter, digest_json
-from collector.stages.frames import cache, pieces
+from collector.formats.npy import ArrayWriter, digest_json, open_array
+from collector.limits import MIB
+from collector.stages.frames import cache
 from collector.stages.frames.cache import FILES, FORMAT
 from collector.stages.frames.labels import Distribution, unpack
 from collector.stages.frames.plan import SamplePlan
 from collector.stages.frames.settings import FrameSettings
+from collector.trajectory import Array
+
+_CHECKSUM_BYTES = 8
+_COPY_BYTES = 8 * MIB
 
 Progress: TypeAlias = Callable[[int, int | None], None]
 Fingerprints: TypeAlias = dict[str, dict[str, str] | None]  # None for a file that cannot be read
 
 
 @dataclass(frozen=True)
+class FrameFile:
+    path: Path
+    size: tuple[int, int]
+
+    def recover(self) -> int:
+        """Cut the piece back to the frames that are sound, and count them."""
+        with open(self._checksums, "a+b") as checksums:
+            self._writer().finish(checksums.tell() // _CHECKSUM_BYTES)
+            checksums.seek(0)
+            sound = 0
+            for frame in open_array(self.path):
+                if xxhash.xxh3_64_digest(frame.data) != checksums.read(_CHECKSUM_BYTES):
+                    break
+                sound += 1
+            checksums.truncate(sound * _CHECKSUM_BYTES)
+        self._writer().finish(sound)
+        return sound
+
+    def extend(self, frames: Iterable[Array]) -> None:
+        """Add to a recovered piece. The last frame counts only if `frames` ends without error."""
+        with closing(self._writer()) as writer, open(self._checksums, "ab", buffering=0) as listed:
+            writer.rows = listed.tell() // _CHECKSUM_BYTES
+            checksum = b""
+            for frame in map(np.ascontiguousarray, frames):
+                listed.write(checksum)
+                writer.append(frame[None])
+                checksum = xxhash.xxh3_64_digest(frame.data)
+            writer.finish()
+            listed.write(checksum)
+
+    def discard(self) -> None:
+        self._checksums.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
+
+    @property
+    def _checksums(self) -> Path:
+        return self.path.with_suffix(".sums")
+
+    def _writer(self) -> ArrayWriter:
+        return ArrayWriter(self.path, np.uint8, (3, *self.size), resume=True)
+
+
+def _join(pieces: Sequence[FrameFile], target: Path) -> int:
+    """Move all frames into one array, and count them. Pieces go as it grows, to spare the disk."""
+    first, *others = pieces
+    with closing(first._writer()) as writer:
+        writer.rows = len(open_array(first.path))
+        step = max(1, _COPY_BYTES // int(np.prod(writer.row_shape)))
+        for piece in others:
+            frames = open_array(piece.path)
+            for start in range(0, len(frames), step):
+                writer.append(frames[start : start + step])
+            piece.discard()
+        writer.finish()
+    first.path.replace(target)
+    return writer.rows
+
+
+@dataclass(frozen=True)
 class Extracted:
-    pieces: Sequence[pieces.FrameFile]
+    pieces: Sequence[FrameFile]
     inputs: Fingerprints
     audit: dict[str, Any]
 
@@ -119,7 +184,7 @@ def _write(plan: SamplePlan, extracted: Extracted, work: Path) -> dict[str, Any]
         "not_selected": dict(+plan.not_selected),
         "slots": slots.rows * plan.settings.slots,
         "masked_slots": masked,
-        "stored_frames": pieces.join(extracted.pieces, work / cache.FRAMES),
+        "stored_frames": _join(extracted.pieces, work / cache.FRAMES),
         "frame_range": frame_range.ends,
         **extracted.audit,
         "labels": distribution.report(),

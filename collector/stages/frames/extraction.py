@@ -19,12 +19,12 @@ import xxhash
 
 from collector.errors import CollectorError
 from collector.formats.npy import digest_json, fingerprint
+from collector.stages.frames.build import FrameFile
 from collector.stages.frames.cells import Timeline, frames_for
-from collector.stages.frames.container import UNREADABLE, BadVideo, check_whole
-from collector.stages.frames.pieces import FrameFile
+from collector.stages.frames.decoding import UnreliableIndex, Video
 from collector.stages.frames.plan import times_of
 from collector.stages.frames.settings import VideoSettings
-from collector.stages.frames.video import UnreliableIndex, Video
+from collector.stages.frames.video_files import UNREADABLE, BadVideo, check_whole
 from collector.trajectory import Array
 
 _QUEUED_PER_WORKER = 16  # results are used in order, so this many may wait behind a long video

@@ -24,15 +24,15 @@ from collector.stages.frames import images, labels
 from collector.stages.frames.build import (
     Extracted,
     Fingerprints,
+    FrameFile,
     Progress,
     build,
     check_output,
     digests,
 )
-from collector.stages.frames.pieces import FrameFile
+from collector.stages.frames.labels import StepLabels, label_at
 from collector.stages.frames.plan import Sample, SamplePlan, chunks
 from collector.stages.frames.settings import EpisodeSettings
-from collector.stages.frames.step_labels import StepLabels, label_at
 from collector.stages.source import Source
 from collector.trajectory import Column, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column

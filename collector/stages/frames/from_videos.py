@@ -16,11 +16,11 @@ from collector.errors import UsageError
 from collector.formats.npy import fingerprint
 from collector.stages.frames import cells, extraction, labels
 from collector.stages.frames.build import Extracted, Fingerprints, MinMax, Progress, build
-from collector.stages.frames.container import MISSING, locate
 from collector.stages.frames.extraction import ExtractionResult, Job
 from collector.stages.frames.plan import CHUNK, Sample, SamplePlan, times_of
 from collector.stages.frames.settings import VideoSettings
 from collector.stages.frames.table import Table, open_table, seconds
+from collector.stages.frames.video_files import MISSING, locate
 
 MAX_WORKERS = 256
 PAST_THE_END = "time past the end"

@@ -1,9 +1,9 @@
-"""Building the arrays: in a folder, which is reused while its key holds, or in memory."""
+"""Building the arrays: in memory, or in a folder that is reused until input or settings change."""
 
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +11,54 @@ from typing import Any
 
 import numpy as np
 
+from collector.dataset import shards
+from collector.dataset.places import files_of
+from collector.dataset.read import episodes_in
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
+from collector.formats.folder.listing import is_folder
 from collector.formats.npy import ArrayWriter, digest_json, fingerprints, open_array
 from collector.stages.received import gather
 from collector.stages.source import Source
 from collector.stages.tensorize.check import ACCEPT, DATA, FEATURE_MAP, FORMAT, MASK, RECEIVED
+from collector.stages.tensorize.events import Events
 from collector.stages.tensorize.fill import Pass, Progress
-from collector.stages.tensorize.inputs import InputFile, find_input
+from collector.stages.tensorize.from_episodes import StepEvents
+from collector.stages.tensorize.from_parquet import ParquetEvents, parquet_files
 from collector.stages.tensorize.layout import TensorLayout, TensorSettings, plan
 from collector.storage.atomic import Replacement, current
-from collector.trajectory import Array
+from collector.trajectory import Array, Trajectory
 
 MAX_WORKERS = 256
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: Path
+    files: list[Path]
+    episodes: Callable[[], Iterator[Trajectory]] | None = None  # None for Parquet objects
+
+    def events(self, accept: str | None, workers: int) -> Events:
+        if self.episodes is None:
+            return ParquetEvents(self.files, accept, threads=workers > 1)
+        return StepEvents(self.path, self.episodes, accept)
+
+
+def find_input(path: Path) -> InputFile:
+    if shards.is_dataset(path):
+        reader = shards.ShardReader(path)
+        return InputFile(path, list(reader.files), reader.iterate_records)
+    if path.exists() and not is_folder(path) and (files := parquet_files(path)):
+        return InputFile(path, files)
+    try:
+        files = files_of(path)
+    except UsageError as error:
+        if not path.is_dir():
+            raise
+        raise UsageError(f"there is no .parquet file, and {error}") from None
+    if not files:
+        raise UsageError(f"{path} is empty: it has no .parquet file and no trajectories")
+    return InputFile(path, files, lambda: episodes_in(files))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,6 @@
 from collector.errors import needs_extra
 
 with needs_extra("rerun"):
-    from collector.stages.view.run import open_source, view
+    from collector.stages.view.episodes import open_source, view
 
 __all__ = ["open_source", "view"]

@@ -18,8 +18,7 @@ import rerun as rr
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
 from collector.limits import MIB
-from collector.stages.view.backlog import RecordingBuffer
-from collector.stages.view.viewer import ViewerLink, spawn_viewer, viewer_url
+from collector.stages.view.viewer import RecordingBuffer, ViewerLink, spawn_viewer, viewer_url
 
 FileName: TypeAlias = str | os.PathLike[str]
 

@@ -6,9 +6,9 @@ import pytest
 
 import collector
 from collector.formats.folder.writer import FolderWriter
+from collector.stages.importing import episodes as importing
 from collector.stages.importing import log as ledger
-from collector.stages.importing import run as importing
-from collector.stages.importing.run import ToFolder, import_episodes
+from collector.stages.importing.episodes import ToFolder, import_episodes
 from tests.support.processes import free_url, run
 from tests.support.relayrl import episode, row, write_arrow, write_csv
 from tests.support.trajectories import assert_same, every_kind, simple
@@ -110,7 +110,7 @@ def test_what_no_collector_acknowledged_is_not_noted_as_published(tmp_path):
 
 def test_a_ledger_of_bare_ids_still_counts(tmp_path):
     source, book = stored(tmp_path / "stored", [simple()]), tmp_path / "own.imported"
-    with closing(ledger.ShardState(book)) as old:
+    with closing(ledger.ImportLog(book)) as old:
         old.add([ledger.key_of(simple().id)])
     report = imported("folder", source, "--to", free_url(), "--ledger", book)
     assert report["already_imported"] == 1

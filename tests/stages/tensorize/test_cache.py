@@ -67,9 +67,9 @@ def test_a_killed_build_leaves_nothing_that_looks_valid(objects, stage, tmp_path
     source, out = objects(**FILES), tmp_path / "out"
     code = """if True:
         import os, pathlib, sys
-        from collector.stages.tensorize.build import Settings, Source, build
+        from collector.stages.tensorize.build import Source, TensorSettings, build
         out, die = pathlib.Path(sys.argv[2]), lambda done, total: os.kill(os.getpid(), 9)
-        build(Source(sys.argv[1]), out, Settings(dtype="int8"), progress=die)
+        build(Source(sys.argv[1]), out, TensorSettings(dtype="int8"), progress=die)
     """
     assert python(code, source, out).returncode == -signal.SIGKILL
     assert "has not finished" in check.verify(out)[0]

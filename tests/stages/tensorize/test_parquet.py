@@ -15,8 +15,8 @@ from collector.errors import DamagedData, UsageError
 from collector.stages.source import Source
 from collector.stages.tensorize import fill
 from collector.stages.tensorize.build import build, layout_of
+from collector.stages.tensorize.from_parquet import to_lists
 from collector.stages.tensorize.layout import TensorSettings
-from collector.stages.tensorize.parquet import to_lists
 
 ELEMENTS = {
     pa.float32(): st.floats(width=32),

@@ -19,7 +19,7 @@ import numpy as np
 
 from collector.errors import needs_extra
 from collector.stages.frames.cells import Timeline
-from collector.stages.frames.container import UNREADABLE, BadVideo
+from collector.stages.frames.video_files import UNREADABLE, BadVideo
 from collector.trajectory import Array
 
 with needs_extra("video"):

@@ -11,6 +11,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
+import numpy as np
+import xxhash
+
 from collector.client.blocking import Client
 from collector.dataset.places import scan
 from collector.dataset.read import read_stretches
@@ -21,13 +24,16 @@ from collector.formats.folder.listing import committed_files
 from collector.formats.folder.writer import FILE_BYTES, FolderWriter
 from collector.limits import KIB, PART_BYTES
 from collector.stages.importing.log import ImportLog, default_path, key_of
-from collector.trajectory import Trajectory, flatten, split
+from collector.trajectory import Ragged, Trajectory, flatten, split
 from collector.trajectory.coverage import Coverage
 from collector.trajectory.parts import cut
 from collector.transport.address import Address
+from collector.wire.codec import as_column
 
 Stretches: TypeAlias = list[Trajectory]
 Item: TypeAlias = Trajectory | Stretches | CollectorError
+
+_NAME_CHARS = 200
 
 
 class Destination(Protocol):
@@ -175,3 +181,25 @@ class ToCollector:
             pass  # only after an error, which says more
         finally:
             self._ledger.close()
+
+
+def content_id(name: str, episode: Trajectory) -> str:
+    """`name` and a digest of the actor and values: the same wherever the source was moved.
+
+    A name alone would take a rebuilt dataset for one that is already imported. Stored ids are
+    compared with this one, so what goes into the digest must never change.
+    """
+    digest = xxhash.xxh3_64(f"{name}\0{episode.actor_id}\0".encode(errors="replace"))
+    final = {path: as_column(value) for path, value in flatten(episode.final).items()}
+    for leaves in (flatten(episode.steps), final):
+        for path in sorted(leaves, key=repr):
+            leaf = leaves[path]
+            arrays = (
+                [leaf.present, leaf.shapes, leaf.values] if isinstance(leaf, Ragged) else [leaf]
+            )
+            digest.update(repr(path).encode())
+            for array in arrays:
+                if isinstance(array, np.ndarray):
+                    digest.update(f"{array.dtype.name}{array.shape}".encode())
+                    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return f"{name[:_NAME_CHARS].encode(errors='replace').decode()}-{digest.hexdigest()}"

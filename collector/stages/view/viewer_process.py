@@ -1,4 +1,4 @@
-"""The process that holds the connection to a viewer: `relay.py URL APP RECORDING PARENT`.
+"""The process that holds the connection to a viewer: `viewer_process.py URL APP RECORDING PARENT`.
 
 It writes one byte when it is ready, and then one for each piece that the viewer has taken. A piece
 on standard input is a length of 8 bytes, little-endian, and then a whole `.rrd`.

@@ -1,0 +1,246 @@
+"""`collector view`: choosing the episodes, and where each goes in the recording.
+
+    /returns/ACTOR           the sum of the rewards, at an episode's last step
+    /episodes/ACTOR          its id and labels as text, at its first step
+    /steps/ACTOR/FIELD...    every field
+    /final/ACTOR/FIELD...    what was passed to `end`, at its last step
+
+Each actor has its own `step` and `episode` counts, so its episodes follow one another, and the
+number of entities does not grow with the number of episodes.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import rerun as rr
+import rerun.blueprint as rrb
+
+from collector.display import format_size, printable
+from collector.stages.episode_reader import read_episodes
+from collector.stages.source import Source
+from collector.stages.view import values
+from collector.stages.view.recording import Recording
+from collector.stages.view.values import entity_path
+from collector.trajectory import Array, Column, Ragged, Trajectory, flatten, path_name
+from collector.trajectory.parts import is_column
+
+_LABELS = ("id", "actor_id", "policy_version", "group_id", "task_id", "metadata")
+
+Kind: TypeAlias = Literal["lines", "image", "tensor", "text"]
+
+MAX_LINES = 64  # a wider vector is unreadable as a plot
+_MIN_FLOAT_IMAGE = 16  # pixels a side; a smaller [n, m, 3] of floats is more likely coordinates
+_ROWS = 16_384  # of lines in one chunk, which is the unit that the viewer loads and drops
+
+# The rest is in the recording too, one click away in the viewer's list of streams.
+MAX_TABS = 8
+MAX_PANELS = 16
+
+_BODY = rrb.encodings.TextLogColumn("Body")  # the other columns would crowd it out of a panel
+_text_view = partial(rrb.TextLogView, columns=rrb.TextLogColumns(text_log_columns=[_BODY]))
+_VIEWS: dict[Kind, Callable[..., rrb.View]] = {
+    "lines": rrb.TimeSeriesView,
+    "image": rrb.Spatial2DView,
+    "tensor": rrb.TensorView,
+    "text": _text_view,
+}
+
+
+@dataclass
+class _Clock:
+    step: int = 0
+    episode: int = 0
+    returns: int = 0
+
+
+class ViewLayout:
+    def __init__(self) -> None:
+        self._tabs: dict[str, dict[str, rrb.View]] = {}
+        self._changed = True
+
+    def add(self, actor: str, name: str, path: str, kind: Kind) -> None:
+        if actor not in self._tabs and len(self._tabs) == MAX_TABS:
+            return
+        panels = self._tabs.setdefault(actor, {})
+        if path not in panels and len(panels) < MAX_PANELS:
+            panels[path] = _VIEWS[kind](origin=path, name=printable(name, 60))
+            self._changed = True
+
+    def changed(self) -> rrb.Blueprint | None:
+        """The layout, if it has grown since the last call. Sending one undoes the user's own."""
+        if not self._changed:
+            return None
+        self._changed = False
+        overview = rrb.Horizontal(
+            rrb.TimeSeriesView(origin="/returns", name="returns"),
+            _text_view(origin="/episodes", name="episodes"),
+        )
+        tabs = [
+            rrb.Grid(*panels.values(), name=printable(actor, 40))
+            for actor, panels in self._tabs.items()
+        ]
+        return rrb.Blueprint(
+            rrb.Vertical(overview, rrb.Tabs(*tabs), row_shares=[1, 3]),
+            rrb.TimePanel(timeline="step", state="collapsed"),
+            rrb.SelectionPanel(state="collapsed"),
+        )
+
+
+def open_source(source: Source) -> Iterator[Trajectory]:
+    """The episodes. A source that cannot be read fails here, before any file is made or emptied."""
+    url = str(source.location)
+    if url.startswith("nats://") and source.name == "default":
+        # Keep no place in the stream: it would move a learner's, and stop `?reclaim` once we exit.
+        source = replace(source, location=f"{url}{'&' if '?' in url else '?'}observe")
+    episodes = read_episodes(source)
+    return episodes if source.waits else chain(list(islice(episodes, 1)), episodes)
+
+
+def view(
+    episodes: Iterable[Trajectory],
+    recording: Recording,
+    *,
+    actors: Collection[str] = (),
+    ids: Collection[str] = (),
+    reward: str = "reward",
+    paced: bool = False,
+    progress: Callable[[int, int | None], None] = lambda done, total: None,
+) -> dict[str, int]:
+    """Draw the episodes with these actors and ids, or all. `paced` waits for the viewer."""
+    clocks: defaultdict[str, _Clock] = defaultdict(_Clock)
+    layout = ViewLayout()
+    seen = 0
+    for seen, episode in enumerate(episodes, 1):
+        if (not actors or episode.actor_id in actors) and (not ids or episode.id in ids):
+            _draw(recording, layout, episode, clocks[episode.actor_id], reward)
+            if blueprint := layout.changed():
+                recording.stream.send_blueprint(blueprint)
+            if paced:
+                recording.keep_pace()
+        progress(seen, None)
+    shown = sum(clock.episode for clock in clocks.values())
+    return {
+        "episodes": shown,
+        "steps": sum(clock.step for clock in clocks.values()),
+        "actors": len(clocks),
+        "returns": sum(clock.returns for clock in clocks.values()),
+        "filtered_out": seen - shown,
+    }
+
+
+def _draw(
+    recording: Recording, layout: ViewLayout, episode: Trajectory, clock: _Clock, reward: str
+) -> None:
+    actor = episode.actor_id
+    first = {"step": clock.step, "episode": clock.episode}
+    last = first | {"step": clock.step + max(len(episode) - 1, 0)}
+    draw_value(recording, entity_path(["episodes", actor]), _describe(episode), first)
+    for field, column in flatten(episode.steps).items():
+        if not is_column(column):
+            continue
+        path = entity_path(["steps", actor, *field])
+        if kind := draw_column(recording, path, column, clock.step, clock.episode):
+            layout.add(actor, path_name(field), path, kind)
+        if path_name(field) == reward and (total := _total(column)) is not None:
+            draw_value(recording, entity_path(["returns", actor]), total, last)
+            clock.returns += 1
+    for field, value in flatten(episode.final).items():
+        if not isinstance(value, dict | tuple):
+            draw_value(recording, entity_path(["final", actor, *field]), value, last)
+    clock.step += len(episode)
+    clock.episode += 1
+
+
+def _total(rewards: Any) -> Any:
+    """The sum over the steps: one for each objective or agent, if the rewards are vectors."""
+    if isinstance(rewards, Ragged):
+        rewards = rewards.values if rewards.kind == "array" and rewards.present.any() else None
+    if rewards is None or rewards.dtype.kind == "c":
+        return None
+    with np.errstate(all="ignore"):  # infinities and NaN are the user's to see
+        return rewards.astype(np.float64).sum(axis=0)
+
+
+def _describe(episode: Trajectory) -> str:
+    labels = {name: getattr(episode, name) for name in _LABELS} | {"steps": len(episode)}
+    words = [f"{name}={value}" for name, value in labels.items() if value not in (None, {})]
+    return " ".join(words + ["interrupted"] * episode.interrupted)
+
+
+def _kind(array: Array) -> Kind:
+    if array.ndim <= 1:
+        return "lines" if array.size <= MAX_LINES else "tensor"
+    if array.ndim == 3 and array.shape[2] in values.COLOR_MODELS:
+        sides = array.shape[:2]
+    elif array.ndim == 3 and array.shape[0] in (1, 3):  # 4 in front is a stack of frames
+        sides = array.shape[1:]
+    else:
+        return "image" if array.ndim == 2 and array.dtype == np.uint8 else "tensor"
+    return "image" if array.dtype == np.uint8 or min(sides) >= _MIN_FLOAT_IMAGE else "tensor"
+
+
+def draw_value(
+    recording: Recording, path: str, value: Any, times: Mapping[str, int], kind: Kind | None = None
+) -> Kind | None:
+    """Log one step's value. Returns how it is shown, or `None` if there is nothing to show."""
+    if isinstance(value, str | bytes):
+        text = value if isinstance(value, str) else f"{format_size(len(value))}: {value[:64]!r}"
+        recording.log(path, rr.TextLog(text), times, len(text))
+        return "text"
+    if value is None or not (array := values.as_array(path, value)).size:
+        return None
+    kind = kind or _kind(array)
+    if kind == "lines":
+        recording.log(path, rr.Scalars(array.astype(np.float64)), times, array.nbytes)
+    else:
+        make = values.image if kind == "image" else values.tensor
+        recording.log(path, make(path, array), times, array.nbytes)
+    return kind
+
+
+def draw_column(
+    recording: Recording, path: str, column: Column, first_step: int, episode: int
+) -> Kind | None:
+    """Log a field of an episode, from `first_step` on. A step that lacks it gets no row."""
+    steps = np.arange(first_step, first_step + len(column))
+    kind: Kind | None = None
+    if isinstance(column, Ragged) and column.kind == "array":
+        shapes = column.shapes[column.present]
+        if len(shapes) and (shapes == shapes[0]).all():
+            steps, column = steps[column.present], column.values.reshape(len(shapes), *shapes[0])
+        elif shapes.shape[1] == 1:
+            kind = "tensor"  # tokens or entities, whose places are no series
+    if isinstance(column, np.ndarray):
+        if not column.size:
+            return None
+        if _kind(values.as_array(path, column[0])) == "lines":
+            _draw_lines(recording, path, column, steps, episode)
+            return "lines"
+    shown = None
+    for step, value in zip(steps.tolist(), column, strict=True):
+        times = {"step": step, "episode": episode}
+        shown = draw_value(recording, path, value, times, kind) or shown
+    return shown
+
+
+def _draw_lines(recording: Recording, path: str, column: Array, steps: Array, episode: int) -> None:
+    for start in range(0, len(column), _ROWS):
+        cut = slice(start, start + _ROWS)
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            rows = (
+                values.as_array(path, column[cut]).astype(np.float64).reshape(len(steps[cut]), -1)
+            )
+        times = [
+            rr.TimeColumn("step", sequence=steps[cut]),
+            rr.TimeColumn("episode", sequence=np.full(len(rows), episode)),
+        ]
+        lines = rr.Scalars.columns(scalars=rows.ravel()).partition(
+            np.full(len(rows), rows.shape[1])
+        )
+        recording.stream.send_columns(path, times, lines, strict=True)
+        recording.count(rows.nbytes)
