@@ -1,6 +1,5 @@
 """The settings of `collector serve`: flags, then `COLLECTOR_*` variables, then a TOML file."""
 
-import codecs
 import difflib
 import json
 import os
@@ -10,12 +9,15 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict
 
-from collector.display import parse_size, quoted
+from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import GIB, KIB, MAX_INTEGER, MAX_NAME_CHARS, MIB
+from collector.storage.text import decode_text
 from collector.transport.address import DEFAULT_URL
+from collector.transport.options import ByteCount, first_fault, not_bool
 
 _PREFIX = "COLLECTOR_"
 _ALIASES = {"sinks": "sink"}
@@ -27,22 +29,12 @@ _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 # Any word counts as one unless a port follows, or a misspelt sink would end up in a folder's name.
 _BETWEEN_URLS = re.compile(r"[\s,;]+(?=(?:arrow|csv):|[A-Za-z]+:(?!\d)|null(?:$|[\s,;?]))")
 # What Kubernetes sets for each service whose name starts with "collector".
-_INJECTED = re.compile(r"_(PORT|SERVICE_HOST)(_|$)")
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it needs a number")
-    return value
-
-
-def _size(value: Any) -> Any:
-    return parse_size(value) if isinstance(value, str) else _number(value)
+_SET_BY_KUBERNETES = re.compile(r"_(PORT|SERVICE_HOST)(_|$)")
 
 
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
-        return _number(value)
+        return not_bool(value)
     if not (match := _DURATION.fullmatch(value.lower())):
         raise ValueError("it needs a time such as 30, 500ms, 30s, 5m, 2h or 3d")
     return float(match[1]) * _UNIT_SECONDS[match[2] or "s"]
@@ -66,26 +58,38 @@ Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=10 * 365 * 
 Urls = Annotated[list[str], BeforeValidator(_urls), Field(min_length=1, max_length=_MAX_ITEMS)]
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+class Settings(BaseSettings):
+    """The checked settings, as docs/settings.md lists them. Get them with `load`.
+
+    A new field is a variable and a key of the file at once. Its flag goes in `collector serve`.
+    """
+
+    model_config = SettingsConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     listen: Urls = Field([DEFAULT_URL], repr=False)
     sink: Urls = Field(["arrow:data/arrow"], repr=False)
     spool: Path = Path("data/spool")
-    spool_limit: Annotated[int, BeforeValidator(_size), Field(ge=16 * KIB, le=MAX_INTEGER)] = (
-        8 * GIB
-    )
+    spool_limit: Annotated[ByteCount, Field(ge=16 * KIB, le=MAX_INTEGER)] = 8 * GIB
     http: str = "127.0.0.1:9464"
     name: Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)] = "default"
     insecure: bool = False
     drain_timeout: Seconds = 30.0
     forget_after: Annotated[Seconds, Field(gt=0)] = 3 * 86_400.0
-    burden_weight: Annotated[float, BeforeValidator(_number), Field(ge=0)] = 10_000.0
+    burden_weight: Annotated[float, BeforeValidator(not_bool), Field(ge=0)] = 10_000.0
     age_cap: Seconds = 300.0
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = (
         "info"
     )
     log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower)] = "text"
+
+    @classmethod
+    def settings_customise_sources(cls, settings_cls: Any, *_: Any, **built_in: Any) -> Any:
+        """Read the `sources` that `load` passes, and no variable or file besides.
+
+        The built-in readers neither say where a bad value came from nor notice a misspelt variable.
+        """
+        keywords = built_in["init_settings"]
+        return keywords, *keywords.init_kwargs.pop("sources", ())
 
     @field_validator("http", mode="before")
     @classmethod
@@ -110,21 +114,27 @@ class Settings(BaseModel):
         return None if self.http == "off" else (host.strip("[]"), int(port))
 
 
+class _SettingsSource(InitSettingsSource):
+    """The values from one place, and what the user called each there, for error messages."""
+
+    def __init__(self, given: Mapping[str, tuple[str, Any]]) -> None:
+        """`given` has, for each setting, its flag, variable or file key, and its value."""
+        super().__init__(Settings, {name: value for name, (_, value) in given.items()})
+        self.spellings = {name: spelling for name, (spelling, _) in given.items()}
+
+
 def load(flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None) -> Settings:
     """`flags` may hold None for a flag that was not given. Raises `UsageError`."""
     if file is None and environment.get(f"{_PREFIX}CONFIG"):
         file = Path(environment[f"{_PREFIX}CONFIG"])
-    given = _from_file(Path(os.path.expanduser(file))) if file else {}
-    given |= _from_environment(environment)
-    given |= {k: (f"--{k.replace('_', '-')}", v) for k, v in flags.items() if v not in (None, [])}
+    in_file = _from_file(Path(os.path.expanduser(file))) if file else _SettingsSource({})
+    sources = _from_flags(flags), _from_environment(environment), in_file  # the first wins
     try:
-        return Settings(**{name: value for name, (_, value) in given.items()})
+        return Settings(sources=sources)  # type: ignore[call-arg]
     except ValidationError as error:
-        # The value is left out: it may hold a secret.
-        first = error.errors(include_input=False)[0]
-        reason = re.sub("^(Input|Value|String) should", "it should", first["msg"])
-        reason = reason.removeprefix("Value error, ").replace(" after validation", "")
-        raise UsageError(f"{given[str(first['loc'][0])][0]} is invalid: {reason}") from None
+        name, _, reason = first_fault(error)
+        spelling = next(each.spellings[name] for each in sources if name in each.spellings)
+        raise UsageError(f"{spelling} is invalid: {reason}") from None
 
 
 def _canonical(key: str) -> str:
@@ -140,22 +150,27 @@ def _nearest(name: str, known: Collection[str], cutoff: float) -> str | None:
     return next(iter(close or difflib.get_close_matches(name, related, 1, 0)), None)
 
 
-def _from_environment(environment: Mapping[str, str]) -> dict[str, tuple[str, Any]]:
-    """Other programs set `COLLECTOR_*` variables too, so only a near miss is an error."""
+def _from_flags(flags: Mapping[str, Any]) -> _SettingsSource:
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    return _SettingsSource({k: (f"--{k.replace('_', '-')}", v) for k, v in given.items()})
+
+
+def _from_environment(environment: Mapping[str, str]) -> _SettingsSource:
+    """Other programs set `COLLECTOR_*` variables too, so only a likely typo is an error."""
     given = {}
     for key, value in environment.items():
         if key.startswith(_PREFIX) and value:
             name = _canonical(key.removeprefix(_PREFIX))
             if name in Settings.model_fields:
                 given[name] = (key, value)
-            elif name == "config" or _INJECTED.search(key):
+            elif name == "config" or _SET_BY_KUBERNETES.search(key):
                 continue
             elif meant := _nearest(name, [*Settings.model_fields, "config"], 0.75):
                 raise UsageError(f"{key} is not a setting: did you mean {_PREFIX}{meant.upper()}?")
-    return given
+    return _SettingsSource(given)
 
 
-def _from_file(path: Path) -> dict[str, tuple[str, Any]]:
+def _from_file(path: Path) -> _SettingsSource:
     given: dict[str, tuple[str, Any]] = {}
     for key, value in _read_toml(path).items():
         name = _canonical(key)
@@ -163,12 +178,12 @@ def _from_file(path: Path) -> dict[str, tuple[str, Any]]:
             meant = _nearest(name, Settings.model_fields, 0.6)
             hint = f": did you mean {meant}?" if meant else ""
             if isinstance(value, dict):
-                hint = ": settings stand at the top of the file, under no [table]"
+                hint = ": settings go at the top of the file, under no [table]"
             raise UsageError(f"{path}: {quoted(key)} is not a setting{hint}")
         if name in given:
             raise UsageError(f"{path}: {name} is set twice")
         given[name] = (f"{path}: {key}", value)
-    return given
+    return _SettingsSource(given)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -179,10 +194,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read the settings {path}: {error.strerror}") from None
     if len(data) > _MAX_FILE_BYTES:
         raise UsageError(f"{path} is over {_MAX_FILE_BYTES} bytes: too large for settings")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = decode_text(data, str(path))
     try:
-        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None

@@ -18,7 +18,7 @@ def test_flags_win_over_variables_and_those_over_the_file(tmp_path):
     assert (settings.name, settings.spool, settings.drain_timeout) == ("flag", Path("variable"), 7)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_file_from_windows_works(tmp_path, encoding):
     text = 'sinks = [\r\n"csv:é",\r\n]\r\nspool_limit = "1.5 GB"\r\nforget_after = "2h"\r\n'
     settings = from_file(tmp_path, text.encode(encoding))
@@ -61,7 +61,7 @@ def test_a_variable_holds_a_list(value):
         ('[serve]\nspool = "x"', "top of the file"),
         ("name = ", "not valid TOML"),
         ("a = " + "[" * 5000, "not valid TOML"),
-        (b'name = "\xe9"', "UTF-8"),
+        (b'name = "\x81"', "UTF-8"),
         ("#" * (1 << 20) + "\n", "too large"),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -71,7 +71,19 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, text, named):
         from_file(tmp_path, text)
 
 
-def test_only_a_near_miss_among_variables_is_an_error():
+def test_a_bad_value_is_named_as_it_was_given_and_never_shown(tmp_path):
+    text, variable = 'Age-Cap = "hunter2"', {"COLLECTOR_AGE_CAP": "hunter2"}
+    for flags, environment, named in [
+        ({"age_cap": "hunter2"}, variable, "--age-cap"),
+        ({}, variable, "COLLECTOR_AGE_CAP"),
+        ({}, {}, "c.toml: Age-Cap"),
+    ]:
+        with pytest.raises(UsageError, match=f"{named} is invalid") as caught:
+            from_file(tmp_path, text, flags, environment)
+        assert "hunter2" not in str(caught.value)
+
+
+def test_only_a_likely_typo_among_variables_is_an_error():
     others = ["URL", "TEST_DATA", "PORT", "SERVICE_HOST", "PORT_7776_TCP", "SERVICE_PORT_HTTP"]
     others += ["HTTP_PORT", "HTTP_SERVICE_HOST", "NAMESPACE"]
     assert load({}, {f"COLLECTOR_{name}": "x" for name in others}, None) == Settings()

@@ -11,6 +11,7 @@ from zmq.utils import z85
 
 from collector.errors import UsageError
 from collector.limits import MIB
+from collector.storage.text import decode_text
 
 SECRET, PUBLIC = "curve-secret-1", "curve-public-1"
 _MAX_FILE_BYTES = 16 * MIB
@@ -57,7 +58,7 @@ def _read(path: Path, kind: str) -> list[bytes]:
     if len(data) > _MAX_FILE_BYTES:
         raise UsageError(f"{path} is too large for a key file")
     keys = []
-    for number, line in enumerate(data.decode("utf-8-sig", "replace").splitlines(), 1):
+    for number, line in enumerate(decode_text(data, str(path)).splitlines(), 1):
         _check_for_joined_key(line, f"{path}, line {number}")
         words = line.split()
         if not words or words[0].startswith("#"):

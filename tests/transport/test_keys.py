@@ -7,7 +7,7 @@ import pytest
 
 import collector
 from collector.transport.address import Address, redact
-from collector.transport.keys import generate
+from collector.transport.keys import generate, read_public
 from tests.support.processes import free_port, free_url, run, wait_for
 
 
@@ -36,6 +36,13 @@ def test_keygen_guards_the_secret(tmp_path):
     assert (tmp_path / "k.key").stat().st_mode & 0o077 == 0
     assert run("keygen", tmp_path / "k").returncode == 2
     assert secret in (tmp_path / "k.key").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_key_file_from_windows_works(keys, encoding):
+    line = (keys / "actor.pub").read_text().strip()
+    (keys / "saved").write_bytes(f"# café\r\n{line} Zoë\r\n".encode(encoding))
+    assert read_public(str(keys / "saved")) == [line.split()[1].encode()]
 
 
 def test_only_a_listed_key_stores_anything_and_the_others_are_told_why(serve, keys):
