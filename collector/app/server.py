@@ -1,14 +1,15 @@
 """`collector serve` as a process: signals, reload, HTTP, and the report at the end."""
 
-import asyncio
 import gc
 import logging
 import os
 import resource
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
+
+import anyio
 
 import collector
 from collector.app import logs
@@ -19,12 +20,13 @@ from collector.host import Host, keep_freed_memory
 from collector.service import metrics
 from collector.service.collector import Collector
 from collector.service.http import HttpServer, Response, json_response
-from collector.tasks import Wakeup
+from collector.tasks import Wakeup, raising_first_error
 from collector.transport.address import Address
 from collector.transport.zmq import ZmqListener
 
 EXIT_DATA_LEFT = 3
-_FIXED = ("listen", "spool", "http", "name", "insecure")  # a reload cannot change these
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_NEED_A_RESTART = ("listen", "spool", "http", "name", "insecure")  # a reload cannot change these
 _GC_ALLOCATIONS = 50_000  # records make many containers and no cycles
 _MOST_OPEN_FILES = 1 << 20  # asked for where there is no hard limit
 _WATCHDOG_SECONDS = 15.0  # past the drain's own deadline
@@ -33,10 +35,17 @@ log = logging.getLogger("collector")
 
 
 class Server:
+    """Runs a `Collector` as a process, with its HTTP routes and its signals.
+
+    SIGTERM or SIGINT drains it, even one that came during start-up, and a second stops it at once.
+    If the drain hangs, a watchdog thread ends the process. SIGHUP reloads the settings, one reload
+    at a time, and a failed reload never stops the collector.
+    """
+
     def __init__(self, load: Callable[[], Settings], held_signals: list[int]) -> None:
-        """`held_signals` are those that came, and still come, before `run` can handle them."""
+        """The caller adds each signal to `held_signals` until `run` takes over."""
         self._load, self._held_signals = load, held_signals
-        self._settings = settings = load()
+        self.settings = settings = load()
         logs.configure(settings.log_level, settings.log_format)
         self._host = Host()
         self._listeners = make_listeners(settings)
@@ -48,41 +57,49 @@ class Server:
         self._collector.on_sync = self._metrics.sync_seconds.observe
         self._collector.on_ack = self._metrics.ack_seconds.observe
 
-    async def run(self) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
         """Serve until a signal has drained it. Returns the report."""
-        loop = asyncio.get_running_loop()
-        self._started = loop.time()
         _allow_many_connections()
         keep_freed_memory()
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            loop.add_signal_handler(number, self._on_signal, number)
-        for held in self._held_signals:
-            self._on_signal(held)
-        address = self._settings.http_address
-        http = await HttpServer(self._routes()).start(*address) if address else None
-        reloader = asyncio.create_task(self._announce_then_reload())
-        try:
-            await self._collector.run()
-        finally:
-            reloader.cancel()
-            if http:
-                http.close()
+        with raising_first_error():
+            return anyio.run(self._serve, backend="asyncio")  # `Collector` needs asyncio
+
+    async def _serve(self) -> dict[str, Any]:
+        self._started = anyio.current_time()
+        with anyio.open_signal_receiver(*_SIGNALS) as signals:
+            for held in self._held_signals:
+                self._on_signal(held)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._receive_signals, signals)
+                if address := self.settings.http_address:
+                    await tasks.start(HttpServer(self._routes()).serve, *address)
+                tasks.start_soon(self._announce_then_reload)
+                await self._collector.run()
+                tasks.cancel_scope.cancel()
+        for number in _SIGNALS:  # a late one must not cost the report or the exit status
+            signal.signal(number, signal.SIG_IGN)
         return self._report()
+
+    async def _receive_signals(self, signals: AsyncIterator[int]) -> None:
+        async for number in signals:
+            self._on_signal(number)
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGHUP:
             self._reload_wanted.set()
             return
         self._collector.stop()
-        watchdog = threading.Timer(self._settings.drain_timeout + _WATCHDOG_SECONDS, _give_up)
+        watchdog = threading.Timer(
+            self.settings.drain_timeout + _WATCHDOG_SECONDS, _exit_stuck_drain
+        )
         watchdog.daemon = True
         watchdog.start()
 
     async def _announce_then_reload(self) -> None:
         await self._collector.running.wait()
-        gc.freeze()  # what is loaded by now never goes, so no collection need walk it
+        gc.freeze()  # what is loaded by now stays for good, so the garbage collector can skip it
         gc.set_threshold(_GC_ALLOCATIONS)
-        settings = self._settings
+        settings = self.settings
         log.info(
             "listening on %s; spool %s with %d pending; sinks %s; HTTP %s",
             ", ".join(self._addresses()),
@@ -102,16 +119,16 @@ class Server:
         outcome = "and the old settings stay in force"
         try:
             settings = self._load()
-            for name in _FIXED:
-                if getattr(settings, name) != getattr(self._settings, name):
+            for name in _NEED_A_RESTART:
+                if getattr(settings, name) != getattr(self.settings, name):
                     raise UsageError(f"a change of {name} needs a restart")
-            guarded = [each for each in self._listeners if isinstance(each, ZmqListener)]
-            keys = [listener.read_keys() for listener in guarded]
+            with_keys = [each for each in self._listeners if isinstance(each, ZmqListener)]
+            keys = [listener.read_keys() for listener in with_keys]
             await self._collector.reconfigure(make_policy(settings, self._host))
             outcome = "with the other settings applied"
             logs.configure(settings.log_level, settings.log_format)
-            self._settings = settings
-            for listener, new in zip(guarded, keys, strict=True):
+            self.settings = settings
+            for listener, new in zip(with_keys, keys, strict=True):
                 listener.use_keys(new)
         except (CollectorError, OSError) as error:
             log.error("the reload failed, %s: %s", outcome, error)
@@ -123,13 +140,13 @@ class Server:
         return None
 
     def _addresses(self) -> list[str]:
-        return [str(Address.parse(url)) for url in self._settings.listen]
+        return [str(Address.parse(url)) for url in self.settings.listen]
 
     def _status(self, *, actors: bool = True) -> dict[str, Any]:
         return {
             "version": collector.__version__,
-            "name": self._settings.name,
-            "uptime": asyncio.get_running_loop().time() - self._started,
+            "name": self.settings.name,
+            "uptime": anyio.current_time() - self._started,
             "ready": self._collector.unready() is None,
             "listen": self._addresses(),
             "reload": self._reload,
@@ -137,7 +154,7 @@ class Server:
 
     def _routes(self) -> dict[str, Callable[[], Response]]:
         def health() -> Response:
-            """Always 200: a restart mends no sink, so only the body tells of trouble."""
+            """Always 200: a restart would not fix a sink, so only the body lists the problems."""
             problems = self._collector.problems()
             return json_response(
                 200, {"status": "degraded" if problems else "ok", "problems": problems}
@@ -181,6 +198,6 @@ def _allow_many_connections() -> None:
             wanted = wanted * 3 // 4
 
 
-def _give_up() -> None:
+def _exit_stuck_drain() -> None:
     os.write(2, b"collector: the drain is stuck; all that was acknowledged is safe in the spool\n")
     os._exit(EXIT_DATA_LEFT)

@@ -58,20 +58,17 @@ def serve(
     """Collect trajectories until SIGTERM or SIGINT, then drain."""
     flags = dict(locals()) | {"insecure": insecure or None}
     del flags["config"], flags["as_json"]
-    held: list[int] = []  # a signal during start-up must still end in a drain
+    held: list[int] = []  # the imports below take a while, and a signal then must still drain
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: held.append(number))
-
-    import asyncio
 
     from collector.app.server import EXIT_DATA_LEFT, Server
     from collector.config import load
 
-    settings = load(flags, os.environ, config)
-    report = asyncio.run(Server(lambda: load(flags, os.environ, config), held).run())
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    if as_json or settings.log_format == "json":
+    server = Server(lambda: load(flags, os.environ, config), held)
+    as_json = as_json or server.settings.log_format == "json"
+    report = server.run()
+    if as_json:
         print(json.dumps(report), flush=True)
     else:
         show(report, as_json=False)
