@@ -11,7 +11,7 @@ from collector.display import format_size, printable
 
 Status: TypeAlias = Mapping[str, Any]
 
-_WIDEST = 110  # past this the eye loses the row
+_WIDEST = 110  # columns; a wider row is hard to follow
 _SINK_COLUMNS = {"STATE": 9, "BACKLOG": 8, "SIZE": 11, "LAG": 8, "DELIVERED": 10}
 _ACTOR_COLUMNS = {"STEPS/S": 9, "EPISODES": 9, "BACKLOG": 8, "SIZE": 11, "BURDEN": 8, "SEEN": 8}
 _STATE_STYLES = {"ok": "", "broken": "red"}  # the others are yellow
@@ -19,13 +19,13 @@ _HELD_BACK = " (held back)"
 
 
 def render(status: Status, width: int, height: int | None = None) -> Text:
-    """With a `height`, the actors that do not fit are left out, those least behind first."""
+    """With a `height`, the actors that do not fit are left out: those with the least backlog."""
     width = min(width, _WIDEST)
     lines = [*_summary(status, width), Text(), _heading("SINK", _SINK_COLUMNS, width)]
     for sink in status["sinks"]:
         lines += _sink(sink, width)
     lines += [Text(), _heading("ACTOR", _ACTOR_COLUMNS, width)]
-    # By name among equals, so that rows hold still from one refresh to the next.
+    # By name among equals, so that rows keep their places from one refresh to the next.
     actors = sorted(status["actors"], key=lambda a: (-a["backlog_bytes"], a["actor_id"]))
     if height is not None and len(lines) + status["actor_count"] > height:
         actors = actors[: max(height - len(lines) - 1, 0)]
@@ -55,15 +55,16 @@ def _summary(status: Status, width: int) -> Iterator[Text]:
     for line, style in ((title, "bold"), (totals, ""), (use, "")):
         yield from _note("", line, style, width)
     of_sinks = {f"{sink['name']}: {sink['problem']}" for sink in status["sinks"]}
-    troubles = [problem for problem in status["problems"] if problem not in of_sinks]
+    problems = [problem for problem in status["problems"] if problem not in of_sinks]
     if held := status["links_held_back"]:
-        troubles.append(f"{held:,} of the connected wait for room in the spool")
+        who = "1 actor is" if held == 1 else f"{held:,} actors are"
+        problems.append(f"{who} waiting, because the spool is full")
     if status["refusals"]:
-        troubles.append(f"refused: {_counts(status['refusals'])}")
+        problems.append(f"refused: {_counts(status['refusals'])}")
     if error := status["reload"]["last_error"]:
-        troubles.append(f"the last reload failed: {error}")
-    for trouble in troubles:
-        yield from _note("! ", trouble, "red", width)
+        problems.append(f"the last reload failed: {error}")
+    for problem in problems:
+        yield from _note("! ", problem, "red", width)
 
 
 def _sink(sink: Status, width: int) -> Iterator[Text]:

@@ -65,7 +65,7 @@ def test_a_screen_fits_however_large_the_numbers_and_however_much_is_wrong(behin
         "reload failed: bad",
         "last error: ENOSPC",
         "dead letters 2",
-        "3 of the connected",
+        "3 actors are waiting, because the spool is full",
     ):
         assert words in text
 
