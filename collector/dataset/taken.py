@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-from dataclasses import astuple
 
 from collector.limits import MAX_NAME_CHARS
 from collector.trajectory.coverage import Coverage
@@ -22,8 +21,17 @@ def scratch_database() -> sqlite3.Connection:
     return db
 
 
+def _as_json(coverage: Coverage) -> str:
+    unplaced = sorted(coverage.unplaced)
+    return json.dumps([coverage.runs, coverage.end, coverage.interrupted, unplaced, coverage.known])
+
+
 class Taken:
-    """With a `limit`, only that many of the episodes noted under a limit are kept: the latest."""
+    """The `Coverage` of each episode that a reader has met, by the episode's id. It never commits.
+
+    With a `limit`, it remembers only that many episodes: those that were `put` last. What an
+    earlier run stored without a limit is never forgotten.
+    """
 
     def __init__(self, db: sqlite3.Connection, limit: int | None = None) -> None:
         db.executescript(_SCHEMA)
@@ -38,13 +46,18 @@ class Taken:
         if row is None:
             return Coverage()
         if isinstance(length := row[0], int):
-            return Coverage([(0, length)] if length else [], length, known=True)
+            coverage = Coverage(end=length, known=True)
+            coverage.add_steps(0, length)
+            return coverage
         runs, end, interrupted, unplaced, known = json.loads(row[0])
-        return Coverage(list(map(tuple, runs)), end, interrupted, set(unplaced), known)
+        coverage = Coverage(end=end, interrupted=interrupted, unplaced=set(unplaced), known=known)
+        for start, stop in runs:
+            coverage.add_steps(start, stop)
+        return coverage
 
     def put(self, id: str, coverage: Coverage) -> None:
         plain = coverage.complete and not coverage.interrupted and not coverage.unplaced
-        steps = coverage.end if plain else json.dumps(astuple(coverage), default=sorted)
+        steps = coverage.end if plain else _as_json(coverage)
         if self._limit is None:
             self._run("REPLACE INTO coverage VALUES (?, ?, NULL)", (id, steps))
             return

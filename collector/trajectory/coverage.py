@@ -6,19 +6,20 @@
   closed, and then its steps are not where it says.
 - A later part that states no `first_step` starts where the part with the number before it stops.
 
-Only the parts' labels are looked at here. `parts.py` cuts and joins the arrays.
+Only each part's `Span` is looked at here. `parts.py` cuts and joins the arrays.
 """
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple, Protocol
 
+from collector.trajectory.ranges import Ranges
+
 
 class Part(Protocol):
-    """A trajectory, or the labels of a stored one."""
+    """A trajectory, or what a file says of a stored one."""
 
     @property
     def part(self) -> int: ...
@@ -33,7 +34,7 @@ class Part(Protocol):
 
 
 class Span(NamedTuple):
-    """The labels that say which steps a part holds."""
+    """Which steps of its episode a part holds."""
 
     part: int
     first_step: int
@@ -101,9 +102,9 @@ def _is_unplaced(part: Part) -> bool:
 
 @dataclass(slots=True)
 class Coverage:
-    """What has been taken of one episode."""
+    """What a reader has taken of one episode. `add` applies the rules at the top of this module."""
 
-    runs: list[tuple[int, int]] = field(default_factory=list)  # of steps: sorted, and not touching
+    steps: Ranges = field(default_factory=Ranges)  # numbered from 1, as `Ranges` requires
     end: int | None = None  # where the ending stands
     interrupted: bool = False  # the ending says so
     unplaced: set[int] = field(default_factory=set)  # numbers of parts with no `first_step`
@@ -111,7 +112,13 @@ class Coverage:
 
     @property
     def complete(self) -> bool:
-        return self.end is not None and self.runs == ([(0, self.end)] if self.end else [])
+        end = self.end
+        return self.steps.through == end and self.steps.run_count == bool(end)
+
+    @property
+    def runs(self) -> list[tuple[int, int]]:
+        """The start and the stop of each run of steps that has been taken."""
+        return [(first - 1, last) for first, last in self.steps.runs()]
 
     def gaps(self) -> list[tuple[int, int]]:
         """The runs of steps that are missing before a later step, or before the ending."""
@@ -123,10 +130,12 @@ class Coverage:
         late, self.known = self.known, True
         if not late and len(parts) == 1 and is_episode(only := parts[0]):  # nearly always
             start, self.end = only.first_step, only.first_step + only.length
-            self.runs, self.interrupted = [(start, self.end)] * (only.length > 0), only.interrupted
+            self.interrupted = only.interrupted
+            if only.length:
+                self.steps.add(start + 1, self.end)
             return JoinPlan((Piece(start, self.end, True, only.interrupted, 0, 0),))
         if self.interrupted and any(map(self._is_replaced_by, parts)):
-            self.runs = []
+            self.steps = Ranges()
         starts = self.starts(parts)
         offered = [n for n, p in enumerate(parts) if not self._has_number(p)]
         offered.sort(key=lambda n: (parts[n].interrupted, -parts[n].length))
@@ -154,22 +163,16 @@ class Coverage:
         """Take a run of steps, and return the runs among them that are new."""
         if start == stop:
             return []
-        low = bisect_left(self.runs, start, key=itemgetter(1))
-        high = bisect_right(self.runs, stop, key=itemgetter(0))
-        met = self.runs[low:high]
-        self.runs[low:high] = [
-            (min(start, met[0][0]), max(stop, met[-1][1])) if met else (start, stop)
-        ]
-        edges = [(start, start), *met, (stop, stop)]
-        return [(a, b) for (_, a), (b, _) in pairwise(edges) if a < b]
+        return [(new.start - 1, new.stop - 1) for new in self.steps.add(start + 1, stop)]
 
     def starts(self, parts: Sequence[Part]) -> list[int]:
         """Where each part starts in the episode."""
         starts = [part.first_step for part in parts]
         if not any(map(_is_unplaced, parts)):
             return starts
-        top = self.runs[-1][1] if self.runs else 0
-        by_number = {max(self.unplaced, default=0) + 1: top} if self.runs else {}
+        runs = self.runs
+        top = runs[-1][1] if runs else 0
+        by_number = {max(self.unplaced, default=0) + 1: top} if runs else {}
         for n, part in sorted(enumerate(parts), key=lambda pair: pair[1].part):
             if _is_unplaced(part):  # after a missing number, one step stands for the gap
                 starts[n] = by_number.setdefault(part.part, top + 1)
