@@ -19,7 +19,7 @@ from collector.storage.atomic import replace_file
 from collector.storage.filesystem import LOCAL, Closable, lock_folder
 from collector.trajectory import Trajectory, flatten, split
 from collector.trajectory.parts import concatenate, is_column
-from collector.wire.codec import decode, encode
+from collector.wire.codec import decode
 from collector.wire.record import parse
 
 VERSION = 2  # version 1 knew episodes by id and part number; its tables are still read
@@ -34,12 +34,12 @@ _SETTINGS = """
 """
 
 
-def to_records(trajectory: Trajectory) -> Iterator[bytes]:
-    """Wire records, nearly always one, that each fit in a row of the database."""
+def split_for_rows(trajectory: Trajectory) -> Iterator[Trajectory]:
+    """Parts, nearly always one, whose wire records each fit in a row of the database."""
     columns = (leaf for leaf in flatten(trajectory.steps).values() if is_column(leaf))
     if len(trajectory) <= MAX_STEPS and sum(leaf.nbytes for leaf in columns) <= _ROW_BYTES:
-        return iter([encode(trajectory)])
-    return map(encode, split(trajectory, _ROW_BYTES))
+        return iter([trajectory])
+    return split(trajectory, _ROW_BYTES)
 
 
 def from_records(records: Iterable[bytes]) -> Trajectory:

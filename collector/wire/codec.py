@@ -16,8 +16,8 @@ from collector.trajectory.labels import LABEL_NAMES
 from collector.trajectory.ragged import Kind
 from collector.wire import compression
 from collector.wire.metadata import pack_metadata, parse_metadata
-from collector.wire.record import PADDING, WRITER_BYTES, WireRecord, assemble
-from collector.wire.schema import Field, pack_schema
+from collector.wire.record import PADDING, WRITER_BYTES, WireRecord, assemble, check_unsent
+from collector.wire.schema import Field, Schema, pack_schema
 
 # A header leaves out each of these keys that has this value.
 _DEFAULTS = {
@@ -119,18 +119,48 @@ def encode(
     compress: bool = True,
 ) -> bytes:
     """One record from a trajectory in the form that `decode` gives. `split` a long one first."""
+    header = {"writer": writer, "seq": seq} | header_of(trajectory)
+    return _columns_of(trajectory, copy=False).pack(compress, header)
+
+
+def _columns_of(trajectory: Trajectory, *, copy: bool) -> Columns:
+    final = {path: as_column(value) for path, value in flatten(trajectory.final).items()}
     columns = Columns()
-    columns.add("steps", flatten(trajectory.steps))
-    columns.add("final", {path: as_column(v) for path, v in flatten(trajectory.final).items()})
+    columns.add("steps", flatten(trajectory.steps), copy=copy)
+    columns.add("final", final, copy=copy)
     if columns.size > MAX_RAW_BYTES:
         raise InvalidValue(f"a part takes {columns.size} bytes; the limit is {MAX_RAW_BYTES}")
-    return columns.pack(compress, {"writer": writer, "seq": seq} | header_of(trajectory))
+    return columns
+
+
+def checked_copy(part: Trajectory) -> tuple[Trajectory, int]:
+    """A copy of a part that passes every check and limit of the wire, or else `InvalidValue`.
+
+    It equals what `decode` would give, but no record is made, and its arrays may be read-only.
+    Also returns the size that its record would have, uncompressed.
+    """
+    try:
+        columns = _columns_of(part, copy=True)
+        header = {"writer": bytes(WRITER_BYTES), "seq": 1} | header_of(part)
+        header["schema"] = pack_schema(tuple(columns.fields))
+        header["buffers"] = [(len(data), *shape) for shape, data in columns.buffers]
+        body_size = sum(len(data) + 7 & ~7 for _, data in columns.buffers)
+        header, schema, size = check_unsent(header, body_size)
+        buffers = zip(columns.buffers, schema.buffers, strict=True)
+        arrays: list[Array] = [
+            np.ndarray(shape, type_, data) for (shape, data), (type_, _) in buffers
+        ]
+        return _trajectory(header, schema, arrays), size
+    except (BadMessage, ValueError, TypeError, OverflowError) as error:
+        raise InvalidValue(f"trajectory {quoted(part.id)}: {error}") from None
 
 
 def decode(record: WireRecord) -> Trajectory:
     """A trajectory whose arrays are aligned, writable and its own. Raises `BadMessage`."""
-    header, schema = record.header, record.schema
-    arrays = _arrays(record)
+    return _trajectory(record.header, record.schema, _arrays(record))
+
+
+def _trajectory(header: dict[str, Any], schema: Schema, arrays: list[Array]) -> Trajectory:
     if schema.names is not None:
         count = schema.step_fields
         steps = dict(zip(schema.names[:count], arrays, strict=False))
@@ -140,7 +170,7 @@ def decode(record: WireRecord) -> Trajectory:
     get = header.get
     trajectory = Trajectory(
         id=header["id"],
-        actor_id=record.actor_id,
+        actor_id=header["actor_id"],
         steps=steps,
         final=final,
         metadata=parse_metadata(header["metadata"]) if "metadata" in header else {},

@@ -116,17 +116,41 @@ def parse(data: Buffer) -> WireRecord:
         raise BadMessage("a record does not match its checksum", "corrupt")
     header_size, body_size = SIZES.unpack_from(view, ENVELOPE.size)
     if header_size > MAX_HEADER_BYTES:
-        raise BadMessage(f"a record's header is over {MAX_HEADER_BYTES} bytes", "too_large")
+        raise _header_too_large()
     body_start = PREFIX_BYTES + (header_size + 7 & ~7)
     if body_start + body_size != size:
         raise BadMessage(f"a record of {size} bytes declares {body_start + body_size}")
-    header = unpack(view[PREFIX_BYTES : PREFIX_BYTES + header_size], "header", 2 * MAX_FIELDS)
-    _check_header(header)
-    schema = parse_schema(header["schema"])
-    raw = _check_buffers(header["buffers"], schema, header["length"], body_size)
+    header, schema, raw = _parse_header(view[PREFIX_BYTES : PREFIX_BYTES + header_size], body_size)
     return WireRecord(
         data, header["writer"], header["seq"], header["actor_id"], header, schema, body_start, raw
     )
+
+
+def check_unsent(header: dict[str, Any], body_size: int) -> tuple[dict[str, Any], Schema, int]:
+    """The checks of `parse`, for a record that is never assembled. Raises `BadMessage`.
+
+    Returns the header in plain types, its schema, and the size that the record would have.
+    """
+    try:
+        packed = msgpack.packb(header)  # the limit is on this size
+    except (TypeError, ValueError, OverflowError) as error:
+        raise BadMessage(f"a record's header cannot hold a value: {error}") from None
+    if len(packed) > MAX_HEADER_BYTES:
+        raise _header_too_large()
+    header, schema, _ = _parse_header(packed, body_size)
+    return header, schema, PREFIX_BYTES + (len(packed) + 7 & ~7) + body_size
+
+
+def _header_too_large() -> BadMessage:
+    return BadMessage(f"a record's header is over {MAX_HEADER_BYTES} bytes", "too_large")
+
+
+def _parse_header(packed: Buffer, body_size: int) -> tuple[dict[str, Any], Schema, int]:
+    """The header, its schema, and the bytes that the buffers take once inflated."""
+    header = unpack(packed, "header", 2 * MAX_FIELDS)
+    _check_header(header)
+    schema = parse_schema(header["schema"])
+    return header, schema, _check_buffers(header["buffers"], schema, header["length"], body_size)
 
 
 def _check_header(header: Any) -> None:

@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collector.errors import BadMessage
-from collector.trajectory import Trajectory, join, split
-from collector.wire.codec import decode, encode
+from collector.errors import BadMessage, InvalidValue
+from collector.limits import MAX_FIELDS, MAX_STEPS
+from collector.trajectory import Ragged, Trajectory, join, split
+from collector.wire.codec import checked_copy, decode, encode
 from collector.wire.compression import inflate, shrink
 from collector.wire.record import parse
 from tests.support.trajectories import assert_same, every_kind, trajectories
@@ -46,3 +49,38 @@ def test_only_what_compresses_is_compressed():
 def test_a_buffer_must_inflate_to_exactly_its_declared_size(size):
     with pytest.raises(BadMessage, match=f"inflate to its {size} bytes"):
         inflate(shrink(bytes(100_000)), size)
+
+
+@given(trajectories())
+def test_a_checked_copy_is_what_the_wire_would_give(trajectory):
+    copy, size = checked_copy(trajectory)
+    assert_same(copy, round_trip(trajectory))
+    assert size == len(encode(trajectory, compress=False))
+
+
+@pytest.mark.parametrize("size", [3, 1 << 20])
+def test_a_checked_copy_shares_no_memory(size):
+    steps, final = {"x": np.ones((2, size))}, {"x": np.ones(size)}
+    given = Trajectory(id=np.str_("i"), actor_id="a", steps=steps, final=final, metadata={"n": [1]})
+    copy, _ = checked_copy(given)
+    steps["x"][:], final["x"][:], given.metadata["n"][0] = 0, 0, 0
+    assert (copy.steps["x"].all(), copy.final["x"].all(), copy.metadata) == (True, True, {"n": [1]})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"actor_id": ""}, "invalid actor_id"),
+        ({"task_id": "\ud800"}, "cannot hold"),
+        ({"group_size": 0}, "invalid group_size"),
+        ({"length": 4}, "does not fit a part of 4 steps"),
+        ({"steps": {}, "length": MAX_STEPS + 1}, "steps; the limit is"),
+        ({"steps": {str(n): {} for n in range(MAX_FIELDS + 1)}}, "fields; the limit is"),
+        ({"steps": {"": np.ones(3)}}, "invalid field"),
+        ({"steps": {"x": Ragged.of_strings("text", [b"\xff"] * 3)}}, "not valid UTF-8"),
+        ({"metadata": {"x": object()}}, "not JSON-like"),
+    ],
+)
+def test_a_checked_copy_is_refused_where_the_wire_would_refuse(change, cause):
+    with pytest.raises(InvalidValue, match=cause):
+        checked_copy(replace(every_kind(), **change))

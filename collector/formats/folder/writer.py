@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from collector.display import quoted
-from collector.errors import BadMessage, InvalidValue, UsageError
+from collector.errors import InvalidValue, UsageError
 from collector.formats.arrow.file import ArrowFormat
 from collector.formats.base import Encoder, Format, Partition
 from collector.formats.csv.file import CsvFormat
@@ -17,8 +17,8 @@ from collector.formats.rows import FileRow
 from collector.limits import MAX_RAW_BYTES, MIB
 from collector.storage.filesystem import LOCAL, Buffer, File, FileSystem
 from collector.trajectory import Trajectory, split
-from collector.wire.codec import encode
-from collector.wire.record import WireRecord, parse
+from collector.wire.codec import checked_copy
+from collector.wire.record import WireRecord
 
 FILE_BYTES = 64 * MIB
 MAX_OPEN_FILES = 64
@@ -78,7 +78,10 @@ class Partitions:
 
     def add(self, record: WireRecord) -> None:
         """Raises `BadMessage` or `InvalidValue`, with no effect, if it cannot be stored."""
-        row = FileRow.of_record(record)
+        self.add_row(FileRow.of_record(record))
+
+    def add_row(self, row: FileRow) -> None:
+        """As `add`. The row's arrays are kept, so nothing may change them afterwards."""
         if row.size > MAX_ROW_BYTES:
             raise InvalidValue(f"as a row this part takes over {MAX_ROW_BYTES} bytes")
         partition = self._format.partition(row)
@@ -162,10 +165,8 @@ class FolderWriter:
         whole = trajectory.last and not trajectory.part
         for part in split(trajectory) if whole else [trajectory]:
             with self._writing():
-                try:  # by way of a record, so that the wire's checks and limits hold here too
-                    self._partitions.add(parse(encode(part, compress=False)))
-                except BadMessage as error:
-                    raise InvalidValue(f"trajectory {quoted(part.id)}: {error}") from None
+                copy, _ = checked_copy(part)
+                self._partitions.add_row(FileRow.of(copy))
 
     def commit(self, state: Any = None) -> None:
         """Durably store what was added, together with `state`: a small value that msgpack takes."""

@@ -17,7 +17,7 @@ from collector.stages.episode_reader import EpisodeReader
 from collector.stages.shard.opening import OpenDataset
 from collector.stages.shard.output import Output
 from collector.stages.shard.settings import ShardOptions
-from collector.stages.shard.state import Payload
+from collector.stages.shard.state import CheckedRecord
 from collector.stages.source import Source
 from collector.trajectory import Trajectory
 
@@ -83,7 +83,7 @@ def _check_source(source: Source, out: Path) -> None:
 
 
 def _add(output: Output, episode: Trajectory) -> None:
-    output.groups.add(episode, Payload(episode), time.monotonic(), late=is_remainder(episode))
+    output.groups.add(episode, CheckedRecord(episode), time.monotonic(), late=is_remainder(episode))
 
 
 def _from_source(
@@ -112,6 +112,7 @@ def _from_source(
                 dataset.output.groups.close_idle(time.monotonic() - group_timeout)
             if reader.has_received:
                 dataset.before_acknowledging()
+            dataset.output.ledger.commit()  # with the records that wait in memory
             reader.commit()
             progress(reader.count, None)
         if dataset.is_draft and source.is_broker and reader.is_cut_short:
@@ -128,7 +129,7 @@ def _from_iterable(
     output = dataset.output
     episodes = EpisodeJoiner(output.ledger.db, 0)
     for count, part in enumerate(parts, 1):
-        if episode := episodes.add(_checked(part), 0):
+        if episode := episodes.add(_as_trajectory(part), 0):
             _add(output, episode)
         progress(count, None)
     for episode in episodes.with_gaps():
@@ -138,7 +139,7 @@ def _from_iterable(
     return dataset.finish() | waiting
 
 
-def _checked(record: object) -> Trajectory:
+def _as_trajectory(record: object) -> Trajectory:
     if not isinstance(record, Trajectory):
         raise InvalidValue(f"a record is a Trajectory, not a {type(record).__name__}")
     return record
@@ -178,8 +179,8 @@ class ShardWriter:
 
     def write(self, record: Trajectory) -> None:
         """Add a whole episode. A call that raises `UsageError` has no effect."""
-        groups, name = self._opened().output.groups, group_key(_checked(record))
-        payload = Payload(record)
+        groups, name = self._opened().output.groups, group_key(_as_trajectory(record))
+        checked = CheckedRecord(record)
         if record.part or not record.last:
             raise UsageError(f"trajectory {quoted(record.id)} is only a part of its episode")
         if name != self._group and groups.status(name) not in (None, "open"):
@@ -193,7 +194,7 @@ class ShardWriter:
             if self._group not in (None, name):
                 groups.close(self._group)
             self._episodes.add_whole(record)
-            groups.add(record, payload, time.monotonic())
+            groups.add(record, checked, time.monotonic())
         except BaseException as error:  # half of a change must never be committed
             self.__exit__(type(error), error, None)
             raise

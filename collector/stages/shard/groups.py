@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from collector.formats.shards.dataset import group_key
-from collector.stages.shard.state import Payload, ShardState
+from collector.stages.shard.state import CheckedRecord, ShardState
 from collector.trajectory import Trajectory
 
 
@@ -50,15 +50,17 @@ class Groups:
     def count(self, status: str) -> int:
         return int(self._ledger.one(f"SELECT count(*) FROM groups WHERE {_having(status)}")[0])
 
-    def add(self, record: Trajectory, payload: Payload, now: float, *, late: bool = False) -> None:
+    def add(
+        self, record: Trajectory, checked: CheckedRecord, now: float, *, late: bool = False
+    ) -> None:
         ledger, name, solo = self._ledger, group_key(record), record.group_id is None
         row = ledger.one("SELECT size, count, status, solo FROM groups WHERE id = ?", name)
         group = _Group(*row or ())
         size = 1 if solo else record.group_size
         if reason := "late" if late else _refusal(group, size, solo):
-            ledger.hold(payload, name, reason)
+            ledger.hold(checked, name, reason)
             return
-        ledger.hold(payload, name, "short" if group.status == "short" else None)
+        ledger.hold(checked, name, "short" if group.status == "short" else None)
         size, members = group.size or size, group.members + 1
         row = (name, size, members, group.status, now, solo)
         ledger.run("REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?)", row)

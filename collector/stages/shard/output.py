@@ -117,11 +117,11 @@ class Output:
 
     def publish(self) -> None:
         """Commit the ledger, and show readers every closed group."""
-        self.ledger.db.commit()
+        self.ledger.commit()
         previous, stale, stale_side = self._listed, self._is_stale(), self._side.is_stale
         if stale_side:
             self._side.write()
-            self.ledger.db.commit()
+            self.ledger.commit()
         if stale:
             self._write_version()
         if stale or stale_side:
@@ -138,7 +138,7 @@ class Output:
             blocks = (b for (b,) in ledger.run(f"SELECT {kind}_rows FROM shards ORDER BY number"))
             written, places[kind] = write_index(self._out / path, kind, blocks)
             head |= {f"{kind}_index_path": path, f"{kind}_index_checksum": written.checksum}
-        ledger.db.commit()
+        ledger.commit()
         entries = (
             json.loads(entry) | {f"{k}_index_block": p[number] for k, p in places.items()}
             for number, entry in ledger.run("SELECT number, entry FROM shards ORDER BY number")

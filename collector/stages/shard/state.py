@@ -1,20 +1,20 @@
-"""The stage's tables, and the records that are held in them. Nothing here commits.
-
-The ledger is the truth, and the dataset's files are written from it. A record is held from its
-arrival until its shard is sealed; one that is set aside stays, because a short group may yet fill.
-"""
+"""What the shard stage remembers: its groups, its shards, and the records that wait for a shard."""
 
 import json
 import sqlite3
 from collections.abc import Iterable
-from itertools import groupby
 from typing import Any
 
 from collector.display import quoted
-from collector.errors import BadMessage, InvalidValue
-from collector.stages.state import from_records, to_records
+from collector.errors import InvalidValue
+from collector.limits import KIB, MIB
+from collector.stages.state import from_records, split_for_rows
 from collector.trajectory import Trajectory
-from collector.wire.record import parse
+from collector.trajectory.parts import concatenate
+from collector.wire.codec import checked_copy, encode
+
+_MEMORY_BYTES = 64 * MIB  # of held records that are not in the database yet
+_OBJECT_BYTES = 2 * KIB  # about what the Python objects around a record's arrays take
 
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
@@ -45,11 +45,46 @@ _SCHEMA = """
 """
 
 
+class CheckedRecord:
+    """A copy of an episode that is known to be storable. Raises `InvalidValue` if it is not.
+
+    One that could not be read back must never get into the state, where it would fail every run.
+    """
+
+    def __init__(self, record: Trajectory) -> None:
+        self.id = record.id
+        try:
+            copies = [checked_copy(part) for part in split_for_rows(record)]
+        except InvalidValue:
+            raise
+        except (ValueError, TypeError, OverflowError) as error:  # it cannot even be split
+            raise InvalidValue(f"trajectory {quoted(record.id)}: {error}") from None
+        self.parts = [part for part, _ in copies]
+        self.size = sum(size for _, size in copies)
+
+
 class ShardState:
+    """The stage's tables, from which the dataset's files are written.
+
+    A record is *held* from its arrival until its shard is finished. One that is set aside stays
+    held, because a short group may yet fill.
+
+    A new record waits in memory while there is room, and is never encoded if its shard is finished
+    before the next commit. So commit with `commit`, which stores those that are left, and never
+    on `db` alone.
+    """
+
     def __init__(self, db: sqlite3.Connection) -> None:
         db.executescript(_SCHEMA)
         self.db = db
         self.run = db.execute
+        self._in_memory: dict[int, CheckedRecord] = {}  # by their numbers in `held`
+        self._memory_bytes = 0
+
+    def commit(self) -> None:
+        for number in list(self._in_memory):
+            self._store(number, self._take_from_memory(number))
+        self.db.commit()
 
     def one(self, query: str, *values: Any) -> Any:
         """The first row, or None."""
@@ -62,42 +97,48 @@ class ShardState:
     def note(self, name: str, value: Any) -> None:
         self.run("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
 
-    def hold(self, record: "Payload", group_id: str, reason: str | None) -> None:
+    def hold(self, record: CheckedRecord, group_id: str, reason: str | None) -> None:
+        """`reason` says why it is set aside, if it is."""
         row = (record.id, group_id, record.size, reason)
         number = self.run("INSERT INTO held VALUES (NULL, ?, ?, ?, ?, NULL)", row).lastrowid
-        self.db.executemany(
-            "INSERT INTO payloads VALUES (?, ?)", [(number, p) for p in record.parts]
-        )
+        assert number is not None
+        size = record.size + _OBJECT_BYTES
+        if reason is None and self._memory_bytes + size <= _MEMORY_BYTES:
+            self._in_memory[number] = record
+            self._memory_bytes += size
+        else:
+            self._store(number, record)
+
+    def _store(self, number: int, record: CheckedRecord) -> None:
+        for part in record.parts:
+            self.run("INSERT INTO payloads VALUES (?, ?)", (number, encode(part)))
+
+    def _take_from_memory(self, number: int) -> CheckedRecord:
+        record = self._in_memory.pop(number)
+        self._memory_bytes -= record.size + _OBJECT_BYTES
+        return record
 
     def members(self, group_id: str) -> list[Trajectory]:
         """A group's held records that are not set aside, in the order of their arrival."""
         return self.records("group_id = ? AND reason IS NULL", group_id)
 
     def records(self, condition: str, *values: Any) -> list[Trajectory]:
-        rows = self.run(
-            f"SELECT number, record FROM held JOIN payloads ON held = number WHERE {condition} "
-            "ORDER BY group_id, number, payloads.rowid",
-            values,
-        )
-        by_record = groupby(rows, lambda row: row[0])
-        return [from_records(data for _, data in parts) for _, parts in by_record]
+        query = f"SELECT number FROM held WHERE {condition} ORDER BY group_id, number"
+        return [self._record(number) for (number,) in self.run(query, values)]
+
+    def _record(self, number: int) -> Trajectory:
+        if number in self._in_memory:
+            return concatenate(self._in_memory[number].parts)
+        rows = self.run("SELECT record FROM payloads WHERE held = ? ORDER BY rowid", (number,))
+        return from_records(data for (data,) in rows)
 
     def release(self, group_ids: Iterable[str]) -> None:
-        """These groups are in a sealed shard."""
+        """Stop holding these groups' members, which are in a finished shard."""
         theirs = "FROM held WHERE group_id = ? AND reason IS NULL"
         for group_id in group_ids:
-            self.run(f"DELETE FROM payloads WHERE held IN (SELECT number {theirs})", (group_id,))
+            for (number,) in self.run(f"SELECT number {theirs}", (group_id,)).fetchall():
+                if number in self._in_memory:
+                    self._take_from_memory(number)
+                else:
+                    self.run("DELETE FROM payloads WHERE held = ?", (number,))
             self.run(f"DELETE {theirs}", (group_id,))
-
-
-class Payload:
-    """A trajectory's bytes, checked: one that could not be read back must not get into the ledger,
-    where it would fail every later run."""
-
-    def __init__(self, record: Trajectory) -> None:
-        self.id = record.id
-        try:
-            self.parts = list(to_records(record))
-            self.size = sum(max(len(part), parse(part).raw_bytes) for part in self.parts)
-        except (BadMessage, ValueError, TypeError, OverflowError) as error:
-            raise InvalidValue(f"trajectory {quoted(record.id)}: {error}") from None
