@@ -25,8 +25,9 @@ _MAX_FILE_BYTES = MIB
 _MAX_ITEMS = 64
 _DURATION = re.compile(r"\s*((?:\d++\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(ms|s|m|h|d)?\s*")
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
-# A list in one string splits only before a scheme: NATS addresses hold commas, and paths spaces.
-# Any word counts as one unless a port follows, or a misspelt sink would end up in a folder's name.
+# A list in one string is split only before a scheme, since NATS addresses contain commas and paths
+# contain spaces. Any `word:` with no port after it counts as a scheme, so that a misspelt sink is
+# refused and does not become part of a folder's name.
 _BETWEEN_URLS = re.compile(r"[\s,;]+(?=(?:arrow|csv):|[A-Za-z]+:(?!\d)|null(?:$|[\s,;?]))")
 # What Kubernetes sets for each service whose name starts with "collector".
 _SET_BY_KUBERNETES = re.compile(r"_(PORT|SERVICE_HOST)(_|$)")

@@ -1,4 +1,4 @@
-"""`collector demo`: real actors and a live learner, a collector that is killed, and an audit."""
+"""`collector demo`: real actors and a learner, a collector that is killed, and a final check."""
 
 import os
 import socket
@@ -20,12 +20,14 @@ from collector.feed.feed import Feed, subscribe
 from collector.trajectory import Trajectory
 
 _PAUSES = {"flooder": 0.002, "walker-1": 0.1, "walker-2": 0.1, "walker-3": 0.1}  # seconds
-_PATIENCE_SECONDS = 120.0
+_TIMEOUT_SECONDS = 120.0
 
 Episodes = dict[str, list[tuple[str, str]]]  # actor -> each episode's id and digest
 
 
 class Demo:
+    """Runs the demo in `folder`. No process that it starts outlives `run`."""
+
     def __init__(
         self, folder: Path, say: Callable[[str], None], progress: Callable[[int, int], None]
     ) -> None:
@@ -38,9 +40,9 @@ class Demo:
 
     def run(self, seconds: float) -> dict[str, Any]:
         with self._cleanup:
-            self._play(seconds)
+            self._run_scenario(seconds)
         self._say("Reading the files back.")
-        found = {kind: _tally(read(self._folder / kind)) for kind in ("arrow", "csv")}
+        found = {kind: _by_actor(read(self._folder / kind)) for kind in ("arrow", "csv")}
         found["learner"] = self._learned
         rows = {
             actor: {"sent": len(sent)}
@@ -51,20 +53,20 @@ class Demo:
         ok = all(row["same"] and row["sent"] for row in rows.values())
         return {"ok": ok, "actors": rows, "folder": str(self._folder)}
 
-    def _play(self, seconds: float) -> None:
+    def _run_scenario(self, seconds: float) -> None:
         feed = self._cleanup.enter_context(subscribe(self._learner))
         self._in_thread(self._learn, feed)
         self._say("Starting a collector, a learner and four actors, one of which floods.")
         collector = self._start_collector()
         actors = [self._start_actor(name, pause) for name, pause in _PAUSES.items()]
         self._wait(lambda: all(self._learned.values()), [collector, *actors])
-        self._watch(seconds * 0.4, [collector, *actors])
+        self._run_for(seconds * 0.4, [collector, *actors])
         self._say(f"Killing the collector with SIGKILL, at {_count(self._sent)} episodes.")
         collector.kill()
-        self._watch(seconds * 0.2, actors)
+        self._run_for(seconds * 0.2, actors)
         self._say(f"The actors went on to {_count(self._sent)}. Starting the collector again.")
         collector = self._start_collector()
-        self._watch(seconds * 0.4, [collector, *actors])
+        self._run_for(seconds * 0.4, [collector, *actors])
         self._say("Stopping the actors, then draining the collector with SIGTERM.")
         for actor in actors:
             assert actor.stdin
@@ -118,17 +120,17 @@ class Demo:
             self._learned[trajectory.actor_id].append(_summary(trajectory))
             feed.ack(trajectory)
 
-    def _watch(self, seconds: float, alive: "list[subprocess.Popen[str]]") -> None:
+    def _run_for(self, seconds: float, alive: "list[subprocess.Popen[str]]") -> None:
         end = time.monotonic() + seconds
-        self._wait(lambda: time.monotonic() >= end, alive, seconds + _PATIENCE_SECONDS)
+        self._wait(lambda: time.monotonic() >= end, alive, seconds + _TIMEOUT_SECONDS)
 
     def _wait(
         self,
         done: Callable[[], bool],
         alive: "list[subprocess.Popen[str]]",
-        patience: float = _PATIENCE_SECONDS,
+        timeout: float = _TIMEOUT_SECONDS,
     ) -> None:
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while not done():
             if any(process.poll() is not None for process in alive):
                 raise self._failure("a process ended early")
@@ -151,7 +153,7 @@ def _summary(trajectory: Trajectory) -> tuple[str, str]:
     return trajectory.id, digest(np.vstack([trajectory.steps["obs"], trajectory.final["obs"]]))
 
 
-def _tally(trajectories: Iterable[Trajectory]) -> Episodes:
+def _by_actor(trajectories: Iterable[Trajectory]) -> Episodes:
     episodes: Episodes = {actor: [] for actor in _PAUSES}
     for trajectory in trajectories:
         episodes[trajectory.actor_id].append(_summary(trajectory))

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_hexdigest
 from collector.client.blocking import Client
 
 _STEP_SECONDS = 0.05
-_MOST_STEPS = 200
+_MAX_STEPS = 200
 
 
 def digest(observations: Any) -> str:
@@ -28,7 +28,7 @@ def _episode(client: Client, noise: random.Random) -> tuple[str, str]:
     episode = client.episode(task_id="pendulum")
     angle, speed = noise.uniform(-0.2, 0.2), 0.0
     seen = [np.array([angle, speed], np.float32)]
-    for step in range(1, _MOST_STEPS + 1):
+    for step in range(1, _MAX_STEPS + 1):
         torque = -12 * angle - 2 * speed + noise.gauss(0, 4)
         speed += (9.8 * math.sin(angle) + torque) * _STEP_SECONDS
         angle += speed * _STEP_SECONDS
@@ -38,7 +38,7 @@ def _episode(client: Client, noise: random.Random) -> tuple[str, str]:
             action=torque,
             reward=math.cos(angle),
             terminated=fell,
-            truncated=step == _MOST_STEPS,
+            truncated=step == _MAX_STEPS,
         )
         seen.append(np.array([angle, speed], np.float32))
         if fell:

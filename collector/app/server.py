@@ -27,8 +27,8 @@ from collector.transport.zmq import ZmqListener
 EXIT_DATA_LEFT = 3
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _NEED_A_RESTART = ("listen", "spool", "http", "name", "insecure")  # a reload cannot change these
-_GC_ALLOCATIONS = 50_000  # records make many containers and no cycles
-_MOST_OPEN_FILES = 1 << 20  # asked for where there is no hard limit
+_GC_ALLOCATIONS = 50_000  # between collections: records make many containers, and no cycles
+_MAX_OPEN_FILES = 1 << 20  # asked for where there is no hard limit
 _WATCHDOG_SECONDS = 15.0  # past the drain's own deadline
 
 log = logging.getLogger("collector")
@@ -89,9 +89,8 @@ class Server:
             self._reload_wanted.set()
             return
         self._collector.stop()
-        watchdog = threading.Timer(
-            self.settings.drain_timeout + _WATCHDOG_SECONDS, _exit_stuck_drain
-        )
+        seconds = self.settings.drain_timeout + _WATCHDOG_SECONDS
+        watchdog = threading.Timer(seconds, _exit_stuck_drain)
         watchdog.daemon = True
         watchdog.start()
 
@@ -189,7 +188,7 @@ class Server:
 def _allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS calls the hard limit infinite, and refuses a soft one above a maximum of its own.
-    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     while soft != resource.RLIM_INFINITY and wanted > soft:
         try:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -22,7 +22,7 @@ from collector.transport.base import Listener
 from collector.transport.options import Options
 from collector.transport.zmq import ZmqChannel, ZmqListener
 
-_FORMS = "arrow:DIR, csv:DIR, tcp://HOST:PORT, ipc://PATH, nats://HOST:PORT or null"
+_SINK_FORMS = "arrow:DIR, csv:DIR, tcp://HOST:PORT, ipc://PATH, nats://HOST:PORT or null"
 
 
 class LaneOptions(Options):
@@ -76,9 +76,9 @@ def _plan(text: str, settings: Settings, host: Host) -> SinkPlan:
         name, make = _network_sink(address, settings, host)
         kind = "nats" if kind == "nats" else "zmq"
     else:
-        raise UsageError(f"the sink {quoted(redact(text))} is not {_FORMS}")
-    identity = repr((base, sorted(options.items())))
-    return SinkPlan(lane.name or name, make, kind, lane.best_effort, identity)
+        raise UsageError(f"the sink {quoted(redact(text))} is not {_SINK_FORMS}")
+    own_settings = repr((base, sorted(options.items())))
+    return SinkPlan(lane.name or name, make, kind, lane.best_effort, own_settings)
 
 
 def _split_off_lane_options(base: str, given: dict[str, str]) -> tuple[LaneOptions, dict[str, str]]:

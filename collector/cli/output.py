@@ -14,11 +14,11 @@ from collector.display import printable
 JsonFlag = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
 
-def _strict(value: Any) -> Any:
+def _without_nan(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _without_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [_without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -40,7 +40,7 @@ def _lines(report: Mapping[str, Any], indent: str) -> Iterator[str]:
 def show(report: Mapping[str, Any], as_json: bool) -> None:
     """Print a report of JSON-like values: strict JSON, or indented lines that are safe to show."""
     if as_json:
-        print(json.dumps(_strict(report), indent=2, default=str), flush=True)
+        print(json.dumps(_without_nan(report), indent=2, default=str), flush=True)
     else:
         print("\n".join(_lines(report, "")), flush=True)
 

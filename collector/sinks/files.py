@@ -23,12 +23,13 @@ from collector.sinks.stored import StoredRecords
 from collector.transport.options import ByteCount, Options
 from collector.wire.record import WireRecord
 
-# One call to the worker: large enough to spread the hand-off, and short enough for a drain.
+# One call to the worker: large enough to be worth the switch of threads, and quick in a drain.
 _BATCH_RECORDS = 1024
 _BATCH_BYTES = 2 * MIB
-_MAX_UNSETTLED = 1 << 16  # the lane and we keep a key for each
+_MAX_UNSETTLED = 1 << 16  # records; the lane and the sink both keep a key for each
 # Each new schema starts a file, whose sync takes as long as hundreds of records do. A call ends
-# after a few, and their actors are charged, so that a changing schema slows only its own actor.
+# after a few new files, and each adds to its actor's burden, so that an actor whose schema keeps
+# changing slows only itself.
 _FILES_PER_CALL = 8
 _FILE_BURDEN = 256
 _MAX_WARNINGS = 32
@@ -51,7 +52,7 @@ class CsvOptions(FileOptions):
     max_field_values: ByteCount = Field(FIELD_VALUES, gt=0)
 
 
-class _Disk:
+class _DiskWorker:
     """One worker for all runs, so a call that outlives a cancelled run ends before the next starts.
 
     For the same reason `release` waits for the last call: until then the folder must stay locked.
@@ -95,10 +96,10 @@ class _WriteResult:
     began_files: list[Key] = field(default_factory=list)  # some of the written
     repeats: list[Key] = field(default_factory=list)  # the folder has them already
     refused: list[tuple[Key, str]] = field(default_factory=list)
-    not_reached: list[Key] = field(default_factory=list)
+    not_reached: list[Key] = field(default_factory=list)  # the call ended before these
 
 
-async def _settle_early(outbox: Outbox, result: _WriteResult) -> None:
+async def _settle_unwritten(outbox: Outbox, result: _WriteResult) -> None:
     """Deal with the records that do not wait for the commit."""
     if result.repeats:
         outbox.delivered(result.repeats)
@@ -111,6 +112,13 @@ async def _settle_early(outbox: Outbox, result: _WriteResult) -> None:
 
 
 class FileSink:
+    """Writes records to a folder, each exactly once.
+
+    A record is settled only after the commit that holds it. Each commit also stores which records
+    the folder has, so one that comes again after a crash is recognised. All disk work of a run is
+    done by one worker thread, never by the event loop.
+    """
+
     def __init__(self, kind: str, directory: Path, options: Mapping[str, str], host: Host) -> None:
         owner = f"the sink {kind}:{directory}"
         format_: Format
@@ -123,7 +131,7 @@ class FileSink:
             format_ = CsvFormat(self._options.max_field_values)
         self._batch_bytes = min(_BATCH_BYTES, self._options.roll_bytes)
         self._warned: set[str] = set()
-        self._disk = _Disk(lambda: host.worker(kind), self._release)
+        self._disk = _DiskWorker(lambda: host.worker(kind), self._release)
         # Once a run has begun, only the worker changes these two.
         self._committer = Committer(host.fs, directory, kind)
         self._partitions = Partitions(self._committer, format_, self._options.roll_bytes)
@@ -147,9 +155,9 @@ class FileSink:
                 outbox.delivered(keys)
                 if left_out:
                     outbox.count("fields_left_out", left_out.total())
-                    self._warn_of(left_out)
+                    self._warn_of_left_out(left_out)
 
-    def _warn_of(self, left_out: Iterable[str]) -> None:
+    def _warn_of_left_out(self, left_out: Iterable[str]) -> None:
         for name in left_out:
             if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
                 self._warned.add(name)
@@ -168,7 +176,7 @@ class FileSink:
             due = await self._gather(outbox, records, deadline)
             result = await self._disk.run(self._write, records, stored)
             keys += result.written
-            await _settle_early(outbox, result)
+            await _settle_unwritten(outbox, result)
             if due or self._is_full():
                 return keys
             records = []
@@ -176,15 +184,15 @@ class FileSink:
     async def _gather(self, outbox: Outbox, records: list[WireRecord], deadline: float) -> bool:
         """Add to `records` until they are worth a call to the worker. True if a commit is due."""
         now = asyncio.get_running_loop().time
-        room = self._batch_bytes - sum(map(_weight, records))
+        room = self._batch_bytes - sum(map(_size_of, records))
         while room > 0 and len(records) < _BATCH_RECORDS:
             if (timeout := deadline - now()) <= 0:
                 return True
-            # None may also come early: the lane has finished, or needs the room that we hold.
+            # An empty list may come early: the lane has finished, or the spool needs the space.
             if not (more := await outbox.take(_BATCH_RECORDS - len(records), room, timeout)):
                 return True
             records += more
-            room -= sum(map(_weight, more))
+            room -= sum(map(_size_of, more))
         return False
 
     def _is_full(self) -> bool:
@@ -200,7 +208,7 @@ class FileSink:
         try:
             self._committer.recover()
         except DamagedData as error:
-            # Nothing is lost: a record is settled only when its file has its lasting name.
+            # Nothing is lost: a record is settled only when its file has its final name.
             damage = printable(error)
             self._committer.recover(forget_damaged=True)
         return StoredRecords(self._committer.last.state), damage
@@ -235,5 +243,6 @@ class FileSink:
         self._committer.release()
 
 
-def _weight(record: WireRecord) -> int:
+def _size_of(record: WireRecord) -> int:
+    """On the wire or uncompressed, whichever is larger."""
     return max(len(record.data), record.raw_bytes)

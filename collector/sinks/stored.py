@@ -17,6 +17,8 @@ MAX_RUNS = 200_000
 
 
 class StoredRecords:
+    """For each writer, the numbers of its records that are in the folder."""
+
     def __init__(self, state: object) -> None:
         """From a commit's `state`. A `FolderWriter` may have left one of another kind."""
         self._writers: dict[bytes, Ranges] = {}  # the one that was added to longest ago first

@@ -1,7 +1,7 @@
 """Delivery over the link protocol, to a learner's feed or to another collector.
 
-The receiver sizes the window, so a record is ranked only when it can be sent. An absent peer is no
-failure: the sink waits, and sends the moment that one appears.
+The sink takes a record only when the receiver has given credit for it, so the ranking decides as
+late as it can. An absent receiver is not a failure: the sink waits, and sends once one appears.
 """
 
 import asyncio
@@ -17,6 +17,8 @@ from collector.wire.link import Outcome
 
 
 class ZmqSink:
+    """Sends records to one address. Each is settled once the receiver acks or refuses it."""
+
     def __init__(self, make_channel: Callable[[], Channel], random: Random) -> None:
         self._make_channel, self._random = make_channel, random
 
@@ -31,6 +33,8 @@ class ZmqSink:
 
 
 class _Delivery:
+    """One run of the sink. One task sends, and another writes what is refused as dead letters."""
+
     def __init__(self, outbox: Outbox, channel: Channel, random: Random) -> None:
         self._outbox = outbox
         self._sender: Sender[Key] = Sender(channel, self, random, idle_probes=1)
@@ -56,7 +60,7 @@ class _Delivery:
             elif records := await outbox.take(count, size):
                 if sender.end is end:
                     sender.send(list(map(key_of, records)), [record.data for record in records])
-                else:  # that room was the old link's
+                else:  # the link was replaced meanwhile, and the old link's credit went with it
                     outbox.give_back()
 
     async def _reject(self) -> None:

@@ -20,7 +20,7 @@ def default_url() -> str:
 
 
 def redact(url: str) -> str:
-    """A URL, valid or not, without the two places where a secret may stand."""
+    """A URL, valid or not, without its credentials and options, either of which may be secret."""
     return re.sub(r"(?s)^([A-Za-z]+:/*)?.*@", r"\1", url).partition("?")[0]
 
 

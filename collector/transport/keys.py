@@ -59,7 +59,7 @@ def _read(path: Path, kind: str) -> list[bytes]:
         raise UsageError(f"{path} is too large for a key file")
     keys = []
     for number, line in enumerate(decode_text(data, str(path)).splitlines(), 1):
-        _check_for_joined_key(line, f"{path}, line {number}")
+        _refuse_joined_key(line, f"{path}, line {number}")
         words = line.split()
         if not words or words[0].startswith("#"):
             continue
@@ -70,7 +70,7 @@ def _read(path: Path, kind: str) -> list[bytes]:
     return keys
 
 
-def _check_for_joined_key(line: str, where: str) -> None:
+def _refuse_joined_key(line: str, where: str) -> None:
     """`cat` joins two lines if the first has no line break.
 
     Such a key is never read, since a remark may just as well name a key that was revoked.

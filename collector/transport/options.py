@@ -51,7 +51,6 @@ class Options(BaseModel):
         frozen=True,
         allow_inf_nan=False,
         alias_generator=lambda name: name.replace("_", "-"),
-        defer_build=True,  # a process pays only for the models that it uses
     )
 
     @classmethod

@@ -21,7 +21,7 @@ OnlySink = Annotated[str | None, typer.Option("--sink", help="Only those of this
 _DEFAULT_SPOOL = Path("data/spool")
 
 
-def _survey(spool: Path, sink: str | None) -> "tuple[DeadLetters, list[dict[str, Any]], int]":
+def _read_letters(spool: Path, sink: str | None) -> "tuple[DeadLetters, list[dict[str, Any]], int]":
     """The store, a row for each readable letter, and the number that are damaged."""
     from collector.spool import check
     from collector.spool.dead import DeadLetters
@@ -51,7 +51,7 @@ def _survey(spool: Path, sink: str | None) -> "tuple[DeadLetters, list[dict[str,
 @group.command("list")
 def list_(spool: Spool = _DEFAULT_SPOOL, sink: OnlySink = None, as_json: JsonFlag = False) -> None:
     """Show each dead letter, with its sink and the reason."""
-    _, rows, damaged = _survey(spool, sink)
+    _, rows, damaged = _read_letters(spool, sink)
     show({"count": len(rows), "damaged": damaged, "dead_letters": rows}, as_json)
     raise typer.Exit(1 if damaged else 0)
 
@@ -76,14 +76,22 @@ def replay(
     from collector.transport.address import Address, default_url
 
     address = Address.parse(url or default_url())
-    letters, rows, damaged = _survey(spool, sink)
+    letters, rows, damaged = _read_letters(spool, sink)
     by_sink: dict[str, list[Path]] = {}
     for row in rows:
         by_sink.setdefault(to or row["sink"], []).append(Path(row["file"]))
     for name, paths in by_sink.items():
-        way = make_channel(address), SystemRandom()
+        channel, random = make_channel(address), SystemRandom()
         asyncio.run(
-            send(letters, paths, *way, destination=str(address), sink=name, timeout=timeout)
+            send(
+                letters,
+                paths,
+                channel,
+                random,
+                destination=str(address),
+                sink=name,
+                timeout=timeout,
+            )
         )
     show({"replayed": len(rows), "damaged": damaged}, as_json)
     raise typer.Exit(1 if damaged else 0)

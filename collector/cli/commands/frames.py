@@ -29,7 +29,7 @@ def frames(
     ] = None,
     samples: Annotated[
         Path | None,
-        Option(metavar="TABLE", help="A video and a time a row: CSV, JSONL, Parquet or Arrow."),
+        Option(metavar="TABLE", help="One video and time per row: CSV, JSONL, Parquet or Arrow."),
     ] = None,
     videos: Annotated[
         Path | None, Option(metavar="DIR", help="The folder that TABLE's videos are under.")
@@ -50,7 +50,7 @@ def frames(
         str, Option(metavar="LIST", help="How many cells back, or for SOURCE how many steps.")
     ] = "-8,-4,-2,-1",
     allow_current_frame: Annotated[
-        bool, Option("--allow-current-frame", help="Admit offset 0, the sample's own moment.")
+        bool, Option("--allow-current-frame", help="Allow offset 0, the sample's own moment.")
     ] = False,
     size: Annotated[str, Option(metavar="HxW", help="The stored frames' size.")] = "192x336",
     where: Annotated[
@@ -60,7 +60,7 @@ def frames(
     balance_by: Annotated[
         str | None, Option(metavar="COLUMN", help="Draw equally from each value of this column.")
     ] = None,
-    seed: Annotated[int, Option(metavar="N", help="Of the draw.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="The seed for drawing samples.")] = 0,
     strict: Annotated[bool, Option("--strict", help="Fail instead of skipping a sample.")] = False,
     workers: Annotated[int, Option(metavar="N", min=1, help="Videos decoded at a time.")] = 1,
     as_json: JsonFlag = False,

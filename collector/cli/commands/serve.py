@@ -32,12 +32,16 @@ def serve(
         ),
     ] = None,
     spool: Annotated[str | None, _option("DIR", "The durable log. [default: data/spool]")] = None,
-    spool_limit: Annotated[str | None, _option("SIZE", "[default: 8GiB]")] = None,
+    spool_limit: Annotated[
+        str | None, _option("SIZE", "What the spool may hold. [default: 8GiB]")
+    ] = None,
     http: Annotated[
         str | None, _option("HOST:PORT|off", "Health, status, metrics. [default: 127.0.0.1:9464]")
     ] = None,
     name: Annotated[str | None, _option("TEXT", "Its name on NATS. [default: default]")] = None,
-    drain_timeout: Annotated[str | None, _option("SECONDS", "[default: 30]")] = None,
+    drain_timeout: Annotated[
+        str | None, _option("SECONDS", "How long sinks get after a signal. [default: 30]")
+    ] = None,
     forget_after: Annotated[
         str | None, _option("SECONDS", "How long a silent writer is remembered. [default: 3d]")
     ] = None,

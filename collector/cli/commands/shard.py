@@ -30,17 +30,17 @@ def shard(
     ] = None,
     shard_format: Annotated[
         str | None,
-        typer.Option("--format", metavar=_FORMATS, help="Of the shards.  [default: parquet]"),
+        typer.Option("--format", metavar=_FORMATS, help="The shards' format.  [default: parquet]"),
     ] = None,
     index_format: Annotated[
-        str | None, typer.Option(metavar=_FORMATS, help="Of the indexes.  [default: jsonl]")
+        str | None, typer.Option(metavar=_FORMATS, help="The indexes' format.  [default: jsonl]")
     ] = None,
     group_timeout: Annotated[
         float,
         typer.Option(metavar="SECONDS", help="Close a group after this long with no new member."),
     ] = 300.0,
     keep_short: Annotated[
-        bool, typer.Option("--keep-short", help="Admit groups that lack members, marked as short.")
+        bool, typer.Option("--keep-short", help="Keep groups that lack members, marked as short.")
     ] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the dataset, instead of adding to it.")

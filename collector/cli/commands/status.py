@@ -22,7 +22,9 @@ def status(
         Path | None, typer.Option(metavar="FILE", help="Take that address from these settings.")
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
-    interval: Annotated[float, typer.Option(metavar="SECONDS", help="Between refreshes.")] = 1.0,
+    interval: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The time between refreshes.")
+    ] = 1.0,
     ready: Annotated[
         bool, typer.Option("--ready", help="Print nothing; exit with 1 unless actors can publish.")
     ] = False,

@@ -47,13 +47,13 @@ def tensorize(
         typer.Option(metavar="NAME", help="The field, file or column with each event's verdict."),
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="Of data.npy; float32 by default.")
+        str | None, typer.Option(metavar="TYPE", help="The dtype of data.npy; float32 by default.")
     ] = None,
     like: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Take the layout of these tensors.")
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(metavar="N", help="Threads; by default one a core, up to 4.")
+        int | None, typer.Option(metavar="N", help="Threads; by default one per core, up to 4.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
