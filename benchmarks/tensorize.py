@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from collector.stages.source import Source
-from collector.stages.tensorize.build import Built, build
+from collector.stages.tensorize.build import BuiltTensors, build
 from collector.stages.tensorize.layout import TensorSettings
 from collector.trajectory import Array
 
@@ -41,7 +41,7 @@ def make_input(folder: Path, events: int) -> Path:
     return folder
 
 
-def ours(source: Path, out: Path | None, workers: int | None = None) -> Built:
+def ours(source: Path, out: Path | None, workers: int | None = None) -> BuiltTensors:
     return build(Source(source), out, TensorSettings(sizes={"jet": SIZE}), workers)
 
 

@@ -15,15 +15,15 @@ from collector.display import quoted
 from collector.errors import CollectorError, InvalidValue, UsageError
 from collector.gym.spaces import describe
 from collector.gym.values import copy_array, copy_value
+from collector.trajectory.labels import LABEL_NAMES
 from collector.wire.metadata import pack_metadata, parse_metadata
 
-LABELS = ("policy_version", "group_id", "group_size", "task_id")
 _MAX_SPEC_CHARS = 16_384  # every episode carries it
 _OWN_FIELDS = frozenset(("obs", "action", "reward", "terminated", "truncated", "info"))
 
 
-class Labels:
-    """Set these at any time. An episode takes the values that stand at its first step."""
+class EpisodeLabels:
+    """Set these at any time. An episode takes the values that they have at its first step."""
 
     policy_version: Any = None
     group_id: Any = None
@@ -64,11 +64,11 @@ def check_attached(names: Collection[str]) -> None:
 
 
 class Recorder:
-    """One wrapper's settings and client, and a track for each of its environments."""
+    """One wrapper's settings and client, and an `EnvRecorder` for each of its environments."""
 
     def __init__(
         self,
-        labels: Labels,
+        labels: EpisodeLabels,
         client: Client | str | None,
         environment: dict[str, Any],
         metadata: Mapping[str, Any] | None,
@@ -87,9 +87,9 @@ class Recorder:
         self.infos = [infos] if isinstance(infos, str) else infos
         self._owns_client = not isinstance(client, Client)
         self.client = client if isinstance(client, Client) else Client(client)
-        self.tracks = [Track(self, i) for i in (range(count) if count else [None])]
+        self.env_recorders = [EnvRecorder(self, i) for i in (range(count) if count else [None])]
 
-    def seen(self, obs: Any, info: Mapping[str, Any]) -> dict[str, Any]:
+    def observed(self, obs: Any, info: Mapping[str, Any]) -> dict[str, Any]:
         """The fields for an observation, already copied, and the info that came with it."""
         if not self.infos:
             return {"obs": obs}
@@ -100,36 +100,37 @@ class Recorder:
         except InvalidValue as error:
             raise InvalidValue(f"{error}: name the keys to record, as in infos=['lives']") from None
 
-    def abandon(self) -> None:
+    def interrupt_all(self) -> None:
         """A step went unrecorded, so no open episode may go on as if it were whole."""
-        for track in self.tracks:
+        for env_recorder in self.env_recorders:
             with suppress(CollectorError):  # the error that led here says more
-                track.interrupt()
+                env_recorder.interrupt()
 
     def close(self) -> None:
         try:
-            for track in self.tracks:
-                track.interrupt()
+            for env_recorder in self.env_recorders:
+                env_recorder.interrupt()
         finally:
             if self._owns_client:
                 self.client.close()
 
 
-class Track:
+class EnvRecorder:
     """One environment's episodes. One opens at its first step, so a bare reset stores nothing."""
 
     def __init__(self, recorder: Recorder, index: int | None) -> None:
         self._recorder = recorder
         self._index = index
         self._episode: Episode | None = None
-        self._seen: dict[str, Any] | None = None  # what the next action acts on; None until a reset
+        # What the next action acts on. None until a reset.
+        self._observed: dict[str, Any] | None = None
         self._reset: Mapping[str, Any] = {}
-        self._steps = 0  # in the episode, when `_seen` was set
+        self._steps = 0  # in the episode, when `_observed` was set
         self._next: dict[str, Any] | None = None  # what the step that is being recorded led to
 
-    def begin(self, seen: dict[str, Any], reset: Mapping[str, Any]) -> None:
+    def begin(self, observed: dict[str, Any], reset: Mapping[str, Any]) -> None:
         self.interrupt()
-        self._seen, self._reset = seen, reset
+        self._observed, self._reset = observed, reset
 
     def step(
         self,
@@ -137,10 +138,10 @@ class Track:
         reward: Any,
         terminated: bool,
         truncated: bool,
-        seen: dict[str, Any],
+        observed: dict[str, Any],
         attached: Mapping[str, Any],
     ) -> None:
-        episode, acted_on = self._episode, self._seen  # a signal handler may clear them
+        episode, acted_on = self._episode, self._observed  # a signal handler may clear them
         if acted_on is None:
             warnings.warn("a step outside an episode is not recorded: call reset", stacklevel=3)
             return
@@ -149,7 +150,7 @@ class Track:
             episode = self._episode = self._open()
         if type(reward) is not float:  # one dtype, though many environments mix 0 with 0.5
             reward = copy_array(reward) if np.ndim(reward) else float(reward)
-        self._next = seen
+        self._next = observed
         episode.step(
             **acted_on,
             action=action,
@@ -158,37 +159,37 @@ class Track:
             truncated=truncated,
             **attached,
         )
-        self._seen = seen
+        self._observed = observed
         self._steps += 1
         if terminated or truncated:
-            episode.end(**seen)
-            self._episode = self._seen = None
+            episode.end(**observed)
+            self._episode = self._observed = None
 
     def interrupt(self) -> None:
         """This may come in the middle of `step`, from a signal handler or after Ctrl-C."""
-        episode, seen = self._episode, self._seen
+        episode, observed = self._episode, self._observed
         try:
             if episode is not None:
                 if steps := len(episode):
                     with suppress(InvalidValue):
-                        episode.interrupt(**(self._next if steps > self._steps else seen) or {})
+                        episode.interrupt(**(self._next if steps > self._steps else observed) or {})
                 episode.interrupt()  # if it has no step, or that observation was refused
         finally:
-            self._episode = self._seen = None
+            self._episode = self._observed = None
 
     def _open(self) -> Episode:
         recorder = self._recorder
         metadata = {**self._reset, **recorder.metadata}
-        labels = {name: getattr(recorder.labels, name) for name in LABELS}
+        labels = {name: getattr(recorder.labels, name) for name in LABEL_NAMES}
         if self._index is not None:
             metadata["env_index"] = self._index
-            labels = {name: self._own(name, value) for name, value in labels.items()}
+            labels = {name: self._own_label(name, value) for name, value in labels.items()}
         return recorder.client.episode(metadata=metadata, **labels)
 
-    def _own(self, name: str, label: Any) -> Any:
+    def _own_label(self, name: str, label: Any) -> Any:
         """This environment's entry, if a vector's label has one for each."""
         if not isinstance(label, list | tuple | np.ndarray):
             return label
-        if len(label) != (count := len(self._recorder.tracks)):
+        if len(label) != (count := len(self._recorder.env_recorders)):
             raise InvalidValue(f"{name} is one value, or one for each of {count} environments")
         return np.asarray(label, object)[self._index]

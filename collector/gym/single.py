@@ -9,7 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 from collector.client.blocking import Client
 from collector.errors import UsageError
 from collector.gym.recorder import (
-    Labels,
+    EpisodeLabels,
     Recorder,
     check_attached,
     environment_metadata,
@@ -18,7 +18,7 @@ from collector.gym.recorder import (
 from collector.gym.values import copier, copy_value
 
 
-class Record(gymnasium.Wrapper[Any, Any, Any, Any], Labels):
+class Record(gymnasium.Wrapper[Any, Any, Any, Any], EpisodeLabels):
     """Records each episode of `env`.
 
         env = collector.gym.Record(gymnasium.make("CartPole-v1"), client)
@@ -47,7 +47,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], Labels):
         super().__init__(env)
         shared = environment_metadata(env.spec, env.observation_space, env.action_space)
         self._recorder = Recorder(self, client, shared, metadata, infos)
-        self._track = self._recorder.tracks[0]
+        self._env_recorder = self._recorder.env_recorders[0]
         self._copy_obs, self._copy_action = copier(env.observation_space), copier(env.action_space)
         self._attached: dict[str, Any] = {}
         self._autoresets = _autoresets(env)
@@ -66,11 +66,11 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], Labels):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        self._track.interrupt()
+        self._env_recorder.interrupt()
         self._attached, self._resets_next = {}, False
         reset = reset_metadata(seed, options)
         obs, info = self.env.reset(seed=seed, options=options)
-        self._track.begin(self._recorder.seen(self._copy_obs(obs), info), reset)
+        self._env_recorder.begin(self._recorder.observed(self._copy_obs(obs), info), reset)
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -80,13 +80,15 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], Labels):
         was_reset = self._resets_next
         self._resets_next = self._autoresets and (terminated or truncated)
         try:
-            seen = self._recorder.seen(self._copy_obs(obs), info)
+            observed = self._recorder.observed(self._copy_obs(obs), info)
             if was_reset:
-                self._track.begin(seen, reset_metadata(None, None))
+                self._env_recorder.begin(observed, reset_metadata(None, None))
             else:
-                self._track.step(acted, reward, bool(terminated), bool(truncated), seen, attached)
+                self._env_recorder.step(
+                    acted, reward, bool(terminated), bool(truncated), observed, attached
+                )
         except BaseException:
-            self._recorder.abandon()
+            self._recorder.interrupt_all()
             raise
         return result
 

@@ -15,7 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from collector.client.blocking import Client
 from collector.errors import UsageError
 from collector.gym.recorder import (
-    Labels,
+    EpisodeLabels,
     Recorder,
     check_attached,
     environment_metadata,
@@ -27,7 +27,7 @@ _AUTORESET = reset_metadata(None, None)
 _FINAL_KEYS = ("final_obs", "final_info")
 
 
-class RecordVector(VectorWrapper, Labels):
+class RecordVector(VectorWrapper, EpisodeLabels):
     """Records each episode of each environment in `envs`. The arguments are those of `Record`.
 
     A label, such as `group_id`, is one value for all the environments, or a list of one for each.
@@ -82,10 +82,12 @@ class RecordVector(VectorWrapper, Labels):
         try:
             observations = self._split_obs(batch)
             for index in np.flatnonzero(mask).tolist():
-                seen = self._seen(observations[index], infos, index)
-                self._recorder.tracks[index].begin(seen, self._reset_metadata(seed, rest, index))
+                observed = self._observed(observations[index], infos, index)
+                self._recorder.env_recorders[index].begin(
+                    observed, self._reset_metadata(seed, rest, index)
+                )
         except BaseException:
-            self._recorder.abandon()
+            self._recorder.interrupt_all()
             raise
         finally:
             self._may_reset_next |= self._resets_next & mask & self._keeps_pending
@@ -107,7 +109,7 @@ class RecordVector(VectorWrapper, Labels):
         try:
             self._record(acted, attached, *result)
         except BaseException:
-            self._recorder.abandon()
+            self._recorder.interrupt_all()
             raise
         return result
 
@@ -123,31 +125,34 @@ class RecordVector(VectorWrapper, Labels):
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resets_next = ended
         for index, obs in enumerate(self._split_obs(batch)):
-            track, seen = self._recorder.tracks[index], self._seen(obs, infos, index)
+            env_recorder = self._recorder.env_recorders[index]
+            observed = self._observed(obs, infos, index)
             if was_reset[index]:
-                track.begin(seen, _AUTORESET)
+                env_recorder.begin(observed, _AUTORESET)
                 continue
             restarted = self._mode is AutoresetMode.SAME_STEP and ended[index]
-            track.step(
+            env_recorder.step(
                 actions[index],
                 rewards[index],
                 bool(terminations[index]),
                 bool(truncations[index]),
-                self._final(infos, index) if restarted else seen,
+                self._final(infos, index) if restarted else observed,
                 {name: entries[index] for name, entries in attached.items()},
             )
             if restarted:
-                track.begin(seen, _AUTORESET)
+                env_recorder.begin(observed, _AUTORESET)
 
-    def _seen(self, obs: Any, infos: Any, index: int) -> dict[str, Any]:
+    def _observed(self, obs: Any, infos: Any, index: int) -> dict[str, Any]:
         info = info_of(infos, index) if self._recorder.infos else {}
-        return self._recorder.seen(obs, {k: v for k, v in info.items() if k not in _FINAL_KEYS})
+        return self._recorder.observed(obs, {k: v for k, v in info.items() if k not in _FINAL_KEYS})
 
     def _final(self, infos: Any, index: int) -> dict[str, Any]:
         info = info_of(infos, index)
         if "final_obs" not in info:
             raise UsageError("the environment resets in the same step, and gave no 'final_obs'")
-        return self._recorder.seen(self._copy_final(info["final_obs"]), info.get("final_info", {}))
+        return self._recorder.observed(
+            self._copy_final(info["final_obs"]), info.get("final_info", {})
+        )
 
     def close(self, **options: Any) -> None:
         try:

@@ -1,1 +1,1 @@
-"""Minari datasets, in and out."""
+"""Importing and exporting Minari datasets."""

@@ -36,7 +36,7 @@ _BATCH = 64  # episodes for each opening of the file; only one of them is in mem
 
 
 @dataclass
-class Exported:
+class ExportReport:
     dataset_id: str
     path: Path
     episodes: int = 0
@@ -57,7 +57,7 @@ def export_minari(
     env_id: str | None = None,
     skip_interrupted: bool = False,
     progress: Callable[[int, int | None], None] = lambda done, total: None,
-) -> Exported:
+) -> ExportReport:
     """Make a dataset under Minari's root. It appears whole, or not at all."""
     try:
         namespace = parse_dataset_id(dataset_id)[0]
@@ -65,7 +65,7 @@ def export_minari(
         raise UsageError(
             f"{quoted(dataset_id)} is not a Minari id such as cartpole/ppo-v0"
         ) from None
-    report = Exported(dataset_id, get_dataset_path(dataset_id))
+    report = ExportReport(dataset_id, get_dataset_path(dataset_id))
     if report.path.exists():
         raise UsageError(f"{report.path} exists: give another version, or delete that dataset")
     converted = _convert(episodes, report, env_id, skip_interrupted)
@@ -87,7 +87,7 @@ def export_minari(
 
 
 def _convert(
-    episodes: Iterable[Trajectory], report: Exported, env_id: str | None, skip_interrupted: bool
+    episodes: Iterable[Trajectory], report: ExportReport, env_id: str | None, skip_interrupted: bool
 ) -> Iterator[tuple[Trajectory, Any]]:
     for episode in episodes:
         try:
@@ -111,7 +111,7 @@ class _MinariWriter:
         path: Path,
         first: Trajectory,
         buffer: Any,
-        report: Exported,
+        report: ExportReport,
         progress: Callable[[int, int | None], None],
     ) -> None:
         self._report, self._progress = report, progress

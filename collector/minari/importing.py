@@ -46,7 +46,7 @@ class MinariSource:
             raise MissingExtra(
                 f"{self._path} needs more of Minari: run pip install 'rl-collector[minari]'"
             ) from error
-        except Exception as error:  # Minari checks its input with whatever happens to fail
+        except Exception as error:  # Minari raises errors of any type for bad input
             raise DamagedData(
                 f"{self._path} is not a sound Minari dataset: {_why(error)}"
             ) from error

@@ -1,1 +1,1 @@
-"""RelayRL's files, in."""
+"""Importing RelayRL's trajectory files."""

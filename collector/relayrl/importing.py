@@ -12,7 +12,7 @@ from pathlib import Path
 from collector.errors import CollectorError, DamagedData, UsageError
 from collector.formats.folder.listing import FileName
 from collector.limits import MAX_INTEGER
-from collector.relayrl.rows import Step, read_steps
+from collector.relayrl.rows import RelayRLStep, read_steps
 from collector.stages.importing.episodes import content_id
 from collector.trajectory import Trajectory, flatten, nest
 from collector.trajectory.parts import concatenate
@@ -61,7 +61,7 @@ def read_files(files: Sequence[Path]) -> Iterator[Trajectory | CollectorError]:
 
 
 def read_file(path: Path) -> Iterator[Trajectory]:
-    running: dict[str, list[Step]] = {}
+    running: dict[str, list[RelayRLStep]] = {}
     actor, number = _NO_ACTOR, 0
     for step in read_steps(path):
         actor = step.actor or actor  # the row that only marks an episode's end may name none
@@ -74,8 +74,8 @@ def read_file(path: Path) -> Iterator[Trajectory]:
         number += 1
 
 
-def _episode(path: Path, number: int, actor: str, steps: list[Step]) -> Trajectory:
-    def as_part(step: Step) -> Trajectory:
+def _episode(path: Path, number: int, actor: str, steps: list[RelayRLStep]) -> Trajectory:
+    def as_part(step: RelayRLStep) -> Trajectory:
         columns = {name: as_column(value) for name, value in flatten(step.fields).items()}
         return Trajectory(id="", actor_id=actor, steps=nest(columns), length=1)
 

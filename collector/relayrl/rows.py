@@ -25,13 +25,13 @@ from collector.trajectory import Array
 from collector.trajectory.dtypes import BY_NAME, UINT8, DType
 
 _TENSORS = ("obs", "act", "mask")
-_PIECES = ("dtype", "shape", "f32", "f64", "binary")
+_SUFFIXES = ("dtype", "shape", "f32", "f64", "binary")
 _COLUMNS = (
     "backend",
     "timestamp",
     "reward",
     "done",
-    *(f"{t}_{p}" for t in _TENSORS for p in _PIECES),
+    *(f"{t}_{p}" for t in _TENSORS for p in _SUFFIXES),
 )
 _DTYPES = {
     "F16": BY_NAME["float16"],
@@ -52,7 +52,7 @@ _ARROW_MAGIC = b"ARROW1"
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class RelayRLStep:
     row: int
     actor: str | None
     backend: str | None
@@ -60,27 +60,27 @@ class Step:
 
 
 class _BadCell(Exception):
-    """What is wrong within a row, for `_at` to place."""
+    """What is wrong within a row, to which `_naming_row` adds the file and the row."""
 
 
 @contextmanager
-def _at(path: Path, row: int) -> Iterator[None]:
+def _naming_row(path: Path, row: int) -> Iterator[None]:
     try:
         yield
     except _BadCell as error:
         raise DamagedData(f"{path}, row {row}: {error}") from None
 
 
-def read_steps(path: Path) -> Iterator[Step]:
+def read_steps(path: Path) -> Iterator[RelayRLStep]:
     """Raises a `CollectorError` that names the file and, if the fault is in one, the row."""
     with open(path, "rb") as file:
         is_arrow = file.read(len(_ARROW_MAGIC)) == _ARROW_MAGIC
     return _arrow_steps(path) if is_arrow or path.suffix.lower() == ".arrow" else _csv_steps(path)
 
 
-def _csv_steps(path: Path) -> Iterator[Step]:
+def _csv_steps(path: Path) -> Iterator[RelayRLStep]:
     for row in Sheet(path, read_table_text(path), required=_COLUMNS):
-        with _at(path, row.position):
+        with _naming_row(path, row.position):
             step = _step(row.position, _csv_cells(row))
             if aux := _json(row, "aux_data", dict):
                 step.fields["aux_data"] = {_name(k, "a key"): _aux(k, v) for k, v in aux.items()}
@@ -91,8 +91,8 @@ def _csv_cells(row: SheetRow) -> dict[str, Any]:
     """The row as the Arrow file would hold it."""
     cells: dict[str, Any] = {name: text or None for name, text in row.cells.items()}
     for tensor in _TENSORS:
-        for piece in _PIECES[1:]:
-            cells[f"{tensor}_{piece}"] = _json(row, f"{tensor}_{piece}", list)
+        for suffix in _SUFFIXES[1:]:
+            cells[f"{tensor}_{suffix}"] = _json(row, f"{tensor}_{suffix}", list)
     if (reward := row.number("reward")) is not None:
         cells["reward"] = reward
     if "e" in row["timestamp"].lower() and row.number("timestamp") is not None:
@@ -121,7 +121,7 @@ def _json(row: SheetRow, column: str, kind: type) -> Any:
     return value
 
 
-def _arrow_steps(path: Path) -> Iterator[Step]:
+def _arrow_steps(path: Path) -> Iterator[RelayRLStep]:
     row = 0
     try:
         with pa.memory_map(str(path)) as file:
@@ -134,7 +134,7 @@ def _arrow_steps(path: Path) -> Iterator[Step]:
                 batch.validate(full=True)  # nothing less catches bad offsets
                 columns = {name: batch.column(name) for name in names}
                 for index in range(batch.num_rows):
-                    with _at(path, row + 1):
+                    with _naming_row(path, row + 1):
                         step = _step(
                             row + 1, {k: _arrow_cell(c[index]) for k, c in columns.items()}
                         )
@@ -154,17 +154,17 @@ def _arrow_cell(cell: Any) -> Any:
     return cell.as_py()
 
 
-def _step(row: int, cells: Mapping[str, Any]) -> Step:
+def _step(row: int, cells: Mapping[str, Any]) -> RelayRLStep:
     fields: dict[str, Any] = {}
     for name in _TENSORS:
-        pieces = {piece: cells[f"{name}_{piece}"] for piece in _PIECES}
-        if any(piece is not None for piece in pieces.values()):
-            fields[name] = _tensor(name, pieces)
+        columns = {suffix: cells[f"{name}_{suffix}"] for suffix in _SUFFIXES}
+        if any(suffix is not None for suffix in columns.values()):
+            fields[name] = _tensor(name, columns)
     fields["reward"] = _scalar("reward", cells["reward"], _DTYPES["F32"])
     fields["done"] = _scalar("done", cells["done"], _DTYPES["Bool"])
     fields["timestamp"] = _scalar("timestamp", cells["timestamp"], BY_NAME["uint64"])
     actor, backend = cells.get("actor_id") or cells.get("agent_id"), cells["backend"]
-    return Step(
+    return RelayRLStep(
         row, actor and _name(actor, "the actor"), backend and _name(backend, "backend"), fields
     )
 
@@ -210,14 +210,14 @@ def _numbers(name: str, values: Any, dtype: DType) -> Array:
         raise _BadCell(f"{name} holds a number outside the range of {dtype}") from None
 
 
-def _tensor(name: str, pieces: Mapping[str, Any]) -> Array:
-    match = _DTYPE_NAME.fullmatch(str(pieces["dtype"]))
+def _tensor(name: str, columns: Mapping[str, Any]) -> Array:
+    match = _DTYPE_NAME.fullmatch(str(columns["dtype"]))
     if match is None or match[1] not in _DTYPES:
         raise _BadCell(
-            f"{name}_dtype {quoted(pieces['dtype'] or '')} is unknown: "
+            f"{name}_dtype {quoted(columns['dtype'] or '')} is unknown: "
             f"it is NdArray(...) or Tch(...) of {', '.join(_DTYPES)}"
         )
-    dtype, shape = _DTYPES[match[1]], pieces["shape"]
+    dtype, shape = _DTYPES[match[1]], columns["shape"]
     if not (
         isinstance(shape, list)
         and len(shape) <= MAX_DIMENSIONS
@@ -226,13 +226,13 @@ def _tensor(name: str, pieces: Mapping[str, Any]) -> Array:
     ):
         raise _BadCell(f"{name}_shape {quoted(shape)} is not a shape")
     own = match[1].lower()
-    piece = own if pieces.get(own) is not None else "binary"
-    if pieces[piece] is None:
-        raise _BadCell(f"{name}_{own if own in _PIECES else piece} is empty")
-    values = _numbers(f"{name}_{piece}", pieces[piece], UINT8 if piece == "binary" else dtype)
+    suffix = own if columns.get(own) is not None else "binary"
+    if columns[suffix] is None:
+        raise _BadCell(f"{name}_{own if own in _SUFFIXES else suffix} is empty")
+    values = _numbers(f"{name}_{suffix}", columns[suffix], UINT8 if suffix == "binary" else dtype)
     if values.nbytes != prod(shape) * dtype.itemsize:
         raise _BadCell(
-            f"{name}_{piece} has {len(values)} {'bytes' if piece == 'binary' else 'values'}, "
+            f"{name}_{suffix} has {len(values)} {'bytes' if suffix == 'binary' else 'values'}, "
             f"which do not make {dtype} of shape {shape}"
         )
     if dtype.kind == "b" and values.max(initial=0) > 1:

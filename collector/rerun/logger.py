@@ -14,8 +14,8 @@ from collector.display import quoted
 from collector.errors import InvalidValue, UsageError
 from collector.limits import MAX_INTEGER
 from collector.stages.view import values
-from collector.stages.view.recording import MEMORY_BYTES, VIEWER_TIMEOUT, FileName, Recording
-from collector.stages.view.values import checked, entity_path, named_path
+from collector.stages.view.recording import MEMORY_BYTES, VIEWER_TIMEOUT, Recording, SavePath
+from collector.stages.view.values import checked_name, entity_path, named_path
 
 _TAKEN_TIMELINES = ("frame", "log_time", "log_tick")
 
@@ -47,14 +47,14 @@ class RerunLogger:
         recording_id: str | UUID | None = None,
         job_name: str | None = None,
         timeline: str = "epoch",
-        save: FileName | Iterable[FileName] | None = None,
+        save: SavePath | Iterable[SavePath] | None = None,
         overwrite: bool = False,
         connect: str | None = None,
         spawn: bool = False,
         memory_bytes: int = MEMORY_BYTES,
         viewer_timeout: float = VIEWER_TIMEOUT,
     ) -> None:
-        if not checked(timeline).isprintable() or timeline in ("", *_TAKEN_TIMELINES):
+        if not checked_name(timeline).isprintable() or timeline in ("", *_TAKEN_TIMELINES):
             taken = ", ".join(_TAKEN_TIMELINES)
             raise UsageError(f"the timeline {quoted(timeline)} needs a name other than {taken}")
         self._timeline = timeline
@@ -122,13 +122,13 @@ class RerunLogger:
     def video_stream(self, name: str) -> "VideoStream":
         """The stream of this name. It lasts, with its count, for as long as someone holds it."""
         with self._lock:
-            return self._videos.setdefault(checked(name), VideoStream(self, name))
+            return self._videos.setdefault(checked_name(name), VideoStream(self, name))
 
     def flush(self) -> None:
         """Hand everything logged so far to the operating system, for the files."""
         self._recording.flush()
 
-    def save(self, path: FileName, *, overwrite: bool = False) -> None:
+    def save(self, path: SavePath, *, overwrite: bool = False) -> None:
         """Write what a logger with no outputs holds in memory to a file."""
         self._log_job_name()  # the first copy may have been dropped
         self._recording.save_memory(path, overwrite)

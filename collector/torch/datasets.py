@@ -17,13 +17,13 @@ from collector.errors import UsageError
 from collector.limits import KIB, MIB
 from collector.stages.source import Source
 from collector.torch.batch import Transition
-from collector.torch.epochs import EpochDataset, Even, Item, ItemRun, Order, whole_number
+from collector.torch.epochs import DatasetItem, EpochDataset, Even, ItemRun, Order, whole_number
 from collector.trajectory import Array, Ragged, Trajectory, flatten
 
 SHUFFLE_BYTES = 256 * MIB
 
 
-class _Stretches(EpisodeIndex):
+class _GaplessIndex(EpisodeIndex):
     """An episode that lost a part is cut there, since the steps on its two sides do not follow
     one another. Each stretch is `interrupted`."""
 
@@ -46,7 +46,7 @@ class _EpisodeStore:
         else:
             self.at, self.lengths = self.shards.record_at, self.shards.record_lengths()
 
-    def if_left(self, index: int, even: Even = None) -> Trajectory | None:
+    def read_unless_deleted(self, index: int, even: Even = None) -> Trajectory | None:
         """None, with a warning, if its file has been deleted."""
         try:
             episode: Trajectory = self.at(index)
@@ -66,7 +66,9 @@ class EpisodeDataset(EpochDataset[Trajectory]):
         super().__init__(np.ones_like(self._episodes.lengths), **order)
 
     def _items(self, runs: Iterator[ItemRun], random: object) -> Iterator[Trajectory]:
-        return filter(None, (self._episodes.if_left(run.unit, self._even) for run in runs))
+        return filter(
+            None, (self._episodes.read_unless_deleted(run.unit, self._even) for run in runs)
+        )
 
 
 class GroupDataset(EpochDataset[list[Trajectory]]):
@@ -89,7 +91,7 @@ class GroupDataset(EpochDataset[list[Trajectory]]):
         groups: dict[str | int, list[int]] = {}
         sizes: dict[str | int, int] = {}
         for index in range(len(self._episodes.lengths)):
-            if (episode := self._episodes.if_left(index)) is None:
+            if (episode := self._episodes.read_unless_deleted(index)) is None:
                 continue
             key = index if episode.group_id is None else episode.group_id
             groups.setdefault(key, []).append(index)
@@ -113,12 +115,15 @@ class GroupDataset(EpochDataset[list[Trajectory]]):
             if reader is not None:
                 yield reader.group_at(unit)
                 continue
-            members = [self._episodes.if_left(index, self._even) for index in self._members[unit]]
+            members = [
+                self._episodes.read_unless_deleted(index, self._even)
+                for index in self._members[unit]
+            ]
             if all(members):
                 yield list(filter(None, members))
 
 
-class _PieceDataset(EpochDataset[Item]):
+class _SlicedDataset(EpochDataset[DatasetItem]):
     """Several items to an episode. Shuffling mixes those of as many episodes as a budget holds."""
 
     def __init__(
@@ -127,24 +132,26 @@ class _PieceDataset(EpochDataset[Item]):
         self._episodes, self._shuffle_bytes = episodes, shuffle_bytes
         super().__init__(counts, **order)
 
-    def _piece(self, episode: Trajectory, labels: Trajectory, number: int) -> Item:
+    def _item_at(self, episode: Trajectory, labels: Trajectory, number: int) -> DatasetItem:
         """`labels` is the episode without its fields."""
         raise NotImplementedError
 
-    def _items(self, runs: Iterator[ItemRun], random: np.random.Generator | None) -> Iterator[Item]:
+    def _items(
+        self, runs: Iterator[ItemRun], random: np.random.Generator | None
+    ) -> Iterator[DatasetItem]:
         while held := self._take(runs, 0 if random is None else self._shuffle_bytes):
             owners = np.repeat(np.arange(len(held)), [len(items) for _, items in held])
             numbers = np.concatenate([np.arange(items.start, items.stop) for _, items in held])
             labels = [replace(episode, steps={}, final={}) for episode, _ in held]
             for index in range(len(owners)) if random is None else random.permutation(len(owners)):
                 owner = owners[index]
-                yield self._piece(held[owner][0], labels[owner], int(numbers[index]))
+                yield self._item_at(held[owner][0], labels[owner], int(numbers[index]))
             del held  # before the next are read
 
     def _take(self, runs: Iterator[ItemRun], budget: int) -> list[tuple[Trajectory, range]]:
         held = []
         for unit, items in runs:
-            if (episode := self._episodes.if_left(unit, self._even)) is None:
+            if (episode := self._episodes.read_unless_deleted(unit, self._even)) is None:
                 continue
             # A copy, as the original's arrays keep its neighbours on disk in memory too.
             held.append((deepcopy(episode) if budget else episode, items))
@@ -164,7 +171,7 @@ def _at(node: Any, where: int | slice) -> Any:
     return tuple(_at(child, where) for child in node)
 
 
-class TransitionDataset(_PieceDataset[Transition]):
+class TransitionDataset(_SlicedDataset[Transition]):
     """Single steps: a dict of the step's fields, with the following `next_fields` under `next_key`.
 
     After an episode's last step those come from its `final`, and are `None` if it has none.
@@ -181,10 +188,10 @@ class TransitionDataset(_PieceDataset[Transition]):
     ) -> None:
         self._next_fields = [next_fields] if isinstance(next_fields, str) else list(next_fields)
         self._next_key = next_key
-        episodes = _EpisodeStore(path, _Stretches)
+        episodes = _EpisodeStore(path, _GaplessIndex)
         super().__init__(episodes, episodes.lengths, shuffle_bytes, order)
 
-    def _piece(self, episode: Trajectory, labels: Trajectory, number: int) -> Transition:
+    def _item_at(self, episode: Trajectory, labels: Trajectory, number: int) -> Transition:
         item = Transition(_at(episode.steps, number))
         if missing := [name for name in self._next_fields if name not in item]:
             raise UsageError(
@@ -204,7 +211,7 @@ def _following(episode: Trajectory, names: Iterable[str], step: int) -> dict[str
     return {name: _at(episode.steps[name], step) for name in names}
 
 
-class WindowDataset(_PieceDataset[Trajectory]):
+class WindowDataset(_SlicedDataset[Trajectory]):
     """Runs of `length` steps, which start every `stride` steps and never cross episodes.
 
     Steps after the last full window are left out, unless `keep_short`. Before the episode's end,
@@ -223,7 +230,7 @@ class WindowDataset(_PieceDataset[Trajectory]):
     ) -> None:
         self._length = length = whole_number("length", length, 1)
         self._stride = stride = length if stride is None else whole_number("stride", stride, 1)
-        episodes = _EpisodeStore(path, _Stretches)
+        episodes = _EpisodeStore(path, _GaplessIndex)
         steps = episodes.lengths
         counts = np.maximum((steps - length) // stride + 1, 0)
         if keep_short:
@@ -231,7 +238,7 @@ class WindowDataset(_PieceDataset[Trajectory]):
             counts += steps > np.maximum(covered, counts * stride)
         super().__init__(episodes, counts, shuffle_bytes, order)
 
-    def _piece(self, episode: Trajectory, labels: Trajectory, number: int) -> Trajectory:
+    def _item_at(self, episode: Trajectory, labels: Trajectory, number: int) -> Trajectory:
         start = number * self._stride
         stop = min(start + self._length, len(episode))
         ends = stop == len(episode)

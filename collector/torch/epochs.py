@@ -1,8 +1,8 @@
 """Dividing an epoch among ranks and their loaders' workers.
 
 Items live in units (episodes or groups), which are read whole. Every process computes the same
-order of the units from the seed and the epoch, which lines up all items. A rank takes one stretch
-of that line and each of its workers a stretch of the rank's, so no process talks to another, and
+order of the units from the seed and the epoch, which lines up all items. A rank takes one share
+of that line and each of its workers a share of the rank's, so no process talks to another, and
 ranks with equally many items have equally many batches.
 """
 
@@ -18,7 +18,7 @@ from collector.display import quoted
 from collector.errors import UsageError
 from collector.trajectory import Array
 
-Item = TypeVar("Item")
+DatasetItem = TypeVar("DatasetItem")
 Even = Literal["drop", "pad"] | None
 
 
@@ -46,7 +46,7 @@ def current_rank() -> tuple[int, int] | None:
     return None
 
 
-def _share(whole: range, index: int, shares: int) -> range:
+def _divide(whole: range, index: int, shares: int) -> range:
     size, larger = divmod(len(whole), shares)
     return whole[index * size + min(index, larger) : (index + 1) * size + min(index + 1, larger)]
 
@@ -57,7 +57,12 @@ def whole_number(name: str, value: object, least: int = 0) -> int:
     return int(value)
 
 
-class EpochDataset(IterableDataset[Item], Generic[Item]):
+class EpochDataset(IterableDataset[DatasetItem], Generic[DatasetItem]):
+    """The base of the stored datasets. In an epoch, each item goes to one worker of one rank.
+
+    The exception is `even`, which drops or repeats a few items so that all ranks get equally many.
+    """
+
     def __init__(
         self,
         counts: Array,
@@ -70,9 +75,9 @@ class EpochDataset(IterableDataset[Item], Generic[Item]):
     ) -> None:
         if even not in (None, "drop", "pad"):
             raise UsageError(f"even is None, 'drop' or 'pad', not {quoted(even)}")
-        self._place: tuple[int, int] | None = None
+        self._rank_and_size: tuple[int, int] | None = None
         if rank is not None and world_size is not None and 0 <= rank < world_size:
-            self._place = rank, world_size
+            self._rank_and_size = rank, world_size
         elif (rank, world_size) != (None, None):
             raise UsageError(f"rank {rank} is not one of a world_size of {world_size}")
         self._counts = counts  # of items, by unit
@@ -86,40 +91,42 @@ class EpochDataset(IterableDataset[Item], Generic[Item]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is in no process group, so it is told its rank.
-        return vars(self) | {"_place": self._place or current_rank()}
+        return vars(self) | {"_rank_and_size": self._rank_and_size or current_rank()}
 
     def __len__(self) -> int:
         """The items that this rank gets in an epoch."""
-        return len(self._stretch())
+        return len(self._rank_share())
 
-    def __iter__(self) -> Iterator[Item]:
-        stretch, epoch = self._stretch(), int(self._epoch)
+    def __iter__(self) -> Iterator[DatasetItem]:
+        share, epoch = self._rank_share(), int(self._epoch)
         if worker := get_worker_info():
-            stretch = _share(stretch, worker.id, worker.num_workers)
+            share = _divide(share, worker.id, worker.num_workers)
         if not self._shuffle:
-            return self._items(self._runs(np.arange(len(self._counts)), stretch), None)
+            return self._items(self._runs(np.arange(len(self._counts)), share), None)
         order = np.random.default_rng([self._seed, epoch]).permutation(len(self._counts))
-        own = np.random.default_rng([self._seed, epoch, 1 + stretch.start])
-        return self._items(self._runs(order, stretch), own)
+        own = np.random.default_rng([self._seed, epoch, 1 + share.start])
+        return self._items(self._runs(order, share), own)
 
-    def _stretch(self) -> range:
-        rank, ranks = self._place or current_rank() or (0, 1)
+    def _rank_share(self) -> range:
+        rank, ranks = self._rank_and_size or current_rank() or (0, 1)
         total = int(self._counts.sum())
         if self._even:
             total += -total % ranks if self._even == "pad" else -(total % ranks)
-        return _share(range(total), rank, ranks)
+        return _divide(range(total), rank, ranks)
 
-    def _runs(self, order: Array, stretch: range) -> Iterator[ItemRun]:
+    def _runs(self, order: Array, share: range) -> Iterator[ItemRun]:
         ends = np.cumsum(self._counts[order])
-        done = stretch.start
-        while done < stretch.stop:
+        done = share.start
+        while done < share.stop:
             position = done % int(ends[-1])  # padding starts over
             index = int(ends.searchsorted(position, "right"))
             unit = int(order[index])
-            items = range(self._counts[unit])[position - int(ends[index]) :][: stretch.stop - done]
+            items = range(self._counts[unit])[position - int(ends[index]) :][: share.stop - done]
             yield ItemRun(unit, items)
             done += len(items)
 
-    def _items(self, runs: Iterator[ItemRun], random: np.random.Generator | None) -> Iterator[Item]:
+    def _items(
+        self, runs: Iterator[ItemRun], random: np.random.Generator | None
+    ) -> Iterator[DatasetItem]:
         """`random` is for shuffling within the runs, and this worker's own."""
         raise NotImplementedError

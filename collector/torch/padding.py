@@ -15,7 +15,7 @@ from collector.trajectory.tree import branches
 from collector.wire.codec import as_column
 
 Tree = dict[str, Any]
-Leaves = Mapping[FieldPath, Any]
+_LeavesByPath = Mapping[FieldPath, Any]
 
 
 def pad_steps(trees: Sequence[Tree], steps: int) -> tuple[Tree, Tree]:
@@ -37,14 +37,14 @@ def _only_step(padded: Any) -> Any:
     return [steps[0] for steps in padded] if isinstance(padded, list) else padded
 
 
-def _nest(leaves: Leaves) -> Tree:
+def _nest(leaves: _LeavesByPath) -> Tree:
     try:
         return nest(leaves)
     except DamagedData as error:
         raise UsageError(f"the items of a batch are nested differently: {error}") from None
 
 
-def _pad(items: Sequence[Leaves], steps: int) -> tuple[Leaves, Leaves]:
+def _pad(items: Sequence[_LeavesByPath], steps: int) -> tuple[_LeavesByPath, _LeavesByPath]:
     paths = dict.fromkeys(path for leaves in items for path in leaves)
     above = branches(paths)
     values: dict[FieldPath, Any] = {}

@@ -15,7 +15,7 @@ from collector.cli.shared_options import set_parameters
 from collector.errors import CollectorError, UsageError
 
 if TYPE_CHECKING:
-    from collector.stages.importing.episodes import Item
+    from collector.stages.importing.episodes import ImportItem
 
 app = typer.Typer()
 imports = typer.Typer(rich_markup_mode=None)
@@ -64,7 +64,7 @@ class _ImportJob:
         if not self.timeout > 0:
             raise UsageError(f"--timeout must be above 0, not {self.timeout}")
 
-    def run(self, items: Iterable["Item"], total: int | None) -> None:
+    def run(self, items: Iterable["ImportItem"], total: int | None) -> None:
         from collector.stages.importing.episodes import ToCollector, ToFolder, import_episodes
 
         destination = (

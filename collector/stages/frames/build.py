@@ -19,7 +19,7 @@ from collector.formats.npy import ArrayWriter, digest_json, open_array
 from collector.limits import MIB
 from collector.stages.frames import cache
 from collector.stages.frames.cache import FILES, FORMAT
-from collector.stages.frames.labels import Distribution, unpack
+from collector.stages.frames.labels import LabelCounts, unpack
 from collector.stages.frames.plan import SamplePlan
 from collector.stages.frames.settings import FrameSettings
 from collector.trajectory import Array
@@ -33,25 +33,31 @@ Fingerprints: TypeAlias = dict[str, dict[str, str] | None]  # None for a file th
 
 @dataclass(frozen=True)
 class FrameFile:
+    """Frames on their way into a cache, kept so that a killed build goes on where it stopped.
+
+    This is a .npy file, named by a digest of all that decides its content, beside a file with each
+    frame's checksum. Neither is synced: after a crash, only the frames that still match are kept.
+    """
+
     path: Path
     size: tuple[int, int]
 
     def recover(self) -> int:
-        """Cut the piece back to the frames that are sound, and count them."""
+        """Cut the file back to the frames that are intact, and count them."""
         with open(self._checksums, "a+b") as checksums:
             self._writer().finish(checksums.tell() // _CHECKSUM_BYTES)
             checksums.seek(0)
-            sound = 0
+            intact = 0
             for frame in open_array(self.path):
                 if xxhash.xxh3_64_digest(frame.data) != checksums.read(_CHECKSUM_BYTES):
                     break
-                sound += 1
-            checksums.truncate(sound * _CHECKSUM_BYTES)
-        self._writer().finish(sound)
-        return sound
+                intact += 1
+            checksums.truncate(intact * _CHECKSUM_BYTES)
+        self._writer().finish(intact)
+        return intact
 
     def extend(self, frames: Iterable[Array]) -> None:
-        """Add to a recovered piece. The last frame counts only if `frames` ends without error."""
+        """Add to a recovered file. The last frame counts only if `frames` ends without error."""
         with closing(self._writer()) as writer, open(self._checksums, "ab", buffering=0) as listed:
             writer.rows = listed.tell() // _CHECKSUM_BYTES
             checksum = b""
@@ -74,17 +80,17 @@ class FrameFile:
         return ArrayWriter(self.path, np.uint8, (3, *self.size), resume=True)
 
 
-def _join(pieces: Sequence[FrameFile], target: Path) -> int:
-    """Move all frames into one array, and count them. Pieces go as it grows, to spare the disk."""
-    first, *others = pieces
+def _join(frame_files: Sequence[FrameFile], target: Path) -> int:
+    """Move all frames into one array, and count them. Each file is deleted once it is copied."""
+    first, *others = frame_files
     with closing(first._writer()) as writer:
         writer.rows = len(open_array(first.path))
         step = max(1, _COPY_BYTES // int(np.prod(writer.row_shape)))
-        for piece in others:
-            frames = open_array(piece.path)
+        for other in others:
+            frames = open_array(other.path)
             for start in range(0, len(frames), step):
                 writer.append(frames[start : start + step])
-            piece.discard()
+            other.discard()
         writer.finish()
     first.path.replace(target)
     return writer.rows
@@ -92,29 +98,31 @@ def _join(pieces: Sequence[FrameFile], target: Path) -> int:
 
 @dataclass(frozen=True)
 class Extracted:
-    pieces: Sequence[FrameFile]
+    frame_files: Sequence[FrameFile]
     inputs: Fingerprints
     audit: dict[str, Any]
 
 
 class FrameInput(Protocol):
+    """Where a build's samples and frames come from: videos or episodes."""
+
     def fingerprints(self, known: Fingerprints) -> Fingerprints:
-        """How the files stand now, given how an earlier build found them."""
+        """The input files' fingerprints. `known` has those that an earlier build took."""
 
     def extract(self, plan: SamplePlan, work: Path) -> Extracted:
-        """Fill the plan, and store the frames that it needs as pieces under `work`."""
+        """Fill the plan, and store the frames that it needs in files under `work`."""
 
 
 class MinMax:
     """The least and the greatest of the numbers seen."""
 
     def __init__(self) -> None:
-        self.ends: list[int] = []
+        self.bounds: list[int] = []
 
     def add(self, numbers: Any) -> None:
         if len(numbers):
-            seen = [*self.ends, int(numbers.min()), int(numbers.max())]
-            self.ends = [min(seen), max(seen)]
+            seen = [*self.bounds, int(numbers.min()), int(numbers.max())]
+            self.bounds = [min(seen), max(seen)]
 
 
 def check_output(out: Path) -> None:
@@ -142,9 +150,9 @@ def build(source: FrameInput, out: Path, settings: FrameSettings) -> dict[str, A
         except sqlite3.Error as error:
             raise CollectorError(f"cannot sort the samples in {work}: {error}") from error
         details = {"key": key, "audit": audit, "inputs": extracted.inputs}
-        sealed = FORMAT.seal(work, FILES, details)
+        description = FORMAT.seal(work, FILES, details)
         replacement.install()
-        return {"reused": False, **sealed["audit"]}
+        return {"reused": False, **description["audit"]}
 
 
 def digests(inputs: Mapping[str, Mapping[str, str] | None]) -> dict[str, str | None]:
@@ -152,7 +160,7 @@ def digests(inputs: Mapping[str, Mapping[str, str] | None]) -> dict[str, str | N
 
 
 def _write(plan: SamplePlan, extracted: Extracted, work: Path) -> dict[str, Any]:
-    distribution, frame_range, masked = Distribution(), MinMax(), 0
+    label_counts, frame_range, masked = LabelCounts(), MinMax(), 0
     slot_shape = (plan.settings.slots,)
     with ExitStack() as stack:
         writers = slots, frame_index, labels, label_ends = [
@@ -172,7 +180,7 @@ def _write(plan: SamplePlan, extracted: Extracted, work: Path) -> dict[str, Any]
             frame_range.add(places[places >= 0])
             masked += int((rows < 0).sum())
             for record in records:
-                distribution.add(unpack(record)[0])
+                label_counts.add(unpack(record)[0])
         for writer in writers:
             writer.finish()
     if not slots.rows:
@@ -184,10 +192,10 @@ def _write(plan: SamplePlan, extracted: Extracted, work: Path) -> dict[str, Any]
         "not_selected": dict(+plan.not_selected),
         "slots": slots.rows * plan.settings.slots,
         "masked_slots": masked,
-        "stored_frames": _join(extracted.pieces, work / cache.FRAMES),
-        "frame_range": frame_range.ends,
+        "stored_frames": _join(extracted.frame_files, work / cache.FRAMES),
+        "frame_range": frame_range.bounds,
         **extracted.audit,
-        "labels": distribution.report(),
+        "labels": label_counts.report(),
         "settings": plan.settings.report(),
     }
 

@@ -1,5 +1,8 @@
 """Which frame each slot holds. No I/O.
 
+A video's time is cut into cells of `--cell-seconds`. A sample has a slot for each of its frames:
+one for each offset, counted in cells from the sample's own, and each chosen quarter of that cell.
+
 A stored time stands for any moment that rounds to it, and its tolerance is how far that reaches.
 Tolerances are cut to an eighth of a cell. A negative offset's instant is at least a quarter of a
 cell before the sample's cell, so it is earlier than the sample however coarse the times are.

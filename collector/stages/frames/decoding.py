@@ -2,9 +2,9 @@
 
 Frame n is the n-th that a plain full decode gives. Nothing here seeks, as seeking by timestamp
 misses frames. The packets are listed first, without decoding, and the list says which of them a
-wanted frame depends on; the others are passed over. Whenever the decoder contradicts the list,
-`UnreliableIndex` is raised, and the caller starts again from `Video.scanned`, which takes
-nothing on trust.
+wanted frame depends on; the others are skipped. Whenever the decoder contradicts the list,
+`UnreliableIndex` is raised, and the caller starts again from `Video.scanned`, which decodes
+every frame.
 """
 
 from array import array
@@ -71,6 +71,8 @@ class _Packets:
 
 
 class Video:
+    """One video's timeline and frames. Make it with `listed`, or if that fails with `scanned`."""
+
     def __init__(
         self, path: Path, stream: Any, stamps: Array, last_duration: int, packets: _Packets | None
     ) -> None:
@@ -100,7 +102,7 @@ class Video:
 
     @classmethod
     def listed(cls, path: Path) -> Self:
-        """The video as its packets describe it. Headers are not asked: they lie about counts."""
+        """The video as its packets describe it. The counts in headers are often wrong."""
         listing = array("q")
         with _open(path) as (container, stream):
             for packet in _packets(container, stream):
@@ -137,7 +139,7 @@ class Video:
                 duration = frame.duration
             if not stamps:
                 raise BadVideo(UNREADABLE, "it has no frames")
-            # AVI stamps reordered frames in decoding order. A clock that restarts is another thing.
+            # AVI stamps reordered frames in decoding order. Larger jumps back are damage.
             ordered = np.sort(stamps)
             if (ordered[:-16] > np.array(stamps)[16:]).any():
                 raise BadVideo(UNREADABLE, "its timestamps run backwards")
@@ -148,21 +150,23 @@ class Video:
         with _open(self._path) as (container, stream):
             for frame in container.decode(stream):
                 sides = (frame.width, frame.height)
-                self.facts["width"], self.facts["height"] = sides[:: -1 if _Turn(frame).swap else 1]
+                self.facts["width"], self.facts["height"] = sides[
+                    :: -1 if _Orientation(frame).swap else 1
+                ]
                 self.facts["rotation"] = frame.rotation
                 return
 
     def pictures(self, frames: Array, size: tuple[int, int]) -> Generator[Array, None, None]:
         """These frames, whose numbers ascend, as upright uint8 [3, height, width]."""
-        scaler, turn = VideoReformatter(), None
+        scaler, orientation = VideoReformatter(), None
         with _open(self._path) as (container, stream):
             for frame in self._decoded(container, stream, frames):
-                turn = turn or _Turn(frame)
-                height, width = size[:: -1 if turn.swap else 1]
+                orientation = orientation or _Orientation(frame)
+                height, width = size[:: -1 if orientation.swap else 1]
                 scaled = scaler.reformat(
                     frame, width, height, "rgb24", interpolation="AREA", threads=1
                 )
-                yield turn.apply(scaled.to_ndarray().transpose(2, 0, 1))
+                yield orientation.apply(scaled.to_ndarray().transpose(2, 0, 1))
 
     def _decoded(self, container: Any, stream: Any, frames: Array) -> Iterator[Any]:
         wanted = np.zeros(len(self._stamps), bool)
@@ -183,7 +187,7 @@ class Video:
             raise UnreliableIndex from None
 
     def _checked(self, decoded: Iterator[Any], due: Array) -> Iterator[tuple[int, Any]]:
-        """Numbered frames. Each is one that was listed, and none that is due is passed over."""
+        """Numbered frames. Each is one that was listed, and none that is due is missing."""
         following = 0
         for frame in decoded:
             if frame.pts is None or frame.is_corrupt:
@@ -238,7 +242,7 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
         ) from None
 
 
-class _Turn:
+class _Orientation:
     """The quarter turns and mirrorings of a frame's display matrix, which PyAV does not apply."""
 
     def __init__(self, frame: Any) -> None:

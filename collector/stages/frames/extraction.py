@@ -1,4 +1,4 @@
-"""The work on one video, and spreading that work over processes."""
+"""Getting the wanted frames from one video, and spreading that work over processes."""
 
 import multiprocessing
 import os
@@ -31,7 +31,7 @@ _QUEUED_PER_WORKER = 16  # results are used in order, so this many may wait behi
 
 
 @dataclass(frozen=True)
-class Job:
+class VideoJob:
     clip: int
     path: Path
     plan_path: Path
@@ -48,39 +48,41 @@ class ExtractionResult:
     timeline: Timeline = field(default_factory=lambda: Timeline(np.zeros(0), 0))
     facts: dict[str, Any] = field(default_factory=dict)
     frames: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    piece: FrameFile | None = None
+    frame_file: FrameFile | None = None
 
 
-def run(job: Job, advance: Callable[[float], None] = lambda share: None) -> ExtractionResult:
-    outcome = ExtractionResult()
+def run(job: VideoJob, advance: Callable[[float], None] = lambda share: None) -> ExtractionResult:
+    result = ExtractionResult()
     try:
         try:
-            outcome.fingerprint = fingerprint(job.path)
+            result.fingerprint = fingerprint(job.path)
             check_whole(job.path)
         except OSError as error:  # not around the rest: a full disk is no fault of the video
             raise BadVideo(UNREADABLE, error.strerror or str(error)) from None
         try:
-            _extract(job, Video.listed(job.path), outcome, advance)
+            _extract(job, Video.listed(job.path), result, advance)
         except UnreliableIndex:
-            _extract(job, Video.scanned(job.path), outcome, advance)
+            _extract(job, Video.scanned(job.path), result, advance)
     except BadVideo as error:
-        return ExtractionResult(outcome.fingerprint, (error.reason, str(error)))
-    return outcome
+        return ExtractionResult(result.fingerprint, (error.reason, str(error)))
+    return result
 
 
 def _extract(
-    job: Job, video: Video, outcome: ExtractionResult, advance: Callable[[float], None]
+    job: VideoJob, video: Video, result: ExtractionResult, advance: Callable[[float], None]
 ) -> None:
     video.orient()
-    outcome.timeline, outcome.facts = video.timeline, video.facts
+    result.timeline, result.facts = video.timeline, video.facts
     if not job.decode:
         return
-    frames = outcome.frames = _wanted(job, video.timeline)
+    frames = result.frames = _wanted(job, video.timeline)
     content = [xxhash.xxh3_128_hexdigest(each.data) for each in (frames, video.timeline.starts)]
-    digest = outcome.fingerprint and outcome.fingerprint["digest"]
+    digest = result.fingerprint and result.fingerprint["digest"]
     name = digest_json([str(job.path), digest, job.settings.size, video.is_scanned, content])
-    piece = outcome.piece = FrameFile(job.plan_path.with_name(f"{name}.npy"), job.settings.size)
-    stored = piece.recover()
+    frame_file = result.frame_file = FrameFile(
+        job.plan_path.with_name(f"{name}.npy"), job.settings.size
+    )
+    stored = frame_file.recover()
     if stored == len(frames):
         return
 
@@ -90,10 +92,10 @@ def _extract(
             yield picture
 
     with closing(video.pictures(frames[stored:], job.settings.size)) as pictures:
-        piece.extend(reported(pictures))
+        frame_file.extend(reported(pictures))
 
 
-def _wanted(job: Job, timeline: Timeline) -> Array:
+def _wanted(job: VideoJob, timeline: Timeline) -> Array:
     wanted = np.zeros(len(timeline.starts), bool)
     for _, times, tolerances in times_of(job.plan_path, job.clip):
         inside = timeline.covers(times, tolerances)
@@ -103,20 +105,20 @@ def _wanted(job: Job, timeline: Timeline) -> Array:
 
 
 def run_all(
-    jobs: list[Job], workers: int, advance: Callable[[float], None]
+    jobs: list[VideoJob], workers: int, advance: Callable[[float], None]
 ) -> Generator[ExtractionResult, None, None]:
-    """Outcomes in the order of the jobs. Only a lone worker reports from within a video."""
+    """Results in the order of the jobs. With one worker, progress is also reported mid-video."""
     workers = min(workers, len(jobs))
     if workers <= 1:
         yield from (run(job, advance) for job in jobs)
         return
     context = multiprocessing.get_context("spawn")  # a fork would inherit FFmpeg's dead threads
-    lifeline, held = context.Pipe(duplex=False)
+    parent_pipe, parent_end = context.Pipe(duplex=False)
     queued: deque[Future[ExtractionResult]] = deque()
-    pool = ProcessPoolExecutor(workers, context, _follow, (lifeline,))
+    pool = ProcessPoolExecutor(workers, context, _exit_with_parent, (parent_pipe,))
     # Workers inherit this thread's mask, so Ctrl-C reaches none, not even during its imports.
     starter = ThreadPoolExecutor(1, "", signal.pthread_sigmask, (signal.SIG_BLOCK, [signal.SIGINT]))
-    with lifeline, pool, held, starter:
+    with parent_pipe, pool, parent_end, starter:
         try:
             for job in jobs:
                 queued.append(starter.submit(pool.submit, run, job).result())
@@ -128,11 +130,11 @@ def run_all(
             raise CollectorError("a worker process died: run the command again to resume") from None
 
 
-def _follow(lifeline: Connection) -> None:
-    """End this worker as soon as the parent lets go of the pipe, even by being killed."""
+def _exit_with_parent(parent_pipe: Connection) -> None:
+    """End this worker as soon as the parent closes the pipe, even by being killed."""
 
     def wait() -> None:
-        lifeline.poll(None)
+        parent_pipe.poll(None)
         os._exit(0)
 
     threading.Thread(target=wait, daemon=True).start()

@@ -78,15 +78,19 @@ def from_episodes(
 
 
 class _EpisodeInput:
+    """Lists the steps of finished episodes as samples, and resizes the images that they need."""
+
     def __init__(self, path: Path, settings: EpisodeSettings, progress: Progress) -> None:
         self._path = path
         self._files = shards.ShardReader(path).files if shards.is_dataset(path) else files_of(path)
         self._settings = settings
         self._progress = progress
-        self._filter = labels.Filter(settings.where)
+        self._filter = labels.WhereFilter(settings.where)
         self._fields: set[str] = set()
         # The columns that the settings name, until an episode has them.
-        self._unmet = {name for name in (*dict(settings.where), settings.balance_by) if name}
+        self._unseen_columns = {
+            name for name in (*dict(settings.where), settings.balance_by) if name
+        }
         self._labels = StepLabels()
 
     def fingerprints(self, known: Fingerprints) -> Fingerprints:
@@ -96,31 +100,34 @@ class _EpisodeInput:
         inputs, database = self.fingerprints({}), plan.database
         database.executescript(_SCHEMA)
         for part in read_parts(self._path):
-            self._list(plan, part)
+            self._list_samples(plan, part)
             self._progress(plan.requested, None)
         if plan.requested:
             self._check_names()
-        self._narrow(plan)
+        self._select_samples(plan)
         database.executemany("INSERT INTO offsets VALUES (?, ?)", enumerate(self._settings.offsets))
         total = database.execute(_WANTED).rowcount
         self._assign(plan)
-        piece = FrameFile(work / f"{self._piece_name(plan, inputs)}.npy", self._settings.size)
-        if (stored := piece.recover()) < total:
-            piece.extend(self._frames(plan, stored, total))
+        frame_file = FrameFile(
+            work / f"{self._frame_file_name(plan, inputs)}.npy", self._settings.size
+        )
+        if (stored := frame_file.recover()) < total:
+            frame_file.extend(self._frames(plan, stored, total))
         (episodes,) = database.execute("SELECT count(DISTINCT clip) FROM samples").fetchone()
         audit = {"episodes": episodes, "fields_left_out": self._labels.left_out}
-        return Extracted([piece], inputs, audit)
+        return Extracted([frame_file], inputs, audit)
 
-    def _list(self, plan: SamplePlan, part: Trajectory) -> None:
+    def _list_samples(self, plan: SamplePlan, part: Trajectory) -> None:
         plan.requested += len(part)
-        clip = _number(plan, part)
+        clip = _episode_number(plan, part)
         first_id = (clip << _STEP_BITS) + part.first_step
         columns = _columns(part)
         self._fields.update(list(columns)[: MAX_FIELDS - len(self._fields)])
         field = columns.pop(self._settings.field, None)
-        shown = [] if field is None else self._steps_with_images(part, field)
+        steps_with_image = [] if field is None else self._steps_with_images(part, field)
         plan.database.executemany(
-            "INSERT OR IGNORE INTO images (id) VALUES (?)", ([first_id + step] for step in shown)
+            "INSERT OR IGNORE INTO images (id) VALUES (?)",
+            ([first_id + step] for step in steps_with_image),
         )
         if len(part):
             plan.add(self._samples(plan, part, columns, first_id))
@@ -129,8 +136,8 @@ class _EpisodeInput:
         steps = np.flatnonzero(field.present if isinstance(field, Ragged) else np.ones(len(field)))
         for step in steps if isinstance(field, Ragged) else steps[:1]:
             self._channel_axis(part, field[step])  # so that a bad layout is refused before any work
-        shown: list[int] = steps.tolist()
-        return shown
+        steps_with_image: list[int] = steps.tolist()
+        return steps_with_image
 
     def _channel_axis(self, part: Trajectory, image: Any) -> int | None:
         what = f"field {quoted(self._settings.field)} of episode {quoted(part.id)}"
@@ -146,23 +153,23 @@ class _EpisodeInput:
             origin = {"trajectory_id": part.id, "step": part.first_step + step}
             values = origin | {"actor_id": part.actor_id}
             values |= {name: label_at(column, step) for name, column in fields.items()}
-            choosable = episode | values
+            filter_values = episode | values
             if not step:
-                self._unmet -= choosable.keys()
-            if not self._filter.passes(choosable):
+                self._unseen_columns -= filter_values.keys()
+            if not self._filter.passes(filter_values):
                 plan.not_selected["--where"] += 1
                 continue
-            stratum = labels.as_text(choosable.get(self._settings.balance_by or ""))
+            stratum = labels.as_text(filter_values.get(self._settings.balance_by or ""))
             record = labels.pack(values, origin)
             yield Sample(first_id + step, first_id >> _STEP_BITS, 0, 0, stratum, record)
 
     def _check_names(self) -> None:
         unknown = [self._settings.field] if self._settings.field not in self._fields else []
-        for name in unknown + sorted(self._unmet):
+        for name in unknown + sorted(self._unseen_columns):
             fields = quoted(sorted(self._fields))
             raise UsageError(f"no episode in {self._path} has {quoted(name)}; they have {fields}")
 
-    def _narrow(self, plan: SamplePlan) -> None:
+    def _select_samples(self, plan: SamplePlan) -> None:
         database, detail = plan.database, f"some have no {quoted(self._settings.field)}"
         plan.not_selected["unfinished episode"] += database.execute(_UNFINISHED).rowcount
         plan.skip(database.execute(_IMAGELESS).rowcount, "episode without images", detail)
@@ -179,7 +186,7 @@ class _EpisodeInput:
             steps = (np.array(ids) & _STEP_MASK)[:, None] + offsets
             plan.assign(ids, rows, np.where(rows < 0, -1, steps))
 
-    def _piece_name(self, plan: SamplePlan, inputs: Fingerprints) -> str:
+    def _frame_file_name(self, plan: SamplePlan, inputs: Fingerprints) -> str:
         wanted = xxhash.xxh3_128()
         for (ids,) in chunks(plan.database.execute("SELECT id FROM frames ORDER BY number")):
             wanted.update(np.array(ids).data)
@@ -205,7 +212,7 @@ class _EpisodeInput:
         return DamagedData(f"{self._path} lost some episodes while it was read: run this again")
 
 
-def _number(plan: SamplePlan, part: Trajectory) -> int:
+def _episode_number(plan: SamplePlan, part: Trajectory) -> int:
     """The episode's number, in the order of first appearance."""
     if part.first_step + len(part) > _STEP_MASK // 2:  # the other half keeps episodes apart
         raise UsageError(f"episode {quoted(part.id)} has over {_STEP_MASK // 2:,} steps")

@@ -16,10 +16,10 @@ from collector.errors import UsageError
 from collector.formats.npy import fingerprint
 from collector.stages.frames import cells, extraction, labels
 from collector.stages.frames.build import Extracted, Fingerprints, MinMax, Progress, build
-from collector.stages.frames.extraction import ExtractionResult, Job
+from collector.stages.frames.extraction import ExtractionResult, VideoJob
 from collector.stages.frames.plan import CHUNK, Sample, SamplePlan, times_of
 from collector.stages.frames.settings import VideoSettings
-from collector.stages.frames.table import Table, open_table, seconds
+from collector.stages.frames.table import SampleTable, open_table, seconds
 from collector.stages.frames.video_files import MISSING, locate
 
 MAX_WORKERS = 256
@@ -44,7 +44,7 @@ def from_videos(
         raise UsageError(f"--videos: {videos} is not a folder")
     if not 1 <= workers <= MAX_WORKERS:
         raise UsageError(f"--workers must be from 1 to {MAX_WORKERS}, not {workers}")
-    return build(_Videos(samples, videos.resolve(), settings, workers, progress), out, settings)
+    return build(_VideoInput(samples, videos.resolve(), settings, workers, progress), out, settings)
 
 
 @dataclass
@@ -58,7 +58,9 @@ class _Clip:
     audit: dict[str, Any] = field(default_factory=lambda: {"requested": 0, "kept": 0})
 
 
-class _Videos:
+class _VideoInput:
+    """Lists a table's rows as samples, and decodes their frames one video at a time."""
+
     def __init__(
         self, samples: Path, folder: Path, settings: VideoSettings, workers: int, progress: Progress
     ) -> None:
@@ -83,30 +85,32 @@ class _Videos:
 
     def extract(self, plan: SamplePlan, work: Path) -> Extracted:
         inputs: Fingerprints = {_TABLE: fingerprint(self._samples)}
-        self._list(plan)
+        self._list_samples(plan)
         if self._settings.max_samples is not None:
-            # The draw is among the samples that can be had, so the videos are looked at first.
+            # Only usable samples may be drawn, so first find out where each video ends.
             ends = [
-                (clip, outcome.problem, outcome.timeline.end)
-                for clip, outcome in self._outcomes(plan, decode=False)
+                (clip, result.problem, result.timeline.end)
+                for clip, result in self._results(plan, decode=False)
             ]
             for clip, problem, end in ends:
                 self._skip(plan, clip, plan.remove(clip.number, -1 if problem else end), problem)
             plan.draw()
-        pieces, stored = [], 0
-        with closing(self._outcomes(plan, decode=True)) as outcomes:
-            for clip, outcome in outcomes:
-                if outcome.piece:
-                    self._assign(plan, clip, outcome, stored)
-                    pieces.append(outcome.piece)
-                    stored += len(outcome.frames)
-                lost = plan.count(clip.number) - clip.audit["kept"]
-                self._skip(plan, clip, lost, outcome.problem)
+        frame_files, stored = [], 0
+        with closing(self._results(plan, decode=True)) as results:
+            for clip, result in results:
+                if result.frame_file:
+                    self._assign(plan, clip, result, stored)
+                    frame_files.append(result.frame_file)
+                    stored += len(result.frames)
+                skipped = plan.count(clip.number) - clip.audit["kept"]
+                self._skip(plan, clip, skipped, result.problem)
         inputs |= {_VIDEO + name: clip.fingerprint for name, clip in self._by_name.items()}
         videos = {clip.names[0]: clip.audit for clip in self._clips.values()}
-        return Extracted(pieces, inputs, {"cell_range": self._cell_range.ends, "videos": videos})
+        return Extracted(
+            frame_files, inputs, {"cell_range": self._cell_range.bounds, "videos": videos}
+        )
 
-    def _list(self, plan: SamplePlan) -> None:
+    def _list_samples(self, plan: SamplePlan) -> None:
         settings = self._settings
         table = open_table(self._samples, settings.video_column, settings.time_column)
         samples = self._usable(plan, table)
@@ -118,12 +122,14 @@ class _Videos:
                 for sample, tolerance in zip(chunk, tolerances.tolist(), strict=True)
             )
 
-    def _usable(self, plan: SamplePlan, table: Table) -> Iterator[Sample]:
+    def _usable(self, plan: SamplePlan, table: SampleTable) -> Iterator[Sample]:
         settings = self._settings
         video_column, time_column = map(table.column, (settings.video_column, settings.time_column))
         if video_column == time_column:
             raise UsageError("--video-column and --time-column name the same column")
-        chosen = labels.Filter((table.column(column), value) for column, value in settings.where)
+        chosen = labels.WhereFilter(
+            (table.column(column), value) for column, value in settings.where
+        )
         stratum_column = settings.balance_by and table.column(settings.balance_by)
         for place, (row, values) in enumerate(table.rows):
             plan.requested += 1
@@ -157,14 +163,14 @@ class _Videos:
             self._by_name[name] = clip
         return self._by_name[name]
 
-    def _outcomes(
+    def _results(
         self, plan: SamplePlan, *, decode: bool
     ) -> Generator[tuple[_Clip, ExtractionResult], None, None]:
         """The plan's samples must not change while this runs."""
         plan.database.commit()
         # A video with no samples left is still described in the audit, but only once.
         clips = [
-            (clip, Job(clip.number, clip.path, plan.path, self._settings, decode), count)
+            (clip, VideoJob(clip.number, clip.path, plan.path, self._settings, decode), count)
             for clip in self._clips.values()
             if clip.path and ((count := plan.count(clip.number)) or not clip.fingerprint)
         ]
@@ -174,25 +180,25 @@ class _Videos:
             self._progress(done + int(share * count), total)
 
         jobs = [job for _, job, _ in clips]
-        with closing(extraction.run_all(jobs, self._workers, advance)) as outcomes:
+        with closing(extraction.run_all(jobs, self._workers, advance)) as results:
             for clip, _, count in clips:
-                outcome = next(outcomes)
+                result = next(results)
                 done += count
                 advance(0)
-                clip.fingerprint = outcome.fingerprint
-                clip.audit |= outcome.facts
-                if outcome.problem:
-                    clip.audit["problem"] = ": ".join(outcome.problem)
-                yield clip, outcome
+                clip.fingerprint = result.fingerprint
+                clip.audit |= result.facts
+                if result.problem:
+                    clip.audit["problem"] = ": ".join(result.problem)
+                yield clip, result
 
     def _assign(
-        self, plan: SamplePlan, clip: _Clip, outcome: ExtractionResult, first_row: int
+        self, plan: SamplePlan, clip: _Clip, result: ExtractionResult, first_row: int
     ) -> None:
         for ids, times, tolerances in times_of(plan.path, clip.number):
-            inside = outcome.timeline.covers(times, tolerances)
+            inside = result.timeline.covers(times, tolerances)
             ids, times, tolerances = ids[inside], times[inside], tolerances[inside]
-            frames = cells.frames_for(times, tolerances, outcome.timeline, self._settings)
-            rows = np.where(frames < 0, -1, first_row + np.searchsorted(outcome.frames, frames))
+            frames = cells.frames_for(times, tolerances, result.timeline, self._settings)
+            rows = np.where(frames < 0, -1, first_row + np.searchsorted(result.frames, frames))
             plan.assign(ids.tolist(), rows, frames)
             self._cell_range.add(cells.cells_of(times, tolerances, self._settings.cell_seconds))
             clip.audit["kept"] += len(ids)

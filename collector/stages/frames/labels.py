@@ -25,8 +25,8 @@ _ARRAY = 1  # our msgpack extension: [dtype, shape, bytes]
 
 MAX_LABEL_BYTES = 4 * KIB  # on one step; a larger field is another image, not a label
 
-_Form: TypeAlias = tuple[int, ...] | str | None  # a step's shape, "text", or None if no label
-_BLANKS: dict[_Form, Any] = {(): math.nan, "text": ""}
+_LabelForm: TypeAlias = tuple[int, ...] | str | None  # a step's shape, "text", or None if no label
+_BLANKS: dict[_LabelForm, Any] = {(): math.nan, "text": ""}
 
 
 def pack(labels: Mapping[str, Any], origin: Mapping[str, Any]) -> bytes:
@@ -63,7 +63,7 @@ def as_text(value: Any) -> str:
     return unicodedata.normalize("NFC", str(value))
 
 
-class Filter:
+class WhereFilter:
     """`--where`: a sample passes if, in each named column, it has one of the values given."""
 
     def __init__(self, conditions: Iterable[tuple[str, str]]) -> None:
@@ -93,7 +93,7 @@ def _numbers(text: str) -> list[float]:
     return []
 
 
-class Distribution:
+class LabelCounts:
     """Counts of each column's plain values, in bounded memory."""
 
     def __init__(self) -> None:
@@ -126,10 +126,10 @@ class Distribution:
 
 
 class StepLabels:
-    """Learns from each part which fields have one form throughout the source."""
+    """Finds the fields that can be labels: small ones, whose shape is the same in every part."""
 
     def __init__(self) -> None:
-        self._forms: defaultdict[str, set[_Form]] = defaultdict(set)
+        self._forms: defaultdict[str, set[_LabelForm]] = defaultdict(set)
         self._parts_with: Counter[str] = Counter()
         self._parts = 0
 
@@ -153,6 +153,7 @@ class StepLabels:
         return all(n == self._parts and self._is_kept(f) for f, n in self._parts_with.items())
 
     def conform(self, record: bytes) -> bytes:
+        """A sample's record without the fields left out, and with blanks for those it lacks."""
         values, origin = unpack(record)
         for name in self._parts_with:
             if not self._is_kept(name):
@@ -181,7 +182,7 @@ def _has_values(column: Column) -> bool:
     return not isinstance(column, Ragged) or bool(column.present.any())
 
 
-def _form(column: Column) -> _Form:
+def _form(column: Column) -> _LabelForm:
     if column.dtype.kind == "c" or column.dtype.itemsize > 8:
         return None
     if not isinstance(column, Ragged):

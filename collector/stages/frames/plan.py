@@ -34,7 +34,8 @@ _SCHEMA = """
 _DRAW = """
     DELETE FROM samples WHERE id NOT IN (
         SELECT id FROM samples
-        ORDER BY row_number() OVER (PARTITION BY stratum ORDER BY lot(id)), lot(id) LIMIT ?
+        ORDER BY row_number() OVER (PARTITION BY stratum ORDER BY draw_order(id)), draw_order(id)
+        LIMIT ?
     )
 """
 
@@ -44,11 +45,16 @@ class Sample(NamedTuple):
     clip: int
     time: float
     tolerance: float
-    stratum: str
-    record: bytes
+    stratum: str  # its value of `--balance-by`
+    record: bytes  # its packed labels and origin
 
 
 class SamplePlan:
+    """The samples that a build was asked for, and what became of each.
+
+    Every requested sample ends up in exactly one place: `kept`, `missing` or `not_selected`.
+    """
+
     def __init__(self, folder: Path, settings: FrameSettings) -> None:
         self.path = folder / "samples.sqlite"
         self.settings = settings
@@ -69,7 +75,7 @@ class SamplePlan:
         self.database.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?)", samples)
 
     def skip(self, count: int, reason: str, detail: str) -> None:
-        """Count samples that were asked for and cannot be had. Fails under `--strict`."""
+        """Count samples that were asked for and are unusable. Fails under `--strict`."""
         if not count:
             return
         if self.settings.strict:
@@ -92,7 +98,10 @@ class SamplePlan:
             return
         seed = self.settings.seed % (1 << 64)
         self.database.create_function(
-            "lot", 1, lambda id: xxhash.xxh3_64_digest(id.to_bytes(8), seed), deterministic=True
+            "draw_order",
+            1,
+            lambda id: xxhash.xxh3_64_digest(id.to_bytes(8), seed),
+            deterministic=True,
         )
         removed = self.database.execute(_DRAW, [self.settings.max_samples]).rowcount
         self.not_selected["--max-samples"] += removed

@@ -30,7 +30,9 @@ _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,17})([.,][0-9]+)?(e[+-]?[0-9]{1,3})?|n
 
 
 @dataclass(frozen=True)
-class Table:
+class SampleTable:
+    """A table's column names, and its rows, which can be read once."""
+
     path: Path
     columns: list[str]
     rows: Iterator[tuple[int, dict[str, Any]]]  # a row's number as its user sees it, and its values
@@ -40,7 +42,7 @@ class Table:
         return _find(self.path, self.columns, name)
 
 
-def open_table(path: Path, video_column: str, time_column: str) -> Table:
+def open_table(path: Path, video_column: str, time_column: str) -> SampleTable:
     """The format is told by the content first, as extensions are often wrong."""
     with open(path, "rb") as file:
         start = file.read(8)
@@ -79,7 +81,7 @@ def _filled(values: dict[str, Any], blanks: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _csv_table(sheet: Sheet, video: str, time: str) -> Table:
+def _csv_table(sheet: Sheet, video: str, time: str) -> SampleTable:
     # "1,2" in a label is a number only where the times have decimal commas too.
     commas = sheet.is_decimal_mark(",", time)
     readers: dict[str, set[Callable[[SheetRow, str], Any]]] = {
@@ -94,10 +96,15 @@ def _csv_table(sheet: Sheet, video: str, time: str) -> Table:
     reader = {column: _widest(seen) for column, seen in readers.items()}
     reader |= {video: SheetRow.__getitem__, time: _time}
     rows = ((row.position, {c: read(row, c) for c, read in reader.items()}) for row in sheet)
-    return Table(sheet.path, sheet.columns, rows)
+    return SampleTable(sheet.path, sheet.columns, rows)
+
+
+def _with_ascii_minus(text: str) -> str:
+    return text.replace("\N{MINUS SIGN}", "-")
 
 
 def _reader_for(text: str, commas: bool) -> Callable[[SheetRow, str], Any]:
+    text = _with_ascii_minus(text)
     if _INTEGER.fullmatch(text):
         return _integer if len(text) <= 20 and -(1 << 63) <= int(text) < 1 << 63 else _text
     if _DECIMAL.fullmatch(text) and (commas or "," not in text):
@@ -116,7 +123,8 @@ def _text(row: SheetRow, column: str) -> str:
 
 
 def _integer(row: SheetRow, column: str) -> float:
-    return int(row[column]) if _reader_for(row[column], False) is _integer else math.nan
+    text = _with_ascii_minus(row[column])
+    return int(text) if _reader_for(text, False) is _integer else math.nan
 
 
 def _decimal(row: SheetRow, column: str) -> float:
@@ -133,7 +141,7 @@ def _time(row: SheetRow, column: str) -> float | str:
     return row[column] if number is None else number
 
 
-def _json_table(path: Path, text: str) -> Table:
+def _json_table(path: Path, text: str) -> SampleTable:
     blanks: dict[str, Any] = {}
     for number, values in _json_rows(path, text):
         for column, value in values.items():
@@ -143,8 +151,10 @@ def _json_table(path: Path, text: str) -> Table:
                 blanks[column] = math.nan if isinstance(value, int | float) else None
         if len(blanks) > MAX_FIELDS:
             raise UsageError(f"{path}, row {number}: there are over {MAX_FIELDS} columns")
+    if not blanks:
+        raise UsageError(f"{path} is empty")
     rows = ((number, _filled(values, blanks)) for number, values in _json_rows(path, text))
-    return Table(path, list(blanks), rows)
+    return SampleTable(path, list(blanks), rows)
 
 
 def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -168,7 +178,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise UsageError(f"{path} cannot be read as a table: {error}") from None
 
 
-def _arrow_table(path: Path, start: bytes, time_column: str) -> Table:
+def _arrow_table(path: Path, start: bytes, time_column: str) -> SampleTable:
     with _reading(path):
         schema, batches = _arrow_batches(path, start)
     if len(set(schema.names)) < len(schema.names):
@@ -186,7 +196,7 @@ def _arrow_table(path: Path, start: bytes, time_column: str) -> Table:
                     for values in zip(*columns, strict=True):
                         yield _filled(dict(zip(blanks, values, strict=True)), blanks)
 
-    return Table(path, schema.names, enumerate(rows(), 1), narrow.get(time_type, np.float64))
+    return SampleTable(path, schema.names, enumerate(rows(), 1), narrow.get(time_type, np.float64))
 
 
 def _python_values(column: Any) -> list[Any]:

@@ -44,7 +44,7 @@ def locate(folder: Path, name: str) -> Path | None:
 def check_whole(path: Path) -> None:
     """Refuse a playlist, and raise `BadVideo` for a file that is shorter than it says.
 
-    FFmpeg reads a cut file up to the cut, often without a word.
+    FFmpeg reads a cut file up to the cut, often with no error.
     """
     with open(path, "rb") as file:
         start = file.read(512)

@@ -31,12 +31,14 @@ from collector.transport.address import Address
 from collector.wire.codec import as_column
 
 Stretches: TypeAlias = list[Trajectory]
-Item: TypeAlias = Trajectory | Stretches | CollectorError
+ImportItem: TypeAlias = Trajectory | Stretches | CollectorError
 
 _NAME_CHARS = 200
 
 
 class Destination(Protocol):
+    """Where an import goes. What `add` took is safe only after `commit`."""
+
     def add(self, episode: Stretches) -> Stretches:
         """Returns what it took, which is nothing if it had all of that."""
 
@@ -46,7 +48,7 @@ class Destination(Protocol):
 
 
 @dataclass
-class Imported:
+class ImportReport:
     episodes: int = 0
     steps: int = 0
     interrupted: int = 0  # of those imported
@@ -55,12 +57,12 @@ class Imported:
 
 
 def import_episodes(
-    items: Iterable[Item],
+    items: Iterable[ImportItem],
     destination: Destination,
     progress: Callable[[int], None] = lambda done: None,
-) -> Imported:
+) -> ImportReport:
     """A reader gives an error in place of what it cannot read, and the rest is still imported."""
-    report = Imported()
+    report = ImportReport()
     for done, item in enumerate(items, 1):
         if isinstance(item, CollectorError):
             report.problems.append(str(item))
@@ -71,7 +73,7 @@ def import_episodes(
     return report
 
 
-def _add(episode: Stretches, destination: Destination, report: Imported) -> None:
+def _add(episode: Stretches, destination: Destination, report: ImportReport) -> None:
     try:
         added = destination.add(episode)
     except InvalidValue as error:
@@ -85,10 +87,10 @@ def _add(episode: Stretches, destination: Destination, report: Imported) -> None
     report.interrupted += Coverage().add(episode).interrupted
 
 
-def read_folder(path: Path) -> Iterator[Item]:
+def read_folder(path: Path) -> Iterator[ImportItem]:
     """One of our own folders. A wrong path raises at once, before a destination is made."""
 
-    def until_damage(episodes: Iterator[Stretches]) -> Iterator[Item]:
+    def until_damage(episodes: Iterator[Stretches]) -> Iterator[ImportItem]:
         try:
             yield from episodes
         except DamagedData as error:
@@ -98,7 +100,7 @@ def read_folder(path: Path) -> Iterator[Item]:
 
 
 class ToFolder:
-    """Takes only the steps that the folder lacks."""
+    """A sink's folder as a destination. It takes only the steps that the folder lacks."""
 
     def __init__(self, path: Path) -> None:
         self._writer = FolderWriter(path)
@@ -136,18 +138,18 @@ class ToFolder:
 
 
 class ToCollector:
-    """With `again`, it also publishes what the ledger says has been published."""
+    """A collector as a destination. It skips what the ledger lists, unless `again` is set."""
 
     def __init__(self, url: str, *, ledger: Path | None, again: bool, timeout: float) -> None:
         self._address = Address.parse(url)
         self._again, self._timeout = again, timeout
-        self._ledger = ImportLog(ledger or default_path(self._address))
+        self._log = ImportLog(ledger or default_path(self._address))
         self._client = Client(url, close_timeout=0)
         self._pending: set[bytes] = set()
         self._pending_bytes = self._acknowledged = 0
 
     def add(self, episode: Stretches) -> Stretches:
-        key, known = key_of(episode[0].id, episode), self._ledger.keys
+        key, known = key_of(episode[0].id, episode), self._log.keys
         if not self._again and (
             key in self._pending or key in known or key_of(episode[0].id) in known
         ):
@@ -170,7 +172,7 @@ class ToCollector:
                 f"{self._address} has not acknowledged for {self._timeout:g} s, after "
                 f"{self._acknowledged} episodes: once it is up, the same command goes on from there"
             ) from None
-        self._ledger.add(self._pending)
+        self._log.add(self._pending)
         self._acknowledged += len(self._pending)
         self._pending, self._pending_bytes = set(), 0
 
@@ -180,7 +182,7 @@ class ToCollector:
         except FlushTimeout:
             pass  # only after an error, which says more
         finally:
-            self._ledger.close()
+            self._log.close()
 
 
 def content_id(name: str, episode: Trajectory) -> str:

@@ -7,7 +7,7 @@ A key is the digest of the episode's id and of which steps were published. Relea
 digest of the id alone, and such a key stands for all of the episode.
 
 Checksums are 8 bytes of xxh3. An entry is added after the acknowledgement, so losing one causes a
-repeat, which readers drop, and never a gap. That is why a damaged entry is merely passed over.
+repeat, which readers drop, and never a gap. That is why a damaged entry is simply skipped.
 """
 
 import os
@@ -42,20 +42,20 @@ def default_path(address: Address) -> Path:
     return state / "collector" / f"{name}{SUFFIX}"
 
 
-def _sealed(data: bytes) -> bytes:
+def _with_checksum(data: bytes) -> bytes:
     return data + xxh3_64_digest(data)
 
 
 def _parse(path: Path) -> tuple[set[bytes], int]:
-    """The sound entries' keys, and the number of the others."""
+    """The intact entries' keys, and the number of the others."""
     data = read_file(LOCAL, path)
-    if data[:_HEADER_BYTES] != _sealed(_MAGIC + data[8:12]):
+    if data[:_HEADER_BYTES] != _with_checksum(_MAGIC + data[8:12]):
         raise DamagedData(f"{path} is damaged, or is not the ledger of an import")
     if (version := int.from_bytes(data[8:12], "little")) > VERSION:
         raise NewerFormat(path, version, VERSION)
     keys, damaged = set(), 0
     for start in range(_HEADER_BYTES, len(data), _ENTRY_BYTES):
-        if data[start : start + _ENTRY_BYTES] == _sealed(key := data[start : start + 16]):
+        if data[start : start + _ENTRY_BYTES] == _with_checksum(key := data[start : start + 16]):
             keys.add(key)
         else:
             damaged += 1
@@ -63,7 +63,7 @@ def _parse(path: Path) -> tuple[set[bytes], int]:
 
 
 class ImportLog:
-    """Held by one import at a time."""
+    """The file that `--ledger` names. One import at a time holds it, and `add` syncs it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -72,8 +72,8 @@ class ImportLog:
         try:
             self.keys, damaged = _parse(path) if path.exists() else (set(), 0)
             if damaged or not path.exists():
-                header = _sealed(_MAGIC + VERSION.to_bytes(4, "little"))
-                replace_file(LOCAL, path, header, b"".join(map(_sealed, self.keys)))
+                header = _with_checksum(_MAGIC + VERSION.to_bytes(4, "little"))
+                replace_file(LOCAL, path, header, b"".join(map(_with_checksum, self.keys)))
         except BaseException:
             self.close()
             raise
@@ -81,7 +81,7 @@ class ImportLog:
     def add(self, keys: Iterable[bytes]) -> None:
         new = [key for key in keys if key not in self.keys]
         with closing(LOCAL.open(self._path, "update")) as file:
-            file.write(file.size(), [b"".join(map(_sealed, new))])
+            file.write(file.size(), [b"".join(map(_with_checksum, new))])
             file.sync()
         self.keys.update(new)
 

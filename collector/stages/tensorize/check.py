@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from collector.dataset import check as trajectories
 from collector.formats.npy import FolderFormat
-from collector.stages import state
+from collector.stages import received
 
 FILES = DATA, MASK, ACCEPT, IDS, STEPS, FEATURE_MAP = (
     "data.npy",
@@ -16,16 +15,12 @@ FILES = DATA, MASK, ACCEPT, IDS, STEPS, FEATURE_MAP = (
     "feature_map.json",
 )
 FORMAT = FolderFormat("tensors", 1, FILES)
-RECEIVED = "received"  # the folder that keeps what a live source sent
 
 recognises = FORMAT.recognises
 
 
 def verify(path: Path) -> list[str]:
-    damage = FORMAT.verify(path)
-    if (received := path / RECEIVED).is_dir():
-        damage += trajectories.verify(received) + state.verify(received)
-    return damage
+    return FORMAT.verify(path) + received.verify(path)
 
 
 def inspect(path: Path) -> dict[str, Any]:

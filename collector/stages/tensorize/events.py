@@ -1,4 +1,9 @@
-"""What the stage needs from an input, whether that is Parquet files or trajectories."""
+"""What the stage needs from an input, whether that is Parquet files or trajectories.
+
+An event is one row of the output, such as a step. It has objects, such as `enemies`. An object is a
+list of constituents (each enemy), which all have the same features (`x`, `health`). An event's
+verdict says whether it is accepted.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +13,7 @@ from collector.errors import UsageError
 from collector.limits import MIB
 from collector.trajectory import Array
 
-BLOCK_BYTES = 4 * MIB  # of input or output at a time: near the cache, yet few calls into numpy
+BATCH_BYTES = 4 * MIB  # of input or output at a time: fits a CPU cache, with few numpy calls
 
 
 class Feature(NamedTuple):
@@ -37,13 +42,15 @@ class EventBatch:
 
 
 class Events(Protocol):
+    """An input's events, which can be read more than once and are the same each time."""
+
     @property
     def verdict(self) -> Feature | None:
         """What `accept.npy` is made from. It is none of the `features`."""
 
     @property
     def extras(self) -> Mapping[str, str]:
-        """The file name and dtype of each array in `Block.extras`."""
+        """The file name and dtype of each array in `EventBatch.extras`."""
 
     def objects(self) -> list[str]:
         """Those to stack when the user names none."""
@@ -62,7 +69,7 @@ class Events(Protocol):
 
     def longest(self, features: Sequence[Feature]) -> int: ...
 
-    def blocks(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
+    def batches(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
         """All events in order, at most `most` at a time."""
 
 

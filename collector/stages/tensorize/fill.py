@@ -17,7 +17,7 @@ from collector.display import quoted
 from collector.errors import UsageError
 from collector.stages.tensorize.check import ACCEPT, DATA, MASK
 from collector.stages.tensorize.events import (
-    BLOCK_BYTES,
+    BATCH_BYTES,
     EventBatch,
     Events,
     Feature,
@@ -28,12 +28,12 @@ from collector.stages.tensorize.layout import TensorLayout, TensorPlan
 from collector.trajectory import Array
 from collector.trajectory.dtypes import BOOL, DType, holds
 
-Progress = Callable[[int, int | None], None]
+EventProgress = Callable[[int, int | None], None]
 
 Losses = Counter[tuple[str, str]]  # by object, then "events", "constituents" or "overflows"
 
 
-class Target(Protocol):
+class ArrayTarget(Protocol):
     """Where the arrays go. Threads call it at once, for different events."""
 
     def zeros(self, name: str, first: int, events: int) -> Array:
@@ -42,7 +42,9 @@ class Target(Protocol):
     def store(self, name: str, first: int, rows: Array) -> None: ...
 
 
-class Pass:
+class ArrayFiller:
+    """Reads every event once, and writes its rows. The result is the same for any `workers`."""
+
     def __init__(self, events: Events, plan: TensorPlan) -> None:
         self._events, self._plan = events, plan
         self._wanted = list(plan.present)
@@ -58,42 +60,42 @@ class Pass:
         } | {name: (np.dtype(dtype), ()) for name, dtype in events.extras.items()}
         self.event_bytes = sum(d.itemsize * math.prod(s) for d, s in self.arrays.values())
 
-    def run(self, target: Target, workers: int, progress: Progress) -> dict[str, Any]:
+    def run(self, target: ArrayTarget, workers: int, progress: EventProgress) -> dict[str, Any]:
         """Fill the target, and return the report."""
         losses, accepted = Losses(), 0
-        for done, lost, passed in self._outcomes(target, workers):
+        for done, lost, batch_accepted in self._outcomes(target, workers):
             losses += lost
-            accepted += passed
+            accepted += batch_accepted
             progress(done, self.count)
         return self._report(losses, accepted)
 
-    def _outcomes(self, target: Target, workers: int) -> Iterator[tuple[int, Losses, int]]:
+    def _outcomes(self, target: ArrayTarget, workers: int) -> Iterator[tuple[int, Losses, int]]:
         """In the order of the events, so that the error raised is the same for any `workers`."""
         first = 0
         running: deque[Future[tuple[int, Losses, int]]] = deque()
         with ThreadPoolExecutor(workers, "collector-tensorize") as pool:
-            for block in self._events.blocks(self._wanted, BLOCK_BYTES // self.event_bytes or 1):
-                running.append(pool.submit(self._fill, target, first, block))
-                first += block.events
+            for batch in self._events.batches(self._wanted, BATCH_BYTES // self.event_bytes or 1):
+                running.append(pool.submit(self._fill, target, first, batch))
+                first += batch.events
                 # With one worker, nothing overlaps: one core is all that was asked for.
                 while len(running) > 2 * (workers - 1):
                     yield running.popleft().result()
             for future in running:
                 yield future.result()
 
-    def _fill(self, target: Target, first: int, block: EventBatch) -> tuple[int, Losses, int]:
+    def _fill(self, target: ArrayTarget, first: int, batch: EventBatch) -> tuple[int, Losses, int]:
         events = self._events
-        rows = {name: target.zeros(name, first, block.events) for name in self.arrays}
+        rows = {name: target.zeros(name, first, batch.events) for name in self.arrays}
         if verdict := events.verdict:
-            rows[ACCEPT][:] = verdicts(block.features.pop(verdict), events.where(verdict), first)
+            rows[ACCEPT][:] = verdicts(batch.features.pop(verdict), events.where(verdict), first)
         else:
             rows[ACCEPT][:] = True
-        losses = stack(block, self._plan.layout, rows[DATA], rows[MASK], events.where)
-        for name, values in block.extras.items():
+        losses = stack(batch, self._plan.layout, rows[DATA], rows[MASK], events.where)
+        for name, values in batch.extras.items():
             rows[name][:] = values
         for name, filled in rows.items():
             target.store(name, first, filled)
-        return first + block.events, losses, int(np.count_nonzero(rows[ACCEPT]))
+        return first + batch.events, losses, int(np.count_nonzero(rows[ACCEPT]))
 
     def _report(self, losses: Losses, accepted: int) -> dict[str, Any]:
         layout, warnings, objects = self._plan.layout, list(self._plan.warnings), {}
@@ -120,11 +122,11 @@ class Pass:
 
 
 class _DoesNotFitDtype(Exception):
-    """The value that a dtype cannot hold."""
+    """Its argument is the value that the dtype cannot hold."""
 
 
 def stack(
-    block: EventBatch,
+    batch: EventBatch,
     layout: TensorLayout,
     data: Array,
     mask: Array,
@@ -133,8 +135,8 @@ def stack(
     """Fill `data` and `mask`, which are zero, and count what did not fit."""
     losses = Losses()
     longest: dict[str, Array] = {}
-    for features in _alike(block.features):
-        name, lists = features[0].object, [block.features[feature] for feature in features]
+    for features in _with_equal_lengths(batch.features):
+        name, lists = features[0].object, [batch.features[feature] for feature in features]
         size, lengths = layout.sizes[name], lists[0].lengths.astype(np.int64)
         columns = []
         for feature, own in zip(features, lists, strict=True):
@@ -157,7 +159,7 @@ def stack(
     return losses
 
 
-def _alike(features: Mapping[Feature, Lists]) -> list[list[Feature]]:
+def _with_equal_lengths(features: Mapping[Feature, Lists]) -> list[list[Feature]]:
     """Runs of one object's features with equal lengths. Most objects are a single run."""
     runs: list[list[Feature]] = []
     for feature, lists in features.items():
@@ -206,7 +208,7 @@ def _windows(columns: Sequence[Array], starts: Array, size: int) -> Array:
 
 
 def _cast_kept(lists: Lists, size: int, dtype: DType) -> tuple[Array, int]:
-    """`_cast`, for which a value that is clipped away is no trouble."""
+    """Like `_cast`, but a value that is clipped away need not fit the dtype."""
     with suppress(_DoesNotFitDtype):
         if not (result := _cast(lists.values, dtype))[1]:
             return result

@@ -10,12 +10,12 @@ from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import MAX_FIELDS
 from collector.stages.tensorize.check import IDS, STEPS
-from collector.stages.tensorize.events import BLOCK_BYTES, EventBatch, Feature, Lists
+from collector.stages.tensorize.events import BATCH_BYTES, EventBatch, Feature, Lists
 from collector.trajectory import Array, Column, FieldPath, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
 from collector.trajectory.tree import branches
 
-_MOST_EPISODES = 1024  # in a block, as each brings Python objects that its bytes do not count
+_MAX_BATCH_EPISODES = 1024  # each brings Python objects that its bytes do not count
 
 
 def _lengths(column: Column) -> Array:
@@ -36,7 +36,7 @@ class _FieldSummary:
     inner: set[tuple[int, ...]] = field(default_factory=set)  # shapes of one constituent
     kind: str | None = None  # unless real numbers
 
-    def see(self, column: Column) -> None:
+    def add(self, column: Column) -> None:
         lengths = _lengths(column)
         if isinstance(column, Ragged):
             if column.kind != "array":
@@ -97,7 +97,7 @@ class StepEvents:
             id_chars = max(id_chars, len(episode.id))
             for path, leaf in flatten(episode.steps).items():
                 if is_column(leaf):
-                    self._fields.setdefault(path, _FieldSummary()).see(leaf)
+                    self._fields.setdefault(path, _FieldSummary()).add(leaf)
         if not self._count:
             raise UsageError(f"{source} has no Parquet file, and no finished episode with a step")
         for path in branches(self._fields):  # a dict that some episode never had
@@ -163,24 +163,24 @@ class StepEvents:
     def longest(self, features: Sequence[Feature]) -> int:
         return max(max(self._fields[self._places[f][0]].lengths, default=0) for f in features)
 
-    def blocks(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
-        """Short episodes share a block, but only those of equal dtypes: joining others rounds."""
+    def batches(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
+        """Short episodes share a batch, if their dtypes are equal: a cast could round values."""
         waiting: list[EventBatch] = []
         events = size = 0
         dtypes = None
-        for piece in self._pieces(features, most):
-            own = [lists.values.dtype for lists in piece.features.values()]
-            full = events + piece.events > most or size > BLOCK_BYTES
-            if waiting and (full or own != dtypes or len(waiting) == _MOST_EPISODES):
+        for batch in self._episode_batches(features, most):
+            own = [lists.values.dtype for lists in batch.features.values()]
+            full = events + batch.events > most or size > BATCH_BYTES
+            if waiting and (full or own != dtypes or len(waiting) == _MAX_BATCH_EPISODES):
                 yield _joined(waiting)
                 waiting, events, size = [], 0, 0
-            waiting.append(piece)
-            dtypes, events = own, events + piece.events
-            size += sum(x.values.nbytes for x in piece.features.values()) + piece.extras[IDS].nbytes
+            waiting.append(batch)
+            dtypes, events = own, events + batch.events
+            size += sum(x.values.nbytes for x in batch.features.values()) + batch.extras[IDS].nbytes
         if waiting:
             yield _joined(waiting)
 
-    def _pieces(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
+    def _episode_batches(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
         for episode in self._episodes():
             leaves = flatten(episode.steps)
             for start in range(0, len(episode), most):
@@ -202,13 +202,13 @@ class StepEvents:
         return Lists(_lengths(column), values[index :: self._fields[path].width].copy())
 
 
-def _joined(pieces: list[EventBatch]) -> EventBatch:
+def _joined(batches: list[EventBatch]) -> EventBatch:
     features = {
         feature: Lists(
-            np.concatenate([piece.features[feature].lengths for piece in pieces]),
-            np.concatenate([piece.features[feature].values for piece in pieces]),
+            np.concatenate([batch.features[feature].lengths for batch in batches]),
+            np.concatenate([batch.features[feature].values for batch in batches]),
         )
-        for feature in pieces[0].features
+        for feature in batches[0].features
     }
-    extras = {name: np.concatenate([p.extras[name] for p in pieces]) for name in pieces[0].extras}
-    return EventBatch(sum(piece.events for piece in pieces), features, extras)
+    extras = {name: np.concatenate([p.extras[name] for p in batches]) for name in batches[0].extras}
+    return EventBatch(sum(batch.events for batch in batches), features, extras)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from collector.display import printable, quoted
 from collector.errors import DamagedData, UsageError
 from collector.limits import KIB
-from collector.stages.tensorize.events import BLOCK_BYTES, EventBatch, Feature, Lists
+from collector.stages.tensorize.events import BATCH_BYTES, EventBatch, Feature, Lists
 from collector.stages.tensorize.layout import listing
 
 VERDICTS = "L1bit"
@@ -80,13 +80,14 @@ class _EventFile:
 
 
 class ParquetEvents:
+    """The `Events` of Parquet files, which must all have the same number of rows."""
+
     def __init__(self, paths: Sequence[Path], accept: str | None, threads: bool) -> None:
         self._paths = {path.stem: path for path in paths}
         if len(self._paths) < len(paths):
             raise UsageError(f"two files in {paths[0].parent} differ only in their suffix's case")
-        self._opened: dict[
-            str, _EventFile
-        ] = {}  # on demand: a file that is not picked may be anything
+        # Opened on demand, so that a bad file which is not picked does no harm.
+        self._opened: dict[str, _EventFile] = {}
         self._threads = threads
         accept = next((path.stem for path in paths if path.name == accept), accept)
         self._not_objects = {VERDICTS, accept}
@@ -153,23 +154,23 @@ class ParquetEvents:
         return rows
 
     def longest(self, features: Sequence[Feature]) -> int:
-        blocks = self.blocks(features, BLOCK_BYTES)
-        return max((int(x.lengths.max()) for b in blocks for x in b.features.values()), default=0)
+        batches = self.batches(features, BATCH_BYTES)
+        return max((int(x.lengths.max()) for b in batches for x in b.features.values()), default=0)
 
-    def blocks(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
+    def batches(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
         columns: dict[str, list[str]] = {}
         for feature in features:
             columns.setdefault(feature.object, []).append(feature.name)
         values = sum(self._file(name).values_per_row for name in columns)
-        rows = max(1, min(most, BLOCK_BYTES // (4 * values)))
+        rows = max(1, min(most, BATCH_BYTES // (4 * values)))
         streams = [self._file(n).batches(c, rows, self._threads) for n, c in columns.items()]
-        for batches in _in_step(streams):
-            by_object = dict(zip(columns, batches, strict=True))
+        for slices in _aligned(streams):
+            by_object = dict(zip(columns, slices, strict=True))
             lists = {f: to_lists(by_object[f.object].column(f.name)) for f in features}
-            yield EventBatch(len(batches[0]), lists)
+            yield EventBatch(len(slices[0]), lists)
 
 
-def _in_step(streams: list[Iterator[pa.RecordBatch]]) -> Iterator[list[pa.RecordBatch]]:
+def _aligned(streams: list[Iterator[pa.RecordBatch]]) -> Iterator[list[pa.RecordBatch]]:
     """Equal slices of every stream, whose own batches may end anywhere. All are equally long."""
     rests = [None] * len(streams)
     while True:

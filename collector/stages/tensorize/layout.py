@@ -18,6 +18,8 @@ DTYPES = [name for name in BY_NAME if not name.startswith(("bool", "complex", "f
 
 @dataclass(frozen=True)
 class TensorLayout:
+    """One event's tensor: a row for each constituent, and a column for each feature."""
+
     sizes: dict[str, int]  # by object, in the order of the constituent axis
     features: list[Feature]
     dtype: DType
@@ -104,22 +106,26 @@ class TensorPlan:
 
 def plan(events: Events, settings: TensorSettings, source: object) -> TensorPlan:
     """Decide the layout. This reads the objects whose size is not given."""
-    made = (
-        _like(events, settings, settings.like) if settings.like else _own(events, settings, source)
+    planned = (
+        _plan_like(events, settings, settings.like)
+        if settings.like
+        else _plan_from_input(events, settings, source)
     )
-    constituents, features = made.layout.shape
+    constituents, features = planned.layout.shape
     if constituents * features > MAX_EVENT_CELLS:
-        largest = max(made.layout.sizes, key=made.layout.sizes.__getitem__)
+        largest = max(planned.layout.sizes, key=planned.layout.sizes.__getitem__)
         raise UsageError(
             f"an event of {constituents:,} constituents and {features:,} features is over the "
             f"limit of {MAX_EVENT_CELLS:,} values: give {quoted(largest)} a smaller --size"
         )
     if events.verdict is None:
-        made.warnings.append("there is no L1bit.parquet and no --accept: every event is accepted")
-    return made
+        planned.warnings.append(
+            "there is no L1bit.parquet and no --accept: every event is accepted"
+        )
+    return planned
 
 
-def _own(events: Events, settings: TensorSettings, source: object) -> TensorPlan:
+def _plan_from_input(events: Events, settings: TensorSettings, source: object) -> TensorPlan:
     chosen: dict[str, list[Feature]] = {}
     unused = set(settings.exclude)
     for name in sorted(set(settings.objects) or events.objects()):
@@ -135,8 +141,8 @@ def _own(events: Events, settings: TensorSettings, source: object) -> TensorPlan
         raise UsageError(f"--exclude {quoted(min(unused))} is no object or feature of {source}")
     if not chosen:
         raise UsageError(f"{source} has no object to stack: name one with --object")
-    if strangers := settings.sizes.keys() - chosen.keys():
-        raise _unknown("--size", min(strangers), source, chosen)
+    if unknown := settings.sizes.keys() - chosen.keys():
+        raise _unknown("--size", min(unknown), source, chosen)
     sizes = {
         name: int(settings.sizes.get(name) or max(1, events.longest(features)))
         for name, features in chosen.items()
@@ -147,7 +153,7 @@ def _own(events: Events, settings: TensorSettings, source: object) -> TensorPlan
     )
 
 
-def _like(events: Events, settings: TensorSettings, like: TensorLayout) -> TensorPlan:
+def _plan_like(events: Events, settings: TensorSettings, like: TensorLayout) -> TensorPlan:
     for name, size in settings.sizes.items():
         if like.sizes.get(name) != size:
             raise UsageError(f"--size {quoted(name)}={size} is not in the layout of --like")

@@ -1,4 +1,8 @@
-"""Episodes from any SOURCE, shown in Rerun."""
+"""Episodes from any SOURCE, shown in Rerun.
+
+`episodes` draws them. The other modules also serve `collector.RerunLogger`: `values` converts what
+is logged, `recording` takes it to files or memory, and `viewer` to a viewer.
+"""
 
 from collector.errors import needs_extra
 

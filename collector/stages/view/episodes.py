@@ -29,9 +29,9 @@ from collector.stages.view.values import entity_path
 from collector.trajectory import Array, Column, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
 
-_LABELS = ("id", "actor_id", "policy_version", "group_id", "task_id", "metadata")
+_DESCRIBED = ("id", "actor_id", "policy_version", "group_id", "task_id", "metadata")
 
-Kind: TypeAlias = Literal["lines", "image", "tensor", "text"]
+PanelKind: TypeAlias = Literal["lines", "image", "tensor", "text"]
 
 MAX_LINES = 64  # a wider vector is unreadable as a plot
 _MIN_FLOAT_IMAGE = 16  # pixels a side; a smaller [n, m, 3] of floats is more likely coordinates
@@ -43,7 +43,7 @@ MAX_PANELS = 16
 
 _BODY = rrb.encodings.TextLogColumn("Body")  # the other columns would crowd it out of a panel
 _text_view = partial(rrb.TextLogView, columns=rrb.TextLogColumns(text_log_columns=[_BODY]))
-_VIEWS: dict[Kind, Callable[..., rrb.View]] = {
+_VIEWS: dict[PanelKind, Callable[..., rrb.View]] = {
     "lines": rrb.TimeSeriesView,
     "image": rrb.Spatial2DView,
     "tensor": rrb.TensorView,
@@ -52,18 +52,20 @@ _VIEWS: dict[Kind, Callable[..., rrb.View]] = {
 
 
 @dataclass
-class _Clock:
+class _ActorCounts:
     step: int = 0
     episode: int = 0
     returns: int = 0
 
 
 class ViewLayout:
+    """The default layout: returns and episodes on top, and below a tab of fields for each actor."""
+
     def __init__(self) -> None:
         self._tabs: dict[str, dict[str, rrb.View]] = {}
         self._changed = True
 
-    def add(self, actor: str, name: str, path: str, kind: Kind) -> None:
+    def add(self, actor: str, name: str, path: str, kind: PanelKind) -> None:
         if actor not in self._tabs and len(self._tabs) == MAX_TABS:
             return
         panels = self._tabs.setdefault(actor, {})
@@ -112,48 +114,48 @@ def view(
     progress: Callable[[int, int | None], None] = lambda done, total: None,
 ) -> dict[str, int]:
     """Draw the episodes with these actors and ids, or all. `paced` waits for the viewer."""
-    clocks: defaultdict[str, _Clock] = defaultdict(_Clock)
+    by_actor: defaultdict[str, _ActorCounts] = defaultdict(_ActorCounts)
     layout = ViewLayout()
     seen = 0
     for seen, episode in enumerate(episodes, 1):
         if (not actors or episode.actor_id in actors) and (not ids or episode.id in ids):
-            _draw(recording, layout, episode, clocks[episode.actor_id], reward)
+            _draw(recording, layout, episode, by_actor[episode.actor_id], reward)
             if blueprint := layout.changed():
                 recording.stream.send_blueprint(blueprint)
             if paced:
-                recording.keep_pace()
+                recording.wait_for_viewer()
         progress(seen, None)
-    shown = sum(clock.episode for clock in clocks.values())
+    shown = sum(counts.episode for counts in by_actor.values())
     return {
         "episodes": shown,
-        "steps": sum(clock.step for clock in clocks.values()),
-        "actors": len(clocks),
-        "returns": sum(clock.returns for clock in clocks.values()),
+        "steps": sum(counts.step for counts in by_actor.values()),
+        "actors": len(by_actor),
+        "returns": sum(counts.returns for counts in by_actor.values()),
         "filtered_out": seen - shown,
     }
 
 
 def _draw(
-    recording: Recording, layout: ViewLayout, episode: Trajectory, clock: _Clock, reward: str
+    recording: Recording, layout: ViewLayout, episode: Trajectory, counts: _ActorCounts, reward: str
 ) -> None:
     actor = episode.actor_id
-    first = {"step": clock.step, "episode": clock.episode}
-    last = first | {"step": clock.step + max(len(episode) - 1, 0)}
-    draw_value(recording, entity_path(["episodes", actor]), _describe(episode), first)
+    first = {"step": counts.step, "episode": counts.episode}
+    last = first | {"step": counts.step + max(len(episode) - 1, 0)}
+    _draw_value(recording, entity_path(["episodes", actor]), _describe(episode), first)
     for field, column in flatten(episode.steps).items():
         if not is_column(column):
             continue
         path = entity_path(["steps", actor, *field])
-        if kind := draw_column(recording, path, column, clock.step, clock.episode):
+        if kind := _draw_column(recording, path, column, counts.step, counts.episode):
             layout.add(actor, path_name(field), path, kind)
         if path_name(field) == reward and (total := _total(column)) is not None:
-            draw_value(recording, entity_path(["returns", actor]), total, last)
-            clock.returns += 1
+            _draw_value(recording, entity_path(["returns", actor]), total, last)
+            counts.returns += 1
     for field, value in flatten(episode.final).items():
         if not isinstance(value, dict | tuple):
-            draw_value(recording, entity_path(["final", actor, *field]), value, last)
-    clock.step += len(episode)
-    clock.episode += 1
+            _draw_value(recording, entity_path(["final", actor, *field]), value, last)
+    counts.step += len(episode)
+    counts.episode += 1
 
 
 def _total(rewards: Any) -> Any:
@@ -167,12 +169,12 @@ def _total(rewards: Any) -> Any:
 
 
 def _describe(episode: Trajectory) -> str:
-    labels = {name: getattr(episode, name) for name in _LABELS} | {"steps": len(episode)}
+    labels = {name: getattr(episode, name) for name in _DESCRIBED} | {"steps": len(episode)}
     words = [f"{name}={value}" for name, value in labels.items() if value not in (None, {})]
     return " ".join(words + ["interrupted"] * episode.interrupted)
 
 
-def _kind(array: Array) -> Kind:
+def _kind(array: Array) -> PanelKind:
     if array.ndim <= 1:
         return "lines" if array.size <= MAX_LINES else "tensor"
     if array.ndim == 3 and array.shape[2] in values.COLOR_MODELS:
@@ -184,9 +186,13 @@ def _kind(array: Array) -> Kind:
     return "image" if array.dtype == np.uint8 or min(sides) >= _MIN_FLOAT_IMAGE else "tensor"
 
 
-def draw_value(
-    recording: Recording, path: str, value: Any, times: Mapping[str, int], kind: Kind | None = None
-) -> Kind | None:
+def _draw_value(
+    recording: Recording,
+    path: str,
+    value: Any,
+    times: Mapping[str, int],
+    kind: PanelKind | None = None,
+) -> PanelKind | None:
     """Log one step's value. Returns how it is shown, or `None` if there is nothing to show."""
     if isinstance(value, str | bytes):
         text = value if isinstance(value, str) else f"{format_size(len(value))}: {value[:64]!r}"
@@ -203,18 +209,18 @@ def draw_value(
     return kind
 
 
-def draw_column(
+def _draw_column(
     recording: Recording, path: str, column: Column, first_step: int, episode: int
-) -> Kind | None:
+) -> PanelKind | None:
     """Log a field of an episode, from `first_step` on. A step that lacks it gets no row."""
     steps = np.arange(first_step, first_step + len(column))
-    kind: Kind | None = None
+    kind: PanelKind | None = None
     if isinstance(column, Ragged) and column.kind == "array":
         shapes = column.shapes[column.present]
         if len(shapes) and (shapes == shapes[0]).all():
             steps, column = steps[column.present], column.values.reshape(len(shapes), *shapes[0])
         elif shapes.shape[1] == 1:
-            kind = "tensor"  # tokens or entities, whose places are no series
+            kind = "tensor"  # tokens or entities, whose positions are not time series
     if isinstance(column, np.ndarray):
         if not column.size:
             return None
@@ -224,7 +230,7 @@ def draw_column(
     shown = None
     for step, value in zip(steps.tolist(), column, strict=True):
         times = {"step": step, "episode": episode}
-        shown = draw_value(recording, path, value, times, kind) or shown
+        shown = _draw_value(recording, path, value, times, kind) or shown
     return shown
 
 

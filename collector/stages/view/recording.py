@@ -18,9 +18,9 @@ import rerun as rr
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
 from collector.limits import MIB
-from collector.stages.view.viewer import RecordingBuffer, ViewerLink, spawn_viewer, viewer_url
+from collector.stages.view.viewer import RecordingBuffer, ViewerSender, spawn_viewer, viewer_url
 
-FileName: TypeAlias = str | os.PathLike[str]
+SavePath: TypeAlias = str | os.PathLike[str]
 
 MEMORY_BYTES = 64 * MIB
 VIEWER_TIMEOUT = 3.0
@@ -30,7 +30,7 @@ _PIECES = 8  # a piece is cut early at this fraction of the memory, so dropping 
 _log = logging.getLogger("collector")
 
 
-def _distinct(names: FileName | Iterable[FileName] | None) -> list[Path]:
+def _distinct(names: SavePath | Iterable[SavePath] | None) -> list[Path]:
     given = [names] if isinstance(names, str | os.PathLike) else names
     try:
         return list(dict.fromkeys(Path(name).expanduser().resolve() for name in given or ()))
@@ -39,7 +39,7 @@ def _distinct(names: FileName | Iterable[FileName] | None) -> list[Path]:
 
 
 def _create(paths: list[Path], overwrite: bool) -> list[rr.FileSink]:
-    """A sink for each file. Rerun itself would empty an existing one without a word."""
+    """A sink for each file. Rerun itself would empty an existing one with no warning."""
     made: list[Path] = []
     try:
         for path in paths:
@@ -59,14 +59,17 @@ def _create(paths: list[Path], overwrite: bool) -> list[rr.FileSink]:
 
 
 class Recording:
-    """Thread-safe. It belongs to the process that made it, and closes when that exits."""
+    """A Rerun stream and its outputs. Logging never waits for a viewer, and files miss nothing.
+
+    Any thread may use it. It belongs to the process that made it, and closes when that exits.
+    """
 
     def __init__(
         self,
         application_id: str,
         *,
         recording_id: str | None = None,
-        save: FileName | Iterable[FileName] | None = None,
+        save: SavePath | Iterable[SavePath] | None = None,
         overwrite: bool = False,
         connect: str | None = None,
         spawn: bool = False,
@@ -88,21 +91,23 @@ class Recording:
         self._memory = rr.binary_stream(self.stream) if url or not files else None
         self.stream.set_sinks(*files, *filter(None, [self._memory]))
         self.stream.send_recording_start_time_nanos(time.time_ns())
-        self._backlog = RecordingBuffer(memory_bytes)
-        self._viewer = ViewerLink(url, self.stream, self._backlog) if url else None
+        self._buffer = RecordingBuffer(memory_bytes)
+        self._viewer = ViewerSender(url, self.stream, self._buffer) if url else None
         self._memory_bytes, self._viewer_timeout = memory_bytes, viewer_timeout
         self._warn = warn
-        self._uncut = 0  # bytes logged since the last piece, roughly
-        self._cutting = threading.Lock()
+        self._unbuffered_bytes = 0  # bytes logged since the last piece, roughly
+        self._buffering = threading.Lock()
         self._closed = threading.Event()
         self._pid = os.getpid()
         if self._memory:
-            threading.Thread(target=self._cut_often, name="collector-rerun", daemon=True).start()
+            threading.Thread(
+                target=self._move_periodically, name="collector-rerun", daemon=True
+            ).start()
         atexit.register(self.close)  # after Rerun's own handler, so it runs before it
 
     @property
     def dropped_bytes(self) -> int:
-        return self._backlog.dropped_bytes
+        return self._buffer.dropped_bytes
 
     def log(self, path: str, value: rr.AsComponents, times: Mapping[str, int], size: int) -> None:
         """Log one row of about `size` bytes, on these timelines, or on all if there are none."""
@@ -116,11 +121,11 @@ class Recording:
 
     def count(self, size: int) -> None:
         """Note bytes given to the stream, so that a fast writer cannot outrun the bound."""
-        self._uncut += size
-        if self._memory and self._uncut > self._memory_bytes // _PIECES:
-            self._cut(flush=True)
+        self._unbuffered_bytes += size
+        if self._memory and self._unbuffered_bytes > self._memory_bytes // _PIECES:
+            self._move_to_buffer(flush=True)
 
-    def keep_pace(self) -> None:
+    def wait_for_viewer(self) -> None:
         """Wait while the viewer is far behind, but only as long as it keeps taking data."""
         if self._viewer:
             self._viewer.wait(self._memory_bytes // 2, self._viewer_timeout)
@@ -129,13 +134,13 @@ class Recording:
         self._check_open()
         self._flush()
 
-    def save_memory(self, name: FileName, overwrite: bool) -> None:
+    def save_memory(self, name: SavePath, overwrite: bool) -> None:
         if self._viewer or not self._memory:
             raise UsageError("only a logger with no file and no viewer keeps its data in memory")
         self.flush()
         copy = _new_stream(str(rr.get_application_id(self.stream)), self.stream.get_recording_id())
         copy.set_sinks(*_create(_distinct(name), overwrite))
-        for piece in self._backlog.pieces():
+        for piece in self._buffer.pieces():
             copy.log_file_from_contents("piece.rrd", piece)
             _flush(copy)  # or Rerun starts a thread for every piece at once
         copy.disconnect()
@@ -164,19 +169,19 @@ class Recording:
 
     def _flush(self) -> None:
         _flush(self.stream)
-        self._cut(flush=False)
+        self._move_to_buffer(flush=False)
 
-    def _cut(self, flush: bool) -> None:
-        with self._cutting:
-            self._uncut = 0
+    def _move_to_buffer(self, flush: bool) -> None:
+        with self._buffering:
+            self._unbuffered_bytes = 0
             if flush:
                 _flush(self.stream)
             if self._memory and (piece := self._memory.read(flush=False)):
-                self._backlog.put(piece)
+                self._buffer.put(piece)
 
-    def _cut_often(self) -> None:
+    def _move_periodically(self) -> None:
         while not self._closed.wait(_PIECE_SECONDS):
-            self._cut(flush=False)
+            self._move_to_buffer(flush=False)
 
 
 def _new_stream(application_id: str, recording_id: str | None) -> rr.RecordingStream:

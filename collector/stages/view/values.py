@@ -97,7 +97,7 @@ def entity_path(names: Iterable[str | int]) -> str:
     return rr.new_entity_path([_part(str(name)) for name in names])
 
 
-def checked(name: str) -> str:
+def checked_name(name: str) -> str:
     if not isinstance(name, str) or len(name) > MAX_NAME_CHARS:
         raise InvalidValue(
             f"the name {quoted(name)} is not text of {MAX_NAME_CHARS} characters or fewer"
@@ -107,6 +107,6 @@ def checked(name: str) -> str:
 
 def named_path(root: str, name: str) -> str:
     """`loss` goes under `root`, `train/loss` is a path of its own, and no name is `root` itself."""
-    if "/" not in checked(name):
+    if "/" not in checked_name(name):
         return entity_path([root, name] if name else [root])
     return entity_path([] if name == "/" else name.removeprefix("/").split("/"))

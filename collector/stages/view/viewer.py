@@ -1,8 +1,8 @@
-"""The way to a viewer.
+"""Sending a recording to a viewer.
 
 With a viewer that is absent or stuck, Rerun's own sink blocks `log`, the files on the same stream
 and the interpreter's exit, and no call cancels it. So a child process holds the connection, a
-thread feeds it from a bounded backlog, and giving up is killing it.
+thread feeds it from a bounded buffer, and giving up is killing it.
 """
 
 import os
@@ -43,13 +43,13 @@ class RecordingBuffer:
         self._size = 0
         self._taken = 0  # the size of the piece that the consumer has
         self._closed = False
-        self._moved = time.monotonic()  # when the consumer last got on, or had nothing to do
+        self._last_progress = time.monotonic()  # when the consumer last delivered, or was idle
         self._changed = threading.Condition()
 
     def put(self, piece: bytes) -> None:
         with self._changed:
             if not self._size + self._taken:
-                self._moved = time.monotonic()
+                self._last_progress = time.monotonic()
             self._pieces.append(piece)
             self._size += len(piece)
             while self._size > self._limit and len(self._pieces) > 1:
@@ -72,14 +72,14 @@ class RecordingBuffer:
 
     def delivered(self) -> None:
         with self._changed:
-            self._taken, self._moved = 0, time.monotonic()
+            self._taken, self._last_progress = 0, time.monotonic()
             self._changed.notify_all()
 
-    def wait(self, size: int, patience: float) -> bool:
-        """Wait until at most `size` bytes are left, or fail after `patience` idle seconds."""
+    def wait(self, size: int, idle_timeout: float) -> bool:
+        """Wait until at most `size` bytes are left. False after `idle_timeout` with no progress."""
         with self._changed:
             while self._size + self._taken > size:
-                left = self._moved + patience - time.monotonic()
+                left = self._last_progress + idle_timeout - time.monotonic()
                 if left <= 0:
                     return False
                 self._changed.wait(left)
@@ -136,12 +136,12 @@ def spawn_viewer(stream: rr.RecordingStream, warn: Callable[[str], None]) -> str
     return viewer_url(f"127.0.0.1:{_SPAWN_PORT}")
 
 
-class ViewerLink:
-    """Delivers a backlog to the viewer at `url`, whenever that is there."""
+class ViewerSender:
+    """Delivers a buffer to the viewer at `url`, whenever that is there."""
 
-    def __init__(self, url: str, stream: rr.RecordingStream, backlog: RecordingBuffer) -> None:
+    def __init__(self, url: str, stream: rr.RecordingStream, buffer: RecordingBuffer) -> None:
         self._url = url
-        self._backlog = backlog
+        self._buffer = buffer
         self._started = threading.Event()
         # A socket rather than a pipe: a write to a dead child must not raise SIGPIPE.
         self._socket, theirs = socket.socketpair()
@@ -155,38 +155,40 @@ class ViewerLink:
                 env={"RUST_LOG": "off"} | dict(os.environ),
                 start_new_session=True,  # Ctrl-C is for the parent, which still has data to send
             )
-        self._thread = threading.Thread(target=self._feed, name="collector-viewer", daemon=True)
+        self._thread = threading.Thread(
+            target=self._send_pieces, name="collector-viewer", daemon=True
+        )
         self._thread.start()
 
     def __str__(self) -> str:
         return redact(self._url)
 
-    def wait(self, size: int, patience: float) -> bool:
-        """As `Backlog.wait`, but the time that the child takes to start is not the viewer's."""
-        return self._backlog.wait(size, 0) or (
-            self._started.wait(_START_SECONDS) and self._backlog.wait(size, patience)
+    def wait(self, size: int, idle_timeout: float) -> bool:
+        """As `RecordingBuffer.wait`, but the child's start does not count as idle time."""
+        return self._buffer.wait(size, 0) or (
+            self._started.wait(_START_SECONDS) and self._buffer.wait(size, idle_timeout)
         )
 
-    def close(self, patience: float) -> None:
+    def close(self, idle_timeout: float) -> None:
         """Deliver the rest, for as long as the viewer takes any."""
         try:
-            if self.wait(0, patience):
+            if self.wait(0, idle_timeout):
                 self._socket.shutdown(socket.SHUT_WR)
                 with suppress(subprocess.TimeoutExpired):
-                    self._child.wait(patience)
+                    self._child.wait(idle_timeout)
         finally:
-            self._backlog.close()
+            self._buffer.close()
             self._child.kill()
             self._child.wait()
             self._thread.join()
             self._socket.close()
 
-    def _feed(self) -> None:
+    def _send_pieces(self) -> None:
         with suppress(OSError):
             while self._socket.recv(1):
-                self._backlog.delivered()
+                self._buffer.delivered()
                 self._started.set()
-                if (piece := self._backlog.take()) is None:
+                if (piece := self._buffer.take()) is None:
                     break
                 self._socket.sendall(len(piece).to_bytes(8, "little"), socket.MSG_NOSIGNAL)
                 self._socket.sendall(piece, socket.MSG_NOSIGNAL)

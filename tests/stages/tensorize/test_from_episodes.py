@@ -34,12 +34,12 @@ def battles():
     ]
 
 
-@pytest.mark.parametrize("block_bytes", [1, 1 << 20])
+@pytest.mark.parametrize("batch_bytes", [1, 1 << 20])
 @pytest.mark.parametrize("store", ["folder", "shards"])
 def test_steps_are_events_and_dicts_of_lists_are_objects(
-    stage, tmp_path, monkeypatch, store, block_bytes
+    stage, tmp_path, monkeypatch, store, batch_bytes
 ):
-    monkeypatch.setattr(fill, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(fill, "BATCH_BYTES", batch_bytes)
     write(tmp_path / "folder", battles())
     collector.shard(battles(), tmp_path / "shards")
     built = stage(tmp_path / store, accept="won")

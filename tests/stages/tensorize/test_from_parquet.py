@@ -86,7 +86,7 @@ def test_the_tensors_equal_awkwards(tmp_path_factory, data):
             sizes[name] = size
     out = data.draw(st.sampled_from([None, folder / "out"]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fill, "BLOCK_BYTES", data.draw(st.sampled_from([1, 300, 1 << 20])))
+        patch.setattr(fill, "BATCH_BYTES", data.draw(st.sampled_from([1, 300, 1 << 20])))
         built = build(
             Source(folder), out, TensorSettings(sizes=sizes), data.draw(st.integers(1, 3))
         )
@@ -264,10 +264,29 @@ def test_damage_names_the_file_and_the_column(objects, stage):
         stage(path.parent)
 
 
-def test_the_public_files(real_data, stage, tmp_path):
+@pytest.fixture(params=["made-up", "real"])
+def odd_files(request, tmp_path):
+    """A folder with three of Apache's test files for Parquet, or with ours of the same kinds."""
+    if request.param == "real":
+        return request.getfixturevalue("real_data") / "parquet"
+    tables = {
+        "list_columns": {
+            "int64_list": [[1, 2, 3], [None, 1], [4]],
+            "utf8_list": [["a", "b"], None, ["c", None]],
+        },
+        "null_list": {"empty": [[]]},
+        "no_rows": {},
+    }
+    (folder := tmp_path / "odd").mkdir()
+    for name, table in tables.items():
+        pq.write_table(pa.table(table), folder / f"{name}.parquet")
+    return folder
+
+
+def test_files_with_text_nulls_or_no_columns(odd_files, stage, tmp_path):
     def alone(name):
         (tmp_path / name).mkdir(exist_ok=True)
-        shutil.copyfile(real_data / "parquet" / f"{name}.parquet", tmp_path / name / "o.parquet")
+        shutil.copyfile(odd_files / f"{name}.parquet", tmp_path / name / "o.parquet")
         return tmp_path / name
 
     with pytest.raises(UsageError, match="column 'utf8_list' holds text"):
