@@ -99,10 +99,9 @@ class Sheet:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
         self.path = path
         self._text = text
-        self._header_line, self._separator, self._header = self._find_header(
-            [column_key(name) for name in required]
-        )
-        self._marks: dict[str, set[str]] = {}
+        self._required = [column_key(name) for name in required]
+        self._header_line, self._separator, self._header = self._find_header(self._required)
+        self._marks: dict[tuple[str, ...], set[str]] = {}
         self.columns = [name for name in self._header if name]  # not a data frame's unnamed index
         if len(set(self.columns)) < len(self.columns):
             twice = next(name for name in self.columns if self.columns.count(name) > 1)
@@ -128,17 +127,25 @@ class Sheet:
         """Whether the mark in a number such as 1,234 or 1.234 surely starts its decimals."""
         if mark == "." and self._separator == ",":
             return True
-        if column not in self._marks:
-            self._marks[column] = {
-                seen
-                for row in self
-                if _PLAIN.fullmatch(row[column]) and not _GROUPED.fullmatch(row[column])
-                for seen in ".,"
-                if seen in row[column]
-            }
-        if self._marks[column]:
-            return self._marks[column] == {mark}
+        # A column of whole numbers such as 12.000 shows no decimal mark, so ask the required ones.
+        marks = self._decimal_marks([column]) or self._decimal_marks(self._required)
+        if marks:
+            return marks == {mark}
         return mark == "." or self._separator == ";"  # which is used where commas mark decimals
+
+    def _decimal_marks(self, columns: Sequence[str]) -> set[str]:
+        """The marks in those numbers of these columns that can be read in only one way."""
+        key = tuple(columns)
+        if key not in self._marks:
+            cells = (row[column] for row in self for column in columns)
+            self._marks[key] = {
+                mark
+                for cell in cells
+                if _PLAIN.fullmatch(cell) and not _GROUPED.fullmatch(cell)
+                for mark in ".,"
+                if mark in cell
+            }
+        return self._marks[key]
 
     def _row(self, position: int, cells: list[str]) -> SheetRow:
         width = len(self._header)

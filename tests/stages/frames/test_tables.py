@@ -67,6 +67,12 @@ def test_labels_that_only_look_like_numbers_stay_text(build):
     assert labels == {"keys": "1,2", "id": str(2**70), "host": "10.0.0.1", "won": True}
 
 
+def test_a_typographic_minus_sign_leaves_a_label_a_number(build, tmp_path):
+    table = "video,time,count,score\na.mp4,1,\N{MINUS SIGN}3,\N{MINUS SIGN}0.5\n"
+    (tmp_path / "t").write_text(table, "utf-8")
+    assert repr(build(tmp_path / "t")[0]["labels"]) == "{'count': -3, 'score': -0.5}"
+
+
 def test_a_row_of_units_does_not_turn_numbers_into_text(build):
     cache = build([("", "s", "points", "m"), ("a.mp4", 1, 7, 0.5)], "video,time,score,height")
     assert cache[0]["labels"] == {"score": 7, "height": 0.5}
@@ -102,6 +108,8 @@ def test_nanoseconds_and_paths_stored_as_bytes(build, tmp_path):
         (b'{"video": "a.mp4", "time": 1}\n{"video": ', "row 2 is not a line of JSON"),
         (b'{"video": "a.mp4", "time": 1}\n[1]', "row 2 is not a JSON object"),
         (b'{"video": "a.mp4", "time": 1, "say": "\\ud800"}', "row 1"),
+        (b"{}\n", "is empty"),
+        (b"video;time;n\na.mp4;2,5;3\na.mp4;3;12.000\n", "row 3: '12.000' in column 'n' is ambig"),
         (b"PAR1 and nothing more", "cannot be read as a table"),
         (b'video,time\na.mp4,"1,250"\n', "row 2: '1,250' in column 'time' is ambiguous"),
     ],
