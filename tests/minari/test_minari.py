@@ -18,7 +18,7 @@ from collector.minari.importing import MinariSource
 from collector.trajectory import flatten, nest
 from tests.support.environments import Dice, assert_recorded, every_space, play
 from tests.support.processes import run
-from tests.support.trajectories import assert_same, cartpole, every_kind, ragged, simple
+from tests.support.trajectories import assert_same, every_kind, ragged, simple
 
 pytestmark = pytest.mark.usefixtures("private_folders")
 
@@ -98,8 +98,8 @@ def test_the_environment_can_be_recovered_after_an_import_and_an_export():
     assert (spec.id, spec.max_episode_steps) == ("CartPole-v1", 3)
 
 
-def test_real_episodes_with_no_recorded_spaces_export(real_data):
-    pairs = cartpole(real_data)
+def test_episodes_with_no_recorded_spaces_export(cartpole_episodes):
+    pairs = cartpole_episodes
     episodes = [replace(simple(n), steps=s, final=f, length=-1) for n, (s, f) in enumerate(pairs)]
     export_minari(episodes, "expert-v0")
     dataset = minari.load_dataset("expert-v0")

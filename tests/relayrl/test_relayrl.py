@@ -20,9 +20,18 @@ def write(request, tmp_path):
     return lambda rows: writer(tmp_path / f"t.{request.param}", rows)
 
 
-def test_the_real_sample(real_data):
-    (path,) = (real_data / "trajectories").glob("*_traj_1_actions.csv")
-    (got,) = read_file(path)
+@pytest.fixture(params=["made-up", "real"])
+def sample(request, tmp_path):
+    """A file of one step that RelayRL wrote, and one with the same values that we write."""
+    if request.param == "made-up":
+        step = row(OBS, OBS, actor="00000075-955b-8766-8975-2f4ef0a9b40f", aux_data={})
+        return write_csv(tmp_path / "sample.csv", [step])
+    (path,) = (request.getfixturevalue("real_data") / "trajectories").glob("*_traj_1_actions.csv")
+    return path
+
+
+def test_a_sample_of_one_step(sample):
+    (got,) = read_file(sample)
     assert_same(
         got.steps,
         {

@@ -18,7 +18,7 @@ from collector.errors import UsageError
 from collector.torch import EpisodeDataset, GroupDataset, TransitionDataset, WindowDataset, collate
 from collector.trajectory import Trajectory, split
 from tests.support.folders import cut, write
-from tests.support.trajectories import assert_same, cartpole, simple
+from tests.support.trajectories import assert_same, simple
 
 LENGTHS = [3, 0, 7, 1, 4]
 
@@ -102,8 +102,8 @@ def test_a_deleted_files_episodes_are_left_out_unless_ranks_must_be_even(tmp_pat
         list(even)
 
 
-def test_the_cartpole_experts_transitions(real_data, tmp_path):
-    pairs = cartpole(real_data)[:5]
+def test_cartpole_transitions(cartpole_episodes, tmp_path):
+    pairs = cartpole_episodes[:5]
     episodes = [
         Trajectory(id=str(n), actor_id="a", steps=steps, final=final)
         for n, (steps, final) in enumerate(pairs)

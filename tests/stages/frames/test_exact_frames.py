@@ -39,6 +39,39 @@ GENERATED = {
 }
 
 
+# Videos with the same traits and numbers of frames as the public ones.
+MADE_UP = {
+    "edit_list": {"stamps": range(-5, 25)},  # the muxer hides the frames before time 0
+    "hevc": {"stamps": 10, "codec": "libx265", "options": X265},
+    "late_start": {"stamps": range(8, 20)},
+    "pusht": {"stamps": 161, "rate": 10},
+    "rotated": {"stamps": 17, "prepare": lambda stream: stream.set_display_rotation(90)},
+    "variable_rate": {"stamps": [0, 50, 100, 400, 450, 900, 950], "rate": 1000},
+}
+
+
+@pytest.fixture(params=["made-up", "real"])
+def origin(request):
+    return request.param
+
+
+@pytest.fixture
+def video_named(origin, request, tmp_path):
+    """The path of a public video, or of one that is written to be like it."""
+    if origin == "real":
+        folder = request.getfixturevalue("real_data") / "video"
+        return lambda name: folder / f"{name}.mp4"
+    return lambda name: write_video(tmp_path / f"{name}.mp4", **MADE_UP[name])
+
+
+@pytest.fixture
+def pusht_table(origin, request):
+    if origin == "real":
+        path = request.getfixturevalue("real_data") / "trajectories/pusht.arrow"
+        return pa.ipc.open_stream(path).read_all()
+    return pa.table({"timestamp": (np.arange(161) / 10).astype(np.float32)})
+
+
 @pytest.fixture
 def compare(build, tmp_path):
     def run(path, times, dtype=np.float64, size=SIZE, **options):
@@ -80,23 +113,24 @@ def test_generated_videos(compare, tmp_path, name, dense):
         ("variable_rate", 7),
     ],
 )
-def test_public_videos(compare, real_data, name, frames):
-    path = real_data / "video" / f"{name}.mp4"
+def test_unusual_videos(compare, origin, video_named, name, frames):
+    path = video_named(name)
     starts, _ = plain_decode(path, SIZE)
     times = [starts[-1] * Fraction(n, 50) for n in range(51)] + starts
     cache = compare(path, times, size=(48, 84), cell_seconds=0.04, **EVERY_QUARTER)
     facts = cache.audit["videos"][path.name]
     assert facts["frames"] == cache.audit["stored_frames"] == frames
-    assert name != "rotated" or (facts["width"], facts["height"]) == (270, 480)
+    upright = (270, 480) if origin == "real" else SIZE
+    assert name != "rotated" or (facts["width"], facts["height"]) == upright
 
 
-def test_float32_times_find_their_own_frames_in_pusht(build, real_data, tmp_path):
-    table = pa.ipc.open_stream(real_data / "trajectories/pusht.arrow").read_all()
-    pq.write_table(table.append_column("video", pa.array(["pusht.mp4"] * 161)), tmp_path / "t")
+def test_float32_times_find_their_own_frames_in_pusht(build, video_named, pusht_table, tmp_path):
+    table = pusht_table.append_column("video", pa.array(["pusht.mp4"] * 161))
+    pq.write_table(table, tmp_path / "t")
     options = {"offsets": (0,), "frame_in_cell": (3,), "allow_current_frame": True}
     cache = build(
         tmp_path / "t",
-        folder=real_data / "video",
+        folder=video_named("pusht").parent,
         time_column="timestamp",
         cell_seconds=0.1,
         **options,

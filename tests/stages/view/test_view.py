@@ -15,7 +15,7 @@ from collector.stages.view.recording import Recording
 from collector.trajectory import Trajectory
 from tests.support.processes import COMMAND, free_port, free_url, run, wait_for
 from tests.support.recordings import pixels, rows, scalars, stuck_viewer, tensor, texts, viewer
-from tests.support.trajectories import cartpole, every_kind, simple, trajectories
+from tests.support.trajectories import every_kind, simple, trajectories
 
 EPISODES = [simple(0, 3, "a"), simple(1, 2, "b"), simple(2, 4, "a", policy_version=7)]
 
@@ -204,10 +204,10 @@ def test_viewing_a_stream_takes_nothing_from_a_learner(serve, broker, file):
         assert feed.get(timeout=60).id == sent
 
 
-def test_the_cartpole_experts_returns_are_their_lengths(real_data, file):
+def test_cartpole_returns_are_their_lengths(cartpole_episodes, file):
     episodes = [
         Trajectory(id=str(number), actor_id="expert", steps=steps, final=final)
-        for number, (steps, final) in enumerate(cartpole(real_data))
+        for number, (steps, final) in enumerate(cartpole_episodes)
     ]
     found = draw(file, episodes)
     assert scalars(found["/returns/expert"], "episode") == list(enumerate(map(len, episodes)))
