@@ -20,9 +20,10 @@ from tests.support.environments import Dice, assert_recorded, every_space, play
 from tests.support.processes import run
 from tests.support.trajectories import assert_same, every_kind, ragged, simple
 
-pytestmark = pytest.mark.usefixtures("private_folders")
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
+pytestmark = [
+    pytest.mark.usefixtures("private_folders"),
+    pytest.mark.filterwarnings("ignore::UserWarning:minari"),
+]
 
 
 def at(tree, step):
