@@ -158,7 +158,7 @@ def _step(row: int, cells: Mapping[str, Any]) -> RelayRLStep:
     fields: dict[str, Any] = {}
     for name in _TENSORS:
         columns = {suffix: cells[f"{name}_{suffix}"] for suffix in _SUFFIXES}
-        if any(suffix is not None for suffix in columns.values()):
+        if any(cell is not None for cell in columns.values()):
             fields[name] = _tensor(name, columns)
     fields["reward"] = _scalar("reward", cells["reward"], _DTYPES["F32"])
     fields["done"] = _scalar("done", cells["done"], _DTYPES["Bool"])

@@ -149,10 +149,10 @@ class Video:
         """Make `facts` give the size as shown. Only a decoded frame tells its rotation."""
         with _open(self._path) as (container, stream):
             for frame in container.decode(stream):
-                sides = (frame.width, frame.height)
-                self.facts["width"], self.facts["height"] = sides[
-                    :: -1 if _Orientation(frame).swap else 1
-                ]
+                width, height = frame.width, frame.height
+                if _Orientation(frame).swap:
+                    width, height = height, width
+                self.facts["width"], self.facts["height"] = width, height
                 self.facts["rotation"] = frame.rotation
                 return
 
