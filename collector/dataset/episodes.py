@@ -1,7 +1,7 @@
 """Putting together the episodes in a folder's files, and fetching them.
 
-An episode is planned from its parts' heads. Fields are decoded when it is fetched, so the parts of
-long, interleaved episodes never wait in memory.
+An episode is planned from the `Head` of each part. Fields are decoded when it is fetched, so the
+parts of long, interleaved episodes never wait in memory.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,10 +11,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from collector.dataset.places import Place, files_of, fuller_first, note_deleted, scan
+from collector.dataset.places import Place, files_of, fuller_first, scan, warn_deleted
 from collector.dataset.taken import Taken, scratch_database
 from collector.errors import CollectorError
-from collector.formats.base import Block, Parts, blaming
+from collector.formats.base import ByteRange, Parts, errors_naming
 from collector.formats.folder.reader import StoredFile
 from collector.limits import MIB
 from collector.trajectory import Trajectory
@@ -51,7 +51,7 @@ class _Waiting:
 
     @property
     def may_be_complete(self) -> bool:
-        """A quick test, which spares planning the episode again at each part."""
+        """A quick test, so that the episode is not planned again at each part."""
         return self.end is not None and self.steps >= self.end
 
 
@@ -89,11 +89,11 @@ def episodes(paths: Iterable[Path], unfinished: bool) -> Iterator[StoredEpisode]
 
 
 class Fetcher:
-    """Decodes parts. It keeps the latest blocks, as neighbours are often wanted next."""
+    """Decodes parts. It keeps the latest batches, as neighbours are often wanted next."""
 
     def __init__(self) -> None:
         self._files: dict[Path, StoredFile] = {}
-        self._blocks: dict[tuple[Path, Block], Parts] = {}
+        self._batches: dict[tuple[Path, ByteRange], Parts] = {}
         self._bytes = 0
         self._deleted: set[Path] = set()
 
@@ -102,13 +102,13 @@ class Fetcher:
 
     def part(self, place: Place) -> Trajectory:
         """Raises `FileDeleted`, as `episode` does."""
-        parts = self._blocks.get((place.path, place.block))
+        parts = self._batches.get((place.path, place.batch))
         if parts is None:
             try:
-                parts = self._load(place.path, place.block)
+                parts = self._load(place.path, place.batch)
             except FileNotFoundError:
                 raise FileDeleted(f"{place.path} was deleted after its folder was opened") from None
-        with blaming(place.path):
+        with errors_naming(place.path):
             return parts[place.row]
 
     def part_if_left(self, place: Place) -> Trajectory | None:
@@ -118,7 +118,7 @@ class Fetcher:
         except FileDeleted:
             if place.path not in self._deleted:
                 self._deleted.add(place.path)
-                note_deleted(place.path)
+                warn_deleted(place.path)
             return None
 
     def episode(self, stored: StoredEpisode) -> Trajectory:
@@ -135,15 +135,15 @@ class Fetcher:
                 return None
             plan = Coverage().add([place.head for place in places])._replace(late=plan.late)
 
-    def _load(self, path: Path, block: Block) -> Parts:
+    def _load(self, path: Path, batch: ByteRange) -> Parts:
         if path not in self._files:
             if len(self._files) >= _CACHED_FILES:
                 del self._files[next(iter(self._files))]
             self._files[path] = StoredFile(path)
         while self._bytes > _CACHED_BYTES:
-            self._bytes -= _weight(self._blocks.pop(next(iter(self._blocks))))
-        parts = self._blocks[path, block] = self._files[path].load(block)
-        self._bytes += _weight(parts)
+            self._bytes -= _memory_of(self._batches.pop(next(iter(self._batches))))
+        parts = self._batches[path, batch] = self._files[path].load(batch)
+        self._bytes += _memory_of(parts)
         return parts
 
 
@@ -151,7 +151,7 @@ def _named(trajectory: Trajectory, id: str) -> Trajectory:
     return trajectory if trajectory.id == id else replace(trajectory, id=id)
 
 
-def _weight(parts: Parts) -> int:
+def _memory_of(parts: Parts) -> int:
     return parts.nbytes + MIB // 4  # the Python objects around the arrays
 
 

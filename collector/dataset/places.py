@@ -1,4 +1,4 @@
-"""Finding the parts in a folder's files. A scan reads their heads, and decodes no field."""
+"""Finding the parts in a folder's files. A scan reads the `Head` of each, and no field."""
 
 import heapq
 import logging
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from collector.dataset.taken import scratch_database
 from collector.errors import CollectorError, UsageError
-from collector.formats.base import Block, Head
+from collector.formats.base import ByteRange, Head
 from collector.formats.folder.listing import FileName, committed_files, is_folder
 from collector.formats.folder.reader import StoredFile, is_data_file
 
@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
     head: Head
     path: Path
-    block: Block
+    batch: ByteRange
     row: int
 
 
@@ -57,14 +57,14 @@ def commit_of(path: Path) -> object:
 
 def _scan_file(path: Path) -> Iterator[Place]:
     try:
-        for block, heads in StoredFile(path).scan():
+        for batch, heads in StoredFile(path).scan():
             for row, head in enumerate(heads):
-                yield Place(head, path, block, row)
+                yield Place(head, path, batch, row)
     except FileNotFoundError:
-        note_deleted(path)
+        warn_deleted(path)
 
 
-def note_deleted(path: Path) -> None:
+def warn_deleted(path: Path) -> None:
     """Old files may be deleted at any time, also between a reader's listing and its reading."""
     log.warning("%s was deleted before it was read: going on with what is left", path)
 
@@ -97,23 +97,23 @@ class Lookahead:
             raise self._damage
 
     def fuller_first(self, place: Place) -> list[Place]:
-        """The place at hand. If it ends an interrupted episode, its later parts come before it."""
+        """This place. If it ends an interrupted episode, that episode's later parts come first."""
         if not (place.head.last and place.head.interrupted):
             return [place]
         rest = self._rest = self._rest or self._scan_rest()
         theirs, values = "FROM rest WHERE id = ? AND rowid > ?", (place.head.id, self._turn)
         rows = rest.execute(f"SELECT place {theirs} ORDER BY rowid", values).fetchall()
         rest.execute(f"DELETE {theirs}", values)
-        return sorted([place, *(self._unpack(packed) for (packed,) in rows)], key=_shortfall)
+        return sorted([place, *(self._unpack(packed) for (packed,) in rows)], key=_interrupted_last)
 
     def _scan_rest(self) -> sqlite3.Connection:
         rest = scratch_database()
         rest.executescript("CREATE TABLE rest (id TEXT, place); CREATE INDEX by_id ON rest (id);")
         numbers: dict[Path, int] = {}
         try:
-            for head, path, block, row in self._places:
+            for head, path, batch, row in self._places:
                 number = numbers.setdefault(path, len(numbers))
-                packed = marshal.dumps((tuple(head), number, block, row))
+                packed = marshal.dumps((tuple(head), number, batch, row))
                 rest.execute("INSERT INTO rest VALUES (?, ?)", (head.id, packed))
         except CollectorError as error:  # what lies before the damage is still given
             self._damage = error
@@ -121,11 +121,11 @@ class Lookahead:
         return rest
 
     def _unpack(self, packed: bytes) -> Place:
-        head, path, block, row = marshal.loads(packed)
-        return Place(Head(*head), self._paths[path], block, row)
+        head, path, batch, row = marshal.loads(packed)
+        return Place(Head(*head), self._paths[path], batch, row)
 
 
-def _shortfall(place: Place) -> tuple[bool, int]:
+def _interrupted_last(place: Place) -> tuple[bool, int]:
     """Sorts interrupted endings after all other parts, and the furthest of them first."""
     head = place.head
     return (True, -head.first_step - head.length) if head.last and head.interrupted else (False, 0)

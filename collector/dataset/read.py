@@ -23,7 +23,7 @@ def read(path: str | PathLike[str], *, unfinished: bool = False) -> Iterator[Tra
 
     They come in the order in which they were completed. An episode with no last part yet is left
     out, unless `unfinished`: then it comes at the end, with `last` false. Raises `DamagedData` on
-    reaching bytes that are not what was written. Files that are deleted meanwhile are passed over.
+    reaching bytes that are not what was written. Files that are deleted meanwhile are skipped.
     """
     path = Path(path)
     if (records := _shard_records(path)) is not None:
@@ -83,14 +83,9 @@ def _new_steps(paths: Iterable[Path]) -> Iterator[Trajectory]:
                 yield from (cut(part, piece) for piece in pieces)
 
 
-def read_files(paths: Iterable[Path]) -> Iterator[Trajectory]:
-    """The parts in some of `committed_files`, in the order of their arrival, repeats included."""
-    return filter(None, map(Fetcher().part_if_left, scan(paths)))
-
-
 def _shard_records(path: Path) -> Iterator[Trajectory] | None:
     if is_folder(path) or path.suffix in (".arrow", ".csv"):
         return None
-    from collector.dataset import shards
+    from collector.dataset import shards  # only here, as it loads Parquet
 
     return shards.ShardReader(path).iterate_records() if shards.is_dataset(path) else None

@@ -13,7 +13,10 @@ EXAMPLES = 10  # of each kind
 
 
 class Survey:
-    """The parts' labels wait in a database, and memory holds those of one episode at a time."""
+    """Is shown every part, and then reports on them.
+
+    Their spans wait in a database, and memory holds those of one episode at a time.
+    """
 
     def __init__(self, *, whole_folder: bool) -> None:
         """One file alone has no gaps to speak of: the other steps are in other files."""

@@ -1,4 +1,6 @@
-"""What a file format provides. A file is a run of blocks, and each has its own checksum.
+"""What a format of data files must provide.
+
+A file is written and read in *batches* of about 1 MiB of parts. Each has its own checksum.
 
 Formats make and take bytes. Opening, syncing and naming files is for the modules above them.
 """
@@ -16,7 +18,7 @@ from collector.storage.filesystem import Buffer
 from collector.trajectory import Trajectory
 
 ReadAt: TypeAlias = Callable[[int, int], bytes]  # offset and size
-Block: TypeAlias = tuple[int, int, int]  # offset, size and checksum
+ByteRange: TypeAlias = tuple[int, int, int]  # offset, size and checksum
 
 
 class Head(NamedTuple):
@@ -51,6 +53,8 @@ class Partition(Protocol):
 
 
 class Format(Protocol):
+    """Says which parts may share a file, and makes the encoder of each file."""
+
     kind: str
 
     def partition(self, row: FileRow) -> Partition:
@@ -60,7 +64,7 @@ class Format(Protocol):
 
 
 class Parts(Protocol):
-    """The parts in one block."""
+    """The parts in one batch."""
 
     nbytes: int
 
@@ -70,16 +74,16 @@ class Parts(Protocol):
 class Decoder(Protocol):
     """One file. It checks every byte before it looks at it."""
 
-    layout: FileSchema
+    file_schema: FileSchema
     left_out: Sequence[str]  # the fields that were too large for this format
 
-    def scan(self) -> Iterator[tuple[Block, list[Head]]]: ...
+    def scan(self) -> Iterator[tuple[ByteRange, list[Head]]]: ...
 
-    def load(self, block: Block) -> Parts: ...
+    def load(self, where: ByteRange) -> Parts: ...
 
 
 @contextmanager
-def blaming(name: object) -> Iterator[None]:
+def errors_naming(name: object) -> Iterator[None]:
     """Whatever is wrong with the bytes read inside, raise an error of ours that names the file."""
     try:
         yield

@@ -36,10 +36,10 @@ _TICK_SECONDS = 0.02  # file times advance in steps of up to 10 ms
 
 
 def digest_file(path: Path) -> str:
-    digest, block = xxhash.xxh3_128(), memoryview(bytearray(MIB))
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(MIB))
     with open(path, "rb", buffering=0) as file:
-        while size := file.readinto(block):
-            digest.update(block[:size])
+        while size := file.readinto(buffer):
+            digest.update(buffer[:size])
     return digest.hexdigest()
 
 
@@ -93,7 +93,7 @@ class ArrayWriter:
         self._file = LOCAL.open(path, "update" if path.exists() else "create")
 
     def _header(self, rows: int, size: int) -> bytes:
-        # The format has no name for bfloat16 and its kin: they are stored as opaque bytes.
+        # The format has no name for bfloat16 or the 8-bit floats: they are stored as opaque bytes.
         native = self.dtype.type.__module__ == "numpy"
         descr = self.dtype.str if native else f"|V{self.dtype.itemsize}"
         fields = {"descr": descr, "fortran_order": False, "shape": (rows, *self.row_shape)}
@@ -165,7 +165,7 @@ class FolderFormat:
     def locked(self, folder: Path) -> Iterator[Replacement]:
         """Make the folder and be its only builder, after waiting for any other.
 
-        To build, fill the draft, `seal` it and install it.
+        To build, fill the draft, `describe` it and install it.
         """
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} is a file, and the output is a folder")
@@ -174,10 +174,13 @@ class FolderFormat:
             replacement.recover()
             yield replacement
 
-    def seal(
+    def describe(
         self, folder: Path, files: Iterable[str], details: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """Sync and digest the finished files, then describe them. Returns what `read` will."""
+        """Sync and digest the finished files, then list them in the description.
+
+        Returns what `read` will.
+        """
         paths = {name: folder / name for name in sorted(files)}
         with ThreadPoolExecutor(1) as pool:  # the disk and the processor work side by side
             synced = pool.map(sync_file, paths.values())
@@ -221,10 +224,10 @@ class FolderFormat:
         """
         try:
             description = self.read(folder)
-            sealed_ns = self._description(folder).stat().st_mtime_ns
+            described_ns = self._description(folder).stat().st_mtime_ns
         except (UsageError, DamagedData, FileNotFoundError):
             return None
-        return None if any(_damage(folder, description, sealed_ns)) else description
+        return None if any(_damage(folder, description, described_ns)) else description
 
     def verify(self, folder: Path) -> list[str]:
         """One line for each damaged file. This reads every byte."""

@@ -1,6 +1,6 @@
-"""What the parts in one file have in common, and the names of their columns.
+"""A part as a row of a file, the schema that a file's rows share, and the names of its columns.
 
-A layout holds each field's path, element type and number of dimensions. It leaves out shapes,
+A `FileSchema` holds each field's path, element type and number of dimensions. It leaves out shapes,
 lengths and whether a field is dense or ragged, so that those never start a new file.
 """
 
@@ -46,6 +46,8 @@ class FileField(NamedTuple):
 
 
 class FileSchema:
+    """The fields of a file's parts. Each gets a column name that no other column has."""
+
     left_out: tuple[str, ...] = ()  # as the partition of an Arrow file, it keeps every field
 
     def __init__(self, fields: tuple[FileField, ...]) -> None:
@@ -70,7 +72,7 @@ class FileSchema:
             known = field.section in ("steps", "final") and field.type in _TYPES
             if not known or not field.path or field.rank not in range(MAX_DIMENSIONS + 1):
                 raise DamagedData(f"invalid field {quoted(field)}")
-        return _layout(fields)
+        return _file_schema(fields)
 
     def trees(self, columns: Iterable[Column]) -> tuple[dict[str, Any], dict[str, Any]]:
         """`steps` and `final` from a column for each stored field."""
@@ -88,18 +90,18 @@ class FileSchema:
 
 
 @lru_cache(maxsize=256)
-def _cached_layout(fields: tuple[Any, ...]) -> FileSchema:
+def _cached_schema(fields: tuple[Any, ...]) -> FileSchema:
     return FileSchema(tuple(map(FileField._make, fields)))
 
 
-def _layout(fields: tuple[Any, ...]) -> FileSchema:
-    return (_cached_layout if len(fields) <= _CACHED_FIELDS else _cached_layout.__wrapped__)(fields)
+def _file_schema(fields: tuple[Any, ...]) -> FileSchema:
+    return (_cached_schema if len(fields) <= _CACHED_FIELDS else _cached_schema.__wrapped__)(fields)
 
 
 @lru_cache(maxsize=256)
-def _dense_layout(schema: bytes, dimensions: tuple[int, ...]) -> FileSchema:
+def _dense_schema(schema: bytes, dimensions: tuple[int, ...]) -> FileSchema:
     pairs = zip(parse_schema(schema).fields, dimensions, strict=True)
-    return _layout(tuple((f.section, f.path, f.dtype, count - 1) for f, count in pairs))
+    return _file_schema(tuple((f.section, f.path, f.dtype, count - 1) for f, count in pairs))
 
 
 def _escape(key: str | int) -> str:
@@ -126,7 +128,7 @@ class FileRow:
     """A part on its way into a file."""
 
     part: Trajectory
-    layout: FileSchema
+    file_schema: FileSchema
     columns: list[Column]  # for each stored field; a final field has one step
     size: int  # about what it takes in memory as a row
     arrival: int = 0  # its place among the parts of its commit
@@ -142,7 +144,7 @@ class FileRow:
         ranks = tuple([column.ndim for column in columns])
         size = _ROW_BYTES + record.raw_bytes + len(record.header.get("metadata", b""))
         size += _COLUMN_BYTES * len(ranks) + 8 * part.length * (len(ranks) - ranks.count(1))
-        return cls(part, _dense_layout(record.header["schema"], ranks), columns, size)
+        return cls(part, _dense_schema(record.header["schema"], ranks), columns, size)
 
     @classmethod
     def of(cls, part: Trajectory) -> "FileRow":
@@ -161,7 +163,7 @@ class FileRow:
                     raise InvalidValue(f"field {name} has {len(column)} steps, and not {steps}")
                 columns.append(column)
                 size += _COLUMN_BYTES + column.nbytes + (8 * steps if rank else 0)
-        return cls(part, _layout(tuple(fields)), columns, size)
+        return cls(part, _file_schema(tuple(fields)), columns, size)
 
 
 def _describe(path: FieldPath, leaf: Any) -> tuple[str, int]:
@@ -176,7 +178,3 @@ def _describe(path: FieldPath, leaf: Any) -> tuple[str, int]:
     if isinstance(leaf, dict | tuple):
         return "dict" if isinstance(leaf, dict) else "tuple", 0
     raise InvalidValue(f"field {quoted(path_name(path))} is not a numeric array or a Ragged")
-
-
-def layout_of(trajectory: Trajectory) -> FileSchema:
-    return FileRow.of(trajectory).layout

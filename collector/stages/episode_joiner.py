@@ -41,7 +41,9 @@ def is_remainder(episode: Trajectory) -> bool:
 
 
 class EpisodeJoiner:
-    """Steps that come after their episode was handed over are not dropped. They make an episode of
+    """Joins parts into episodes, and hands each step over once.
+
+    Steps that come after their episode was handed over are not dropped. They make an episode of
     their own, `interrupted`, whose id is `<id>#<its first part>`; see `is_remainder`.
 
     With a `limit`, an episode that comes again after that many others is handed over again.

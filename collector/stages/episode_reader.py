@@ -28,6 +28,12 @@ _BATCH_SECONDS = 0.5  # how long an acknowledgement waits, and how much work a k
 
 
 class EpisodeReader:
+    """Reads a source's parts, joins them into episodes, and decides when the run ends.
+
+    Each step is handed over once, also across runs. Nothing is acknowledged before `commit`. While
+    it reads a live or followed source, the first SIGTERM or SIGINT ends the run in good order.
+    """
+
     def __init__(self, source: Source, db: sqlite3.Connection) -> None:
         self._source = source
         self._handlers: dict[int, Any] = {}
@@ -62,7 +68,7 @@ class EpisodeReader:
             if threading.current_thread() is threading.main_thread():
                 numbers = (signal.SIGTERM, signal.SIGINT)
                 self._handlers = {n: signal.signal(n, self._on_signal) for n in numbers}
-            source.notify(f"taking from {source} until {self._endings()}")
+            source.notify(f"taking from {source} until {self._describe_end()}")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -78,7 +84,7 @@ class EpisodeReader:
             number, handler = self._handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _endings(self) -> str:
+    def _describe_end(self) -> str:
         endings = ["SIGTERM or Ctrl-C"]
         if self._source.max_episodes:
             endings.append(f"{self._source.max_episodes} episodes")
@@ -137,7 +143,7 @@ class EpisodeReader:
     def commit(self) -> None:
         self._db.commit()
         self._was_caught_up |= self._parts.caught_up
-        self._parts.settle()
+        self._parts.acknowledge()
 
 
 def read_episodes(source: Source) -> Iterator[Trajectory]:

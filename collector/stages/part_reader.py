@@ -1,4 +1,4 @@
-"""A folder and a feed behind one interface: parts, as they become available."""
+"""Reads a source's parts as they become available, from a folder or from a feed alike."""
 
 import ast
 import sqlite3
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from collector.dataset import shards
 from collector.dataset.episodes import Fetcher
@@ -17,11 +17,8 @@ from collector.stages.source import Source
 from collector.stages.state import has_table
 from collector.trajectory import Trajectory
 
-if TYPE_CHECKING:
-    from collector.formats.shards.dataset import Shard
-
 _POLL_SECONDS = 0.1
-_PATIENCE_SECONDS = 5.0  # before a feed that has not connected is worth a word
+_CONNECT_SECONDS = 5.0  # after this, the user is told why a feed has not connected
 
 
 class PartReader(Protocol):
@@ -32,8 +29,8 @@ class PartReader(Protocol):
     def get(self) -> Trajectory | None:
         """The next part. None if there is none for now, after a short wait if more may come."""
 
-    def settle(self) -> None:
-        """All that `get` gave is safe now."""
+    def acknowledge(self) -> None:
+        """The stage has stored all that `get` gave."""
 
     def close(self) -> None: ...
 
@@ -68,13 +65,13 @@ class FinishedFiles:
 
 
 class FolderPartReader:
-    """Notes each file that it has finished, so that neither a rerun nor a poll reads it again."""
+    """Reads a folder or shards. It notes each file that it has finished, and reads none twice."""
 
     def __init__(self, source: Source, db: sqlite3.Connection) -> None:
         self._source = source
         self._path = Path(source.location)
         self.finished = FinishedFiles(db, self._path)
-        self._next_look = 0.0
+        self._next_listing = 0.0
         self.caught_up = False
         if source.follow and not self._path.exists():
             source.notify(f"waiting for {source} to appear")
@@ -86,7 +83,7 @@ class FolderPartReader:
         self.caught_up = True
         if self._source.follow:
             time.sleep(_POLL_SECONDS)
-            if time.monotonic() >= self._next_look:
+            if time.monotonic() >= self._next_listing:
                 self._parts = self._new_parts()
         return next(self._parts, None)
 
@@ -102,10 +99,12 @@ class FolderPartReader:
             keys = _keys_of(files_of(self._path))
             unread = self.finished.unread(set(keys.values()))
             parts = self._from_files({file: key for file, key in keys.items() if key in unread})
-        self._next_look = started + 10 * (time.monotonic() - started)  # a huge folder lists slowly
+        self._next_listing = started + 10 * (
+            time.monotonic() - started
+        )  # a huge folder lists slowly
         yield from parts
 
-    def _from_shards(self, new: list["Shard"]) -> Iterator[Trajectory]:
+    def _from_shards(self, new: list[shards.Shard]) -> Iterator[Trajectory]:
         for shard in new:
             yield from shard.records()
             self.finished.add(shard.checksum)
@@ -120,7 +119,7 @@ class FolderPartReader:
             for file in files:
                 self.finished.add(keys[file])
 
-    def settle(self) -> None:
+    def acknowledge(self) -> None:
         self.caught_up = False
 
     def close(self) -> None:
@@ -137,6 +136,8 @@ def _keys_of(files: list[Path]) -> dict[Path, str]:
 
 
 class FeedPartReader:
+    """Subscribes to a live source. A part that is never acknowledged comes again."""
+
     def __init__(self, source: Source) -> None:
         from collector.feed.feed import subscribe
 
@@ -144,10 +145,10 @@ class FeedPartReader:
         self._feed = subscribe(
             str(source.location), name=source.name, worker=source.worker, workers=source.workers
         )
-        self._unsettled: list[Trajectory] = []
+        self._unacknowledged: list[Trajectory] = []
         self._has_received = False
-        self._told: object = None
-        self._patient_until = time.monotonic() + _PATIENCE_SECONDS
+        self._reported: object = None
+        self._report_after = time.monotonic() + _CONNECT_SECONDS
 
     @property
     def caught_up(self) -> bool:
@@ -158,17 +159,18 @@ class FeedPartReader:
         part = self._feed.get(timeout=_POLL_SECONDS)
         if part is not None:
             self._has_received = True
-            # Not its id and number, which would also ack a part of that number that is yet to come.
-            self._unsettled.append(replace(part, steps={}, final={}, metadata={}))
-        elif time.monotonic() > self._patient_until and self._feed.problem != self._told:
-            self._told = self._feed.problem
-            self._source.notify(f"{self._source}: {self._told or 'connected'}")
+            # Kept without its arrays. An ack by id and number would also cover a later part that
+            # has the same number and other steps.
+            self._unacknowledged.append(replace(part, steps={}, final={}, metadata={}))
+        elif time.monotonic() > self._report_after and self._feed.problem != self._reported:
+            self._reported = self._feed.problem
+            self._source.notify(f"{self._source}: {self._reported or 'connected'}")
         return part
 
-    def settle(self) -> None:
-        for labels in self._unsettled:
-            self._feed.ack(labels)
-        self._unsettled.clear()
+    def acknowledge(self) -> None:
+        for part in self._unacknowledged:
+            self._feed.ack(part)
+        self._unacknowledged.clear()
 
     def close(self) -> None:
         self._feed.close()

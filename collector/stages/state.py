@@ -66,14 +66,17 @@ def verify(out: Path) -> list[str]:
     database, checksum = out / FOLDER / _DATABASE, out / FOLDER / _CHECKSUM
     with suppress(FileNotFoundError):
         stored = checksum.read_bytes()
-        sound = database.exists() and stored == digest_file(database).encode()
-        if not sound and stored == checksum.read_bytes():  # else a run started meanwhile
+        intact = database.exists() and stored == digest_file(database).encode()
+        if not intact and stored == checksum.read_bytes():  # else a run started meanwhile
             return [f"{database} is damaged: it does not match {checksum}"]
     return []
 
 
 class StageDatabase:
-    """`with State(out) as db`, while holding the `lock`. What was not committed is undone."""
+    """Opens a stage's database: `with StageDatabase(out) as db`, while holding the `lock`.
+
+    It refuses a damaged or newer one. At the end, what was not committed is undone.
+    """
 
     def __init__(self, out: Path) -> None:
         self._out = out

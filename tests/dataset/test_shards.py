@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from collector import DamagedData, ShardReader, ShardWriter, Trajectory, UsageError, read, shard
 from collector.errors import NewerFormat
 from collector.formats.shards import manifest as manifests
-from collector.formats.shards.index import pack_block, write_index
+from collector.formats.shards.index import pack_rows, write_index
 from collector.stages.shard.check import inspect, recognises, verify
 from tests.support.groups import groups, index, manifest, member
 from tests.support.trajectories import (
@@ -175,7 +175,7 @@ def test_an_index_that_miscounts_is_named_even_with_valid_checksums(tmp_path, ki
     shard(groups("a"), tmp_path, format=kind)
     listed = manifest(tmp_path)
     path, rows = tmp_path / listed["group_index_path"], index(tmp_path, "group")
-    written, (place,) = write_index(path, "group", [pack_block([rows[0] | {"num_records": count}])])
+    written, (place,) = write_index(path, "group", [pack_rows([rows[0] | {"num_records": count}])])
     with pytest.raises(DamagedData, match=f"{path} is damaged"):
         ShardReader(tmp_path).load_group("a")
 

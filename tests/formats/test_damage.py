@@ -8,13 +8,12 @@ import pytest
 import collector
 from collector.dataset.check import verify
 from collector.errors import DamagedData, NewerFormat
-from collector.formats import checksums as seal
+from collector.formats import checksums
 from collector.formats.arrow import table
 from collector.formats.folder import listing as folder
 from collector.formats.folder.listing import committed_files
-from collector.formats.folder.reader import parse_file
 from collector.trajectory import Trajectory, split
-from tests.support.folders import KINDS, flip_bit, write
+from tests.support.folders import KINDS, flip_bit, parse_file, write
 from tests.support.processes import run
 from tests.support.trajectories import every_kind, simple
 
@@ -68,7 +67,8 @@ def test_missing_files_are_found(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "kind"), [(seal, "arrow"), (seal, "csv"), (table, "arrow"), (folder, "arrow")]
+    ("module", "kind"),
+    [(checksums, "arrow"), (checksums, "csv"), (table, "arrow"), (folder, "arrow")],
 )
 def test_a_newer_version_is_refused_by_name(tmp_path, monkeypatch, module, kind):
     with monkeypatch.context() as later:

@@ -19,7 +19,7 @@ def build(folder, values=(1, 2, 3), form=FORMAT):
         writer = ArrayWriter(replacement.draft / "a.npy", np.int16)
         writer.append(np.array(values, np.int16))
         writer.finish()
-        description = form.seal(replacement.draft, ["a.npy"], {"key": "é"})
+        description = form.describe(replacement.draft, ["a.npy"], {"key": "é"})
         replacement.install()
         return description
 

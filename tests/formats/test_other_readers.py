@@ -12,13 +12,15 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
 
 import collector
-from collector.formats.arrow.table import from_table, layout_of, to_table
+from collector.formats.arrow.table import TableParts, to_batch
 from collector.formats.folder.listing import committed_files, temporary_name
+from collector.formats.rows import FileRow
 from collector.trajectory import Trajectory, split
 from tests.support.folders import KINDS, write
 from tests.support.trajectories import (
@@ -103,10 +105,12 @@ def test_every_tool_reads_every_kind_of_column(tmp_path, compression):
 def test_a_table_of_trajectories_survives_parquet_and_slicing():
     given = [every_kind("a"), every_kind("b"), replace(every_kind("c"), metadata={})]
     given[1].steps["obs"]["image"] = given[1].steps["obs"]["image"].transpose(0, 3, 1, 2)
-    assert layout_of(given[0]) == layout_of(given[2]) != layout_of(simple())
-    pq.write_table(to_table(given), file := io.BytesIO(), row_group_size=2)
+    made = list(map(FileRow.of, given))
+    assert made[0].file_schema == made[1].file_schema == made[2].file_schema
+    assert made[0].file_schema != FileRow.of(simple()).file_schema
+    pq.write_table(pa.table(to_batch(made)), file := io.BytesIO(), row_group_size=2)
     for start in range(3):
-        rows = from_table(pq.read_table(file).slice(start))
+        rows = TableParts(pq.read_table(file).slice(start))
         for got, want in zip(rows, given[start:], strict=True):
             assert_same(got, want)
 

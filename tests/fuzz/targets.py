@@ -16,13 +16,12 @@ import msgpack
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_hexdigest
 
 from collector.errors import CollectorError
-from collector.formats import checksums as seal
+from collector.formats import checksums
 from collector.formats.csv import file as csv
 from collector.formats.folder import listing as folder
-from collector.formats.folder.reader import parse_file
 from collector.formats.npy import FolderFormat
 from collector.formats.rows import FileRow
-from collector.formats.shards import lines, manifest
+from collector.formats.shards import jsonl, manifest
 from collector.formats.spreadsheet import Sheet, read_table_text
 from collector.spool import checkpoint, segment
 from collector.spool.recovery import recover
@@ -30,6 +29,7 @@ from collector.wire import chunks, frame, record
 from collector.wire.codec import decode, encode
 from collector.wire.link import ReceivingEnd, SendingEnd, refusal
 from tests.simulation.disk import Disk, Mount
+from tests.support.folders import parse_file
 from tests.support.trajectories import every_kind, ragged, simple
 
 _CUT = b"\xfe|\xfe"  # between the pieces of one input
@@ -170,7 +170,7 @@ class Manifests:
 
     @staticmethod
     def run(data):
-        for content in (data, data + lines.ending(xxh3_64_hexdigest(data))):
+        for content in (data, data + jsonl.checksum_ending(xxh3_64_hexdigest(data))):
             with suppress(CollectorError):
                 manifest.read(_file(manifest.NAME, content))
         tail = f' "checksum": "{xxh3_128_hexdigest(data)}"\n}}\n'.encode()
@@ -196,10 +196,10 @@ class Csv:
     @staticmethod
     def run(data):
         header, rows, footer = _pieces(data, 3)
-        checksums = seal.Seal()
-        checksums.add([header])
-        checksums.add([rows])
-        cell = csv._seal_cell(checksums.pack(footer + len(footer).to_bytes(4, "little")))
+        table = checksums.ChecksumTable()
+        table.add([header])
+        table.add([rows])
+        cell = csv._file_info_cell(table.pack(footer + len(footer).to_bytes(4, "little")))
         for content in (data, header + rows + cell):
             with suppress(CollectorError):
                 parse_file("fuzzed.csv", content)

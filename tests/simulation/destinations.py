@@ -8,7 +8,6 @@ from collector.errors import BadMessage, Unavailable
 from collector.feed.feed import Feed
 from collector.feed.zmq import ZmqInlet
 from collector.formats.folder.listing import FileName
-from collector.formats.folder.reader import parse_file
 from collector.service.lane import SinkPlan
 from collector.sinks.base import key_of
 from collector.sinks.files import FileSink
@@ -16,6 +15,7 @@ from collector.sinks.zmq import ZmqSink
 from collector.wire.codec import decode
 from tests.simulation.loop import Process
 from tests.simulation.network import FakeChannel, FakeListener
+from tests.support.folders import parse_file
 
 
 class Sabotage(Exception):

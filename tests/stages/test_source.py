@@ -10,7 +10,6 @@ from contextlib import closing
 import pytest
 
 from collector import Client, CollectorError, DamagedData, UsageError, read, subscribe
-from collector.dataset.read import read_files
 from collector.errors import NewerFormat
 from collector.formats.folder.listing import committed_files
 from collector.stages import state
@@ -19,7 +18,7 @@ from collector.stages.episode_reader import EpisodeReader, read_episodes
 from collector.stages.received import gather
 from collector.stages.source import Source
 from collector.trajectory import split
-from tests.support.folders import write
+from tests.support.folders import read_files, write
 from tests.support.processes import free_url, wait_for
 from tests.support.trajectories import assert_same, simple
 

@@ -1,8 +1,13 @@
 """Folders of trajectories, written without a collector."""
 
+from pathlib import Path
+
 import numpy as np
 
 from collector import Trajectory
+from collector.dataset.episodes import Fetcher
+from collector.dataset.places import scan
+from collector.formats.folder.reader import StoredFile
 from collector.formats.folder.writer import FolderWriter
 
 KINDS = ("arrow", "csv")
@@ -14,6 +19,16 @@ def write(folder, trajectories, kind="arrow", **options):
         for trajectory in trajectories:
             writer.add(trajectory)
     return folder
+
+
+def read_files(paths):
+    """The parts in some of a folder's files, in the order of their arrival, repeats included."""
+    return filter(None, map(Fetcher().part_if_left, scan(paths)))
+
+
+def parse_file(name, data):
+    """The parts in the bytes of a file called `name`."""
+    return list(StoredFile(Path(name), data))
 
 
 def cut(start, stop, *, last=False, **labels):

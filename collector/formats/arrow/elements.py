@@ -54,7 +54,7 @@ def to_numpy(array: pa.Array, dtype: DType) -> Array:
 
 
 def _widen(values: Array) -> Array:
-    """A cast may change a NaN's bits, so they ride in the payload of the wide NaN."""
+    """A cast may change a NaN's bits, so they are kept in the payload of the wide NaN."""
     with np.errstate(invalid="ignore"):
         wide = values.astype(np.float32)
     if (nan := np.isnan(wide)).any():

@@ -1,8 +1,8 @@
-"""The Arrow IPC file, with our seal where other readers do not look.
+"""The Arrow IPC file, with our checksums where other readers do not look.
 
-    "ARROW1" schema | batch | batch ... | end of stream | seal | footer, its size, "ARROW1"
+    "ARROW1" schema | batch | batch ... | end of stream | checksums | footer, its size, "ARROW1"
 
-They find the batches through the footer, or stop at the end of the stream.
+Other readers find the batches through the footer, or stop at the end of the stream.
 """
 
 import struct
@@ -14,9 +14,15 @@ import pyarrow as pa
 
 from collector.display import quoted
 from collector.errors import DamagedData, UsageError
-from collector.formats.arrow.table import TableParts, layout_in, to_batch
-from collector.formats.base import Block, Head, ReadAt
-from collector.formats.checksums import Seal, check_size, read_before, read_block, unseal
+from collector.formats.arrow.table import TableParts, file_schema_in, to_batch
+from collector.formats.base import ByteRange, Head, ReadAt
+from collector.formats.checksums import (
+    ChecksumTable,
+    check_size,
+    read_before,
+    read_checked,
+    read_checksums,
+)
 from collector.formats.rows import FileRow, FileSchema
 from collector.limits import KIB
 from collector.storage.filesystem import Buffer
@@ -41,7 +47,7 @@ class ArrowFormat:
         self._compression = compression
 
     def partition(self, row: FileRow) -> FileSchema:
-        return row.layout
+        return row.file_schema
 
     def encoder(self, partition: FileSchema) -> "ArrowEncoder":
         return ArrowEncoder(self._compression)
@@ -81,7 +87,7 @@ class ArrowEncoder:
         self._compression = compression
         self._capture = _Capture()
         self._writer: pa.RecordBatchFileWriter = None
-        self._seal = Seal()
+        self._checksums = ChecksumTable()
 
     def encode(self, rows: Sequence[FileRow]) -> list[Buffer]:
         batch = to_batch(rows)
@@ -95,8 +101,8 @@ class ArrowEncoder:
         pieces = self._capture.take()
         cut = _schema_pieces(pieces) if first else 0
         if first:
-            self._seal.add(pieces[:cut])
-        self._seal.add(pieces[cut:])
+            self._checksums.add(pieces[:cut])
+        self._checksums.add(pieces[cut:])
         return pieces
 
     def _codec(self, rows: Sequence[FileRow]) -> pa.Codec | None:
@@ -108,8 +114,8 @@ class ArrowEncoder:
     def finish(self) -> list[Buffer]:
         self._writer.close()
         footer = b"".join(self._capture.take()).removeprefix(_END_OF_STREAM)
-        self._seal.add([_END_OF_STREAM])
-        return [_END_OF_STREAM, self._seal.pack(footer)]
+        self._checksums.add([_END_OF_STREAM])
+        return [_END_OF_STREAM, self._checksums.pack(footer)]
 
 
 def _schema_pieces(pieces: list[Buffer]) -> int:
@@ -124,28 +130,28 @@ class ArrowDecoder:
         footer_size, magic = _FILE_END.unpack(read_before(read, size, _FILE_END.size))
         if not _MAGIC.startswith(magic):
             raise DamagedData("it does not end as an Arrow file does")
-        blocks, _, start = unseal(read, size, footer_size + _FILE_END.size)
-        check_size(blocks, start)
-        first, *self._blocks, end = blocks
-        read_block(read, end)
+        ranges, _, start = read_checksums(read, size, footer_size + _FILE_END.size)
+        check_size(ranges, start)
+        first, *self._batches, end = ranges
+        read_checked(read, end)
         self._read = read
-        self._lead = read_block(read, first)[len(_MAGIC) :]
+        self._lead = read_checked(read, first)[len(_MAGIC) :]
         self._schema = pa.ipc.read_schema(pa.py_buffer(self._lead))
-        self.layout = layout_in(self._schema)
+        self.file_schema = file_schema_in(self._schema)
         self.left_out: Sequence[str] = ()
 
-    def scan(self) -> Iterator[tuple[Block, list[Head]]]:
+    def scan(self) -> Iterator[tuple[ByteRange, list[Head]]]:
         wanted = [self._schema.names.index(name) for name in Head._fields]
-        for block in self._blocks:
-            yield block, _heads(self._batch(block, wanted))
+        for where in self._batches:
+            yield where, _heads(self._batch(where, wanted))
 
-    def load(self, block: Block) -> TableParts:
-        return TableParts(self._batch(block, None))
+    def load(self, where: ByteRange) -> TableParts:
+        return TableParts(self._batch(where, None))
 
-    def _batch(self, block: Block, columns: list[int] | None) -> pa.RecordBatch:
+    def _batch(self, where: ByteRange, columns: list[int] | None) -> pa.RecordBatch:
         # `read_record_batch` can neither skip columns nor do without threads, which a fork loses.
         options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
-        stream = self._lead + read_block(self._read, block)
+        stream = self._lead + read_checked(self._read, where)
         batch = pa.ipc.open_stream(stream, options=options).read_next_batch()
         batch.validate(full=True)
         return batch

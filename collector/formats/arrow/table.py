@@ -5,14 +5,14 @@ field is a list of cells, and a final field is one cell. Both directions work a 
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
-from collector.errors import DamagedData, NewerFormat, UsageError
+from collector.errors import DamagedData, NewerFormat
 from collector.formats.arrow import elements
 from collector.formats.rows import (
     STRINGS,
@@ -20,14 +20,11 @@ from collector.formats.rows import (
     FileRow,
     FileSchema,
     compact_json,
-    layout_of,
 )
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
 from collector.trajectory.labels import ATTRIBUTE_TYPES, ATTRIBUTES
 from collector.trajectory.ragged import Kind
-
-__all__ = ["TableParts", "from_table", "layout_of", "to_batch", "to_table"]
 
 VERSION = 1
 _VERSION_KEY, _FIELDS_KEY = b"collector.version", b"collector.fields"
@@ -37,22 +34,8 @@ _COLUMN_TYPES = {name: _ARROW_TYPES[type_] for name, type_ in ATTRIBUTE_TYPES.it
 _attributes_of = attrgetter(*ATTRIBUTES)
 
 
-def to_table(trajectories: Iterable[Trajectory]) -> pa.Table:
-    """A row for each of one or more trajectories that have the same `layout_of`."""
-    rows = [FileRow.of(trajectory) for trajectory in trajectories]
-    if len({row.layout for row in rows}) != 1:
-        raise UsageError("a table takes one or more trajectories with the same fields")
-    for number, row in enumerate(rows):
-        row.arrival = number
-    return pa.Table.from_batches([to_batch(rows)])
-
-
-def from_table(table: pa.Table | pa.RecordBatch) -> "TableParts":
-    return TableParts(table)
-
-
 def to_batch(rows: Sequence[FileRow]) -> pa.RecordBatch:
-    layout = rows[0].layout
+    file_schema = rows[0].file_schema
     by_attribute = zip(*(_attributes_of(row.part) for row in rows), strict=True)
     values = dict(zip(ATTRIBUTES, by_attribute, strict=True))
     arrays = {name: pa.array(values[name], type_) for name, type_ in _COLUMN_TYPES.items()}
@@ -62,7 +45,7 @@ def to_batch(rows: Sequence[FileRow]) -> pa.RecordBatch:
     starts = elements.offsets(lengths)
     ragged: list[list[str]] = [[] for _ in rows]
     by_field = zip(*(row.columns for row in rows), strict=True)
-    for field, name, columns in zip(layout.stored, layout.names, by_field, strict=True):
+    for field, name, columns in zip(file_schema.stored, file_schema.names, by_field, strict=True):
         dense = Ragged not in map(type, columns)
         if dense:
             counts = lengths if field.section == "steps" else 1
@@ -78,7 +61,7 @@ def to_batch(rows: Sequence[FileRow]) -> pa.RecordBatch:
                     names.append(name)
     arrays["ragged"] = pa.array(ragged, pa.large_list(_TEXT))
     arrays["arrival"] = pa.array([row.arrival for row in rows], pa.int64())
-    stamp = {_VERSION_KEY: str(VERSION), _FIELDS_KEY: layout.json}
+    stamp = {_VERSION_KEY: str(VERSION), _FIELDS_KEY: file_schema.json}
     return pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays), metadata=stamp)
 
 
@@ -127,7 +110,7 @@ def _ragged_cells(field: FileField, columns: Sequence[Column]) -> tuple[pa.Array
     )
 
 
-def layout_in(schema: pa.Schema) -> FileSchema:
+def file_schema_in(schema: pa.Schema) -> FileSchema:
     stamp = schema.metadata or {}
     if _VERSION_KEY not in stamp:
         raise DamagedData("the table does not hold trajectories")
@@ -140,13 +123,13 @@ class TableParts(Sequence[Trajectory]):
     """A table's trajectories. Each is made when it is asked for, and owns its arrays."""
 
     def __init__(self, table: pa.Table | pa.RecordBatch) -> None:
-        self._layout = layout = layout_in(table.schema)
+        self._file_schema = file_schema = file_schema_in(table.schema)
         self._attributes = list(zip(*(table[name].to_pylist() for name in ATTRIBUTES), strict=True))
         self._metadata = table["metadata"].to_pylist()
         self._ragged = table["ragged"].to_pylist()
         self._fields = [
             _Cells(field, name, table)
-            for field, name in zip(layout.stored, layout.names, strict=True)
+            for field, name in zip(file_schema.stored, file_schema.names, strict=True)
         ]
         self.nbytes = int(table.get_total_buffer_size())
 
@@ -158,7 +141,9 @@ class TableParts(Sequence[Trajectory]):
         if isinstance(row, range):
             return [self[number] for number in row]
         ragged, metadata = self._ragged[row], self._metadata[row]
-        steps, final = self._layout.trees([f.column(row, f.name in ragged) for f in self._fields])
+        steps, final = self._file_schema.trees(
+            [f.column(row, f.name in ragged) for f in self._fields]
+        )
         return Trajectory(
             steps=steps,
             final=final,

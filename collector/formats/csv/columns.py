@@ -31,12 +31,12 @@ _BYTES_PREFIX = "hex:"
 class CsvColumns:
     """The columns of one file."""
 
-    def __init__(self, layout: FileSchema, forms: tuple[Form, ...]) -> None:
-        self.layout = layout
+    def __init__(self, file_schema: FileSchema, forms: tuple[Form, ...]) -> None:
+        self.file_schema = file_schema
         self.forms = forms
-        self.json = f'{{"fields":{layout.json},"forms":{json.dumps(forms)}}}'
+        self.json = f'{{"fields":{file_schema.json},"forms":{json.dumps(forms)}}}'
         self.digest = xxh3_64_hexdigest(self.json.encode())[:8]
-        fields = list(zip(layout.stored, layout.names, forms, strict=True))
+        fields = list(zip(file_schema.stored, file_schema.names, forms, strict=True))
         self.left_out = tuple(name for _, name, form in fields if form == "out")
         self.headers = [list(_headers(*field)) for field in fields]
         self.header = [*LEADING, *(name for names in self.headers for name in names), *TRAILING]

@@ -1,8 +1,8 @@
 """The CSV file: a row for each step, and nothing beside the file that a reader needs.
 
 A part with no steps has one row, whose `step` is empty. Final fields stand on a part's last row,
-and `metadata` and `part_info` on its first. The file's very last cell, `file_info`, holds the seal
-and the fields' types. So a block starts with the line end of the row before it.
+and `metadata` and `part_info` on its first. The file's very last cell, `file_info`, holds the
+checksums and the fields' types. So each batch starts with the line end of the row before it.
 """
 
 import base64
@@ -18,9 +18,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from collector.errors import DamagedData, InvalidValue
-from collector.formats import checksums as seal
+from collector.formats import checksums
 from collector.formats.arrow import elements
-from collector.formats.base import Block, Head, ReadAt
+from collector.formats.base import ByteRange, Head, ReadAt
 from collector.formats.csv import cells
 from collector.formats.csv.columns import (
     PART_COLUMNS,
@@ -44,9 +44,9 @@ MAX_SPREAD_TOTAL = 4096
 MAX_SHAPES = 4  # a field that shows more is one of varying length, and must not make a file each
 MAX_TEXT_BYTES = GIB  # of one part
 
-_REMEMBERED = 4096  # fields, over all layouts
-_FOREIGN = "its last cell is not our seal: it is cut or altered, or another program saved it"
-_SEAL_PREFIX = b"collector:"
+_REMEMBERED = 4096  # fields, over all schemas
+_FOREIGN = "its last cell lacks our checksums: it is cut or altered, or another program saved it"
+_FILE_INFO_PREFIX = b"collector:"
 _TEXT_ATTRIBUTES = tuple(name for name, type_ in ATTRIBUTE_TYPES.items() if type_ is str)
 _CELL_ATTRIBUTES = ("id", "actor_id", *PART_COLUMNS)
 
@@ -57,12 +57,12 @@ class CsvFormat:
     def __init__(self, field_values: int = FIELD_VALUES) -> None:
         self._field_values = field_values
         self._shapes: dict[tuple[str, int], set[tuple[int, ...]]] = {}
-        self._plan = CsvColumns(FileSchema(()), ())
+        self._csv_columns = CsvColumns(FileSchema(()), ())
 
     def partition(self, row: FileRow) -> CsvColumns:
         forms, spread = [], 0
         for number, column in enumerate(row.columns):
-            form = self._form(row.layout, number, column)
+            form = self._form(row.file_schema, number, column)
             if (
                 isinstance(form, tuple)
                 and form
@@ -70,21 +70,24 @@ class CsvFormat:
             ):
                 form = "list"
             forms.append(form)
-        if (self._plan.layout, self._plan.forms) != (row.layout, tuple(forms)):
-            self._plan = CsvColumns(row.layout, tuple(forms))
-        row.size = max(row.size, _text_size(row, self._plan))
+        if (self._csv_columns.file_schema, self._csv_columns.forms) != (
+            row.file_schema,
+            tuple(forms),
+        ):
+            self._csv_columns = CsvColumns(row.file_schema, tuple(forms))
+        row.size = max(row.size, _text_size(row, self._csv_columns))
         if row.size > MAX_TEXT_BYTES:
             raise InvalidValue(
                 f"as CSV this part may pass {MAX_TEXT_BYTES} bytes: lower part_bytes"
             )
-        return self._plan
+        return self._csv_columns
 
-    def _form(self, layout: FileSchema, number: int, column: Column) -> Form:
+    def _form(self, file_schema: FileSchema, number: int, column: Column) -> Form:
         if isinstance(column, Ragged):
             scale = 1 if column.kind == "array" else STRING_BYTES_PER_VALUE
             if np.diff(column.offsets).max(initial=0) > scale * self._field_values:
                 return "out"
-            return "list" if layout.stored[number].rank else ()
+            return "list" if file_schema.stored[number].rank else ()
         shape = column.shape[1:]
         if prod(shape) > self._field_values:
             return "out"
@@ -92,7 +95,7 @@ class CsvFormat:
             return "list" if shape else ()
         if len(self._shapes) > _REMEMBERED:
             self._shapes.clear()
-        seen = self._shapes.setdefault((layout.digest, number), set())
+        seen = self._shapes.setdefault((file_schema.digest, number), set())
         if len(seen) <= MAX_SHAPES:
             seen.add(shape)
         return shape if len(seen) <= MAX_SHAPES else "list"
@@ -101,11 +104,15 @@ class CsvFormat:
         return CsvEncoder(partition)
 
 
-def _text_size(row: FileRow, plan: CsvColumns) -> int:
+def _text_size(row: FileRow, csv_columns: CsvColumns) -> int:
     """An estimate of the part's rows."""
     labels = sum(len(getattr(row.part, name) or "") for name in _TEXT_ATTRIBUTES)
-    kept = (column for column, form in zip(row.columns, plan.forms, strict=True) if form != "out")
-    return row.part.length * (labels + len(plan.header) + 24) + 4 * sum(c.nbytes for c in kept)
+    kept = (
+        column for column, form in zip(row.columns, csv_columns.forms, strict=True) if form != "out"
+    )
+    return row.part.length * (labels + len(csv_columns.header) + 24) + 4 * sum(
+        c.nbytes for c in kept
+    )
 
 
 def _label(value: object) -> str:
@@ -114,12 +121,14 @@ def _label(value: object) -> str:
     return "" if value is None else str(value).lower()
 
 
-def _part_info(row: FileRow, plan: CsvColumns) -> str:
+def _part_info(row: FileRow, csv_columns: CsvColumns) -> str:
     """What the part's other cells do not say."""
     part = row.part
     info: dict[str, Any] = {"arrival": row.arrival, "created_ns": part.created_ns}
     info |= {"first_step": part.first_step, "length": part.length}
-    for name, form, column in zip(plan.layout.names, plan.forms, row.columns, strict=True):
+    for name, form, column in zip(
+        csv_columns.file_schema.names, csv_columns.forms, row.columns, strict=True
+    ):
         if form == "out":
             continue
         if isinstance(column, Ragged):
@@ -137,23 +146,23 @@ def _scatter(texts: pa.Array, where: Array) -> pa.Array:
 
 
 class CsvEncoder:
-    def __init__(self, plan: CsvColumns) -> None:
-        self._plan = plan
-        self._seal = seal.Seal()
-        self._header: list[Buffer] = [",".join(map(cells.quote, plan.header)).encode()]
-        self._seal.add(self._header)
+    def __init__(self, csv_columns: CsvColumns) -> None:
+        self._csv_columns = csv_columns
+        self._checksums = checksums.ChecksumTable()
+        self._header: list[Buffer] = [",".join(map(cells.quote, csv_columns.header)).encode()]
+        self._checksums.add(self._header)
 
     def encode(self, rows: Sequence[FileRow]) -> list[Buffer]:
         lines = cells.join(*self._columns(rows), separator=",")
         size = pc.sum(pc.binary_length(lines)).as_py()
-        block = memoryview(lines.buffers()[2]).cast("B")[:size]
-        self._seal.add([block])
+        text = memoryview(lines.buffers()[2]).cast("B")[:size]
+        self._checksums.add([text])
         header, self._header = self._header, []
-        return [*header, block]
+        return [*header, text]
 
     def _columns(self, rows: Sequence[FileRow]) -> Iterator[pa.Array]:
         """The cells of these parts' rows. Cells that change only with the part go as one."""
-        parts, plan = [row.part for row in rows], self._plan
+        parts, csv_columns = [row.part for row in rows], self._csv_columns
         lengths = np.array([part.length for part in parts])
         counts = np.maximum(lengths, 1)
         owner = np.repeat(np.arange(len(rows)), counts)
@@ -169,27 +178,29 @@ class CsvEncoder:
         steps = np.array([p.first_step for p in parts], np.uint64)[owner] + place.astype(np.uint64)
         yield elements.to_arrow(steps, where["steps"]).cast(cells.TEXT)
         by_field = zip(*(row.columns for row in rows), strict=True)
-        for field, form, columns in zip(plan.layout.stored, plan.forms, by_field, strict=True):
+        for field, form, columns in zip(
+            csv_columns.file_schema.stored, csv_columns.forms, by_field, strict=True
+        ):
             for texts in format_field(field, form, columns):
                 yield _scatter(texts, where[field.section])
         yield repeated("", PART_COLUMNS)
         metadata = [compact_json(part.metadata) if part.metadata else "" for part in parts]
-        for notes in (metadata, [_part_info(row, plan) for row in rows]):
+        for notes in (metadata, [_part_info(row, csv_columns) for row in rows]):
             yield _scatter(pa.array(list(map(cells.quote, notes)), cells.TEXT), place == 0)
         yield cells.literal("")
 
     def finish(self) -> list[Buffer]:
-        footer = self._plan.json.encode()
-        return [_seal_cell(self._seal.pack(footer + len(footer).to_bytes(4, "little")))]
+        footer = self._csv_columns.json.encode()
+        return [_file_info_cell(self._checksums.pack(footer + len(footer).to_bytes(4, "little")))]
 
 
-def _seal_cell(packed: bytes) -> bytes:
-    return _SEAL_PREFIX + base64.urlsafe_b64encode(packed) + b"\n"
+def _file_info_cell(packed: bytes) -> bytes:
+    return _FILE_INFO_PREFIX + base64.urlsafe_b64encode(packed) + b"\n"
 
 
 def _last_cell(read: ReadAt, size: int) -> bytes:
     span = 4 * KIB
-    while b"," not in (tail := seal.read_before(read, size, min(span, size))) and span < size:
+    while b"," not in (tail := checksums.read_before(read, size, min(span, size))) and span < size:
         span *= 4
     return tail.rpartition(b",")[2]
 
@@ -197,31 +208,33 @@ def _last_cell(read: ReadAt, size: int) -> bytes:
 class CsvDecoder:
     def __init__(self, read: ReadAt, size: int) -> None:
         cell = _last_cell(read, size)
-        if not cell.startswith(_SEAL_PREFIX):
+        if not cell.startswith(_FILE_INFO_PREFIX):
             raise DamagedData(_FOREIGN)
-        packed = base64.urlsafe_b64decode(cell[len(_SEAL_PREFIX) :])
-        if _seal_cell(packed) != cell:  # decoding forgives stray characters
+        packed = base64.urlsafe_b64decode(cell[len(_FILE_INFO_PREFIX) :])
+        if _file_info_cell(packed) != cell:  # decoding forgives stray characters
             raise DamagedData(_FOREIGN)
         footer_size = int.from_bytes(packed[-4:], "little") + 4
-        blocks, footer, _ = seal.unseal(lambda at, n: packed[at : at + n], len(packed), footer_size)
-        seal.check_size(blocks, size - len(cell))
-        header, *self._blocks = blocks
-        seal.read_block(read, header)
+        ranges, footer, _ = checksums.read_checksums(
+            lambda at, n: packed[at : at + n], len(packed), footer_size
+        )
+        checksums.check_size(ranges, size - len(cell))
+        header, *self._batches = ranges
+        checksums.read_checked(read, header)
         self._read = read
-        self._plan = CsvColumns.parse(footer[:-4])
-        self.layout = self._plan.layout
-        self.left_out: Sequence[str] = self._plan.left_out
+        self._csv_columns = CsvColumns.parse(footer[:-4])
+        self.file_schema = self._csv_columns.file_schema
+        self.left_out: Sequence[str] = self._csv_columns.left_out
 
-    def scan(self) -> Iterator[tuple[Block, list[Head]]]:
-        for block in self._blocks:
-            _, parts = _describe(self._table(block, [*_CELL_ATTRIBUTES, "metadata", "part_info"]))
-            yield block, [Head(*(part[name] for name in Head._fields)) for part in parts]
+    def scan(self) -> Iterator[tuple[ByteRange, list[Head]]]:
+        for where in self._batches:
+            _, parts = _describe(self._table(where, [*_CELL_ATTRIBUTES, "metadata", "part_info"]))
+            yield where, [Head(*(part[name] for name in Head._fields)) for part in parts]
 
-    def load(self, block: Block) -> "_CsvParts":
-        return _CsvParts(self._table(block, []), self._plan)
+    def load(self, where: ByteRange) -> "_CsvParts":
+        return _CsvParts(self._table(where, []), self._csv_columns)
 
-    def _table(self, block: Block, columns: list[str]) -> pa.Table:
-        data, names = seal.read_block(self._read, block), self._plan.header
+    def _table(self, where: ByteRange, columns: list[str]) -> pa.Table:
+        data, names = checksums.read_checked(self._read, where), self._csv_columns.header
         return pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(
@@ -247,29 +260,37 @@ def _describe(table: pa.Table) -> tuple[Array, list[dict[str, Any]]]:
     return starts.to_numpy().astype(np.int64), parts
 
 
-def _without(layout: FileSchema, forms: Sequence[Form]) -> tuple[FileSchema, list[bool]]:
-    """The layout that is read back, and which stored fields are in it.
+def _without(file_schema: FileSchema, forms: Sequence[Form]) -> tuple[FileSchema, list[bool]]:
+    """The schema that is read back, and which stored fields are in it.
 
     A field that was left out of a tuple stays, as absent, so that the others keep their places.
     """
-    out = {field for field, form in zip(layout.stored, forms, strict=True) if form == "out"}
+    out = {field for field, form in zip(file_schema.stored, forms, strict=True) if form == "out"}
     out = {field for field in out if int not in map(type, field.path)}
     kept = (
-        FileSchema(tuple(field for field in layout.fields if field not in out)) if out else layout
+        FileSchema(tuple(field for field in file_schema.fields if field not in out))
+        if out
+        else file_schema
     )
-    return kept, [field not in out for field in layout.stored]
+    return kept, [field not in out for field in file_schema.stored]
 
 
 class _CsvParts:
-    def __init__(self, table: pa.Table, plan: CsvColumns) -> None:
+    def __init__(self, table: pa.Table, csv_columns: CsvColumns) -> None:
         starts, self._parts = _describe(table)
-        self._layout, kept = _without(plan.layout, plan.forms)
+        self._file_schema, kept = _without(csv_columns.file_schema, csv_columns.forms)
         stepping = pc.indices_nonzero(pc.binary_length(table["step"]))
         rows = {"steps": stepping, "final": np.append(starts[1:], len(table)) - 1}
         lengths = elements.offsets([part["length"] for part in self._parts]).tolist()
         spans = {"steps": lengths, "final": range(len(starts) + 1)}
         self._fields: list[tuple[FileField, str, Ragged, list[tuple[int, int]]]] = []
-        stored = plan.layout.stored, plan.layout.names, plan.forms, plan.headers, kept
+        stored = (
+            csv_columns.file_schema.stored,
+            csv_columns.file_schema.names,
+            csv_columns.forms,
+            csv_columns.headers,
+            kept,
+        )
         for field, name, form, headers, keep in zip(*stored, strict=True):
             if keep:
                 chosen = rows[field.section]
@@ -283,7 +304,7 @@ class _CsvParts:
     def __getitem__(self, row: int) -> Trajectory:
         part = self._parts[row]
         columns = [_column(part, f, name, c, *spans[row]) for f, name, c, spans in self._fields]
-        steps, final = self._layout.trees(columns)
+        steps, final = self._file_schema.trees(columns)
         labels = {n: part[n] for n in (*_CELL_ATTRIBUTES, "first_step", "length", "created_ns")}
         metadata = json.loads(part["metadata"] or "{}")
         return Trajectory(steps=steps, final=final, metadata=metadata, **labels)

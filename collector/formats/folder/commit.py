@@ -20,7 +20,11 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Committer:
-    """After any error, call `recover` before anything else."""
+    """Holds a folder's lock, and adds files to it all at once or not at all.
+
+    Call `acquire` and `recover`, and then `create` and `commit` as often as needed. After any
+    error, call `recover` before anything else.
+    """
 
     def __init__(self, fs: FileSystem, directory: Path, kind: str) -> None:
         self.fs = fs
@@ -58,7 +62,7 @@ class Committer:
             self.fs.open(probe, "create").close()
             self.fs.unlink(probe)
         except OSError as error:
-            if error.errno not in _FULL:  # which waiting may mend
+            if error.errno not in _FULL:  # a full disk is transient
                 raise
 
     def release(self) -> None:

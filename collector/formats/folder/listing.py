@@ -1,6 +1,6 @@
 """A sink's folder: the names in it, and its commit record.
 
-    0000000012-2of3-9f3a1c2b.arrow   commit 12's second file of three, and its layout's digest
+    0000000012-2of3-9f3a1c2b.arrow   commit 12's second file of three, and its schema's digest
     .0000000013-1.tmp                a file of commit 13, which is not yet renamed or never will be
     _commit                          a msgpack map, in an envelope with the magic "RLCM"
     .lock                            empty; held by the one writer
@@ -66,7 +66,7 @@ class Commit:
 
     @property
     def renames(self) -> dict[str, str]:
-        """Each file's temporary name, and its lasting one."""
+        """Each file's temporary name, and its final one."""
         return {temporary_name(self.number, n): name for n, name in enumerate(self.files, 1)}
 
     def pack(self) -> bytes:
@@ -118,20 +118,20 @@ def committed_files(directory: Path, after: str = "", fs: FileSystem = LOCAL) ->
     if any(name.commit > newest for name in names):
         # A writer records before it renames. So files that are still ahead of the record now
         # were copied in, or the record was lost or restored, and they count.
-        later = _sound_commit(directory, fs)
+        later = _intact_commit(directory, fs)
         if later is not None and later.number >= max(names).commit:
             names = [name for name in names if name.commit <= newest]
     return [directory / str(name) for name in names]
 
 
-def _sound_commit(directory: Path, fs: FileSystem) -> Commit | None:
+def _intact_commit(directory: Path, fs: FileSystem) -> Commit | None:
     try:
         return read_commit(directory, fs)
-    except DamagedData:  # the files vouch for themselves, and `verify` reports the record
+    except DamagedData:  # the files have their own checksums, and `verify` reports the record
         return None
 
 
 def _newest_whole_commit(directory: Path, fs: FileSystem) -> int:
-    if (commit := _sound_commit(directory, fs)) is None:
+    if (commit := _intact_commit(directory, fs)) is None:
         return 0
     return commit.number - any(fs.exists(directory / name) for name in commit.renames)

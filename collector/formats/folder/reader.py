@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from collector.formats.arrow.file import ArrowDecoder
-from collector.formats.base import Block, Decoder, Head, Parts, ReadAt, blaming
+from collector.formats.base import ByteRange, Decoder, Head, Parts, ReadAt, errors_naming
 from collector.formats.csv.file import CsvDecoder
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import Trajectory
@@ -21,34 +21,32 @@ def is_data_file(path: Path) -> bool:
 
 
 class StoredFile:
-    """Raises `DamagedData` that names the file. It holds no descriptor between calls."""
+    """Reads one Arrow or CSV file, a batch at a time.
+
+    Damage raises a `DamagedData` that names the file. The file is not kept open between calls.
+    """
 
     def __init__(self, path: Path, data: bytes | None = None) -> None:
         """With `data`, `path` only gives the format and a name for errors."""
         self.path = path
         self.size = path.stat().st_size if data is None else len(data)
         read: ReadAt = self._read if data is None else lambda at, size: data[at : at + size]
-        with blaming(path):
+        with errors_naming(path):
             self.decoder: Decoder = _DECODERS[path.suffix](read, self.size)
 
     def _read(self, offset: int, size: int) -> bytes:
         with closing(LOCAL.open(self.path, "read")) as file:
             return file.read(offset, size)
 
-    def scan(self) -> Iterator[tuple[Block, list[Head]]]:
-        with blaming(self.path):
+    def scan(self) -> Iterator[tuple[ByteRange, list[Head]]]:
+        with errors_naming(self.path):
             yield from self.decoder.scan()
 
-    def load(self, block: Block) -> Parts:
-        with blaming(self.path):
-            return self.decoder.load(block)
+    def load(self, where: ByteRange) -> Parts:
+        with errors_naming(self.path):
+            return self.decoder.load(where)
 
     def __iter__(self) -> Iterator[Trajectory]:
-        with blaming(self.path):
-            for block, heads in self.decoder.scan():
-                yield from map(self.decoder.load(block).__getitem__, range(len(heads)))
-
-
-def parse_file(name: str, data: bytes) -> list[Trajectory]:
-    """The parts in the bytes of a file called `name`."""
-    return list(StoredFile(Path(name), data))
+        with errors_naming(self.path):
+            for where, heads in self.decoder.scan():
+                yield from map(self.decoder.load(where).__getitem__, range(len(heads)))

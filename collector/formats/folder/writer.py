@@ -22,8 +22,8 @@ from collector.wire.record import WireRecord
 
 FILE_BYTES = 64 * MIB
 MAX_OPEN_FILES = 64
-# Enough rows to spread the cost of a block, and few enough to fetch one of them quickly.
-BLOCK_BYTES = MIB
+# Enough rows to spread the cost of a batch, and few enough to fetch one of them quickly.
+BATCH_BYTES = MIB
 # Steps of no bytes still take an offset each, so a tiny record can ask for a huge row.
 MAX_ROW_BYTES = 2 * MAX_RAW_BYTES
 
@@ -37,11 +37,11 @@ class _OpenFile:
         self._rows: list[FileRow] = []
 
     def add(self, row: FileRow) -> None:
-        if row.size >= BLOCK_BYTES:
-            self._flush()  # alone in its block, a large row needs no copy
+        if row.size >= BATCH_BYTES:
+            self._flush()  # alone in its batch, a large row needs no copy
         self._rows.append(row)
         self.waiting += row.size
-        if self.waiting >= BLOCK_BYTES:
+        if self.waiting >= BATCH_BYTES:
             self._flush()
 
     def _flush(self) -> None:
@@ -61,7 +61,10 @@ class _OpenFile:
 
 
 class Partitions:
-    """The files of the next commit. After an `OSError`, `discard` them and recover the folder."""
+    """The open files of the next commit: one for each set of parts that can share a file.
+
+    After an `OSError`, `discard` them and recover the folder.
+    """
 
     def __init__(self, committer: Committer, format_: Format, file_bytes: int) -> None:
         self._committer = committer
@@ -128,8 +131,8 @@ class FolderWriter:
                 if writer.pending_bytes > 64 << 20:
                     writer.commit(state=number + 1)
 
-    Nothing shows before a commit. Leaving the block commits, unless by an exception. A failure of
-    the disk closes the writer, and a new one carries on from the last commit.
+    Nothing shows before a commit. Leaving the `with` commits, unless by an exception. A failure
+    of the disk closes the writer, and a new one carries on from the last commit.
     """
 
     def __init__(

@@ -3,7 +3,7 @@
     manifest.json                           the one file that is replaced; it names all below
     shards/shard_000000.parquet             never changes once the manifest names it
     growing/shard_000001.000007.parquet     the last shard of a running writer, at version 7
-    indexes/groups.000007.jsonl             a block of rows for each shard, at version 7
+    indexes/groups.000007.jsonl             a row for each group, at version 7
     indexes/records.000007.jsonl
     side/short_000000.parquet               what was set aside, and `side/report.jsonl`
 

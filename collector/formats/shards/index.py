@@ -1,23 +1,28 @@
-"""The group index and the record index, as JSONL or Parquet.
+"""The group index and the record index: what their rows say, and their files in JSONL or Parquet.
 
-An index has a block of rows for each shard, so that a look-up reads one block however large the
-dataset is. In Parquet a block is a row group. In JSONL the manifest has its offset, size and xxh3.
+Each shard's rows stand together, so that a look-up reads only those, however large the dataset is.
+In Parquet they are a row group. In JSONL the manifest has their offset, size and xxh3-64.
 """
 
 import json
+import math
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
 from collector.errors import DamagedData
-from collector.formats.shards import sealed
-from collector.formats.shards.lines import dumps
-from collector.formats.shards.store import Written, write_file
+from collector.formats.shards import parquet
+from collector.formats.shards.files import Written, write_file
+from collector.formats.shards.jsonl import dumps, strict
 from collector.storage.filesystem import LOCAL
+from collector.trajectory import Ragged, Trajectory
 
 IndexRow: TypeAlias = dict[str, Any]
 
@@ -68,31 +73,33 @@ def as_text(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else dumps(value)
 
 
-def pack_block(rows: Iterable[IndexRow]) -> bytes:
+def pack_rows(rows: Iterable[IndexRow]) -> bytes:
     return "".join(f"{dumps(row)}\n" for row in rows).encode()
 
 
-def _table(block: bytes, schema: pa.Schema) -> pa.Table:
-    rows = json.loads(b"[%b]" % b",".join(block.splitlines()))
+def _table(packed: bytes, schema: pa.Schema) -> pa.Table:
+    rows = json.loads(b"[%b]" % b",".join(packed.splitlines()))
     columns = {name: [row[name] for row in rows] for name in schema.names}
     columns |= {f.name: list(map(as_text, columns[f.name])) for f in schema if f.type == _TEXT}
     return pa.table(columns, schema)
 
 
 def write_index(
-    path: Path, kind: str, blocks: Iterable[bytes]
+    path: Path, kind: str, by_shard: Iterable[bytes]
 ) -> tuple[Written, list[list[Any] | None]]:
-    """From each shard's `pack_block`. Also returns each block's place, for the manifest."""
+    """From each shard's `pack_rows`. Also returns where each shard's rows are, for the manifest."""
     if path.suffix == ".parquet":
         schema = SCHEMAS[kind]
-        written = write_file(path, sealed.encode(schema, (_table(b, schema) for b in blocks), {}))
+        written = write_file(
+            path, parquet.encode_tables(schema, (_table(rows, schema) for rows in by_shard), {})
+        )
         return written, [None] * len(written.offsets)
     digests = []
 
     def noted() -> Iterator[bytes]:
-        for block in blocks:
-            digests.append((len(block), xxh3_64_hexdigest(block)))
-            yield block
+        for packed in by_shard:
+            digests.append((len(packed), xxh3_64_hexdigest(packed)))
+            yield packed
 
     written = write_file(path, noted())
     return written, [[at, *digest] for at, digest in zip(written.offsets, digests, strict=False)]
@@ -113,16 +120,18 @@ class _IndexRows(Sequence[IndexRow]):
 
 
 class Index:
+    """Reads an index file, one shard's rows at a time. It checks them before it parses them."""
+
     def __init__(self, path: Path, kind: str) -> None:
         self.path = path
         self._kind = kind
-        self._parquet: sealed.SealedFile | None = None
+        self._parquet: parquet.CheckedParquet | None = None
 
-    def block(self, number: int, shard: Mapping[str, Any]) -> Sequence[IndexRow]:
+    def rows_of_shard(self, number: int, shard: Mapping[str, Any]) -> Sequence[IndexRow]:
         """The rows of a shard, given its number and its entry in the manifest."""
         if self.path.suffix == ".parquet":
-            self._parquet = self._parquet or sealed.SealedFile(self.path)
-            table = self._parquet.block(number)
+            self._parquet = self._parquet or parquet.CheckedParquet(self.path)
+            table = self._parquet.row_group(number)
             return _IndexRows(len(table), lambda row: table.slice(row, 1).to_pylist()[0])
         offset, size, checksum = shard[f"{self._kind}_index_block"]
         with closing(LOCAL.open(self.path, "read")) as file:
@@ -131,3 +140,86 @@ class Index:
             raise DamagedData(f"its rows for {shard['path']} disagree with the manifest's checksum")
         lines = data.splitlines()
         return _IndexRows(len(lines), lambda row: json.loads(lines[row]))
+
+
+_SHARED = ("scene_id", "instruction", "state_blob_ref")
+
+
+def group_key(record: Trajectory) -> str:
+    """A trajectory with no group is a group of one, under its own id."""
+    return record.id if record.group_id is None else record.group_id
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def reward_of(record: Trajectory) -> float | None:
+    """None if it has none, or one that cannot be ranked: NaN or an infinity."""
+    if isinstance(stated := record.metadata.get("reward"), int | float):
+        return _finite(float(stated))
+    steps = record.steps.get("reward")
+    if isinstance(steps, Ragged) and steps.kind == "array" and steps.present.any():
+        steps = steps.values
+    if not isinstance(steps, np.ndarray) or steps.dtype.kind == "c":
+        return None
+    with np.errstate(invalid="ignore", over="ignore"):
+        return _finite(float(steps.astype(np.float64).sum()))
+
+
+def _first(values: Iterable[Any]) -> Any:
+    return strict(next((value for value in values if value is not None), None))
+
+
+def record_rows(group: Sequence[Trajectory], shard_path: str, first_row: int) -> list[IndexRow]:
+    rewards = list(map(reward_of, group))
+    ranked = sorted(reward for reward in rewards if reward is not None)
+    rows = []
+    for row, (record, reward) in enumerate(zip(group, rewards, strict=True), first_row):
+        get = record.metadata.get
+        success = strict(get("success"))
+        regret = rank = None
+        if reward is not None:
+            regret, rank = _finite(ranked[-1] - reward), len(ranked) - bisect_right(ranked, reward)
+        rows.append(
+            {
+                "record_id": record.id,
+                "group_id": group_key(record),
+                "shard_path": shard_path,
+                "row_index": row,
+                "task_id": record.task_id or strict(get("task_id")),
+                "state_hash": strict(get("state_hash")),
+                "candidate_type": strict(get("candidate_type")),
+                "reward": reward,
+                "success": bool(success) if isinstance(success, int | float) else None,
+                "regret": regret,
+                "rank_within_group": rank,
+                "failure_type": strict(get("failure_type")),
+                "num_steps": len(record),
+            }
+        )
+    return rows
+
+
+def group_row(
+    group: Sequence[Trajectory], rows: Sequence[IndexRow], byte_offset: int | None
+) -> IndexRow:
+    """From the group's `record_rows`. Where members differ, the first that has a value decides."""
+    types = Counter(as_text(row["candidate_type"]) for row in rows)
+    size = None if group[0].group_id is None else _first(record.group_size for record in group)
+    return {
+        "group_id": rows[0]["group_id"],
+        "shard_path": rows[0]["shard_path"],
+        "record_ids": [row["record_id"] for row in rows],
+        "num_records": len(rows),
+        "task_id": _first(row["task_id"] for row in rows),
+        "state_hash": _first(row["state_hash"] for row in rows),
+        "max_reward": max((r["reward"] for r in rows if r["reward"] is not None), default=None),
+        "success_count": sum(row["success"] is True for row in rows),
+        "candidate_type_counts": {name: n for name, n in types.items() if name is not None},
+        **{name: _first(record.metadata.get(name) for record in group) for name in _SHARED},
+        "group_size": size,
+        "short": size is not None and len(rows) < size,
+        "row_index": rows[0]["row_index"],
+        "byte_offset": byte_offset,
+    }

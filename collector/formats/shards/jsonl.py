@@ -1,7 +1,8 @@
-"""A JSONL shard: a line of strict JSON for each record, with a checksum at its end.
+"""Lines of strict JSON that each end in a checksum, and the shard that has one for each record.
 
-`fields` is the record's layout, and `data` has an entry for each field. Numbers stand as lists.
-An array that JSON cannot hold bit for bit, or that is large, is its little-endian bytes in base64.
+In a record's line, `fields` is its schema, and `data` has an entry for each field. Numbers stand as
+lists. An array that is large, or that JSON cannot hold bit for bit, is its little-endian bytes in
+base64.
 """
 
 import json
@@ -12,14 +13,54 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
-from collector.errors import DamagedData
+from collector.errors import DamagedData, NewerFormat
 from collector.formats.rows import FileField, FileRow, FileSchema
-from collector.formats.shards import lines
+from collector.formats.shards import SCHEMA_VERSION
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
 from collector.trajectory.labels import ATTRIBUTES
 from collector.trajectory.ragged import Kind
+
+# ASCII alone, so that no reader finds a line break inside a string.
+dumps = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+def strict(value: Any) -> Any:
+    """A JSON-like value with null for NaN and the infinities, which JSON lacks."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+
+
+def checksum_ending(digest: str) -> bytes:
+    """What follows the last comma of an object, given the xxh3-64 of the bytes up to there."""
+    return f'"checksum":"{digest}"}}\n'.encode()
+
+
+_ENDING_BYTES = len(checksum_ending(xxh3_64_hexdigest(b"")))
+
+
+def is_intact(data: bytes) -> bool:
+    return data[-_ENDING_BYTES:] == checksum_ending(
+        xxh3_64_hexdigest(memoryview(data)[:-_ENDING_BYTES])
+    )
+
+
+def pack_line(row: Mapping[str, Any]) -> bytes:
+    body = f'{dumps(row)[:-1]},"schema_version":{SCHEMA_VERSION},'.encode()
+    return body + checksum_ending(xxh3_64_hexdigest(body))
+
+
+def unpack_line(line: bytes) -> dict[str, Any]:
+    if not is_intact(line):
+        raise DamagedData("a line does not match its checksum")
+    row: dict[str, Any] = json.loads(line)
+    if row["schema_version"] > SCHEMA_VERSION:
+        raise NewerFormat("a line", row["schema_version"], SCHEMA_VERSION)
+    return row
+
 
 _MOST_LISTED = 1 << 16  # elements; past this nobody reads them by eye, and lists are slow
 
@@ -64,23 +105,27 @@ def _unpack_column(field: FileField, entry: Mapping[str, Any]) -> Column:
     return Ragged("array", values, shapes.reshape(len(steps), field.rank), present)
 
 
-def _pack(record: Trajectory, last_row: bool) -> bytes:
+def _pack_record(record: Trajectory, last_row: bool) -> bytes:
     row = FileRow.of(record)
     line = {name: getattr(record, name) for name in ATTRIBUTES}
-    line["metadata"] = lines.strict(record.metadata)
+    line["metadata"] = strict(record.metadata)
     if line["metadata"] != record.metadata:
         line["exact_metadata"] = json.dumps(record.metadata)
-    line["fields"] = row.layout.fields
+    line["fields"] = row.file_schema.fields
     line["data"] = dict(
-        zip(row.layout.names, map(_pack_column, row.layout.stored, row.columns), strict=True)
+        zip(
+            row.file_schema.names,
+            map(_pack_column, row.file_schema.stored, row.columns),
+            strict=True,
+        )
     )
     line["last_row"] = int(last_row)  # one digit, so that no line moves when the shard grows
-    return lines.pack(line)
+    return pack_line(line)
 
 
-def _unpack(line: Mapping[str, Any]) -> Trajectory:
-    layout = FileSchema.parse(line["fields"])
-    steps, final = layout.trees(map(_unpack_column, layout.stored, line["data"].values()))
+def _unpack_record(line: Mapping[str, Any]) -> Trajectory:
+    file_schema = FileSchema.parse(line["fields"])
+    steps, final = file_schema.trees(map(_unpack_column, file_schema.stored, line["data"].values()))
     metadata = json.loads(line["exact_metadata"]) if "exact_metadata" in line else line["metadata"]
     attributes = {name: line[name] for name in ATTRIBUTES}
     return Trajectory(steps=steps, final=final, metadata=metadata, **attributes)
@@ -89,7 +134,7 @@ def _unpack(line: Mapping[str, Any]) -> Trajectory:
 def encode(groups: Sequence[Sequence[Trajectory]]) -> Iterator[bytes]:
     """The bytes of each group in turn."""
     for group in groups:
-        yield b"".join(_pack(record, record is groups[-1][-1]) for record in group)
+        yield b"".join(_pack_record(record, record is groups[-1][-1]) for record in group)
 
 
 class JsonlShard:
@@ -100,14 +145,14 @@ class JsonlShard:
         with open(self._path, "rb") as file:
             file.seek(group["byte_offset"])
             wanted = islice(file, members.start, members.stop)
-            return [_unpack(lines.unpack(line)) for line in wanted]
+            return [_unpack_record(unpack_line(line)) for line in wanted]
 
     def scan(self) -> Iterator[tuple[Trajectory, int | None]]:
         offset, whole = 0, False
         with open(self._path, "rb") as file:
             for data in file:
-                line = lines.unpack(data)
-                yield _unpack(line), offset
+                line = unpack_line(data)
+                yield _unpack_record(line), offset
                 offset, whole = offset + len(data), line["last_row"]
         if not whole:
             raise DamagedData("it is cut short")

@@ -1,4 +1,4 @@
-"""`manifest.json`, and the names of a dataset's other files. This module imports little."""
+"""`manifest.json`, and the names of a dataset's other files."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from xxhash import xxh3_64
 
 from collector.display import quoted
 from collector.errors import DamagedData, NewerFormat
-from collector.formats.shards import SCHEMA_VERSION, lines
+from collector.formats.shards import SCHEMA_VERSION, jsonl
 
 Manifest: TypeAlias = dict[str, Any]
 
@@ -65,7 +65,7 @@ def our_files(folder: Path) -> Iterator[str]:
 
 
 def is_manifest(path: Path) -> bool:
-    """Whether this is one of ours, sound or not. One flipped bit spoils only one of the signs."""
+    """Whether this is one of ours, even damaged: one flipped bit leaves one of the two signs."""
     if not path.is_file():
         return False
     with open(path, "rb") as file:
@@ -79,14 +79,14 @@ def pack(head: Mapping[str, Any], shards: Iterable[Mapping[str, Any]]) -> Iterat
     def body() -> Iterator[str]:
         yield json.dumps({"format": KIND, **head}, indent=1)[:-2] + ',\n "shards": ['
         for number, shard in enumerate(shards):
-            yield f"{',' if number else ''}\n  {lines.dumps(shard)}"
+            yield f"{',' if number else ''}\n  {jsonl.dumps(shard)}"
         yield "\n ],\n "
 
     digest = xxh3_64()
     for text in body():
         digest.update(data := text.encode())
         yield data
-    yield lines.ending(digest.hexdigest())
+    yield jsonl.checksum_ending(digest.hexdigest())
 
 
 def read(path: Path) -> Manifest:
@@ -105,6 +105,6 @@ def read(path: Path) -> Manifest:
         raise DamagedData(f"{path} is missing: no run has finished here") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedData(f"{path} is damaged: it is not a manifest ({error!r:.100})") from None
-    if not lines.is_intact(data):
+    if not jsonl.is_intact(data):
         raise DamagedData(f"{path} is damaged: it does not match its checksum")
     return manifest

@@ -1,34 +1,131 @@
-"""A Parquet shard: the columns of an Arrow file, for records of any mix of layouts.
+"""Parquet files with a checksum over every byte, and the shards that are made of them.
 
-A shard has the union of its layouts' columns, and a record is null in those that it lacks. Where
-two layouts use one name for different types, the later column gets a suffix. `collector:layout`
-numbers each row's layout, and the seal lists each layout's columns. Row groups hold whole groups.
+Parquet's own checksums leave out page headers and the footer. So our entry in the footer,
+`collector.seal`, is JSON with the rows, bytes and xxh3-64 of each row group, and ends in a checksum
+of the footer.
+
+A shard has the columns of an Arrow file, for records of any mix of schemas. A record is null in the
+columns that it lacks. Where two schemas use one name for different types, the later column gets a
+suffix. `collector:layout` numbers each row's schema, and the footer entry's `layouts` lists each
+schema's columns. A row group holds whole groups.
 """
 
+import io
+import json
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
+from xxhash import xxh3_64_hexdigest
 
-from collector.formats.arrow.table import TableParts, layout_in, to_batch
+from collector.errors import DamagedData, NewerFormat
+from collector.formats.arrow.table import TableParts, file_schema_in, to_batch
 from collector.formats.rows import FileRow, FileSchema
-from collector.formats.shards import sealed
+from collector.formats.shards import SCHEMA_VERSION
+from collector.formats.shards.jsonl import dumps
 from collector.limits import KIB
 from collector.trajectory import Trajectory
 
+_MAGIC = b"PAR1"
+_END_BYTES = 8  # the footer's size, and the magic again
+_KEY = b"collector.seal"
+_MARK = b'"footer_checksum":"'  # users' names stand before it in the footer, never after
+_DIGITS = 16
+
+
+def _around_checksum(footer: bytes) -> tuple[bytes, bytes, bytes]:
+    start = footer.rfind(_MARK) + len(_MARK)
+    return footer[:start], footer[start : start + _DIGITS], footer[start + _DIGITS :]
+
+
+def encode_tables(
+    schema: pa.Schema, tables: Iterable[pa.Table], details: Mapping[str, Any]
+) -> Iterator[bytes]:
+    """The file's bytes, with a row group for each table. `details` go into our footer entry."""
+    sink = io.BytesIO()
+
+    def take_bytes() -> bytes:
+        data = sink.getvalue()
+        sink.seek(0)
+        sink.truncate()
+        return data
+
+    row_groups = []
+    # Statistics and dictionaries would lengthen the footer, which every look-up has to parse.
+    with pq.ParquetWriter(
+        sink,
+        schema,
+        compression="zstd",
+        compression_level=1,
+        use_dictionary=False,
+        write_statistics=["group_id"],
+    ) as writer:
+        yield take_bytes()
+        for table in tables:
+            writer.write_table(table, row_group_size=len(table))
+            yield (data := take_bytes())
+            row_groups.append((len(table), len(data), xxh3_64_hexdigest(data)))
+        entry = {"schema_version": SCHEMA_VERSION, **details, "blocks": row_groups}
+        writer.add_key_value_metadata({_KEY: dumps(entry | {"footer_checksum": "0" * _DIGITS})})
+    before, _, after = _around_checksum(take_bytes())
+    yield before + xxh3_64_hexdigest(before + after).encode() + after
+
+
+class CheckedParquet:
+    """Reads what `encode_tables` wrote, a row group at a time, and checks each byte before use.
+
+    It reads only by offset and starts no thread, so it also works in a forked process.
+    """
+
+    def __init__(self, path: Path) -> None:
+        size = path.stat().st_size
+        self._file = pa.OSFile(str(path))
+        end = self._file.read_at(_END_BYTES, max(0, size - _END_BYTES))
+        footer_size = int.from_bytes(end[:4], "little") + _END_BYTES
+        if end[4:] != _MAGIC or self._file.read_at(4, 0) != _MAGIC or footer_size > size:
+            raise DamagedData("it is cut short, or is not a Parquet file")
+        before, stored, after = _around_checksum(
+            self._file.read_at(footer_size, size - footer_size)
+        )
+        if stored != xxh3_64_hexdigest(before + after).encode():
+            raise DamagedData("its footer does not match its checksum")
+        self._parquet = pq.ParquetFile(self._file, pre_buffer=False)
+        self.details = json.loads(self._parquet.metadata.metadata[_KEY])
+        if (version := self.details["schema_version"]) > SCHEMA_VERSION:
+            raise NewerFormat("this Parquet file", version, SCHEMA_VERSION)
+        self._row_groups = self.details["blocks"]
+        self.first_rows = [
+            0,
+            *accumulate(rows for rows, _, _ in self._row_groups),
+        ]  # then the total
+        self._offsets = list(
+            accumulate((size for _, size, _ in self._row_groups), initial=len(_MAGIC))
+        )
+        if self._offsets[-1] + footer_size != size:
+            raise DamagedData("it is not of the size that was written")
+
+    def row_group(self, number: int) -> pa.Table:
+        _, size, checksum = self._row_groups[number]
+        if xxh3_64_hexdigest(self._file.read_at(size, self._offsets[number])) != checksum:
+            raise DamagedData(f"row group {number} does not match its checksum")
+        return self._parquet.read_row_group(number, use_threads=False)
+
+
 # A look-up parses the whole footer and decodes one row group. These keep the two costs level.
-_BLOCK_ROWS = 32
-_BLOCK_BYTES = 512 * KIB
-_LAYOUT = "collector:layout"
+_ROW_GROUP_ROWS = 32
+_ROW_GROUP_BYTES = 512 * KIB
+_SCHEMA_NUMBER = "collector:layout"
 _BYTE_LIST = pa.large_list(pa.uint8())
 
 
-def _images(layout: FileSchema) -> list[str]:
+def _images(file_schema: FileSchema) -> list[str]:
     """Parquet widens each uint8 to four bytes and two levels, so an image is stored as a blob."""
-    pairs = zip(layout.stored, layout.names, strict=True)
+    pairs = zip(file_schema.stored, file_schema.names, strict=True)
     return [name for field, name in pairs if field.type == "uint8" and field.rank >= 2]
 
 
@@ -50,24 +147,24 @@ def _swap_blobs(array: pa.Array) -> pa.Array:
 def _arrays(rows: Sequence[FileRow]) -> tuple[dict[str, pa.Array], dict[bytes, bytes]]:
     batch = to_batch(rows).drop_columns("arrival")
     arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-    arrays |= {name: _swap_blobs(arrays[name]) for name in _images(rows[0].layout)}
+    arrays |= {name: _swap_blobs(arrays[name]) for name in _images(rows[0].file_schema)}
     return arrays, batch.schema.metadata
 
 
-class _Union:
-    """The columns of a shard, and where each layout's own are among them."""
+class _ShardColumns:
+    """The columns of a shard, and where each schema's own are among them."""
 
     def __init__(self, rows: Sequence[FileRow]) -> None:
         self._fields: dict[str, pa.Field] = {}  # by folded name: SQL does not tell `a` from `A`
         self._numbers: dict[FileSchema, int] = {}
-        self.layouts: list[dict[str, Any]] = []
+        self.file_schemas: list[dict[str, Any]] = []
         for row in rows:
-            if row.layout not in self._numbers:
+            if row.file_schema not in self._numbers:
                 self._add(row)
-        self.schema = pa.schema([*self._fields.values(), pa.field(_LAYOUT, pa.int32())])
+        self.schema = pa.schema([*self._fields.values(), pa.field(_SCHEMA_NUMBER, pa.int32())])
 
     def _add(self, row: FileRow) -> None:
-        number = self._numbers[row.layout] = len(self.layouts)
+        number = self._numbers[row.file_schema] = len(self.file_schemas)
         arrays, stamp = _arrays([row])
         columns = {}
         for name, array in arrays.items():
@@ -78,10 +175,10 @@ class _Union:
                 field = field.with_name(f"{name}:{suffix}")
             columns[name] = field.name
         stamp_text = {key.decode(): value.decode() for key, value in stamp.items()}
-        self.layouts.insert(number, {"stamp": stamp_text, "columns": columns})
+        self.file_schemas.insert(number, {"stamp": stamp_text, "columns": columns})
 
     def table(self, rows: Sequence[FileRow]) -> pa.Table:
-        numbers = np.array([self._numbers[row.layout] for row in rows], np.int32)
+        numbers = np.array([self._numbers[row.file_schema] for row in rows], np.int32)
         pieces = [
             self._piece(number, [rows[i] for i in np.flatnonzero(numbers == number).tolist()])
             for number in np.unique(numbers)
@@ -91,55 +188,57 @@ class _Union:
         return pa.concat_tables(pieces).take(np.argsort(np.argsort(numbers, kind="stable")))
 
     def _piece(self, number: int, rows: Sequence[FileRow]) -> pa.Table:
-        names = self.layouts[number]["columns"]
+        names = self.file_schemas[number]["columns"]
         own = {names[name]: array for name, array in _arrays(rows)[0].items()}
-        own[_LAYOUT] = pa.array(np.full(len(rows), number, np.int32))
+        own[_SCHEMA_NUMBER] = pa.array(np.full(len(rows), number, np.int32))
         arrays = [
             own[f.name] if f.name in own else pa.nulls(len(rows), f.type) for f in self.schema
         ]
         return pa.Table.from_arrays(arrays, schema=self.schema)
 
 
-def _blocks(groups: Sequence[Sequence[FileRow]]) -> Iterator[list[FileRow]]:
-    block: list[FileRow] = []
+def _row_groups(groups: Sequence[Sequence[FileRow]]) -> Iterator[list[FileRow]]:
+    rows: list[FileRow] = []
     for group in groups:
-        block += group
-        if len(block) >= _BLOCK_ROWS or sum(row.size for row in block) >= _BLOCK_BYTES:
-            yield block
-            block = []
-    if block:
-        yield block
+        rows += group
+        if len(rows) >= _ROW_GROUP_ROWS or sum(row.size for row in rows) >= _ROW_GROUP_BYTES:
+            yield rows
+            rows = []
+    if rows:
+        yield rows
 
 
 def encode(groups: Sequence[Sequence[Trajectory]]) -> Iterator[bytes]:
     rows = [[FileRow.of(record) for record in group] for group in groups]
-    union = _Union([row for group in rows for row in group])
-    return sealed.encode(union.schema, map(union.table, _blocks(rows)), {"layouts": union.layouts})
+    columns = _ShardColumns([row for group in rows for row in group])
+    return encode_tables(
+        columns.schema, map(columns.table, _row_groups(rows)), {"layouts": columns.file_schemas}
+    )
 
 
 class _RowGroup:
-    """A row group, as the rows of each layout in it."""
+    """A row group, as the rows of each schema in it."""
 
-    def __init__(self, table: pa.Table, layouts: list[dict[str, Any]]) -> None:
+    def __init__(self, table: pa.Table, file_schemas: list[dict[str, Any]]) -> None:
         self._table = table
-        self._layouts = layouts
-        self._numbers: list[int] = table[_LAYOUT].to_pylist()
+        self._file_schemas = file_schemas
+        self._numbers: list[int] = table[_SCHEMA_NUMBER].to_pylist()
         self._rows: dict[int, TableParts] = {}
 
     def record(self, row: int) -> Trajectory:
         number = self._numbers[row]
         if number not in self._rows:
-            self._rows[number] = self._of_layout(number)
+            self._rows[number] = self._of_schema(number)
         record: Trajectory = self._rows[number][self._numbers[:row].count(number)]
         return record
 
-    def _of_layout(self, number: int) -> TableParts:
-        columns, stamp = self._layouts[number]["columns"], self._layouts[number]["stamp"]
+    def _of_schema(self, number: int) -> TableParts:
+        columns, stamp = self._file_schemas[number]["columns"], self._file_schemas[number]["stamp"]
         table = self._table.select(list(columns.values()))
         if self._numbers.count(number) < len(table):
             table = table.take([row for row, n in enumerate(self._numbers) if n == number])
         table = table.rename_columns(list(columns)).replace_schema_metadata(stamp)
-        for name in _images(layout_in(table.schema)):
+        for name in _images(file_schema_in(table.schema)):
             lists = _swap_blobs(table[name].combine_chunks())
             table = table.set_column(table.schema.get_field_index(name), name, lists)
         return TableParts(table)
@@ -147,15 +246,15 @@ class _RowGroup:
 
 class ParquetShard:
     def __init__(self, path: Path) -> None:
-        self._file = sealed.SealedFile(path)
+        self._file = CheckedParquet(path)
         self._latest: tuple[int, _RowGroup] | None = None
 
     def _record(self, row: int) -> Trajectory:
         number = bisect_right(self._file.first_rows, row) - 1
         latest = self._latest
         if latest is None or latest[0] != number:
-            block = _RowGroup(self._file.block(number), self._file.details["layouts"])
-            latest = self._latest = number, block
+            row_group = _RowGroup(self._file.row_group(number), self._file.details["layouts"])
+            latest = self._latest = number, row_group
         return latest[1].record(row - self._file.first_rows[number])
 
     def read(self, group: Mapping[str, Any], members: range) -> list[Trajectory]:

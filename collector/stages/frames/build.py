@@ -150,7 +150,7 @@ def build(source: FrameInput, out: Path, settings: FrameSettings) -> dict[str, A
         except sqlite3.Error as error:
             raise CollectorError(f"cannot sort the samples in {work}: {error}") from error
         details = {"key": key, "audit": audit, "inputs": extracted.inputs}
-        description = FORMAT.seal(work, FILES, details)
+        description = FORMAT.describe(work, FILES, details)
         replacement.install()
         return {"reused": False, **description["audit"]}
 

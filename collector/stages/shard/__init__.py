@@ -1,12 +1,13 @@
 """The sharding stage: whole groups, packed into indexed shards.
 
-groups    which records make a group, and which are set aside
-ledger    the stage's state: held records, the queue of complete groups, sealed shards
-describe  the rows of the indexes
-output    the dataset's files, written from the ledger
-opening   the lock, and replacing a dataset
 api       `shard` and `ShardWriter`
+settings  what a user may set on a dataset
+opening   the lock, and replacing a dataset with `overwrite`
+state     which records make a group, and the records that wait for a shard
+output    writing the dataset's files from that state
 check     `inspect` and `verify`
+
+The files' formats are in `formats/shards/`, and their reader is `dataset/shards.py`.
 """
 
 from collector.stages.shard.api import ShardWriter, shard

@@ -11,11 +11,11 @@ from collector.dataset import shards
 from collector.dataset.places import files_of
 from collector.display import quoted
 from collector.errors import InvalidValue, Unavailable, UsageError
-from collector.formats.shards.dataset import group_key
+from collector.formats.shards.index import group_key
 from collector.stages.episode_joiner import EpisodeJoiner, is_remainder
 from collector.stages.episode_reader import EpisodeReader
 from collector.stages.shard.opening import OpenDataset
-from collector.stages.shard.output import Output
+from collector.stages.shard.output import ShardOutput
 from collector.stages.shard.settings import ShardOptions
 from collector.stages.shard.state import CheckedRecord
 from collector.stages.source import Source
@@ -82,7 +82,7 @@ def _check_source(source: Source, out: Path) -> None:
         (shards.open_shards if shards.is_dataset(path) else files_of)(path)
 
 
-def _add(output: Output, episode: Trajectory) -> None:
+def _add(output: ShardOutput, episode: Trajectory) -> None:
     output.groups.add(episode, CheckedRecord(episode), time.monotonic(), late=is_remainder(episode))
 
 
@@ -97,7 +97,7 @@ def _from_source(
         return has_data and not reader.is_cut_short
 
     due = 0.0
-    with EpisodeReader(source, dataset.output.ledger.db) as reader:
+    with EpisodeReader(source, dataset.output.state.db) as reader:
         while not reader.ended:
             if source.waits and (started := time.monotonic()) >= due:
                 dataset.output.publish()
@@ -105,14 +105,14 @@ def _from_source(
                 # A followed source has no end to wait for.
                 if dataset.is_draft and source.follow and can_replace():
                     dataset.install()
-                    reader.move_to(dataset.output.ledger.db)
+                    reader.move_to(dataset.output.state.db)
             for episode in reader.batch():
                 _add(dataset.output, episode)
             if reader.caught_up:
                 dataset.output.groups.close_idle(time.monotonic() - group_timeout)
             if reader.has_received:
                 dataset.before_acknowledging()
-            dataset.output.ledger.commit()  # with the records that wait in memory
+            dataset.output.state.commit()  # with the records that wait in memory
             reader.commit()
             progress(reader.count, None)
         if dataset.is_draft and source.is_broker and reader.is_cut_short:
@@ -127,7 +127,7 @@ def _from_iterable(
     parts: Iterable[Trajectory], dataset: OpenDataset, progress: Callable[[int, int | None], None]
 ) -> dict[str, Any]:
     output = dataset.output
-    episodes = EpisodeJoiner(output.ledger.db, 0)
+    episodes = EpisodeJoiner(output.state.db, 0)
     for count, part in enumerate(parts, 1):
         if episode := episodes.add(_as_trajectory(part), 0):
             _add(output, episode)
@@ -153,7 +153,7 @@ class ShardWriter:
                 writer.write(trajectory)
 
     A group closes when a record of another one comes. Readers see nothing before `flush` or
-    `close`, and leaving the block by an exception discards what came after the last `flush`.
+    `close`, and leaving the `with` by an exception discards what came after the last `flush`.
     With `overwrite`, the old dataset stays until the first `flush` or `close`.
     """
 
@@ -168,7 +168,7 @@ class ShardWriter:
         self._stack = ExitStack()
         opening = OpenDataset(Path(out), options, keep_short=keep_short, overwrite=overwrite)
         self._dataset: OpenDataset | None = self._stack.enter_context(opening)
-        self._episodes = EpisodeJoiner(opening.output.ledger.db, 0)
+        self._episodes = EpisodeJoiner(opening.output.state.db, 0)
         self._group: str | None = None
         self.report: dict[str, Any] = {}  # filled by `close`
 
@@ -206,7 +206,7 @@ class ShardWriter:
         dataset.output.publish()
         if dataset.is_draft:
             dataset.install()
-            self._episodes = EpisodeJoiner(dataset.output.ledger.db, 0)
+            self._episodes = EpisodeJoiner(dataset.output.state.db, 0)
 
     def close(self) -> dict[str, Any]:
         """Finish the dataset, and return the report that `shard` would."""

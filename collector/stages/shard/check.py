@@ -7,12 +7,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from collector.dataset.shards import ShardReader, is_dataset, lone_shards, manifest_of
+from collector.dataset.shards import (
+    ListedShard,
+    LoneShard,
+    ShardReader,
+    ShardSet,
+    is_dataset,
+    lone_shards,
+    manifest_of,
+)
 from collector.errors import DamagedData, NewerFormat
-from collector.formats.base import blaming
-from collector.formats.shards import lines, manifest
-from collector.formats.shards.dataset import ListedShard, LoneShard, ShardSet
-from collector.formats.shards.store import checksum_of
+from collector.formats.base import errors_naming
+from collector.formats.shards import jsonl, manifest
+from collector.formats.shards.files import checksum_of
 from collector.stages import state
 
 recognises = is_dataset
@@ -21,8 +28,8 @@ recognises = is_dataset
 def _side_report(folder: Path) -> Iterator[dict[str, Any]]:
     path = folder / manifest.SIDE_REPORT
     if path.exists():
-        with blaming(path), open(path, "rb") as file:
-            yield from map(lines.unpack, file)
+        with errors_naming(path), open(path, "rb") as file:
+            yield from map(jsonl.unpack_line, file)
 
 
 def inspect(path: Path) -> dict[str, Any]:
@@ -36,8 +43,8 @@ def inspect(path: Path) -> dict[str, Any]:
     summary |= {"num_steps": int(reader.record_lengths().sum()), "shard_count": len(reader.files)}
     if named := manifest_of(path):
         for shard in reader.manifest["shards"]:
-            sealed = shard["path"].startswith("shards/")  # a running writer replaces the others
-            if sealed and (problem := manifest.size_problem(named.parent, shard)):
+            finished = shard["path"].startswith("shards/")  # a running writer replaces the others
+            if finished and (problem := manifest.size_problem(named.parent, shard)):
                 raise DamagedData(problem)
         aside = Counter[str]()
         for row in _side_report(named.parent):
@@ -95,10 +102,10 @@ def _verify_dataset(named: Path) -> list[str]:
     for kind in ("group", "record"):
         index = folder / listed[f"{kind}_index_path"]
         found += damage(_check_file, index, listed[f"{kind}_index_checksum"])
-    indexes_are_sound = not found
+    indexes_are_intact = not found
     for number, entry in enumerate(listed["shards"]):
         found += damage(_check_file, folder / entry["path"], entry["checksum"]) or (
-            damage(_check_rows, dataset, number, entry) if indexes_are_sound else []
+            damage(_check_rows, dataset, number, entry) if indexes_are_intact else []
         )
     side = {folder / name for name in manifest.our_files(folder) if name.startswith("side/")}
     found += damage(side.update, (folder / p for r in _side_report(folder) for p in r["paths"]))
@@ -110,7 +117,7 @@ def _verify_dataset(named: Path) -> list[str]:
 def _check_rows(dataset: ShardSet, number: int, entry: dict[str, Any]) -> None:
     shard = ListedShard(dataset, number)
     found = [(record.id, len(record)) for record in shard.records()]  # checks the group index
-    rows = dataset.index_block("record", number)
+    rows = dataset.index_rows("record", number)
     listed = [(row["record_id"], row["num_steps"]) for row in islice(rows, len(found))]
     names = [row["group_id"] for row in islice(shard.groups(), len(entry["group_ids"]))]
     if found != listed or len(found) != entry["record_count"] or names != entry["group_ids"]:

@@ -17,7 +17,7 @@ from collector.errors import UsageError
 from collector.formats.npy import digest_json
 from collector.formats.shards import manifest
 from collector.stages import state
-from collector.stages.shard.output import Output
+from collector.stages.shard.output import ShardOutput
 from collector.stages.shard.settings import ShardOptions, ShardSettings
 from collector.stages.shard.state import ShardState
 from collector.stages.source import Source
@@ -32,7 +32,10 @@ def _names_in(folder: Path) -> Iterator[str]:
 
 
 class OpenDataset:
-    """`with OpenDataset(...) as dataset`. A draft that was not installed by then is given up."""
+    """Holds a dataset's lock and state inside a `with`, and gives its `output`.
+
+    A draft that is neither installed nor marked by the end of the `with` is deleted.
+    """
 
     def __init__(
         self,
@@ -43,9 +46,8 @@ class OpenDataset:
         overwrite: bool,
         source: Source | None = None,
     ) -> None:
-        settings = ShardSettings().given(
-            options
-        )  # a bad setting is refused before anything is touched
+        # A bad setting is refused before anything is touched.
+        settings = ShardSettings().given(options)
         self._out, self._options, self._keep_short = out, options, keep_short
         self._overwrite = overwrite
         self._command: bytes | None = None
@@ -53,7 +55,7 @@ class OpenDataset:
             feed = [str(source), source.name, source.worker, source.workers]
             self._command = digest_json([feed, asdict(settings)]).encode()
         self._replacement = Replacement(out, _names_in)
-        self._state = ExitStack()
+        self._database = ExitStack()
         self._is_marked = False
 
     @property
@@ -70,7 +72,7 @@ class OpenDataset:
             if named.exists():  # else this draft of release 0.1.0 may have the only copy
                 shutil.rmtree(out / state.FOLDER / "draft", ignore_errors=True)
             stack.callback(self._discard_unmarked_draft)
-            stack.enter_context(self._state)
+            stack.enter_context(self._database)
             self._open(self._choose_folder())
             self._stack = stack.pop_all()
         return self
@@ -105,8 +107,8 @@ class OpenDataset:
 
     def _open(self, folder: Path) -> None:
         self._folder = folder
-        ledger = ShardState(self._state.enter_context(state.StageDatabase(folder)))
-        self.output = Output(folder, self._out, ledger, self._options, self._keep_short)
+        shard_state = ShardState(self._database.enter_context(state.StageDatabase(folder)))
+        self.output = ShardOutput(folder, self._out, shard_state, self._options, self._keep_short)
 
     def _discard_unmarked_draft(self) -> None:
         if not (self._replacement.draft / _MARK).exists():
@@ -126,7 +128,7 @@ class OpenDataset:
     def install(self) -> None:
         """Put a published draft in the old dataset's place. `output` is a new one afterwards."""
         before = self.output.before
-        self._state.close()
+        self._database.close()
         self._replacement.install()
         self._open(self._out)
         self.output.before = before
@@ -134,7 +136,7 @@ class OpenDataset:
     def finish(self, *, replace: bool = True) -> dict[str, Any]:
         """Finish the output, and report. `replace` says whether a draft is fit to be installed."""
         report = self.output.finish()
-        self._state.close()
+        self._database.close()
         if self.is_draft:
             if not replace:
                 return report | {"kept_old_dataset": True}

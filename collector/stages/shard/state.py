@@ -2,11 +2,12 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from collector.display import quoted
 from collector.errors import InvalidValue
+from collector.formats.shards.index import group_key
 from collector.limits import KIB, MIB
 from collector.stages.state import from_records, split_for_rows
 from collector.trajectory import Trajectory
@@ -32,7 +33,7 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS payloads (held INT, record BLOB);
     CREATE INDEX IF NOT EXISTS payloads_by_held ON payloads (held);
     CREATE TABLE IF NOT EXISTS stale_side (reason TEXT, file INT, UNIQUE (reason, file));
-    -- Closed groups that are in no sealed shard yet, in the order in which they closed.
+    -- Closed groups that are in no finished shard yet, in the order in which they closed.
     CREATE TABLE IF NOT EXISTS queue (
         place INTEGER PRIMARY KEY, group_id TEXT, count INT, bytes INT
     );
@@ -142,3 +143,105 @@ class ShardState:
                 else:
                     self.run("DELETE FROM payloads WHERE held = ?", (number,))
             self.run(f"DELETE {theirs}", (group_id,))
+
+
+class _Group(NamedTuple):
+    size: int | None = None
+    members: int = 0
+    status: str = "open"
+    solo: bool = False  # named after a trajectory that has no group
+
+
+def _reason_to_set_aside(group: _Group, size: int | None, solo: bool) -> str | None:
+    if group.members and (solo or group.solo):  # an id that is also a group's name
+        return "conflict"
+    if size is not None and (size != group.size if group.size else size <= group.members):
+        return "conflict"
+    if group.status == "closed":
+        return "surplus" if group.members == group.size else "late"
+    return None
+
+
+class Groups:
+    """Decides which records make a group, and which are set aside.
+
+        open ──full, or closed with no size──▶ closed, and queued for a shard
+          └──closed with too few──▶ short ──full, or admitted by --keep-short──▶ closed
+
+    The first size that a member states is the group's. A record that cannot join is set aside, and
+    changes nothing about its group.
+    """
+
+    def __init__(
+        self, state: ShardState, closed: Callable[[str], None], keep_short: bool, now: float
+    ) -> None:
+        """`closed` is told each group that is ready for a shard."""
+        self._state = state
+        self._closed = closed
+        self._keep_short = keep_short
+        # Time between runs does not count.
+        state.run(f"UPDATE groups SET touched = ? WHERE {_having('open')}", (now,))
+
+    def status(self, name: str) -> str | None:
+        row = self._state.one("SELECT status FROM groups WHERE id = ?", name)
+        return row[0] if row else None
+
+    def count(self, status: str) -> int:
+        return int(self._state.one(f"SELECT count(*) FROM groups WHERE {_having(status)}")[0])
+
+    def add(
+        self, record: Trajectory, checked: CheckedRecord, now: float, *, late: bool = False
+    ) -> None:
+        state, name, solo = self._state, group_key(record), record.group_id is None
+        row = state.one("SELECT size, count, status, solo FROM groups WHERE id = ?", name)
+        group = _Group(*row or ())
+        size = 1 if solo else record.group_size
+        if reason := "late" if late else _reason_to_set_aside(group, size, solo):
+            state.hold(checked, name, reason)
+            return
+        state.hold(checked, name, "short" if group.status == "short" else None)
+        size, members = group.size or size, group.members + 1
+        row = (name, size, members, group.status, now, solo)
+        state.run("REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?)", row)
+        if members == size:
+            self._admit(name, group.status)
+
+    def close(self, name: str) -> None:
+        """No more members are expected."""
+        size, status = self._state.one("SELECT size, status FROM groups WHERE id = ?", name)
+        if status != "closed" and (size is None or self._keep_short):
+            self._admit(name, status)
+        elif status == "open":
+            self._state.run("UPDATE groups SET status = 'short' WHERE id = ?", (name,))
+            self._state.run(
+                "UPDATE held SET reason = 'short' WHERE group_id = ? AND reason IS NULL", (name,)
+            )
+
+    def close_idle(self, since: float) -> None:
+        """Close the open groups that have had no member after `since`."""
+        self._close_each("open", since)
+
+    def close_all(self) -> None:
+        if self._keep_short:  # also those that an earlier run set aside
+            self._close_each("short", float("inf"))
+        self._close_each("open", float("inf"))
+
+    def _close_each(self, status: str, since: float) -> None:
+        query = f"SELECT id FROM groups WHERE {_having(status)} AND touched <= ? ORDER BY touched"
+        while row := self._state.one(f"{query} LIMIT 1", since):
+            self.close(row[0])
+
+    def _admit(self, name: str, status: str) -> None:
+        run = self._state.run
+        if status == "short":
+            theirs = "WHERE group_id = ? AND reason = 'short'"
+            stale = f"SELECT reason, file FROM held {theirs} AND file IS NOT NULL"
+            run(f"INSERT OR IGNORE INTO stale_side {stale}", (name,))
+            run(f"UPDATE held SET reason = NULL, file = NULL {theirs}", (name,))
+        run("UPDATE groups SET status = 'closed' WHERE id = ?", (name,))
+        self._closed(name)
+
+
+def _having(status: str) -> str:
+    """SQLite uses a partial index only for a query that repeats its condition."""
+    return f"status != 'closed' AND status = '{status}'"

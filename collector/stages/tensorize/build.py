@@ -195,7 +195,7 @@ def _write(
         (draft / FEATURE_MAP).write_text(json.dumps(layout.feature_map()) + "\n")
         details = {"key": key, "settings": settings.to_json(), "layout": layout.to_json()}
         details |= {"report": report, "inputs": inputs}
-        description = FORMAT.seal(draft, [*files, FEATURE_MAP], details)
+        description = FORMAT.describe(draft, [*files, FEATURE_MAP], details)
         replacement.install()
         return description
     finally:
