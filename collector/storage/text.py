@@ -11,7 +11,8 @@ _WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 def decode_text(data: bytes, name: object) -> str:
     """The text of the file called `name`, without its byte-order mark.
 
-    Text that is valid UTF-8 is read as UTF-8. Other text may be UTF-16, UTF-32 or Windows-1252.
+    Valid UTF-8 is read as UTF-8, unless a zero among its first four bytes marks it as UTF-16.
+    Other text may be UTF-16, UTF-32 or Windows-1252.
     """
     from charset_normalizer import from_bytes  # slow to import, and actors never need it
 
