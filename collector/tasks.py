@@ -1,9 +1,26 @@
-"""What tasks share: a way to wake one, the pause between its tries, and its group's one error."""
+"""What tasks share: waking one, the pause between its tries, and running and stopping jobs.
+
+`Wakeup`, `Backoff` and `raising_first_error` are plain asyncio, and safe in the simulated core.
+`run_until_first_ends` and `BackgroundTask` are not: anyio cancels tasks in no fixed order. They are
+for code that calls a library that can swallow a cancellation, which anyio repeats until it works.
+"""
 
 import asyncio
-from collections.abc import Iterator
+import logging
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import Context
+from functools import partial
 from random import Random
+from typing import TypeAlias
+
+from anyio import CancelScope, create_task_group
+from anyio._core._eventloop import get_async_backend
+from anyio.lowlevel import checkpoint_if_cancelled
+
+log = logging.getLogger("collector.tasks")
+
+Job: TypeAlias = Callable[[], Awaitable[object]]
 
 
 class Wakeup:
@@ -66,3 +83,78 @@ def raising_first_error() -> Iterator[None]:
     except BaseExceptionGroup as group:
         error = first_error(group)
         raise error from error.__cause__
+
+
+class UnexpectedCancellation(RuntimeError):
+    """A job ended as cancelled though nobody stopped it: something that it awaited was."""
+
+
+def load_anyio_backend() -> None:
+    """Import now what anyio would import on first use. It has no public call for that.
+
+    First use may be a client's last flush, for which a signal handler waits while the main thread
+    holds the import lock.
+    """
+    get_async_backend("asyncio")
+
+
+async def run_until_first_ends(*jobs: Job) -> None:
+    """Run the jobs together. When one ends, cancel the others, and return or raise as it did.
+
+    No job outlives the call, and it raises `CancelledError` only if its caller was cancelled.
+    """
+    # The group's own scope is left alone. Cancelling it would cancel the caller too, and an asyncio
+    # cancellation that arrived in the same turn of the loop would be taken for ours, and lost.
+    scopes = [CancelScope() for _ in jobs]
+    outcomes: list[Exception | None] = []
+
+    async def run(job: Job, scope: CancelScope) -> None:
+        outcome: Exception | None = None
+        try:
+            with scope:
+                await job()
+        except asyncio.CancelledError:
+            if group.cancel_scope.cancel_called:
+                raise
+            outcome = UnexpectedCancellation("an operation was cancelled unexpectedly")
+        except Exception as error:
+            outcome = error
+            if outcomes:
+                log.debug("a job failed while it was being stopped", exc_info=True)
+        outcomes.append(outcome)
+        for each in scopes:
+            each.cancel()
+
+    with raising_first_error():
+        async with create_task_group() as group:
+            for job, scope in zip(jobs, scopes, strict=True):
+                group.start_soon(run, job, scope)
+    await checkpoint_if_cancelled()
+    if outcomes and outcomes[0] is not None:
+        raise outcomes[0]
+
+
+class BackgroundTask:
+    """Runs a job for an object that is opened by a plain call, and so cannot hold a task group.
+
+    The object must await `stop`. The job then goes on until `finish` returns, but for at most
+    `grace` seconds, and is cancelled.
+    """
+
+    def __init__(self, job: Job, finish: Job, grace: float) -> None:
+        self._finish, self._grace = finish, grace
+        self._stopping = asyncio.Event()
+        # In a context of its own: the caller's may tell anyio that it runs on trio.
+        self._task = asyncio.create_task(
+            run_until_first_ends(job, self._until_stopped), context=Context()
+        )
+
+    async def stop(self) -> None:
+        """Returns when the job has ended. Raises its error, if it failed."""
+        self._stopping.set()
+        if not self._task.cancelled():
+            await self._task
+
+    async def _until_stopped(self) -> None:
+        await self._stopping.wait()
+        await run_until_first_ends(self._finish, partial(asyncio.sleep, self._grace))

@@ -17,11 +17,15 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
+
+from anyio import sleep_forever
 
 from collector.display import printable
 from collector.errors import BadMessage, CollectorError, Unavailable
 from collector.limits import KIB, MIB
+from collector.tasks import BackgroundTask, Wakeup, run_until_first_ends
 from collector.transport.address import Address
 from collector.transport.nats.connection import (
     BEAT_SECONDS,
@@ -30,9 +34,6 @@ from collector.transport.nats.connection import (
     Broker,
     Connection,
     log,
-    race,
-    stop,
-    wait,
 )
 from collector.transport.nats.consumer import IDLE_SECONDS, Consumer
 from collector.transport.nats.creation import ensure_positions_stream, not_restored
@@ -90,6 +91,12 @@ class NatsFeedOptions(StreamOptions):
 
 
 class NatsInlet:
+    """Reads one worker's share of a stream for a feed, and stores its acks on the broker.
+
+    It stops reading while too much waits to be taken, and reconnects until it is closed.
+    `problem` says why whenever it cannot read.
+    """
+
     def __init__(self, address: Address, name: str, worker: int, workers: int) -> None:
         options = NatsFeedOptions.parse(address, address.options)
         self._broker = Broker(address, options)
@@ -106,14 +113,15 @@ class NatsInlet:
         self._has_unsaved_acks = False
         self._waiting_bytes = 0
         self._room = asyncio.Event()
-        self._changed = asyncio.Event()
+        self._changed = Wakeup()
         self._closing = False
-        self._task: asyncio.Task[None] | None = None
+        self._task: BackgroundTask | None = None
 
     def open(self, deliver: Callable[[Sequence[tuple[WireRecord, Any]]], None]) -> None:
         self._deliver = deliver
         self._room.set()
-        self._task = asyncio.create_task(self._broker.keep(self._work, self._on_problem))
+        job = partial(self._broker.keep, self._work, self._on_problem)
+        self._task = BackgroundTask(job, self._wait_for_last_save, REQUEST_SECONDS)
 
     def update(
         self, taken: Sequence[Any], acked: Sequence[Any], refused: Sequence[tuple[Any, str]]
@@ -131,11 +139,13 @@ class NatsInlet:
             return
         self._closing = True
         self._changed.set()
-        if self._readers and (self.problem is None or self._has_unsaved_acks):
-            await asyncio.wait([self._task], timeout=REQUEST_SECONDS)
-        await stop(self._task)
+        await self._task.stop()
         if self._has_unsaved_acks:
             log.warning("the last acks did not reach the broker: those trajectories come again")
+
+    async def _wait_for_last_save(self) -> None:
+        if self._readers and (self.problem is None or self._has_unsaved_acks):
+            await sleep_forever()  # `_work` returns once it has saved, which ends the task
 
     def _on_problem(self, problem: str) -> None:
         if problem != self.problem:
@@ -162,10 +172,11 @@ class NatsInlet:
         # Saved on each connection, so that `reclaim` knows of this name even if the broker forgot.
         self._unsaved = {reader.position for reader in self._readers}
         self.problem = None
-        saving = (
-            self._until_closing() if self._observe or stream.unrestored else self._save(positions)
+        saves = not (self._observe or stream.unrestored)
+        await run_until_first_ends(
+            partial(self._save, positions) if saves else self._until_closing,
+            *(partial(self._read, connection, stream, reader) for reader in self._readers),
         )
-        await race(saving, *(self._read(connection, stream, r) for r in self._readers))
         for reader in self._readers:
             if reader.consumer is not None:
                 await reader.consumer.remove()
@@ -206,14 +217,14 @@ class NatsInlet:
 
     async def _until_closing(self) -> None:
         while not self._closing:
-            await wait(self._changed)
+            await self._changed.wait()
 
     async def _save(self, positions: Positions) -> None:
         """Store positions as they change. Returns when the inlet is closing and all are stored."""
         warned = False
         while self._unsaved or not self._closing:
             if not self._unsaved:
-                await wait(self._changed)
+                await self._changed.wait()
                 continue
             saving, self._unsaved = self._unsaved, set()
             for position in (r.position for r in self._readers if r.position in saving):

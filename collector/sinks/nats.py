@@ -5,7 +5,6 @@ needs. Only a record of one chunk has a `Nats-Msg-Id`: if the broker dropped som
 attempt as repeats, readers would depend on what remains of the first.
 """
 
-import asyncio
 import json
 from collections import deque
 from typing import NamedTuple, NoReturn
@@ -17,15 +16,14 @@ from collector.display import format_size
 from collector.errors import CollectorError, Unavailable
 from collector.limits import MIB
 from collector.sinks.base import Key, Outbox, key_of
+from collector.tasks import Wakeup, run_until_first_ends
 from collector.transport.address import Address
 from collector.transport.nats.connection import (
     BEAT_SECONDS,
     SILENT_BEATS,
     Broker,
     Connection,
-    race,
     status_of,
-    wait,
 )
 from collector.transport.nats.creation import ensure_stream
 from collector.transport.nats.positions import Positions
@@ -40,6 +38,11 @@ _STORED_OVERHEAD = 256  # at most, for each message: our prefix, subject, header
 
 
 class NatsSink:
+    """Stores records in a JetStream stream, which it makes if there is none.
+
+    A record counts as delivered only when the broker has acknowledged all its chunks, in order.
+    """
+
     def __init__(self, address: Address) -> None:
         self._settings = StreamOptions.parse(address, address.options)
         self._broker = Broker(address, self._settings)
@@ -59,7 +62,7 @@ class NatsSink:
         pass
 
 
-class _Flight(NamedTuple):
+class _SentChunk(NamedTuple):
     number: int
     size: int
     first: bool
@@ -82,27 +85,27 @@ class _Publisher:
         self._allowance = 0  # bytes to send before the next look at the stream's free space
         # It starts at one, so that a stream that is still failing cannot store 6 and lose 5.
         self._window = 1
-        self._flights: deque[_Flight] = deque()
-        self._flying_bytes = 0
+        self._in_flight: deque[_SentChunk] = deque()
+        self._in_flight_bytes = 0
         self._sent = 0
         self._early: dict[int, Msg] = {}  # answers that overtook an earlier one
         self._last_seq = 0
         self._silent = 0
-        self._landed = asyncio.Event()
-        self._failure: asyncio.Future[CollectorError] = asyncio.get_running_loop().create_future()
+        self._answered, self._failed = Wakeup(), Wakeup()
+        self._failure: CollectorError | None = None
 
     async def run(self) -> None:
         await self._connection.subscribe(f"{self._inbox}.*", self._on_answer)
-        await race(self._send_all(), self._watch())
+        await run_until_first_ends(self._send_all, self._watch)
 
     async def _send_all(self) -> None:
         while not self._outbox.finished:
-            await self._room()
-            count = self._window - len(self._flights)
-            records = await self._outbox.take(count, _WINDOW_BYTES - self._flying_bytes, None)
+            await self._wait_for_room()
+            count = self._window - len(self._in_flight)
+            records = await self._outbox.take(count, _WINDOW_BYTES - self._in_flight_bytes, None)
             for record in records:
                 await self._send(record)
-        await self._land()
+        await self._wait_for_all_answers()
 
     async def _send(self, record: WireRecord) -> None:
         data, key = record.data, key_of(record)
@@ -119,12 +122,12 @@ class _Publisher:
         )
         headers = {"Nats-Msg-Id": name.hex()} if len(offsets) == 1 else None
         for offset in offsets:
-            await self._room()
+            await self._wait_for_room()
             chunk = cut(name, data, offset, self._chunk_bytes)
             self._sent += 1
             last = key if offset == offsets[-1] else None
-            self._flights.append(_Flight(self._sent, len(chunk), offset == 0, last))
-            self._flying_bytes += len(chunk)
+            self._in_flight.append(_SentChunk(self._sent, len(chunk), offset == 0, last))
+            self._in_flight_bytes += len(chunk)
             await self._connection.publish(subject, chunk, f"{self._inbox}.{self._sent}", headers)
 
     async def _reserve(self, size: int) -> bool:
@@ -133,7 +136,7 @@ class _Publisher:
         Looking first keeps a small record from overtaking a large one that was refused, and keeps
         the last space from filling with the first half of a record.
         """
-        await self._land()
+        await self._wait_for_all_answers()
         stream = await ensure_stream(self._connection, self._settings)
         if size > stream.max_bytes:
             return False
@@ -149,45 +152,46 @@ class _Publisher:
         self._allowance = max(size, stream.free_bytes // 8)  # other collectors fill it too
         return True
 
-    async def _room(self) -> None:
-        while len(self._flights) >= self._window or self._flying_bytes >= _WINDOW_BYTES:
-            await wait(self._landed)
+    async def _wait_for_room(self) -> None:
+        while len(self._in_flight) >= self._window or self._in_flight_bytes >= _WINDOW_BYTES:
+            await self._answered.wait()
 
-    async def _land(self) -> None:
-        while self._flights:
-            await wait(self._landed)
+    async def _wait_for_all_answers(self) -> None:
+        while self._in_flight:
+            await self._answered.wait()
 
     async def _watch(self) -> NoReturn:
-        while not self._failure.done():
-            await asyncio.wait([self._failure], timeout=BEAT_SECONDS)
-            self._silent = self._silent + 1 if self._flights else 0
+        while self._failure is None:
+            await self._failed.wait(BEAT_SECONDS)
+            self._silent = self._silent + 1 if self._in_flight else 0
             if self._silent > SILENT_BEATS:
                 raise Unavailable(f"the stream {self._stream.name} does not acknowledge")
-        raise self._failure.result()
+        raise self._failure
 
     def _on_answer(self, message: Msg) -> None:
-        if self._failure.done():
+        if self._failure is not None:
             return
         self._early[int(message.subject.rpartition(".")[2])] = message
         try:
-            while self._flights and self._flights[0].number in self._early:
-                self._settle(self._flights[0], self._early.pop(self._flights[0].number))
+            while self._in_flight and self._in_flight[0].number in self._early:
+                self._confirm(self._in_flight[0], self._early.pop(self._in_flight[0].number))
         except CollectorError as error:
             self._window = 0
-            self._failure.set_result(error)
-        self._landed.set()
+            self._failure = error
+            self._failed.set()
+        self._answered.set()
 
-    def _settle(self, flight: _Flight, message: Msg) -> None:
+    def _confirm(self, chunk: _SentChunk, message: Msg) -> None:
         name = self._stream.name
         if status_of(message):
             raise Unavailable(f"the stream {name} has no leader, or was deleted")
         answer = checked(json.loads(message.data), f"store in the stream {name}")
         seq = answer.get("seq", 0)
-        if seq <= (0 if flight.first else self._last_seq):
+        if seq <= (0 if chunk.first else self._last_seq):
             raise Unavailable(f"the stream {name} did not store a record's chunks in order")
-        self._flights.popleft()
-        self._flying_bytes -= flight.size
+        self._in_flight.popleft()
+        self._in_flight_bytes -= chunk.size
         self._last_seq, self._silent = seq, 0
         self._window = min(self._window + 1, _WINDOW_CHUNKS)
-        if flight.completes is not None:
-            self._outbox.delivered((flight.completes,))
+        if chunk.completes is not None:
+            self._outbox.delivered((chunk.completes,))

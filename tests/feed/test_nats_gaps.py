@@ -121,10 +121,10 @@ async def test_a_running_feed_gets_them_too_and_its_late_acks_do_not_cover_them(
     await store(broker.url, map(noise, range(3)))
     loss = Loss(broker)
     await store(broker.url, map(noise, range(3, 6)))
+    monkeypatch.setattr("collector.transport.nats.connection.RETRY_SECONDS", 2)
     async with Reader(broker.url) as reader:
         await reader.through("t5")
         reader.ack(names(range(3)))
-        monkeypatch.setattr("collector.transport.nats.connection.RETRY_SECONDS", 2)
         loss.happen()
         await store(broker.url, map(noise, range(10, 16)))  # before the feed is back
         assert await reader.through("t15") == names([*range(6), *range(10, 16)])

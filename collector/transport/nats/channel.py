@@ -10,6 +10,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from nats import errors
@@ -19,6 +20,7 @@ from collector.display import quoted
 from collector.errors import BadMessage, Unavailable
 from collector.limits import MIB
 from collector.storage.filesystem import Buffer
+from collector.tasks import BackgroundTask, Wakeup, run_until_first_ends
 from collector.transport.address import Address
 from collector.transport.nats.connection import (
     BEAT_SECONDS,
@@ -28,10 +30,8 @@ from collector.transport.nats.connection import (
     Broker,
     Connection,
     log,
-    race,
+    retry_backoff,
     status_of,
-    stop,
-    wait,
 )
 from collector.transport.nats.listener import FRAME, NO_RECEIPT, parse_receipt
 from collector.transport.nats.options import IngestOptions
@@ -43,20 +43,27 @@ _QUEUE_FRAMES = 1 << 18
 
 
 class NatsChannel:
+    """Sends an actor's frames to one collector of a name, and finds another when that one goes.
+
+    `send` never waits. It drops a frame if there is no collector or the queue is full, and the
+    link above sends again whatever was not acknowledged.
+    """
+
     def __init__(self, address: Address) -> None:
         options = IngestOptions.parse(address, address.options)
         self._broker = Broker(address, options)
         self._name = "default" if options.name is None else options.name
         self._subject = ingest_subject(self._name)
         self._route: _Route | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._task: BackgroundTask | None = None
 
     def open(
         self, on_frame: Callable[[Buffer], None], on_state: Callable[[str | None], None]
     ) -> None:
         self._on_frame, self._on_state = on_frame, on_state
         on_state(f"connecting to {self._broker.address}")
-        self._task = asyncio.create_task(self._broker.keep(self._work, on_state))
+        job = partial(self._broker.keep, self._work, on_state)
+        self._task = BackgroundTask(job, self._flush, CLOSE_SECONDS)
 
     def send(self, frame: bytes) -> None:
         if self._route is not None:
@@ -64,34 +71,38 @@ class NatsChannel:
 
     async def close(self) -> None:
         if self._task is not None:
-            if self._route is not None:
-                await race(self._route.flush(), asyncio.sleep(CLOSE_SECONDS))
-            await stop(self._task)
+            await self._task.stop()
+
+    async def _flush(self) -> None:
+        if self._route is not None:
+            await self._route.flush()
 
     async def _work(self, connection: Connection) -> NoReturn:
         who = f"collector named {quoted(self._name)} at {self._broker.address}"
+        backoff = retry_backoff()
         while True:
             reply = await connection.request(self._subject)
             if reply is None or not reply.reply or not (window := parse_receipt(reply.data)):
                 self._on_state(f"no {who}")
-                await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(backoff.next_pause())
                 continue
+            backoff.reset()
             route = _Route(connection, reply.reply, window, self._on_frame)
             subscription = await connection.subscribe(f"{route.inbox}.*", route.receive)
             try:
                 self._route = route
                 self._on_state(None)
-                await race(route.pump(), route.watch())
+                await run_until_first_ends(route.send_queued, route.watch)
             except Unavailable as error:
                 self._on_state(f"the {who} {error}")
             finally:
                 self._route = None
             await subscription.unsubscribe()
-            await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.sleep(backoff.next_pause())
 
 
 class _Route:
-    """The way to one collector, for as long as it answers. What is queued then goes with it."""
+    """The way to one collector, for as long as it answers. Then its queue is dropped."""
 
     def __init__(
         self, connection: Connection, target: str, window: int, on_frame: Callable[[Buffer], None]
@@ -107,26 +118,28 @@ class _Route:
         # Positions in the bytes sent. A receipt is addressed to the position that it confirms.
         self._sent = self._asked = self._confirmed = 0
         self._silent = 0
-        self._changed = asyncio.Event()
-        self._gone = asyncio.Event()
+        self._is_gone = False
+        self._wake_sender, self._wake_watch, self._wake_flush = Wakeup(), Wakeup(), Wakeup()
 
     def queue(self, frame: bytes) -> None:
         if self._queued + len(frame) <= _QUEUE_BYTES and len(self._frames) < _QUEUE_FRAMES:
             self._frames.append(frame)
             self._queued += len(frame)
-            self._changed.set()
+            self._wake_sender.set()
 
     async def flush(self) -> None:
-        while (self._frames or self._confirmed < self._sent) and not self._gone.is_set():
+        """Wait until the collector has received all that is queued, or is gone."""
+        while (self._frames or self._confirmed < self._sent) and not self._is_gone:
             if not self._frames and self._asked < self._sent:
                 with suppress(errors.Error):
                     await self._ask()
-            await asyncio.sleep(0.002)
+            await self._wake_flush.wait()
 
-    async def pump(self) -> NoReturn:
+    async def send_queued(self) -> NoReturn:
         while True:
             while not self._frames:
-                await wait(self._changed)
+                self._wake_flush.set()
+                await self._wake_sender.wait()
             await self._send(self._frames[0])
             self._queued -= len(self._frames.popleft())
 
@@ -135,22 +148,28 @@ class _Route:
             while self._silent < SILENT_BEATS:
                 self._silent += 1
                 await self._ask()
-                if await wait(self._gone, BEAT_SECONDS):
+                if await self._wake_watch.wait(BEAT_SECONDS):
                     raise Unavailable("has gone")
             raise Unavailable("does not answer")
         finally:
-            self._gone.set()
+            self._mark_gone()
 
     def receive(self, message: Msg) -> None:
         self._silent = 0
         kind = message.subject.rpartition(".")[2]
         if status_of(message):
-            self._gone.set()
+            self._mark_gone()
         elif kind == FRAME:
             self._receive_chunk(message.data)
         elif kind.isdecimal() and (window := parse_receipt(message.data)) is not None:
             self._confirmed, self._window = max(self._confirmed, int(kind)), window
-            self._changed.set()
+            self._wake_sender.set()
+            self._wake_flush.set()
+
+    def _mark_gone(self) -> None:
+        self._is_gone = True
+        self._wake_watch.set()
+        self._wake_flush.set()
 
     def _receive_chunk(self, payload: bytes) -> None:
         try:
@@ -165,7 +184,7 @@ class _Route:
         frame_id, offset = os.urandom(16), 0
         while offset < max(len(frame), 1):
             while self._sent - self._confirmed >= self._window:
-                if not await wait(self._changed, RETRY_SECONDS / 2):
+                if not await self._wake_sender.wait(RETRY_SECONDS / 2):
                     await self._ask()  # a closed window opens only in a receipt
             length = min(self._connection.chunk_bytes(), self._window)
             chunk = cut(frame_id, frame, offset, length)
@@ -178,5 +197,5 @@ class _Route:
 
     async def _ask(self, chunk: bytes = b"") -> None:
         self._asked = self._sent
-        if not self._gone.is_set():
+        if not self._is_gone:
             await self._connection.publish(self._target, chunk, f"{self.inbox}.{self._sent}")

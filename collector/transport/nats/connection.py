@@ -11,11 +11,13 @@ import os
 import random
 import re
 import ssl
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
+from anyio import CancelScope
 from nats import errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -24,6 +26,13 @@ from nats.aio.subscription import Subscription
 from collector.display import printable
 from collector.errors import CollectorError, Unavailable, UsageError
 from collector.limits import KIB
+from collector.tasks import (
+    Backoff,
+    UnexpectedCancellation,
+    Wakeup,
+    load_anyio_backend,
+    run_until_first_ends,
+)
 from collector.transport.address import Address
 from collector.transport.base import Denied
 from collector.transport.nats.names import Resolver
@@ -45,8 +54,7 @@ _CONNECT_SECONDS = 3
 _CHUNK_BYTES = 512 * KIB
 _LEAST_PAYLOAD = KIB
 
-Job: TypeAlias = Coroutine[Any, Any, None]
-Work: TypeAlias = Callable[["Connection"], Job]
+Work: TypeAlias = Callable[["Connection"], Awaitable[None]]
 
 
 class NoAnswer(Unavailable):
@@ -58,45 +66,20 @@ class _NotAdmitted(CollectorError):
 
 
 class _NatsClient(Client):
+    @property
+    def has_dead_task(self) -> bool:
+        """Whether it has stopped reading or writing. Its `flush` then succeeds with no ping."""
+        return any(task is None or task.done() for task in (self._reading_task, self._flusher_task))
+
     async def _close(self, status: int, do_cbs: bool = True) -> None:
         # nats-py writes what is queued even to a broken socket, and then fails to end its tasks.
         self._pending_data_size = 0
         await super()._close(status, do_cbs)
 
 
-async def race(*jobs: Job) -> None:
-    """Run jobs until the first ends, as it ends."""
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        next(task for task in tasks if task in done).result()
-    finally:
-        await stop(*tasks)
-
-
-async def stop(*tasks: "asyncio.Task[None]") -> None:
-    """Cancel tasks until they end: nats-py swallows a cancellation in several places."""
-    interrupted = False
-    while running := [task for task in tasks if task.cancel()]:
-        try:
-            await asyncio.wait(running, timeout=0.1)
-        except asyncio.CancelledError:
-            interrupted = True
-    for task in tasks:
-        if not task.cancelled():
-            task.exception()  # or asyncio logs it as never retrieved
-    if interrupted:
-        raise asyncio.CancelledError
-
-
-async def wait(event: asyncio.Event, seconds: float | None = None) -> bool:
-    """Whether the event came in time. It is left clear for the next wait."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    came = event.is_set()
-    event.clear()
-    return came
+def retry_backoff(scale: float = 1) -> Backoff:
+    """Pauses that stay short, so that work goes on promptly even after a long outage."""
+    return Backoff(scale * RETRY_SECONDS, 1.5 * scale * RETRY_SECONDS, random.Random())
 
 
 def status_of(message: Msg) -> str | None:
@@ -105,39 +88,49 @@ def status_of(message: Msg) -> str | None:
 
 
 class Broker:
-    """The servers of an address. Making one reads the files that its options name."""
+    """Runs work on a connection to one of an address's servers, and closes it afterwards.
+
+    Making one reads the files that its options name, and does every import that connecting needs.
+    """
 
     def __init__(self, address: Address, options: BrokerOptions) -> None:
         self.address = address
         self._options = options
         self._security = load_security(address, options)
         self._resolver = Resolver(host for host, _ in address.servers)
+        load_anyio_backend()
 
     async def run(self, work: Work) -> None:
         """Do the work on one connection. Raises `Unavailable` if waiting may help."""
         connection = await self._connect()
         try:
-            await race(work(connection), connection.watch())
-        except errors.Error as error:
+            await run_until_first_ends(partial(work, connection), connection.watch)
+        except (errors.Error, UnexpectedCancellation) as error:
             raise connection.explain(error) from None
         finally:
             await connection.abort()
 
     async def keep(self, work: Work, on_problem: Callable[[str], None]) -> None:
-        """Do the work on one connection after another, until it returns."""
+        """Do the work on one connection after another, until it returns. Reports each failure."""
+        transient, lasting = retry_backoff(), retry_backoff(scale=8)
+
+        async def connected(connection: Connection) -> None:
+            transient.reset()
+            await work(connection)
+
         while True:
-            pause = RETRY_SECONDS
             try:
-                return await self.run(work)
+                return await self.run(connected)
             except Unavailable as error:
                 on_problem(str(error))
+                pause = transient.next_pause()
             except Exception as error:
                 if not isinstance(error, CollectorError):
                     log.exception("unexpected failure on %s", self.address)
                 reason = printable(error)
                 on_problem(Denied(reason) if isinstance(error, _NotAdmitted) else reason)
-                pause *= 8
-            await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+                pause = lasting.next_pause()
+            await asyncio.sleep(pause)
 
     async def _connect(self) -> "Connection":
         failures: list[CollectorError] = []
@@ -151,7 +144,7 @@ class Broker:
             for ip in ips:
                 connection = Connection(address)
                 try:
-                    await race(connection.open(ip, self._security))
+                    await connection.open(ip, self._security)
                 except BaseException as error:
                     await connection.abort()
                     if not isinstance(error, CollectorError):
@@ -167,13 +160,16 @@ class Broker:
 
 
 class Connection:
-    """One connection to one server. Nothing here pushes back, so each user keeps a window."""
+    """One connection to one server. `publish` never waits, so callers limit what is in flight.
+
+    nats-py can swallow a cancellation, so use this only in a job of `run_until_first_ends`.
+    """
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self._client = _NatsClient()
         self._error: Exception | None = None
-        self._lost = asyncio.Event()
+        self._lost = Wakeup()
         self.publish = self._client.publish
         self.new_inbox = self._client.new_inbox
 
@@ -191,7 +187,8 @@ class Connection:
     async def open(self, ip: str, security: dict[str, Any]) -> None:
         [(host, port)] = self.address.servers
         try:
-            await self._client.connect(
+            connect = partial(
+                self._client.connect,
                 str(replace(self.address, servers=((ip, port),))),
                 tls_hostname=host,
                 name="collector",
@@ -204,15 +201,16 @@ class Connection:
                 pending_size=0,  # with a limit, `publish` waits, and then ignores cancellation
                 **security,
             )
+            await run_until_first_ends(connect)  # as a job, it cannot swallow our cancellation
             if not self._client.is_connected:
                 raise ConnectionResetError("it closed the connection")
-        except (errors.Error, OSError, ValueError) as error:
+        except (errors.Error, OSError, ValueError, UnexpectedCancellation) as error:
             if "tls" in security and isinstance(error, ConnectionResetError | BrokenPipeError):
                 # Under TLS 1.3 a server judges our certificate after our handshake has ended.
                 self._error = ssl.SSLError()
             raise self.explain(error) from None
         self._error = None
-        self._lost.clear()
+        self._lost = Wakeup()  # forgets a first try that failed
 
     async def subscribe(
         self, subject: str, handle: Callable[[Msg], None], group: str = ""
@@ -263,27 +261,26 @@ class Connection:
     async def watch(self) -> NoReturn:
         """Raise once the connection is closed, or the server is silent."""
         silent = 0
-        while silent < SILENT_BEATS and not self._lost.is_set():
+        while silent < SILENT_BEATS:
             heard = self._client.stats["in_msgs"]
             try:
                 await self._client.flush(BEAT_SECONDS)  # type: ignore[arg-type]
             except TimeoutError:
                 silent = silent + 1 if heard == self._client.stats["in_msgs"] else 0
+                pause = 0.0
             else:
-                silent = 0
-                if await wait(self._lost, BEAT_SECONDS):
-                    self._lost.set()
-        raise self.explain(
-            errors.ConnectionClosedError() if self._lost.is_set() else TimeoutError()
-        )
+                silent, pause = 0, BEAT_SECONDS
+            if await self._lost.wait(pause) or self._client.has_dead_task:
+                raise self.explain(errors.ConnectionClosedError())
+        raise self.explain(TimeoutError())
 
     async def abort(self) -> None:
         # `close` waits for a frozen server to read, and nats-py offers no other way to the socket.
         writer = getattr(self._client._transport, "_bare_io_writer", None)
         if writer is not None:
             writer.transport.abort()
-        with suppress(errors.Error, OSError, RuntimeError):
-            await race(self._client.close(), asyncio.sleep(CLOSE_SECONDS))
+        with CancelScope(shield=True), suppress(errors.Error, OSError, RuntimeError):
+            await run_until_first_ends(self._client.close, partial(asyncio.sleep, CLOSE_SECONDS))
 
     def explain(self, error: Exception) -> CollectorError:
         """The first cause, in our words. nats-py tells the server's errors only by their text."""

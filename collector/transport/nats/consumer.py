@@ -4,7 +4,6 @@ None that the broker sends is lost unnoticed, but a purge can make the broker le
 nats-py's `fetch` has no limit in bytes, so this makes the pull requests itself.
 """
 
-import asyncio
 import json
 import os
 from collections.abc import AsyncIterator
@@ -13,7 +12,8 @@ from contextlib import asynccontextmanager
 from nats.aio.msg import Msg
 
 from collector.errors import Unavailable
-from collector.transport.nats.connection import REQUEST_SECONDS, Connection, status_of, wait
+from collector.tasks import Wakeup
+from collector.transport.nats.connection import REQUEST_SECONDS, Connection, status_of
 from collector.transport.nats.messages import StoredMessage
 from collector.transport.nats.stream import checked
 
@@ -42,7 +42,7 @@ class Consumer:
         self._singly = False
         self._count = 0  # of messages received, which the broker numbers too
         self._arrived: list[Msg] = []
-        self._arrival = asyncio.Event()
+        self._arrival = Wakeup()
 
     @asynccontextmanager
     async def reading(self, subject: str | None, start: int) -> AsyncIterator[None]:
@@ -104,7 +104,7 @@ class Consumer:
 
     async def _hears_within(self, seconds: float) -> bool:
         while not self._arrived:
-            if not await wait(self._arrival, seconds):
+            if not await self._arrival.wait(seconds):
                 return False
         return True
 

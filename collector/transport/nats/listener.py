@@ -6,6 +6,7 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 from nats.aio.msg import Msg
@@ -14,6 +15,7 @@ from collector.display import quoted
 from collector.errors import BadMessage
 from collector.limits import KIB, MIB
 from collector.storage.filesystem import Buffer
+from collector.tasks import BackgroundTask, Wakeup, run_until_first_ends
 from collector.transport.address import Address
 from collector.transport.base import Peer
 from collector.transport.nats.connection import (
@@ -23,9 +25,6 @@ from collector.transport.nats.connection import (
     Broker,
     Connection,
     log,
-    race,
-    stop,
-    wait,
 )
 from collector.transport.nats.options import IngestOptions
 from collector.transport.nats.subjects import ingest_subject
@@ -60,6 +59,12 @@ class _Peer:
 
 
 class NatsListener:
+    """Receives actors' frames for one collector name, and reconnects until it is closed.
+
+    It shares a fixed window among the senders, so that the broker never drops it as too slow.
+    `send` never waits: it drops a frame if there is no connection or the queue is full.
+    """
+
     def __init__(self, address: Address, name: str) -> None:
         options = IngestOptions.parse(address, address.options)
         self._broker = Broker(address, options)
@@ -67,17 +72,18 @@ class NatsListener:
         self._subject = ingest_subject(self._name)
         self.problem: str | None = f"connecting to {address}"
         self._connection: Connection | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._task: BackgroundTask | None = None
         self._inbox = ""
         self._senders: dict[str, _Peer] = {}
         self._assembler: Assembler[None] = Assembler(2 * _CROWDED_BYTES + MAX_MESSAGE_BYTES)
         self._outgoing: deque[tuple[str, bytes, str]] = deque()
         self._outgoing_bytes = 0
-        self._queued = asyncio.Event()
+        self._queued, self._emptied = Wakeup(), Wakeup()
 
     def open(self, on_frame: Callable[[Peer, Buffer], None]) -> None:
         self._on_frame = on_frame
-        self._task = asyncio.create_task(self._broker.keep(self._work, self._on_problem))
+        job = partial(self._broker.keep, self._work, self._on_problem)
+        self._task = BackgroundTask(job, self._flush, CLOSE_SECONDS)
 
     def send(self, peer: Peer, frame: bytes) -> None:
         if self._connection is not None:
@@ -87,8 +93,7 @@ class NatsListener:
 
     async def close(self) -> None:
         if self._task is not None:
-            await race(self._flush(), asyncio.sleep(CLOSE_SECONDS))
-            await stop(self._task)
+            await self._task.stop()
 
     def _on_problem(self, problem: str) -> None:
         if problem != self.problem:
@@ -104,25 +109,27 @@ class NatsListener:
         self._connection, self.problem = connection, None
         log.info("listening at %s as %s", connection.address, quoted(self._name))
         try:
-            await race(self._pump(connection), self._forget_silent())
+            await run_until_first_ends(partial(self._send_queued, connection), self._forget_silent)
         finally:
             self._connection = None
             self._outgoing.clear()
             self._outgoing_bytes = 0
+            self._emptied.set()
             for peer in list(self._senders):
                 self._forget(peer)
 
-    async def _pump(self, connection: Connection) -> NoReturn:
+    async def _send_queued(self, connection: Connection) -> NoReturn:
         while True:
-            await wait(self._queued)
+            await self._queued.wait()
             while self._outgoing:
                 subject, payload, reply = self._outgoing.popleft()
                 self._outgoing_bytes -= len(payload)
                 await connection.publish(subject, payload, reply)
+            self._emptied.set()
 
     async def _flush(self) -> None:
-        while self._outgoing:  # noqa: ASYNC110
-            await asyncio.sleep(0)
+        while self._outgoing:
+            await self._emptied.wait()
         if self._connection is not None:
             await self._connection.flush()
 
