@@ -1,6 +1,6 @@
 """Whole episodes from any source, exactly once, inside the stage's own transactions.
 
-    with Intake(source, db) as reader:
+    with EpisodeReader(source, db) as reader:
         while not reader.ended:
             for episode in reader.batch():
                 ...  # write to db

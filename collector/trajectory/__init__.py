@@ -1,4 +1,4 @@
-"""The data model: a trajectory, the columns that it holds, and its parts."""
+"""The data model: a trajectory, its columns and labels, and how its parts are cut and joined."""
 
 from collector.trajectory.model import Trajectory
 from collector.trajectory.parts import join, split

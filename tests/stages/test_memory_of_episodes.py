@@ -34,11 +34,11 @@ def remembers_five(monkeypatch):
 
 def taken(db, folder, **options):
     """What one run hands over. It ends once it has read all that is there."""
-    with EpisodeReader(Source(folder, **options), db) as intake:
-        episodes = list(intake.batch())
-        while not (intake.ended or intake.caught_up):
-            episodes += intake.batch()
-        intake.commit()
+    with EpisodeReader(Source(folder, **options), db) as reader:
+        episodes = list(reader.batch())
+        while not (reader.ended or reader.caught_up):
+            episodes += reader.batch()
+        reader.commit()
     return episodes
 
 

@@ -38,6 +38,8 @@ _WORTHWHILE = 0.5  # images are far below; floats and token ids are above, and s
 
 
 class ArrowFormat:
+    """Parts share a file if they have the same `FileSchema`. Every field is kept."""
+
     kind = "arrow"
 
     def __init__(self, compression: str = "auto") -> None:

@@ -52,6 +52,8 @@ _CELL_ATTRIBUTES = ("id", "actor_id", *PART_COLUMNS)
 
 
 class CsvFormat:
+    """Decides how each field of a part is laid out in columns. Parts that agree share a file."""
+
     kind = "csv"
 
     def __init__(self, field_values: int = FIELD_VALUES) -> None:

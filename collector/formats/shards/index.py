@@ -68,6 +68,9 @@ SCHEMAS = {
 }
 
 
+_SHARED = ("scene_id", "instruction", "state_blob_ref")  # from the members' metadata
+
+
 def as_text(value: Any) -> str | None:
     """Metadata may hold any JSON where text is usual."""
     return value if value is None or isinstance(value, str) else dumps(value)
@@ -140,9 +143,6 @@ class Index:
             raise DamagedData(f"its rows for {shard['path']} disagree with the manifest's checksum")
         lines = data.splitlines()
         return _IndexRows(len(lines), lambda row: json.loads(lines[row]))
-
-
-_SHARED = ("scene_id", "instruction", "state_blob_ref")
 
 
 def group_key(record: Trajectory) -> str:

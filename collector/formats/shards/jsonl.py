@@ -27,6 +27,9 @@ from collector.trajectory.ragged import Kind
 dumps = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
+_MOST_LISTED = 1 << 16  # elements; past this nobody reads them by eye, and lists are slow
+
+
 def strict(value: Any) -> Any:
     """A JSON-like value with null for NaN and the infinities, which JSON lacks."""
     if value is None or type(value) in (str, int, bool):
@@ -60,9 +63,6 @@ def unpack_line(line: bytes) -> dict[str, Any]:
     if row["schema_version"] > SCHEMA_VERSION:
         raise NewerFormat("a line", row["schema_version"], SCHEMA_VERSION)
     return row
-
-
-_MOST_LISTED = 1 << 16  # elements; past this nobody reads them by eye, and lists are slow
 
 
 def _pack_array(array: Array) -> dict[str, Any]:
@@ -138,6 +138,8 @@ def encode(groups: Sequence[Sequence[Trajectory]]) -> Iterator[bytes]:
 
 
 class JsonlShard:
+    """The `ShardFile` in JSONL. A group is found by its byte offset."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 

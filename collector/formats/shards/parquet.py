@@ -38,6 +38,13 @@ _MARK = b'"footer_checksum":"'  # users' names stand before it in the footer, ne
 _DIGITS = 16
 
 
+# A look-up parses the whole footer and decodes one row group. These keep the two costs level.
+_ROW_GROUP_ROWS = 32
+_ROW_GROUP_BYTES = 512 * KIB
+_SCHEMA_NUMBER = "collector:layout"
+_BYTE_LIST = pa.large_list(pa.uint8())
+
+
 def _around_checksum(footer: bytes) -> tuple[bytes, bytes, bytes]:
     start = footer.rfind(_MARK) + len(_MARK)
     return footer[:start], footer[start : start + _DIGITS], footer[start + _DIGITS :]
@@ -99,13 +106,10 @@ class CheckedParquet:
         if (version := self.details["schema_version"]) > SCHEMA_VERSION:
             raise NewerFormat("this Parquet file", version, SCHEMA_VERSION)
         self._row_groups = self.details["blocks"]
-        self.first_rows = [
-            0,
-            *accumulate(rows for rows, _, _ in self._row_groups),
-        ]  # then the total
-        self._offsets = list(
-            accumulate((size for _, size, _ in self._row_groups), initial=len(_MAGIC))
-        )
+        counts = (rows for rows, _, _ in self._row_groups)
+        sizes = (size for _, size, _ in self._row_groups)
+        self.first_rows = list(accumulate(counts, initial=0))  # of each row group, then the total
+        self._offsets = list(accumulate(sizes, initial=len(_MAGIC)))
         if self._offsets[-1] + footer_size != size:
             raise DamagedData("it is not of the size that was written")
 
@@ -114,13 +118,6 @@ class CheckedParquet:
         if xxh3_64_hexdigest(self._file.read_at(size, self._offsets[number])) != checksum:
             raise DamagedData(f"row group {number} does not match its checksum")
         return self._parquet.read_row_group(number, use_threads=False)
-
-
-# A look-up parses the whole footer and decodes one row group. These keep the two costs level.
-_ROW_GROUP_ROWS = 32
-_ROW_GROUP_BYTES = 512 * KIB
-_SCHEMA_NUMBER = "collector:layout"
-_BYTE_LIST = pa.large_list(pa.uint8())
 
 
 def _images(file_schema: FileSchema) -> list[str]:
@@ -245,6 +242,8 @@ class _RowGroup:
 
 
 class ParquetShard:
+    """The `ShardFile` in Parquet. It keeps the row group that it decoded last."""
+
     def __init__(self, path: Path) -> None:
         self._file = CheckedParquet(path)
         self._latest: tuple[int, _RowGroup] | None = None

@@ -33,6 +33,14 @@ from collector.storage.filesystem import LOCAL
 _FINISHED_SHARDS = "sealed"  # the stored name of their count
 
 
+_ASIDE = "FROM held WHERE reason IS NOT NULL"
+_FILED = f"SELECT DISTINCT reason, file {_ASIDE} AND file IS NOT NULL"
+_UNFILED = "SELECT number, bytes FROM held WHERE reason = ? AND file IS NULL LIMIT 1"
+
+
+_EXAMPLES = 20  # of groups with records set aside, in a run's report
+
+
 class Packer:
     """Puts closed groups into shards, in the order in which they closed, and never splits one.
 
@@ -103,11 +111,6 @@ class Packer:
         tasks = {as_text(row["task_id"]) for row in by_record} - {None}
         state.db.executemany("INSERT OR IGNORE INTO tasks VALUES (?)", [(t,) for t in tasks])
         return names
-
-
-_ASIDE = "FROM held WHERE reason IS NOT NULL"
-_FILED = f"SELECT DISTINCT reason, file {_ASIDE} AND file IS NOT NULL"
-_UNFILED = "SELECT number, bytes FROM held WHERE reason = ? AND file IS NULL LIMIT 1"
 
 
 class SetAside:
@@ -185,9 +188,6 @@ class SetAside:
                 "record_ids": ids,
                 "paths": [self._path(reason, file) for file in sorted(set(files))],
             }
-
-
-_EXAMPLES = 20  # of groups with records set aside, in a run's report
 
 
 def _remove_all_but(out: Path, keep: set[str]) -> None:
