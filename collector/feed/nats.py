@@ -205,7 +205,7 @@ class NatsInlet:
             return [_Reader(position_in(found, self._name, partition)) for partition in mine]
         each = [found.get((self._name, p), Position(p)) for p in partitions]
         position = found.get((self._name, ALL), Position(ALL))
-        position.done.add(1, min(p.done.next_gap() for p in each))
+        position.mark_done(1, min(p.done.next_gap() for p in each))
         position.newest_ns = max(p.newest_ns for p in (position, *each))
         return [_Reader(position, dict(zip(stream.subjects, each, strict=True)))]
 
@@ -352,7 +352,7 @@ class NatsInlet:
     def _finish(self, position: Position, pieces: Pieces) -> None:
         pieces.done = True
         for first, end in pieces.spans:
-            position.done.add(first, end)
+            position.mark_done(first, end)
         if not self._observe:
             self._unsaved.add(position)
             self._has_unsaved_acks = True

@@ -49,6 +49,25 @@ class Ranges:
         """The highest number that has all before it in the set."""
         return self._lasts[0] if self._firsts and self._firsts[0] == 1 else 0
 
+    @property
+    def highest(self) -> int:
+        """The highest number in the set, or 0."""
+        return self._lasts[-1] if self._lasts else 0
+
+    def next_gap(self, start: int = 1) -> int:
+        """The first number from `start` on that is not in the set."""
+        place = bisect_left(self._lasts, start)
+        is_in_set = place < len(self._lasts) and self._firsts[place] <= start
+        return self._lasts[place] + 1 if is_in_set else start
+
+    def longest_runs(self, count: int) -> list[tuple[int, int]]:
+        """The `count` longest runs, in order. Of two that are as long, the lower is chosen."""
+        return sorted(sorted(self.runs(), key=lambda run: run[0] - run[1])[:count])
+
+    def keep_longest(self, count: int) -> None:
+        runs = self.longest_runs(count)
+        self._firsts, self._lasts = [first for first, _ in runs], [last for _, last in runs]
+
     def runs(self, most: int | None = None, start: int = 0) -> list[tuple[int, int]]:
         """Up to `most` runs in order, leaving out those that end before the number `start`."""
         low = bisect_left(self._lasts, start)

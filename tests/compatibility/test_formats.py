@@ -27,6 +27,7 @@ from tests.compatibility.samples import EPISODES, FRAMES, SPANS, WRITER, compres
 from tests.compatibility.write import RELEASES
 from tests.support.damage import find_damage
 from tests.support.folders import flip_bit
+from tests.support.jetstream import spans_of
 from tests.support.trajectories import assert_same
 
 SHARDS = ("shards-parquet", "shards-jsonl")
@@ -122,7 +123,7 @@ def test_wire_messages(old):
     _, whole = (assembler.add(parse_chunk(message(old, f"chunk-{n}")), n) for n in (0, 1))
     assert whole.join() == record.data
     identity, spans = parse_position(message(old, "position"), "position")
-    assert (identity, list(spans)) == (42, SPANS)
+    assert (identity, spans_of(spans)) == (42, SPANS)
 
 
 def _read(name):

@@ -10,7 +10,7 @@ from collector.spool.checkpoint import read_checkpoint
 from collector.spool.dead import DeadLetters, Letter
 from collector.stages.importing.log import ImportLog, key_of
 from collector.storage.filesystem import LOCAL
-from collector.transport.nats.positions import Spans, pack_position
+from collector.transport.nats.positions import pack_position, ranges_of
 from collector.wire.chunks import cut
 from collector.wire.codec import encode
 from collector.wire.frame import pack_frame
@@ -27,7 +27,7 @@ def _messages(out):
     for kind, head in FRAMES.items():
         messages[kind] = pack_frame({"type": kind} | head, [b"record"] if kind == "data" else [])
     messages |= {"chunk-0": cut(LINK, record, 0, 100), "chunk-1": cut(LINK, record, 100, 1 << 20)}
-    messages["position"] = pack_position(42, Spans(SPANS), 1 << 20)
+    messages["position"] = pack_position(42, ranges_of(SPANS), 1 << 20)
     out.mkdir()
     for name, data in messages.items():
         (out / name).write_bytes(data)

@@ -9,9 +9,9 @@ from collector.errors import DamagedData, NewerFormat
 from collector.feed import nats as inlet
 from collector.limits import KIB, MIB
 from collector.transport.nats import consumer
-from collector.transport.nats.positions import Spans, pack_position, parse_position
+from collector.transport.nats.positions import Position, pack_position, parse_position, ranges_of
 from collector.wire.chunks import cut
-from tests.support.jetstream import SUBJECT, Reader, chunks, fill, names, noise, store
+from tests.support.jetstream import SUBJECT, Reader, chunks, fill, names, noise, spans_of, store
 from tests.support.nats import Broker
 from tests.support.outbox import until
 
@@ -186,20 +186,28 @@ async def test_a_damaged_position_only_causes_repeats(broker):
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 30))))
 def test_spans_are_a_set(pairs):
     numbers = {n for first, end in pairs for n in range(first, end)}
-    identity, spans = parse_position(pack_position(7, Spans(pairs), KIB), "it")
+    identity, spans = parse_position(pack_position(7, ranges_of(pairs), KIB), "it")
     assert (identity, {n for n in range(32) if n in spans}) == (7, numbers)
     assert spans.next_gap() == min(set(range(1, 32)) - numbers)
-    assert all(end not in spans for _, end in spans)
+    assert all(end not in spans for _, end in spans_of(spans))
 
 
 def test_a_position_that_does_not_fit_keeps_its_longest_spans():
-    data = pack_position(7, Spans([(1, 2), (3, 9), (10, 12), (20, 30)]), 60)
-    assert list(parse_position(data, "it")[1]) == [(3, 9), (20, 30)]
+    data = pack_position(7, ranges_of([(1, 2), (3, 9), (10, 12), (20, 30)]), 60)
+    assert spans_of(parse_position(data, "it")[1]) == [(3, 9), (20, 30)]
 
 
 def test_a_position_is_checked():
-    data = pack_position(7, Spans([(1, 5)]), KIB)
+    data = pack_position(7, ranges_of([(1, 5)]), KIB)
     with pytest.raises(NewerFormat, match="version 2"):
         parse_position(data[:4] + b"\2" + data[5:], "it")
     with pytest.raises(DamagedData):
         parse_position(data[:-1] + b"\1", "it")
+
+
+def test_a_position_with_too_many_spans_forgets_the_shortest(monkeypatch):
+    monkeypatch.setattr("collector.transport.nats.positions.MAX_SPANS", 2)
+    position = Position("all")
+    for span in [(1, 2), (3, 9), (10, 12), (13, 13), (20, 30), (40, 41)]:
+        position.mark_done(*span)
+    assert spans_of(position.done) == [(3, 9), (20, 30)]

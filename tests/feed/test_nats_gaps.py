@@ -14,10 +14,20 @@ from collector.feed import nats as inlet
 from collector.limits import KIB
 from collector.transport.address import Address
 from collector.transport.nats import consumer
-from collector.transport.nats.positions import Spans, pack_position, parse_position
+from collector.transport.nats.positions import pack_position, parse_position, ranges_of
 from collector.transport.nats.subjects import partition_of
 from collector.wire.chunks import cut
-from tests.support.jetstream import SUBJECT, Backlog, Reader, chunks, fill, names, noise, store
+from tests.support.jetstream import (
+    SUBJECT,
+    Backlog,
+    Reader,
+    chunks,
+    fill,
+    names,
+    noise,
+    spans_of,
+    store,
+)
 from tests.support.outbox import until
 
 PURGE = "$JS.API.STREAM.PURGE.trajectories"
@@ -80,7 +90,7 @@ async def test_a_position_stays_one_span_across_purged_numbers(broker):
     kept = in_partition(1, range(40))
     assert await read_and_ack(broker.url, 1, names(kept[-1:])) == set(names(kept))
     data = broker.last_message("trajectories-positions", "collector.position.*.default.all")
-    assert list(parse_position(data, "it")[1]) == [(1, kept[-1] + 2)]
+    assert spans_of(parse_position(data, "it")[1]) == [(1, kept[-1] + 2)]
 
 
 class Loss:
@@ -150,7 +160,7 @@ async def test_a_position_without_a_header_covers_what_was_stored_before_it(brok
     await store(broker.url, map(noise, range(4)))
     identity = xxh3_64_intdigest(broker.stream()["config"]["description"].encode())
     await read_and_ack(broker.url, 1, ["t3"])
-    position = pack_position(identity, Spans([(1, 2), (3, 7)]), KIB)
+    position = pack_position(identity, ranges_of([(1, 2), (3, 7)]), KIB)
     broker.request("collector.position.trajectories.default.all", position)
     await store(broker.url, map(noise, range(4, 8)))
     async with Reader(broker.url) as reader:
@@ -178,7 +188,7 @@ async def test_a_second_attempt_is_kept_until_its_record_is_acknowledged(broker,
         assert await again.through("t99") == ["t0", "t99"]
         again.ack()
     data = broker.last_message("trajectories-positions", "collector.position.*.default.all")
-    assert list(parse_position(data, "it")[1]) == [(1, len(order.split()) + 2)]
+    assert spans_of(parse_position(data, "it")[1]) == [(1, len(order.split()) + 2)]
 
 
 async def test_a_second_attempt_is_read_if_the_first_is_purged_under_the_reader(

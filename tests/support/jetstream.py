@@ -113,3 +113,8 @@ class Reader:
 
     async def __aexit__(self, *_):
         await self.inlet.close()
+
+
+def spans_of(ranges):
+    """The runs as a position stores them: each from its first number to the one after its last."""
+    return [(first, last + 1) for first, last in ranges.runs()]

@@ -18,12 +18,12 @@ import asyncio
 import json
 import re
 import struct
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from collector.errors import DamagedData, NewerFormat, Unavailable
 from collector.storage.envelope import Envelope
+from collector.trajectory.ranges import Ranges
 from collector.transport.nats.connection import HEADER_BYTES, RETRY_SECONDS, Connection, log
 from collector.transport.nats.creation import ensure_positions_stream
 from collector.transport.nats.messages import end_of_known, stored_message
@@ -39,49 +39,20 @@ _LEADERLESS_TRIES = 8  # a cluster lists a new stream a moment before that has a
 _NEWEST = "Collector-Newest"
 
 
-class Spans:
-    """A set of sequence numbers, as sorted half-open spans."""
-
-    def __init__(self, spans: Iterable[tuple[int, int]] = ()) -> None:
-        self._edges: list[int] = []
-        for first, end in spans:
-            self.add(first, end)
-
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        return zip(self._edges[::2], self._edges[1::2], strict=True)
-
-    def __contains__(self, seq: int) -> bool:
-        return bisect_right(self._edges, seq) % 2 == 1
-
-    @property
-    def end(self) -> int:
-        """The number after the highest, or 1."""
-        return self._edges[-1] if self._edges else 1
-
-    def add(self, first: int, end: int) -> None:
-        if first < end:
-            low, high = bisect_left(self._edges, first), bisect_right(self._edges, end)
-            self._edges[low:high] = [first][low % 2 :] + [end][high % 2 :]
-            if len(self._edges) > 4 * MAX_SPANS:
-                self._edges = [edge for span in self.longest(MAX_SPANS) for edge in span]
-
-    def next_gap(self, seq: int = 1) -> int:
-        """The first number from `seq` on that is not in the set."""
-        index = bisect_right(self._edges, seq)
-        return self._edges[index] if index % 2 else seq
-
-    def longest(self, count: int) -> list[tuple[int, int]]:
-        return sorted(sorted(self, key=lambda span: span[0] - span[1])[:count])
+def ranges_of(spans: Iterable[tuple[int, int]]) -> Ranges:
+    """The numbers in the spans. A span leaves out its end, while a run of `Ranges` includes it."""
+    return Ranges((max(first, 1), end - 1) for first, end in spans if max(first, 1) < end)
 
 
-def pack_position(identity: int, done: Spans, limit: int) -> bytes:
+def pack_position(identity: int, done: Ranges, limit: int) -> bytes:
     """At most `limit` bytes. The shortest spans are left out if need be, and so come again."""
-    spans = done.longest(min(MAX_SPANS, (limit - _PREFIX_BYTES) // 16))
-    body = struct.pack(f"<{1 + 2 * len(spans)}Q", identity, *(n for span in spans for n in span))
+    runs = done.longest_runs(min(MAX_SPANS, (limit - _PREFIX_BYTES) // 16))
+    edges = [edge for first, last in runs for edge in (first, last + 1)]
+    body = struct.pack(f"<{1 + len(edges)}Q", identity, *edges)
     return _ENVELOPE.prefix(VERSION, body) + body
 
 
-def parse_position(data: bytes, what: str) -> tuple[int, Spans]:
+def parse_position(data: bytes, what: str) -> tuple[int, Ranges]:
     version, is_intact = _ENVELOPE.check(memoryview(data))
     if version is None or len(data) < _PREFIX_BYTES:
         raise DamagedData(f"{what} is not a position")
@@ -90,7 +61,7 @@ def parse_position(data: bytes, what: str) -> tuple[int, Spans]:
     body = data[_ENVELOPE.size :]
     if not (version and is_intact) or len(body) % 16 != 8:
         raise DamagedData(f"{what} does not match its checksum")
-    return int.from_bytes(body[:8], "little"), Spans(struct.iter_unpack("<QQ", body[8:]))
+    return int.from_bytes(body[:8], "little"), ranges_of(struct.iter_unpack("<QQ", body[8:]))
 
 
 @dataclass(eq=False)
@@ -98,19 +69,26 @@ class Position:
     """What is done in one partition, or in all of them."""
 
     partition: str
-    done: Spans = field(default_factory=Spans)
+    done: Ranges = field(default_factory=Ranges)
     newest_ns: int = 0  # no message that it speaks of was stored later, by the broker's clock
+
+    def mark_done(self, first: int, end: int) -> None:
+        """Add a span. Past a limit the shortest are forgotten, and so come again."""
+        if first < end:
+            self.done.add(first, end - 1)
+            if self.done.run_count > 2 * MAX_SPANS:
+                self.done.keep_longest(MAX_SPANS)
 
     async def verified(self, connection: Connection, stream: Stream, cursor: int = 1) -> "Position":
         """Itself, if its numbers and those below `cursor` still mean the same messages.
 
         Otherwise a new position, which ends where they stop doing so.
         """
-        end = max(self.done.end, cursor)
+        end = max(self.done.highest + 1, cursor)
         valid = await end_of_known(connection, stream, self.partition, end, self.newest_ns)
         if valid == end:
             return self
-        done = Spans((first, min(last, valid)) for first, last in self.done)
+        done = ranges_of((first, min(last + 1, valid)) for first, last in self.done.runs())
         return Position(self.partition, done, self.newest_ns)
 
 
@@ -181,5 +159,5 @@ class Positions:
 def position_in(found: Mapping[tuple[str, str], Position], name: str, partition: str) -> Position:
     """All that a name has done in one partition, alone or with other workers."""
     known = [found[name, key] for key in (partition, ALL) if (name, key) in found]
-    done = Spans(span for position in known for span in position.done)
+    done = Ranges(run for position in known for run in position.done.runs())
     return Position(partition, done, max((position.newest_ns for position in known), default=0))
