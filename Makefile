@@ -12,8 +12,8 @@ SUITE_newest := sid
 ifdef NATS
 export NATS_SERVER := $(CURDIR)/.tools/nats-$(NATS)/usr/sbin/nats-server
 endif
-NATS_TESTS := $(wildcard tests/test_nats*.py tests/*/test_nats*.py) tests/chaos/test_short_runs.py \
-	tests/test_topologies.py tests/sinks/test_contract.py tests/deploy/test_compose.py
+NATS_TESTS := $(wildcard tests/test_nats*.py tests/*/test_nats*.py) tests/transport/nats \
+	tests/chaos/test_short_runs.py tests/test_topologies.py tests/sinks/test_contract.py tests/deploy/test_compose.py
 
 .PHONY: demo test test-nats test-newer-nats lint broker bench simulate chaos fuzz soak cartpole image validate constraints
 

@@ -35,9 +35,14 @@ from collector.transport.nats.connection import (
     Connection,
     log,
 )
-from collector.transport.nats.consumer import IDLE_SECONDS, Consumer
+from collector.transport.nats.consumer import (
+    IDLE_SECONDS,
+    Consumer,
+    StoredMessage,
+    next_stored,
+    stored_message,
+)
 from collector.transport.nats.creation import ensure_positions_stream, not_restored
-from collector.transport.nats.messages import StoredMessage, next_stored, stored_message
 from collector.transport.nats.positions import Position, Positions, position_in
 from collector.transport.nats.stream import Stream, StreamOptions, find_stream
 from collector.transport.nats.subjects import ALL, partition_subject, token

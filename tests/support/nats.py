@@ -34,7 +34,7 @@ def server_program():
 class Broker:
     """A JetStream server, which can be killed and started again on the same store and port.
 
-    `config` is more of the server's own configuration. As a context manager it runs for the block.
+    `config` is more of the server's own configuration. In a `with`, it starts and is killed.
 
     `limit` is its `max_file_store`, against which streams reserve their size. `None` leaves the
     default, which is 75% of the disk that is free at each start. `disk` gives a server that very

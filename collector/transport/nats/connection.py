@@ -10,11 +10,14 @@ import logging
 import os
 import random
 import re
+import socket
 import ssl
-from collections.abc import Awaitable, Callable
+import weakref
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from ipaddress import ip_address
 from typing import Any, NoReturn, TypeAlias
 
 from anyio import CancelScope
@@ -23,8 +26,9 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from collector.display import printable
+from collector.display import printable, quoted
 from collector.errors import CollectorError, Unavailable, UsageError
+from collector.host import ThreadWorker
 from collector.limits import KIB
 from collector.tasks import (
     Backoff,
@@ -35,14 +39,13 @@ from collector.tasks import (
 )
 from collector.transport.address import Address
 from collector.transport.base import Denied
-from collector.transport.nats.names import Resolver
 from collector.transport.nats.options import BrokerOptions
 from collector.transport.nats.security import load_security
 from collector.wire.chunks import PREFIX_BYTES
 
 log = logging.getLogger("collector.nats")
 
-BEAT_SECONDS = 1.0
+BEAT_SECONDS = 1.0  # between heartbeats, which check that the other end still answers
 # Silence is counted in beats and not by the clock, so that a pause of our own is not the peer's.
 SILENT_BEATS = 6
 REQUEST_SECONDS = 5.0
@@ -97,7 +100,7 @@ class Broker:
         self.address = address
         self._options = options
         self._security = load_security(address, options)
-        self._resolver = Resolver(host for host, _ in address.servers)
+        self._resolver = _Resolver(host for host, _ in address.servers)
         load_anyio_backend()
 
     async def run(self, work: Work) -> None:
@@ -314,3 +317,42 @@ class Connection:
 
     async def _on_closed(self) -> None:
         self._lost.set()
+
+
+class _Resolver:
+    """Looks up brokers' host names, even while the process exits.
+
+    asyncio does that in an executor, which Python shuts down before a client's last flush. It also
+    starts threads and imports a codec on the way, and so takes locks that the main thread may hold
+    while a signal handler waits for that flush. This takes all such steps when it is made.
+    """
+
+    def __init__(self, hosts: Iterable[str]) -> None:
+        self._names = {host: _encoded(host) for host in hosts if not _is_ip(host)}
+        if self._names:
+            self._worker = ThreadWorker("names")
+            weakref.finalize(self, self._worker.close).atexit = False
+
+    async def resolve(self, host: str) -> list[str]:
+        """Its IP addresses at this moment, in the order to try them. Raises `OSError`."""
+        if host not in self._names:
+            return [host]
+        found = await self._worker.run(
+            socket.getaddrinfo, self._names[host], None, socket.AF_UNSPEC, socket.SOCK_STREAM
+        )
+        return list(dict.fromkeys(str(place[0]) for *_, place in found))
+
+
+def _encoded(host: str) -> bytes:
+    try:
+        return host.encode("idna")
+    except UnicodeError:
+        raise UsageError(f"{quoted(host)} is not a host name") from None
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -51,7 +51,7 @@ def not_restored(stream: Stream) -> str:
     return (
         f"the broker did not restore the stream {stream.name} when it started, most likely because "
         f"the stream's size is over its storage limit. The {format_size(stream.used_bytes)} in it "
-        "are kept: raise max_file_store in the broker's jetstream block, and restart the broker"
+        "are kept: raise max_file_store in the broker's jetstream section, and restart the broker"
     )
 
 
@@ -64,8 +64,8 @@ async def ensure_stream(connection: Connection, settings: StreamOptions) -> Stre
         stream = await _found(connection, settings.name)
     if stream.unrestored:
         raise CollectorError(not_restored(stream))
-    if fault := _fault(stream, settings):
-        raise CollectorError(f"the stream {stream.name} {fault}")
+    if reason := _why_unusable(stream, settings):
+        raise CollectorError(f"the stream {stream.name} {reason}")
     # Updates at the same moment upset a broker's count of reserved bytes. So the sink that made the
     # stream gives it its size, and another steps in only if that one seems to have died.
     made_here = stream.config.get("description") == description
@@ -120,7 +120,7 @@ async def _create(connection: Connection, settings: StreamOptions, description: 
         if settings.max_bytes is None and await _exists(connection, positions_stream(name)):
             raise CollectorError(
                 f"the stream {name} is gone, and the broker may have failed to restore it: raise "
-                "max_file_store in the broker's jetstream block, and restart the broker. If the "
+                "max_file_store in the broker's jetstream section, and restart the broker. If the "
                 f"stream was deleted on purpose, delete the stream {positions_stream(name)} too"
             )
         answer = await _first_that_fits(connection, "CREATE", config, _sizes(settings))
@@ -174,7 +174,7 @@ async def _exists(connection: Connection, name: str) -> bool:
     return "error" not in await connection.api(f"STREAM.INFO.{name}")
 
 
-def _fault(stream: Stream, settings: StreamOptions) -> str | None:
+def _why_unusable(stream: Stream, settings: StreamOptions) -> str | None:
     config = stream.config
     for key, safe in (("storage", "file"), ("retention", "limits"), ("discard", "new")):
         if config[key] != safe:

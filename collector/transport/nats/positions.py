@@ -2,7 +2,7 @@
 
 JetStream's durable consumers redeliver by a timer, which cannot both let a learner hold thousands
 of trajectories for an hour and return a dead one's at once. They also acknowledge chunk by chunk,
-and divide by subject only once. So a feed reads with throwaway consumers, and stores a position:
+and divide by subject only once. So a feed reads with temporary consumers, and stores a position:
 
     0  "RLPO"  version u16  zero u16  |  8  xxh3-64 of all that follows  |  16  stream identity u64
     24  pairs of u64: the spans [first, end) of stream sequence numbers that are done
@@ -25,8 +25,8 @@ from collector.errors import DamagedData, NewerFormat, Unavailable
 from collector.storage.envelope import Envelope
 from collector.trajectory.ranges import Ranges
 from collector.transport.nats.connection import HEADER_BYTES, RETRY_SECONDS, Connection, log
+from collector.transport.nats.consumer import end_of_known, stored_message
 from collector.transport.nats.creation import ensure_positions_stream
-from collector.transport.nats.messages import end_of_known, stored_message
 from collector.transport.nats.stream import NO_SPACE, Stream, checked, code_of
 from collector.transport.nats.subjects import ALL, position_subject, positions_stream
 

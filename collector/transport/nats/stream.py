@@ -72,8 +72,8 @@ class Stream:
         self.partitions = len(config.get("subjects", ()))
         # Tells it from an earlier stream of its name. A server's `created` can move on a restart.
         mark = config.get("description", "")
-        birth = mark if mark.startswith(MARK) else info["created"]
-        self.identity = xxh3_64_intdigest(birth.encode())
+        origin = mark if mark.startswith(MARK) else info["created"]
+        self.identity = xxh3_64_intdigest(origin.encode())
         if not self.partitions or set(config["subjects"]) != set(self.subjects):
             raise CollectorError(
                 f"the stream {self.name} does not have the subjects "
@@ -100,11 +100,11 @@ def checked(answer: dict[str, Any], doing: str) -> dict[str, Any]:
     """The answer to a call, unless it is an error."""
     if (error := answer.get("error")) is None:
         return answer
-    passing = error.get("code") == 503 or code_of(answer) in (_NO_PEERS, _NO_STREAM)
-    kind = Unavailable if passing else CollectorError
+    transient = error.get("code") == 503 or code_of(answer) in (_NO_PEERS, _NO_STREAM)
+    kind = Unavailable if transient else CollectorError
     reason = printable(error.get("description"), 200)
     if code_of(answer) in NO_SPACE:
-        reason += " (give it more with max_file_store in its jetstream block, and restart it)"
+        reason += " (give it more with max_file_store in its jetstream section, and restart it)"
     raise kind(f"the broker cannot {doing}: {reason}")
 
 

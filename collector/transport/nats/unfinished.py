@@ -28,6 +28,8 @@ class Pieces:
 
 
 class Unfinished:
+    """Joins chunks into records, and remembers where in the stream each record's chunks lie."""
+
     def __init__(self, budget: int) -> None:
         self._assembler: Assembler[Span] = Assembler(budget)
         self._begun: OrderedDict[bytes, Pieces] = OrderedDict()
