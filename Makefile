@@ -15,10 +15,18 @@ endif
 NATS_TESTS := $(wildcard tests/test_nats*.py tests/*/test_nats*.py) tests/transport/nats \
 	tests/chaos/test_short_runs.py tests/test_topologies.py tests/sinks/test_contract.py tests/deploy/test_compose.py
 
-.PHONY: demo test test-nats test-newer-nats lint broker bench simulate chaos fuzz soak cartpole image validate constraints
+# The tests that start few processes, or none.
+QUICK_TESTS := tests/test_layout.py tests/test_ranking.py tests/wire tests/client/test_values.py \
+	tests/spool tests/simulation/test_stories.py tests/compatibility/test_interface.py
+
+.PHONY: demo check test test-nats test-newer-nats lint broker bench simulate chaos fuzz soak cartpole image validate constraints
 
 demo: $(BASE)/ready
 	$(BASE)/bin/collector demo
+
+check: lint
+	$(RUN) pytest -q -n auto --maxprocesses 4 --dist worksteal $(QUICK_TESTS)
+	$(RUN) python -m tests.simulation --seeds 50
 
 test: lint broker
 	$(RUN) pytest -n auto --maxprocesses 4 --dist worksteal

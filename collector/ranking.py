@@ -47,7 +47,7 @@ class _Actor(Generic[T]):
 
 
 class FairQueue(Generic[T]):
-    """Items of one actor leave in the order in which they came."""
+    """Gives out items by their actors' ranks. One actor's leave in the order in which they came."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights

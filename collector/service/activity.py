@@ -1,13 +1,20 @@
 """What has been acknowledged, in all and by actor."""
 
+import asyncio
+import heapq
 import math
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+from collector.service.lanes import Lanes
+from collector.spool.store import Spool
+from collector.transport.receiver import Link
 from collector.wire.record import WireRecord
 
 _REMEMBERED_ACTORS = 10_000
+_LISTED_ACTORS = 1000
 _RATE_SECONDS = 5.0  # the time constant of an actor's rate
 
 
@@ -23,6 +30,8 @@ class ActorActivity:
 
 
 class Activity:
+    """Counts for `/status` and the metrics. Nothing is decided by them."""
+
     def __init__(self) -> None:
         self.trajectories = self.parts = self.steps = self.bytes = 0
         self.actors: OrderedDict[str, ActorActivity] = OrderedDict()  # the latest last
@@ -40,6 +49,33 @@ class Activity:
             actor.trajectories += ended
             actor.steps += steps
             actor.recent_steps += steps
+
+    def by_actor(self, spool: Spool, lanes: Lanes, waiting: list[Link]) -> list[dict[str, Any]]:
+        """Rows for `/status`: the actors with the largest backlogs, and then the most recent."""
+        now = asyncio.get_running_loop().time()
+        seen, holdings = self.actors, spool.quota.holdings
+        rankings = [lane.backlog.ranking for lane in lanes]
+        names = dict.fromkeys([*reversed(seen), *holdings])
+        held_back = {link.actor_id for link in waiting}
+        rows = []
+        for name in heapq.nlargest(
+            _LISTED_ACTORS, names, lambda n: holdings[n].cost if n in holdings else 0
+        ):
+            actor, holding = seen.get(name), holdings.get(name)
+            rows.append(
+                {
+                    "actor_id": name,
+                    "trajectories": actor.trajectories if actor else 0,
+                    "steps": actor.steps if actor else 0,
+                    "steps_per_second": actor.steps_per_second(now) if actor else 0.0,
+                    "backlog": holding.entries if holding else 0,
+                    "backlog_bytes": holding.cost if holding else 0,
+                    "burden": max((ranking.burden(name) for ranking in rankings), default=0.0),
+                    "held_back": name in held_back or spool.room(name) <= 0,
+                    "last_seen": now - actor.seen if actor else None,
+                }
+            )
+        return rows
 
     def _touch(self, actor_id: str, now: float) -> ActorActivity:
         actor = self.actors.setdefault(actor_id, ActorActivity(now))

@@ -1,7 +1,6 @@
 """The service, from start to drain. It is given its listeners, sinks and host, and picks none."""
 
 import asyncio
-import heapq
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
@@ -26,7 +25,6 @@ from collector.transport.base import Listener
 # A drain first takes what is already on its way: until this long a lull, and no longer than that.
 _LULL_SECONDS, _LAST_ARRIVALS_SECONDS = 0.25, 1.0
 _CLOSING_SECONDS = 3.0
-_LISTED_ACTORS = 1000
 
 log = logging.getLogger(__name__)
 
@@ -204,35 +202,8 @@ class Collector:
             },
             "sinks": [lane.status() for lane in self.lanes],
             "actor_count": len(activity.actors.keys() | spool.quota.holdings.keys()),
-            "actors": self._actors() if actors else [],
+            "actors": activity.by_actor(spool, self.lanes, ingest.held_back()) if actors else [],
         }
-
-    def _actors(self) -> list[dict[str, Any]]:
-        """Those with the largest backlogs, and then the most recent."""
-        now = asyncio.get_running_loop().time()
-        seen, holdings = self.activity.actors, self.spool.quota.holdings
-        rankings = [lane.backlog.ranking for lane in self.lanes]
-        names = dict.fromkeys([*reversed(seen), *holdings])
-        held_back = {link.actor_id for link in self.ingest.held_back()}
-        rows = []
-        for name in heapq.nlargest(
-            _LISTED_ACTORS, names, lambda n: holdings[n].cost if n in holdings else 0
-        ):
-            actor, holding = seen.get(name), holdings.get(name)
-            rows.append(
-                {
-                    "actor_id": name,
-                    "trajectories": actor.trajectories if actor else 0,
-                    "steps": actor.steps if actor else 0,
-                    "steps_per_second": actor.steps_per_second(now) if actor else 0.0,
-                    "backlog": holding.entries if holding else 0,
-                    "backlog_bytes": holding.cost if holding else 0,
-                    "burden": max((ranking.burden(name) for ranking in rankings), default=0.0),
-                    "held_back": name in held_back or self.spool.room(name) <= 0,
-                    "last_seen": now - actor.seen if actor else None,
-                }
-            )
-        return rows
 
 
 async def _briefly(close: Callable[[], Awaitable[object]]) -> None:

@@ -55,6 +55,8 @@ def _now() -> float:
 
 
 class IncomingMemory:
+    """Shares the two pools among the links, by the rules above."""
+
     def __init__(self, reset: Callable[[Link], None]) -> None:
         self._reset = reset
         self._windows: dict[Link, _Window] = {}

@@ -11,6 +11,8 @@ def route_to(sink: str) -> int:
 
 
 class Segment:
+    """One file of the log, with the entries in it that some lane still needs."""
+
     __slots__ = ("entries", "live_bytes", "number", "size", "written_round")
 
     def __init__(self, number: int, size: int = 0) -> None:

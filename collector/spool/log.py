@@ -17,6 +17,8 @@ class SyncFailed(CollectorError):
 
 
 class LogWriter:
+    """Appends to one segment at a time. A call returns only once its records are synced."""
+
     def __init__(self, fs: FileSystem, directory: Path) -> None:
         self._fs, self._directory = fs, directory
         self._file: File | None = None

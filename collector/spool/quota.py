@@ -23,6 +23,8 @@ class Holding:
 
 
 class Quota:
+    """What each actor holds in the spool, and so how much it may add."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = self.entries = 0

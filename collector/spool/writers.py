@@ -35,6 +35,8 @@ class KnownWriter:
 
 
 class Writers:
+    """The writers that the spool remembers. One with pending records is never forgotten."""
+
     def __init__(self, saved: Mapping[bytes, SavedWriter], now: float) -> None:
         self._writers = {
             id: KnownWriter(id, now - state.silent_seconds, state.closed, Ranges(state.stored))

@@ -24,7 +24,7 @@ from collector.wire.frame import MAX_FRAME_BYTES, MAX_ITEMS, Head, pack_frame
 
 T = TypeVar("T")
 
-# Every ack repeats the link's refusals, lest a later ack pass a refused record off as stored.
+# Every ack repeats the link's refusals, or a later ack could show a refused record as stored.
 # A link that has gathered this many is reset, which clears them.
 MAX_REFUSALS = 64
 _REASON_CHARS = 300
@@ -40,6 +40,8 @@ class Outcome(Generic[T]):
 
 
 class SendingEnd(Generic[T]):
+    """Makes a link's frames, and tracks a token for each record until an ack settles it."""
+
     def __init__(self, link: bytes, sink: str | None = None) -> None:
         self.link = link
         self.answered = False
@@ -114,6 +116,8 @@ class SendingEnd(Generic[T]):
 
 
 class ReceivingEnd:
+    """Counts what a link has brought, and makes the acks that say what is settled."""
+
     def __init__(self, link: bytes, sink: str | None = None, announces: bool = False) -> None:
         self.link = link
         self.sink = sink  # the one sink that this link's records are for, if any
