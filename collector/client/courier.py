@@ -23,8 +23,8 @@ _POLL_SECONDS = 0.001
 _IDLE_PROBES = 15
 _PATIENCE_SECONDS = 10.0
 
-Encoder = Callable[[dict[str, Any]], bytes]  # makes the record for a header
-RawPart = tuple[dict[str, Any], Encoder, int]  # a header, its encoder, and its bytes in memory
+PartEncoder = Callable[[dict[str, Any]], bytes]  # makes the record for a header
+RawPart = tuple[dict[str, Any], PartEncoder, int]  # a header, its encoder, and its bytes in memory
 
 log = logging.getLogger("collector.client")
 

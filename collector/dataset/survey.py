@@ -7,7 +7,7 @@ from typing import Any
 
 from collector.dataset.taken import scratch_database
 from collector.trajectory import Trajectory
-from collector.trajectory.coverage import Coverage, Span
+from collector.trajectory.coverage import Coverage, PartSpan
 
 EXAMPLES = 10  # of each kind
 
@@ -25,7 +25,7 @@ class Survey:
         self._db.execute(f"CREATE TABLE parts (id TEXT, file TEXT, {', '.join(Span._fields)})")
 
     def add(self, part: Trajectory, file: str) -> None:
-        row = (part.id, file, *Span.of(part))
+        row = (part.id, file, *PartSpan.of(part))
         self._db.execute("INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def report(self) -> dict[str, Any]:
@@ -33,7 +33,7 @@ class Survey:
         report: dict[str, Any] = {kind: {"count": 0, "examples": []} for kind in self._kinds}
         rows = self._db.execute("SELECT * FROM parts ORDER BY id, rowid")
         for id_, group in groupby(rows, itemgetter(0)):
-            for kind, example in _findings([(row[1], Span(*row[2:])) for row in group]):
+            for kind, example in _findings([(row[1], PartSpan(*row[2:])) for row in group]):
                 if found := report.get(kind):
                     found["count"] += 1
                     if found["count"] <= EXAMPLES:
@@ -44,7 +44,7 @@ class Survey:
         self._db.close()
 
 
-def _findings(stored: list[tuple[str, Span]]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _findings(stored: list[tuple[str, PartSpan]]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Of one episode's parts, each with its file's name, in the order of the files."""
     spans = [span for _, span in stored]
     steps, seen = Coverage(), set()

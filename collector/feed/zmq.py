@@ -20,7 +20,7 @@ _MOST_WINDOW = 8192
 _WINDOW_BYTES = 64 * MIB  # shared by all links
 _GONE_SECONDS = 3.5 * PROBE_SECONDS
 
-_Ticket = tuple[Link, int, int]  # its link, its number there, and its size
+_LinkTicket = tuple[Link, int, int]  # its link, its number there, and its size
 
 
 class ZmqInlet(Receiver):
@@ -28,7 +28,7 @@ class ZmqInlet(Receiver):
 
     def __init__(self, listener: Listener) -> None:
         super().__init__([listener])
-        self._arrived: list[tuple[WireRecord, _Ticket]] = []
+        self._arrived: list[tuple[WireRecord, _LinkTicket]] = []
         self._pace = self._paced_at = 0.0  # records taken in about the last _WINDOW_SECONDS
 
     @property
@@ -43,9 +43,9 @@ class ZmqInlet(Receiver):
 
     def update(
         self,
-        taken: Sequence[_Ticket],
-        acked: Sequence[_Ticket],
-        refused: Sequence[tuple[_Ticket, str]],
+        taken: Sequence[_LinkTicket],
+        acked: Sequence[_LinkTicket],
+        refused: Sequence[tuple[_LinkTicket, str]],
     ) -> None:
         now = self._loop.time()
         self._pace *= math.exp((self._paced_at - now) / _WINDOW_SECONDS)

@@ -11,7 +11,7 @@ from dataclasses import fields, replace
 from collector.dataset.taken import Taken
 from collector.stages.state import from_records, has_table
 from collector.trajectory import Trajectory
-from collector.trajectory.coverage import Coverage, JoinPlan, Span, is_episode
+from collector.trajectory.coverage import Coverage, JoinPlan, PartSpan, is_episode
 from collector.trajectory.parts import assemble
 from collector.wire.codec import encode
 
@@ -19,7 +19,7 @@ from collector.wire.codec import encode
 # can send again. It takes about 120 MB of disk when full.
 REMEMBERED_EPISODES = 1_000_000
 
-_SPAN = ", ".join(Span._fields)
+_SPAN = ", ".join(PartSpan._fields)
 _SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS waiting (id TEXT, {_SPAN}, record BLOB, UNIQUE (id, {_SPAN}));
     CREATE INDEX IF NOT EXISTS endings ON waiting (id) WHERE last;
@@ -117,14 +117,16 @@ class EpisodeJoiner:
 
     def _hold(self, part: Trajectory) -> bool:
         """False if that very part is waiting already."""
-        row = (part.id, *map(int, Span.of(part)), encode(part))
+        row = (part.id, *map(int, PartSpan.of(part)), encode(part))
         insert = "INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?, ?, ?)"
         return bool(self._db.execute(insert, row).rowcount)
 
     def _take(self, id: str, *, only_complete: bool) -> Trajectory | None:
         run = self._db.execute
         rows = run(f"SELECT rowid, {_SPAN} FROM waiting WHERE id = ? ORDER BY rowid", (id,))
-        held = [(row[0], Span(row[1], row[2], row[3], bool(row[4]), bool(row[5]))) for row in rows]
+        held = [
+            (row[0], PartSpan(row[1], row[2], row[3], bool(row[4]), bool(row[5]))) for row in rows
+        ]
         coverage = self._coverage(id)
         plan = coverage.add([span for _, span in held])
         if only_complete and not coverage.complete:

@@ -12,7 +12,7 @@ from collector.formats.folder.writer import FolderWriter
 from collector.stages import state
 from collector.stages.episode_reader import EpisodeReader
 from collector.stages.source import Source
-from collector.trajectory.coverage import Span
+from collector.trajectory.coverage import PartSpan
 
 FOLDER = "received"
 
@@ -59,7 +59,7 @@ def _copy(reader: EpisodeReader, writer: FolderWriter) -> None:
     while not reader.ended:
         taken = set()
         for episode in reader.batch():
-            taken.add(entry := (episode.id, *Span.of(episode)))
+            taken.add(entry := (episode.id, *PartSpan.of(episode)))
             if entry not in ahead:
                 writer.add(episode)
         if taken - ahead:

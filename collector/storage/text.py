@@ -14,7 +14,7 @@ def decode_text(data: bytes, name: object) -> str:
     Valid UTF-8 is read as UTF-8, unless a zero among its first four bytes marks it as UTF-16.
     Other text may be UTF-16, UTF-32 or Windows-1252.
     """
-    from charset_normalizer import from_bytes  # slow to import, and actors never need it
+    from charset_normalizer import from_bytes  # slow to import, and most actors need none
 
     # The library rates how natural a sample of each reading looks, and so takes some short UTF-8
     # files for Windows-1252. Given no sample, it takes the first encoding in which all bytes are

@@ -6,7 +6,7 @@
   closed, and then its steps are not where it says.
 - A later part that states no `first_step` starts where the part with the number before it stops.
 
-Only each part's `Span` is looked at here. `parts.py` cuts and joins the arrays.
+Only each part's `PartSpan` is looked at here. `parts.py` cuts and joins the arrays.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Part(Protocol):
     def interrupted(self) -> bool: ...
 
 
-class Span(NamedTuple):
+class PartSpan(NamedTuple):
     """Which steps of its episode a part holds."""
 
     part: int
@@ -43,7 +43,7 @@ class Span(NamedTuple):
     interrupted: bool
 
     @classmethod
-    def of(cls, part: Part) -> "Span":
+    def of(cls, part: Part) -> "PartSpan":
         return cls(part.part, part.first_step, part.length, part.last, part.interrupted)
 
 

@@ -14,7 +14,7 @@ from functools import partial
 from collector.errors import BadMessage
 from collector.storage.filesystem import Buffer
 from collector.transport.base import Listener, Peer
-from collector.wire.frame import Head, parse_frame
+from collector.wire.frame import FrameHead, parse_frame
 from collector.wire.link import ReceivingEnd, refusal
 from collector.wire.record import WireRecord, parse
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Link(ReceivingEnd):
-    def __init__(self, hello: Head, announces: bool, listener: Listener, peer: Peer) -> None:
+    def __init__(self, hello: FrameHead, announces: bool, listener: Listener, peer: Peer) -> None:
         super().__init__(hello["link"], hello.get("sink"), announces)
         self.listener, self.peer = listener, peer
         self.heard = 0.0
@@ -115,7 +115,7 @@ class Receiver(ABC):
             self.note_refusal(error)
             listener.send(peer, refusal(error.code, str(error)))
 
-    def _handle(self, listener: Listener, peer: Peer, head: Head, body: memoryview) -> None:
+    def _handle(self, listener: Listener, peer: Peer, head: FrameHead, body: memoryview) -> None:
         kind = head["type"]
         if kind not in ("hello", "data", "bye"):
             raise BadMessage(f"a sender may not send {kind} frames")

@@ -11,7 +11,7 @@ from collector.limits import MIB
 from collector.storage.filesystem import Buffer
 from collector.tasks import Backoff
 from collector.transport.base import Channel, Denied
-from collector.wire.frame import LINK_BYTES, Head, parse_frame
+from collector.wire.frame import LINK_BYTES, FrameHead, parse_frame
 from collector.wire.link import Outcome, SendingEnd
 
 T = TypeVar("T")
@@ -135,7 +135,7 @@ class Sender(Generic[T]):
         # A sender that is denied gets no acks, so the next one shows that it is admitted again.
         self._refusing, self._unanswered = code != "denied", 0
 
-    def _on_ack(self, ack: Head) -> None:
+    def _on_ack(self, ack: FrameHead) -> None:
         self._connected = True
         self._quiet_rounds = self._unanswered = 0
         outcome = self.end.on_ack(ack)

@@ -24,7 +24,7 @@ MAX_ITEMS = 16_384  # records in a data frame; runs and refusals in an ack
 MAX_HEAD_BYTES = MIB
 MAX_FRAME_BYTES = MAX_RECORD_BYTES + 2 * MIB
 
-Head = dict[str, Any]
+FrameHead = dict[str, Any]
 _Check = Callable[[Any], bool]
 
 
@@ -80,13 +80,13 @@ _KEYS: dict[str, dict[str, _Check]] = {
 }
 
 
-def pack_frame(head: Head, records: Sequence[Buffer] = ()) -> bytes:
+def pack_frame(head: FrameHead, records: Sequence[Buffer] = ()) -> bytes:
     packed = msgpack.packb(head)
     checked = SIZES.pack(len(packed), sum(map(len, records))) + packed + PADDING[len(packed) & 7]
     return b"".join((ENVELOPE.prefix(VERSION, checked), checked, *records))
 
 
-def parse_frame(frame: Buffer) -> tuple[Head, memoryview]:
+def parse_frame(frame: Buffer) -> tuple[FrameHead, memoryview]:
     """The checked head, and the body. Raises `BadMessage`."""
     view = memoryview(frame)
     if len(view) < PREFIX_BYTES:

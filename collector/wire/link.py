@@ -20,7 +20,7 @@ from typing import Generic, TypeVar
 from collector.display import printable
 from collector.storage.filesystem import Buffer
 from collector.trajectory.ranges import Ranges
-from collector.wire.frame import MAX_FRAME_BYTES, MAX_ITEMS, Head, pack_frame
+from collector.wire.frame import MAX_FRAME_BYTES, MAX_ITEMS, FrameHead, pack_frame
 
 T = TypeVar("T")
 
@@ -99,7 +99,7 @@ class SendingEnd(Generic[T]):
         closing = {"writer": writer} if writer and not self.unsettled else {}
         return pack_frame({"type": "bye", "link": self.link} | closing)
 
-    def on_ack(self, ack: Head) -> Outcome[T]:
+    def on_ack(self, ack: FrameHead) -> Outcome[T]:
         self.answered, self._announces = True, bool(ack.get("announces"))
         self._credit = max(self._credit, ack["credit"])
         self._slots = max(self._slots, ack["slots"])
@@ -132,7 +132,7 @@ class ReceivingEnd:
         self._repeat_from = 0  # where the next answer to a probe goes on through the settled
         self._refused: list[tuple[int, str, str]] = []
 
-    def follows(self, head: Head) -> bool:
+    def follows(self, head: FrameHead) -> bool:
         """Whether a data frame is the next. A repeat is not, and a gap resets the link."""
         previous: int = head["prev"]
         self._probed |= not head["sizes"]

@@ -16,7 +16,9 @@ app = typer.Typer()
 group = typer.Typer(help="List and replay the records that a sink could not take.")
 app.add_typer(group, name="dead-letters")
 
-Spool = Annotated[Path, typer.Argument(envvar="COLLECTOR_SPOOL", help="The collector's spool.")]
+SpoolArgument = Annotated[
+    Path, typer.Argument(envvar="COLLECTOR_SPOOL", help="The collector's spool.")
+]
 OnlySink = Annotated[str | None, typer.Option("--sink", help="Only those of this sink.")]
 _DEFAULT_SPOOL = Path("data/spool")
 
@@ -49,7 +51,9 @@ def _read_letters(spool: Path, sink: str | None) -> "tuple[DeadLetters, list[dic
 
 
 @group.command("list")
-def list_(spool: Spool = _DEFAULT_SPOOL, sink: OnlySink = None, as_json: JsonFlag = False) -> None:
+def list_(
+    spool: SpoolArgument = _DEFAULT_SPOOL, sink: OnlySink = None, as_json: JsonFlag = False
+) -> None:
     """Show each dead letter, with its sink and the reason."""
     _, rows, damaged = _read_letters(spool, sink)
     show({"count": len(rows), "damaged": damaged, "dead_letters": rows}, as_json)
@@ -58,7 +62,7 @@ def list_(spool: Spool = _DEFAULT_SPOOL, sink: OnlySink = None, as_json: JsonFla
 
 @group.command()
 def replay(
-    spool: Spool = _DEFAULT_SPOOL,
+    spool: SpoolArgument = _DEFAULT_SPOOL,
     url: Annotated[
         str | None, typer.Option(help="The running collector. [default: COLLECTOR_URL]")
     ] = None,
