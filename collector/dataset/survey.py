@@ -22,7 +22,7 @@ class Survey:
         """One file alone has no gaps to speak of: the other steps are in other files."""
         self._kinds = ("repeats", "overlaps", "gaps") if whole_folder else ("repeats", "overlaps")
         self._db = scratch_database()
-        self._db.execute(f"CREATE TABLE parts (id TEXT, file TEXT, {', '.join(Span._fields)})")
+        self._db.execute(f"CREATE TABLE parts (id TEXT, file TEXT, {', '.join(PartSpan._fields)})")
 
     def add(self, part: Trajectory, file: str) -> None:
         row = (part.id, file, *PartSpan.of(part))
