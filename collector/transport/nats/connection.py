@@ -17,7 +17,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from ipaddress import ip_address
 from typing import Any, NoReturn, TypeAlias
 
 from anyio import CancelScope
@@ -37,7 +36,7 @@ from collector.tasks import (
     load_anyio_backend,
     run_until_first_ends,
 )
-from collector.transport.address import Address
+from collector.transport.address import Address, is_host_name
 from collector.transport.base import Denied
 from collector.transport.nats.options import BrokerOptions
 from collector.transport.nats.security import load_security
@@ -328,7 +327,7 @@ class _Resolver:
     """
 
     def __init__(self, hosts: Iterable[str]) -> None:
-        self._names = {host: _encoded(host) for host in hosts if not _is_ip(host)}
+        self._names = {host: _encoded(host) for host in hosts if is_host_name(host)}
         if self._names:
             self._worker = ThreadWorker("names")
             weakref.finalize(self, self._worker.close).atexit = False
@@ -348,11 +347,3 @@ def _encoded(host: str) -> bytes:
         return host.encode("idna")
     except UnicodeError:
         raise UsageError(f"{quoted(host)} is not a host name") from None
-
-
-def _is_ip(host: str) -> bool:
-    try:
-        ip_address(host)
-    except ValueError:
-        return False
-    return True
