@@ -72,6 +72,7 @@ class Inbox:
         self._acked: deque[_UnackedPart] = deque()
         self._refused: deque[tuple[_UnackedPart, str]] = deque()
         self._polling = False
+        self._sleep = [True]  # a new list each time that polling stops, emptied once it is woken
 
     # ---- on any thread ----
 
@@ -117,7 +118,7 @@ class Inbox:
     def _release(self, which: PartKey | PartName) -> list[_UnackedPart]:
         """The held parts that `which` means, which are then no longer held."""
         parts = named = self._unacked.get(which[:2], ())
-        if len(which) > 2:
+        if len(which) > 2 and not (len(named) == 1 and named[0].key == which):
             parts = tuple([part for part in named if part.key == which])
             if not parts and len(named) == 1 and which not in self._done:
                 parts = named  # the learner has cropped or padded it, and no other can be meant
@@ -127,8 +128,9 @@ class Inbox:
         return released
 
     def _plan_report(self) -> None:
-        if not self._polling and not self.closed:
+        if (sleep := self._sleep) and not self.closed:
             self._loop.call_soon_threadsafe(self._start_polling)
+            sleep.clear()
 
     def _wake(self) -> None:
         for waker in self._wakers.copy():
@@ -209,9 +211,10 @@ class Inbox:
 
     def _poll(self) -> None:
         """Poll while there is news, so that a busy learner need not wake this thread each time."""
-        self._polling = False  # before the look: whoever adds news after it starts the next poll
-        if (self._taken or self._acked or self._refused) and not self.closed:
-            self._polling = True
+        self._sleep = [True]  # before the look: whoever adds news after it starts the next poll
+        self._polling = bool(self._taken or self._acked or self._refused) and not self.closed
+        if self._polling:
+            self._sleep.clear()
             self._loop.call_later(_REPORT_SECONDS, self._poll)
             self.report()
 
