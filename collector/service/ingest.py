@@ -21,6 +21,7 @@ from collector.wire.record import WireRecord
 
 _SLOT_BYTES = 2 * KIB  # what a record takes in memory, however small it is
 # Other actors wait while one link's records are checked, so a flood of tiny ones comes in turns.
+# A link that is alone holds nobody up, and needs more to keep the disk busy.
 _MOST_SLOTS = 512
 _GATHER_SECONDS = 0.002  # so that one walk of the line serves many changes
 _SHORTAGE_SECONDS = 1.0  # a wait for the spool that is longer than its reclaiming takes
@@ -149,13 +150,15 @@ class Ingest(Receiver):
             self.last_arrival = self._loop.time()  # it is on its way, as far as a drain goes
         room, slots = spool.room(link.actor_id), window // _SLOT_BYTES
         if link.announces:  # half, since other actors take some of that room before it is used
-            room, slots = room // 2, min(slots, _MOST_SLOTS)
+            room //= 2
+            slots = min(slots, _MOST_SLOTS) if len(self.links) > 1 else slots
         link.grant(
             min(link.freed_bytes + window, link.received_bytes + room),
             min(link.freed + slots, link.received + max(1, room // max(spool.quota.least_cost, 1))),
         )
-        # One that is blocked by its own records gets more with their ack.
-        return not (link.announces and link.is_blocked and link.next_size > min(window, room))
+        # One that is blocked by its own records gets more with their ack. But if its window holds
+        # only one of them, it borrows, so that the next is sent while the last is synced.
+        return not (link.announces and link.is_blocked and link.next_size > min(window // 2, room))
 
     def _fits_spool(self, link: Link, promised: int = 0) -> bool:
         return self._spool.admits(link.actor_id, link.next_size, promised)

@@ -123,7 +123,9 @@ def announce(sender, size):
 
 
 def test_a_flood_of_tiny_parts_has_few_on_their_way_however_wide_its_window(serve):
-    with RawSender(serve("null").url) as sender:
+    url = serve("null").url
+    with RawSender(url) as other, RawSender(url) as sender:
+        announce(other, 1024)
         announce(sender, 16 * MIB)
         assert sender.until(lambda ack: ack["credit"] >= 16 * MIB)["slots"] == 512
 
