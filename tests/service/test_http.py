@@ -1,6 +1,6 @@
 import errno
-import os
 from contextlib import AsyncExitStack, asynccontextmanager
+from random import Random
 
 import anyio
 import pytest
@@ -8,7 +8,7 @@ import pytest
 from collector.service import http
 from tests.support.processes import free_port
 
-LARGE = os.urandom(8 << 20)  # more than a socket takes at once
+LARGE = Random(0).randbytes(8 << 20)  # more than a socket takes at once
 ROUTES = {
     "/ok": lambda: http.Response(200, "text/plain", b"fine"),
     "/large": lambda: http.Response(200, "application/octet-stream", LARGE),
