@@ -18,7 +18,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import collector
-from collector.formats.arrow.table import TableParts, to_batch
+from collector.formats.arrow.parts import TableParts
+from collector.formats.arrow.table import to_batch
 from collector.formats.folder.listing import committed_files, temporary_name
 from collector.formats.rows import FileRow
 from collector.trajectory import Trajectory, split

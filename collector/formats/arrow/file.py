@@ -14,7 +14,8 @@ import pyarrow as pa
 
 from collector.display import quoted
 from collector.errors import DamagedData, UsageError
-from collector.formats.arrow.table import TableParts, file_schema_in, to_batch
+from collector.formats.arrow.parts import TableParts
+from collector.formats.arrow.table import file_schema_in, to_batch
 from collector.formats.base import ByteRange, Head, ReadAt
 from collector.formats.checksums import (
     ChecksumTable,

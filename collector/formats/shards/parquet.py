@@ -24,7 +24,8 @@ import pyarrow.parquet as pq
 from xxhash import xxh3_64_hexdigest
 
 from collector.errors import DamagedData, NewerFormat
-from collector.formats.arrow.table import TableParts, file_schema_in, to_batch
+from collector.formats.arrow.parts import TableParts
+from collector.formats.arrow.table import file_schema_in, to_batch
 from collector.formats.rows import FileRow, FileSchema
 from collector.formats.shards import SCHEMA_VERSION
 from collector.formats.shards.jsonl import dumps
