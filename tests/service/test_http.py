@@ -1,4 +1,5 @@
 import errno
+import os
 from contextlib import AsyncExitStack, asynccontextmanager
 from random import Random
 
