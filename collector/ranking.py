@@ -11,7 +11,7 @@ second has passed. Its cost, spread over those units, is constant, and a pick is
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from typing import Generic, Protocol, TypeVar
@@ -32,6 +32,7 @@ class Weights:
 class Item(Protocol):
     actor_id: str
     size: int  # bytes on the wire
+    count: int  # parts
     arrived: float  # seconds
 
 
@@ -73,7 +74,8 @@ class FairQueue(Generic[T]):
         if self._built is not None:
             heappush(self._heap, self._ranked(actor, max(self._built, item.arrived), self._built))
 
-    def pop(self, now: float) -> T:
+    def pop(self, now: float, cut: Callable[[T], tuple[T, T | None]] | None = None) -> T:
+        """`cut` may divide the item, into what leaves now and what stays first in its line."""
         if (
             self._built is None
             or abs(now - self._built) > _REBUILD_SECONDS
@@ -83,7 +85,11 @@ class FairQueue(Generic[T]):
         assert self._built is not None
         actor = heappop(self._heap)[2]
         item = actor.items.popleft()
-        units = max(1.0, item.size / UNIT_BYTES)
+        if cut:
+            item, rest = cut(item)
+            if rest:
+                actor.items.appendleft(rest)
+        units = max(item.count, item.size / UNIT_BYTES)
         actor.burden += units
         self._units += units
         actor.turn = self._turns = self._turns + 1
@@ -99,12 +105,13 @@ class FairQueue(Generic[T]):
             self._wake(item.actor_id).items.appendleft(item)
             self._built = None
 
-    def drop_oldest(self, actor_id: str) -> None:
-        """Remove an actor's next item, at no burden."""
-        items = self._waiting[actor_id].items
-        items.popleft()
+    def drop_while(self, actor_id: str, is_unwanted: Callable[[T], bool]) -> None:
+        """Remove an actor's next items, at no burden."""
+        items = actor.items if (actor := self._waiting.get(actor_id)) else deque()
+        while items and is_unwanted(items[0]):
+            items.popleft()
         if not items:
-            del self._waiting[actor_id]
+            self._waiting.pop(actor_id, None)
         self._built = None
 
     def charge(self, actor_id: str, units: float) -> None:

@@ -103,7 +103,7 @@ class Server:
             "listening on %s; spool %s with %d pending; sinks %s; HTTP %s",
             ", ".join(self._addresses()),
             settings.spool,
-            self._collector.spool.quota.entries,
+            self._collector.spool.quota.parts,
             ", ".join(plan.name for plan in self._collector.policy.sinks),
             settings.http,
         )

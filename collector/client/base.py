@@ -105,6 +105,7 @@ class BaseClient(ABC):
                     background.loop(),
                     SystemRandom(),
                     destination=self._options.destination,
+                    compress=self._options.compress,
                 )
                 background.call(courier.open)
                 self._cancel_exit = background.at_exit(self._close_at_exit)

@@ -1,6 +1,7 @@
 """What a client owes: the bytes that it holds, the parts not yet settled, and who waits on them."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,13 +21,14 @@ class ClientStats:
     dropped: int = 0  # episodes that `on_full="drop"` lost or cut short
     dropped_steps: int = 0
     held_bytes: int = 0  # counted against `budget_bytes`
+    skipped: int = 0  # ends of rollouts, which a collector of release 0.1.0 cannot take
 
 
 @dataclass(slots=True, eq=False)
 class Totals:
     """What the actor's threads have put in, as a version."""
 
-    sent: int = 0
+    sent: int = 0  # parts and batches, which are numbered in this order
     charged_bytes: int = 0
     open_bytes: int = 0  # of those charged, the ones that open episodes hold
     dropped: int = 0
@@ -81,11 +83,15 @@ class Budget:
         self.totals = Totals()
         self.problem: str | None = "not connected yet"
         self.refusals: list[str] = []  # the first few since the last flush
-        self.settled_through = 0  # this part is settled, and so are all before it
+        self.settled_through = 0  # this many of `totals.sent` are settled, with no gap
+        self.skipped = 0
         self.closed = False  # nothing more will be sent
         self.disconnected = False
         self._acknowledged = self._refused = self._reported = self._freed_bytes = 0
-        self._settled = Ranges()
+        self._settled = Ranges()  # of `seq`
+        # A batch counts as one in `totals.sent`, so `seq` runs ahead of that by its other parts.
+        self._extra_parts = self._settled_extra_parts = 0
+        self._batches: deque[tuple[int, int]] = deque()  # the last `seq`, and `_extra_parts` then
         self._waits: _Waits = {}
 
     @property
@@ -93,13 +99,13 @@ class Budget:
         acknowledged, refused, freed = self._acknowledged, self._refused, self._freed_bytes
         totals = self.totals  # read last, so that it has all that the others count
         held = totals.charged_bytes - freed
-        return ClientStats(
-            totals.sent, acknowledged, refused, totals.dropped, totals.dropped_steps, held
-        )
+        sent, dropped = totals.sent + self._extra_parts, (totals.dropped, totals.dropped_steps)
+        return ClientStats(sent, acknowledged, refused, *dropped, held, self.skipped)
 
     @property
     def unsettled(self) -> int:
-        return self.totals.sent - self._acknowledged - self._refused
+        settled = self._acknowledged + self._refused  # read first, so that this never errs low
+        return self.totals.sent + self._extra_parts - settled
 
     def free_bytes(self) -> int:
         """Negative if more than the budget is held."""
@@ -157,18 +163,34 @@ class Budget:
         self._freed_bytes += size
         self.notify()
 
-    def settle(self, numbers: Iterable[int], size: int, refusal: str | None = None) -> None:
+    def note_batch(self, last_seq: int, parts: int) -> None:
+        """A batch has been encoded as that many parts, which may be none."""
+        self._extra_parts += parts - 1
+        self._batches.append((last_seq, self._extra_parts))
+        self.settle((), 0)
+
+    def settle(self, runs: Iterable[range], size: int, refusal: str | None = None) -> None:
         self._freed_bytes += size
-        for number in numbers:
-            self._settled.add(number, number)
+        for run in runs:
+            self._settled.add(run.start, run.stop - 1)
             if refusal is None:
-                self._acknowledged += 1
+                self._acknowledged += len(run)
                 continue
             if len(self.refusals) < _KEPT_REFUSALS:
                 self.refusals.append(refusal)
-            self._refused += 1
-        self.settled_through = self._settled.through  # last: a flush returns on seeing it
+            self._refused += len(run)
+        self.settled_through = self._count_settled()  # last: a flush returns on seeing it
         self.notify()
+
+    def _count_settled(self) -> int:
+        through, batches = self._settled.through, self._batches
+        while batches and batches[0][0] <= through:
+            self._settled_extra_parts = batches.popleft()[1]
+        count = through - self._settled_extra_parts
+        if not batches:
+            return count
+        last_seq, extra_parts = batches[0]
+        return min(count, last_seq - extra_parts - 1)  # not that batch, however many of its parts
 
     def notify(self) -> None:
         for wait in list(self._waits):

@@ -6,41 +6,67 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from collector.client.budget import Budget
 from collector.client.lockfree import Call
 from collector.display import quoted
-from collector.limits import MIB
+from collector.limits import MAX_BLOCK_PIECES, MIB
 from collector.transport.base import Channel, Denied
-from collector.transport.sender import Sender
+from collector.transport.sender import Parcel, Sender
+from collector.wire.block_header import WRITER_BYTES
+from collector.wire.codec import Columns, pack_parts
 from collector.wire.link import Outcome
-from collector.wire.record import WRITER_BYTES
+from collector.wire.record import has_legal_header_size
 
 PART_OVERHEAD_BYTES = 512  # what a part costs in memory beyond its bytes
 _ENCODE_BYTES = 16 * MIB  # between looks at the socket, and at the process's other clients
 _POLL_SECONDS = 0.001
 _IDLE_PROBES = 15
 _PATIENCE_SECONDS = 10.0
+_BLOCK_BYTES = MIB  # of parts before compression, with their overhead
+_PACKED_OVERHEAD_BYTES = 128  # of each further part in a block
 
-PartEncoder = Callable[[dict[str, Any]], bytes]  # makes the record for a header
-RawPart = tuple[dict[str, Any], PartEncoder, int]  # a header, its encoder, and its bytes in memory
+RawColumns = Columns | Callable[[], Columns]
+RawPart = tuple[dict[str, Any], RawColumns, int]  # with its header, and its bytes in memory
 
 log = logging.getLogger("collector.client")
 
 
-@dataclass(slots=True)
-class _OutgoingPart:
-    id: str
-    seq: int
-    charge: int = 0
-    data: bytes = b""
+class Encoded(NamedTuple):
+    """A record, with the id of each of its parts."""
+
+    data: bytes
+    ids: Sequence[str]
+
+
+class RawBatch(NamedTuple):
+    """Steps of many episodes. How many parts they make shows only when they are encoded."""
+
+    encode: Callable[[bytes, int], list[Encoded]]  # is given the writer, and the first `seq`
+    charge: int  # the bytes that it takes in memory
+
+
+@dataclass(slots=True, eq=False)
+class _HeldRecord:
+    data: bytes
+    ids: Sequence[str]
+    seq: int  # of its first part
+    unsettled: int
+
+    @property
+    def charge(self) -> int:
+        return len(self.data) + PART_OVERHEAD_BYTES + _PACKED_OVERHEAD_BYTES * (len(self.ids) - 1)
+
+    def parcel(self, parts: range) -> "Parcel[_HeldRecord]":
+        return Parcel(self, parts, self.data, len(self.ids))
 
 
 class Courier:
     """Numbers a writer's parts, encodes them, and sends them in that order until each is settled.
 
-    Any thread may call `submit` and `wake`; all else runs on `loop`.
+    Parts that wait together, and have the same fields, become one block. None waits for others.
+    Any thread may call `submit`, `submit_batch` and `wake`; all else runs on `loop`.
     """
 
     def __init__(
@@ -51,14 +77,18 @@ class Courier:
         random: Random,
         *,
         destination: str,
+        compress: bool,
     ) -> None:
         self.writer = random.randbytes(WRITER_BYTES)
         self._budget, self._loop, self._destination = budget, loop, destination
-        self._sender: Sender[_OutgoingPart] = Sender(
-            channel, self, random, idle_probes=_IDLE_PROBES
-        )
-        self._raw: deque[RawPart] = deque()
-        self._ready: deque[_OutgoingPart] = deque()
+        self._sender: Sender[_HeldRecord] = Sender(channel, self, random, idle_probes=_IDLE_PROBES)
+        self._compress = compress
+        self._raw: deque[RawPart | RawBatch] = deque()
+        # Within one round of `_work`: the block that is being filled, and the finished records.
+        self._headers: list[dict[str, Any]] = []
+        self._parts: list[Columns] = []
+        self._block_bytes = 0
+        self._ready: list[_HeldRecord] = []
         self._seq = 0
         self._working = False
         self._sleep = [True]  # a new list for each sleep, emptied by whoever ends that sleep
@@ -71,7 +101,6 @@ class Courier:
         if self._warning:
             self._warning.cancel()
         self._raw.clear()
-        self._ready.clear()
         await self._sender.close(None if self._budget.unsettled else self.writer)
 
     def submit(
@@ -82,11 +111,19 @@ class Courier:
         `open_bytes` is what the parts were charged while their episode was open.
         """
         total = -open_bytes
-        for header, encoder, charge in parts:
+        for header, columns, charge in parts:
             charge += len(header.get("metadata", b"")) + PART_OVERHEAD_BYTES
             total += charge
-            calls += ((self._raw.append, (header, encoder, charge)),)
-        queued = self._budget.add(calls, len(parts), total, -open_bytes)
+            calls += ((self._raw.append, (header, columns, charge)),)
+        return self._queue(calls, len(parts), total, open_bytes)
+
+    def submit_batch(self, batch: RawBatch, calls: tuple[Call, ...], open_bytes: int = 0) -> bool:
+        """As `submit`. Batches are encoded in the order in which they are queued."""
+        calls += ((self._raw.append, batch),)
+        return self._queue(calls, 1, batch.charge - open_bytes, open_bytes)
+
+    def _queue(self, calls: tuple[Call, ...], count: int, charge: int, open_bytes: int) -> bool:
+        queued = self._budget.add(calls, count, charge, -open_bytes)
         if self._sleep:
             self.wake()
         return queued
@@ -109,52 +146,99 @@ class Courier:
             self._working = bool(self._raw)  # a part that came just before has not woken it
             if not self._working:
                 return
-        before = after = 0
+        before = 0
         while self._raw and before < _ENCODE_BYTES:
-            header, encoder, charge = self._raw.popleft()
-            before += charge
-            self._seq += 1
-            header["writer"], header["seq"] = self.writer, self._seq
-            part = _OutgoingPart(header["id"], self._seq)
-            try:
-                part.data = encoder(header)
-            except Exception as error:  # such as MemoryError: `flush` must tell, not wait for ever
-                self._refuse(part, f"it could not be encoded: {error!r}", 0)
-                continue
-            part.charge = len(part.data) + PART_OVERHEAD_BYTES
-            after += part.charge
-            self._ready.append(part)
-        self._budget.release(before - after)
-        self._send()
+            raw = self._raw.popleft()
+            before += raw[-1]
+            if isinstance(raw, RawBatch):
+                self._encode_batch(raw)
+            else:
+                self._add_to_block(*raw)
+        self._end_block()
+        ready, self._ready = self._ready, []
+        self._budget.release(before - sum([record.charge for record in ready]))
+        self._sender.send([record.parcel(range(record.unsettled)) for record in ready])
         if self._raw:
             self._loop.call_soon(self._work)
         else:
             self._loop.call_later(_POLL_SECONDS, self._work)
 
-    def _send(self) -> None:
-        ready = self._ready
-        while ready and (room := self._sender.room())[0]:
-            count, size = room
-            parts: list[_OutgoingPart] = []
-            while ready and len(parts) < count and size > 0:
-                parts.append(ready.popleft())
-                size -= len(parts[-1].data)
-            self._sender.send(parts, [part.data for part in parts])
+    def _add_to_block(self, header: dict[str, Any], raw: RawColumns, charge: int) -> None:
+        try:
+            columns = raw if isinstance(raw, Columns) else raw()
+            if self._compress:
+                columns.compress()
+        except Exception as error:  # such as MemoryError: `flush` must tell, not wait for ever
+            self._end_block()
+            self._give_up([header["id"]], error)
+            return
+        if self._parts and not (
+            self._block_bytes + charge <= _BLOCK_BYTES
+            and header["actor_id"] == self._headers[0]["actor_id"]
+            and columns.can_join(self._parts[0])
+            and (len(self._parts) + 1) * len(columns.buffers) <= MAX_BLOCK_PIECES
+        ):
+            self._end_block()
+        self._headers.append(header)
+        self._parts.append(columns)
+        self._block_bytes += charge
 
-    def _refuse(self, part: _OutgoingPart, reason: str, charge: int) -> None:
-        message = f"trajectory {quoted(part.id)}: {reason}"
+    def _end_block(self) -> None:
+        headers, parts = self._headers, self._parts
+        self._headers, self._parts, self._block_bytes = [], [], 0
+        if parts:
+            self._encode(headers, parts)
+
+    def _encode(self, headers: list[dict[str, Any]], parts: list[Columns]) -> None:
+        ids = [header["id"] for header in headers]
+        try:
+            data = pack_parts(self.writer, self._seq + 1, headers, parts)
+        except Exception as error:
+            self._give_up(ids, error)
+            return
+        if len(parts) == 1 or has_legal_header_size(data):
+            self._hold(Encoded(data, ids))
+        else:  # their labels are very long
+            for header, part in zip(headers, parts, strict=True):
+                self._encode([header], [part])
+
+    def _encode_batch(self, batch: RawBatch) -> None:
+        self._end_block()
+        try:
+            records = batch.encode(self.writer, self._seq + 1)
+        except Exception as error:
+            self._give_up(["of a vector"], error)
+            return
+        for record in records:
+            self._hold(record)
+        self._budget.note_batch(self._seq, sum([len(record.ids) for record in records]))
+
+    def _hold(self, record: Encoded) -> None:
+        self._ready.append(_HeldRecord(*record, self._seq + 1, len(record.ids)))
+        self._seq += len(record.ids)
+
+    def _give_up(self, ids: list[str], error: Exception) -> None:
+        numbers = range(self._seq + 1, self._seq + 1 + len(ids))
+        self._seq += len(ids)
+        self._refuse(ids[0], numbers, 0, f"it could not be encoded: {error!r}")
+
+    def _refuse(self, id: str, numbers: range, freed: int, reason: str) -> None:
+        message = f"trajectory {quoted(id)}: {reason}"
         if not self._budget.refusals:
             log.error("%s refused %s", self._destination, message)
-        self._budget.settle([part.seq], charge, message)
+        self._budget.settle([numbers], freed, message)
 
-    def on_outcome(self, outcome: Outcome[_OutgoingPart]) -> None:
-        for part, reason in outcome.refused:
-            self._refuse(part, reason, part.charge)
-        parts = outcome.accepted
-        self._budget.settle([p.seq for p in parts], sum([p.charge for p in parts]))
+    def on_outcome(self, outcome: Outcome[_HeldRecord]) -> None:
+        for record, parts, reason in outcome.refused:
+            (numbers,), freed = _settle([(record, parts)])
+            self._refuse(record.ids[parts.start], numbers, freed, reason)
+        if outcome.skipped and not self._budget.skipped:
+            log.warning("%s is of an older release, and gets no rollouts", self._destination)
+        self._budget.skipped += len(outcome.skipped)
+        self._budget.settle(*_settle(outcome.accepted + outcome.skipped))
 
-    def on_reset(self, unsettled: list[_OutgoingPart]) -> None:
-        self._ready.extendleft(reversed(unsettled))
+    def on_reset(self, unsettled: list[tuple[_HeldRecord, range]]) -> None:
+        self._sender.send([record.parcel(parts) for record, parts in unsettled])
 
     def on_change(self) -> None:
         problem, budget = self._sender.problem, self._budget
@@ -168,9 +252,19 @@ class Courier:
             elif not problem and self._warning:
                 self._warning.cancel()
                 self._warning = None
-        self._send()
 
     def _warn_of_problem(self) -> None:
         log.warning(
             "cannot reach %s, and keeps trying: %s", self._destination, self._budget.problem
         )
+
+
+def _settle(shares: list[tuple[_HeldRecord, range]]) -> tuple[list[range], int]:
+    """Count these parts as settled. Returns their runs of `seq`, and the bytes that this frees."""
+    numbers, freed = [], 0
+    for record, parts in shares:
+        numbers.append(range(record.seq + parts.start, record.seq + parts.stop))
+        record.unsettled -= len(parts)
+        if not record.unsettled:
+            freed += record.charge
+    return numbers, freed

@@ -273,7 +273,7 @@ class Episode:
         steps = partial(pattern.layout.columns, rows, uniform=uniform)
         size, charge = part.without_lease(len(rows))
         session.usual_part_bytes = max(size, session.usual_part_bytes * 7 // 8)
-        raw = header, partial(_encode, steps, final, session.compress), charge + final_size
+        raw = header, partial(_columns, steps, final), charge + final_size
         # Not all the rows: the episode's own thread may add one before they go.
         calls += ((delitem, self._rows, slice(len(rows))),)
         return session.courier.submit([raw], calls, part.charge)
@@ -284,10 +284,8 @@ class Episode:
         del self.step
 
 
-def _encode(
-    steps: Callable[[], Leaves], final: Leaves, compress: bool, header: dict[str, Any]
-) -> bytes:
+def _columns(steps: Callable[[], Leaves], final: Leaves) -> Columns:
     columns = Columns()
     columns.add("steps", steps())
     columns.add("final", final)
-    return columns.pack(compress, header)
+    return columns

@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from operator import setitem
 from typing import Any, NoReturn, Protocol
 
@@ -97,7 +96,7 @@ class Session:
             if parts:
                 header = _split_off(header)
             header["length"] = length
-            parts.append((header, partial(columns.pack, self.compress), columns.size))
+            parts.append((header, columns, columns.size))
             size += columns.size
         if self.closing:
             self._refuse_closed()

@@ -15,7 +15,7 @@ import anyio.lowlevel
 
 from collector.display import quoted
 from collector.errors import BadMessage, UsageError
-from collector.feed.inbox import FeedStats, Inbox, PartKey, PartName, part_key
+from collector.feed.inbox import FeedStats, Inbox, PartKey, PartName
 from collector.trajectory import Trajectory
 from collector.transport import background
 from collector.transport.address import Address, default_url
@@ -202,16 +202,19 @@ class Feed:
         if waker and self._pid != os.getpid():
             raise UsageError("a feed does not survive a fork: subscribe in the process that reads")
         while taken := inbox.take(waker):
-            _, record = taken
-            if self._max_lag is not None and self._is_stale(record.header.get("policy_version")):
-                inbox.ack(part_key(record))
+            key, record, place = taken
+            if record.is_mark:
+                inbox.ack(key)
+                continue
+            if self._max_lag is not None and self._is_stale(record.value("policy_version", place)):
+                inbox.ack(key)
                 inbox.stats.stale += 1
                 continue
             try:
-                trajectory = decode(record)
+                trajectory = decode(record, place)
             except BadMessage as error:
-                log.warning("refused trajectory %s: %s", quoted(record.id), error)
-                inbox.refuse(part_key(record), str(error))
+                log.warning("refused trajectory %s: %s", quoted(key[0]), error)
+                inbox.refuse(key, str(error))
                 continue
             inbox.stats.received += 1
             return trajectory

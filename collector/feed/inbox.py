@@ -12,21 +12,21 @@ things up in them, and pass their news through deques, whose appends and pops ar
 import asyncio
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from collector.transport.base import Inlet
+from collector.transport.base import Arrival, Inlet
 from collector.wire.record import WireRecord
 
 REMEMBERED_PARTS = 200_000  # acked parts whose repeats are dropped; about 60 MB when full
-# Past this, the oldest are forgotten, and come again after a restart. It is as many as a spool
-# holds, so one collector alone never gets there; about 400 MB when full.
+# Past this, the oldest are forgotten, and come again after a restart; about 400 MB when full.
 MAX_UNACKED_PARTS = 500_000
 _REPORT_SECONDS = 0.005  # how long takes and acks may gather into one report
 
 PartName: TypeAlias = tuple[str, int]  # id, part
 PartKey: TypeAlias = tuple[str, int, int, int, bool]  # id, part, first_step, length, last
+TakenPart: TypeAlias = tuple[PartKey, WireRecord, int]  # with its place in that record
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
@@ -48,9 +48,13 @@ class _UnackedPart:
     held: bool = False  # the learner has taken it, and has not yet acked it
 
 
-def part_key(record: WireRecord) -> PartKey:
+def _part_keys(record: WireRecord) -> Iterable[PartKey]:
+    if (block := record.block) is not None:
+        return zip(*map(block.values, ("id", "part", "first_step", "length", "last")), strict=True)
     header, get = record.header, record.header.get
-    return header["id"], get("part", 0), get("first_step", 0), header["length"], get("last", True)
+    return [
+        (header["id"], get("part", 0), get("first_step", 0), header["length"], get("last", True))
+    ]
 
 
 class Inbox:
@@ -60,7 +64,7 @@ class Inbox:
         self.stats = FeedStats()
         self.closed = False
         self._inlet, self._loop = inlet, loop
-        self._waiting: deque[tuple[_UnackedPart, WireRecord, Any]] = deque()
+        self._waiting: deque[tuple[_UnackedPart, WireRecord, int, Any]] = deque()
         self._wakers: dict[Callable[[], None], None] = {}
         # The tables, oldest first.
         self._unacked: OrderedDict[PartName, tuple[_UnackedPart, ...]] = OrderedDict()
@@ -76,14 +80,14 @@ class Inbox:
 
     # ---- on any thread ----
 
-    def take(self, waker: Callable[[], None] | None = None) -> tuple[PartName, WireRecord] | None:
+    def take(self, waker: Callable[[], None] | None = None) -> TakenPart | None:
         """The next part. If there is none, `waker` is called once when that may have changed."""
         if waker and not self._waiting:
             self._wakers[waker] = None  # before the last look, so that no arrival is missed
         if self.closed:
             return None
         try:
-            part, record, ticket = self._waiting.popleft()
+            part, record, place, ticket = self._waiting.popleft()
         except IndexError:
             if waker and waker not in self._wakers:  # another thread was quicker
                 return self.take(waker)
@@ -93,7 +97,7 @@ class Inbox:
         self._taken.append(ticket)
         part.held = True
         self._plan_report()
-        return part.key[:2], record
+        return part.key, record, place
 
     def forget_waker(self, waker: Callable[[], None]) -> None:
         self._wakers.pop(waker, None)
@@ -139,11 +143,12 @@ class Inbox:
 
     # ---- on the I/O thread ----
 
-    def deliver(self, arrivals: Sequence[tuple[WireRecord, Any]]) -> None:
+    def deliver(self, arrivals: Sequence[Arrival]) -> None:
         if self.closed:
             return
-        for record, ticket in arrivals:
-            self._admit(record, ticket)
+        for record, tickets in arrivals:
+            for place, key in enumerate(_part_keys(record)):
+                self._admit(key, record, place, tickets[place])
         while self._ticket_count > MAX_UNACKED_PARTS:
             self._forget_oldest()
         self._wake()
@@ -163,8 +168,7 @@ class Inbox:
         if taken or acked or refused:
             self._inlet.update(taken, acked, refused)
 
-    def _admit(self, record: WireRecord, ticket: Any) -> None:
-        key = part_key(record)
+    def _admit(self, key: PartKey, record: WireRecord, place: int, ticket: Any) -> None:
         name = key[:2]
         named = self._unacked.get(name, ())
         self._ticket_count += 1
@@ -176,7 +180,7 @@ class Inbox:
             part = _UnackedPart(key, [ticket])
             self._unacked[name] = (*named, part)
             if key not in self._done:
-                self._waiting.append((part, record, ticket))
+                self._waiting.append((part, record, place, ticket))
                 return
             self._acked.append(part)
         self.stats.duplicates += 1

@@ -27,6 +27,7 @@ from collector.errors import BadMessage, CollectorError, Unavailable
 from collector.limits import KIB, MIB
 from collector.tasks import BackgroundTask, Wakeup, run_until_first_ends
 from collector.transport.address import Address
+from collector.transport.base import Arrival
 from collector.transport.nats.connection import (
     BEAT_SECONDS,
     REQUEST_SECONDS,
@@ -48,7 +49,7 @@ from collector.transport.nats.stream import Stream, StreamOptions, find_stream
 from collector.transport.nats.subjects import ALL, partition_subject, token
 from collector.transport.nats.unfinished import Pieces, Span, Unfinished
 from collector.wire.chunks import Message, parse_chunk
-from collector.wire.record import WireRecord, parse
+from collector.wire.record import parse
 
 _WAITING_BYTES = 32 * MIB  # delivered and not yet taken, past which no more is asked for
 _RECORD_OVERHEAD = KIB
@@ -122,7 +123,7 @@ class NatsInlet:
         self._closing = False
         self._task: BackgroundTask | None = None
 
-    def open(self, deliver: Callable[[Sequence[tuple[WireRecord, Any]]], None]) -> None:
+    def open(self, deliver: Callable[[Sequence[Arrival]], None]) -> None:
         self._deliver = deliver
         self._room.set()
         job = partial(self._broker.keep, self._work, self._on_problem)
@@ -276,7 +277,7 @@ class NatsInlet:
     ) -> bool:
         """False if it stopped early, so that the consumer is ahead of the reader."""
         position = reader.position
-        records: list[tuple[WireRecord, _Ticket]] = []
+        records: list[Arrival] = []
         try:
             for message in messages:
                 if message.seq < reader.cursor:
@@ -298,7 +299,7 @@ class NatsInlet:
     async def _next_stored(self, connection: Connection, reader: _Reader) -> StoredMessage | None:
         return await next_stored(connection, self._stream, reader.position.partition, reader.cursor)
 
-    def _accept(self, reader: _Reader, message: StoredMessage) -> list[tuple[WireRecord, _Ticket]]:
+    def _accept(self, reader: _Reader, message: StoredMessage) -> list[Arrival]:
         position = reader.position
         span, reader.cursor = (reader.cursor, message.seq + 1), message.seq + 1
         position.newest_ns = max(position.newest_ns, message.stored_ns)
@@ -337,19 +338,17 @@ class NatsInlet:
             self._skip(reader.position, pieces, error)
         reader.whole = None
 
-    def _parse(
-        self, position: Position, message: Message[Span], pieces: Pieces
-    ) -> list[tuple[WireRecord, _Ticket]]:
+    def _parse(self, position: Position, message: Message[Span], pieces: Pieces) -> list[Arrival]:
         try:
             record = parse(message.join())
         except BadMessage as error:
             self._skip(position, pieces, error)
             return []
-        return [(record, _Ticket(position, pieces, message.size + _RECORD_OVERHEAD))]
+        return [(record, [_Ticket(position, pieces, message.size + _RECORD_OVERHEAD)])]
 
-    def _hand_over(self, records: list[tuple[WireRecord, _Ticket]]) -> None:
+    def _hand_over(self, records: list[Arrival]) -> None:
         if records and not self._closing:
-            self._waiting_bytes += sum(ticket.size for _, ticket in records)
+            self._waiting_bytes += sum(tickets[0].size for _, tickets in records)
             self._deliver(records)
         if self._waiting_bytes >= _WAITING_BYTES or self._closing:
             self._room.clear()

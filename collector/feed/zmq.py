@@ -1,15 +1,17 @@
 """A feed's inlet for `tcp://` and `ipc://`: it listens, and any number of collectors connect.
 
 What waits here has left the ranking, so the window holds only about 100 ms of what the learner
-takes. It starts at a few records, and at most doubles with each window that is taken.
+takes. It starts at a few parts, and at most doubles with each window that is taken.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import count, groupby, repeat
+from operator import itemgetter
 
 from collector.limits import MIB
-from collector.transport.base import Listener
+from collector.trajectory.ranges import runs_of
+from collector.transport.base import Arrival, Listener
 from collector.transport.receiver import Link, Receiver
 from collector.transport.sender import PROBE_SECONDS
 from collector.wire.record import WireRecord
@@ -20,7 +22,7 @@ _MOST_WINDOW = 8192
 _WINDOW_BYTES = 64 * MIB  # shared by all links
 _GONE_SECONDS = 3.5 * PROBE_SECONDS
 
-_LinkTicket = tuple[Link, int, int]  # its link, its number there, and its size
+_LinkTicket = tuple[Link, int, int]  # a part's link, its number there, and the bytes that it frees
 
 
 class ZmqInlet(Receiver):
@@ -28,8 +30,8 @@ class ZmqInlet(Receiver):
 
     def __init__(self, listener: Listener) -> None:
         super().__init__([listener])
-        self._arrived: list[tuple[WireRecord, _LinkTicket]] = []
-        self._pace = self._paced_at = 0.0  # records taken in about the last _WINDOW_SECONDS
+        self._arrived: list[Arrival] = []
+        self._pace = self._paced_at = 0.0  # parts taken in about the last _WINDOW_SECONDS
 
     @property
     def problem(self) -> str | None:
@@ -37,7 +39,7 @@ class ZmqInlet(Receiver):
         heard = any(link.heard > since for link in list(self.links.values()))
         return None if heard else "no collector is connected"
 
-    def open(self, deliver: Callable[[Sequence[tuple[WireRecord, Any]]], None]) -> None:
+    def open(self, deliver: Callable[[Sequence[Arrival]], None]) -> None:
         self._deliver = deliver
         self.listen()
 
@@ -53,18 +55,21 @@ class ZmqInlet(Receiver):
         for link, _, size in taken:
             link.freed += 1
             link.freed_bytes += size
-        for link, number, _ in acked:
-            link.settle(number, number)
+        for link, tickets in groupby(acked, itemgetter(0)):
+            for run in runs_of(sorted([ticket[1] for ticket in tickets])):
+                link.settle(run.start, run.stop - 1)
         for (link, number, _), reason in refused:
-            link.refuse(number, "malformed", reason)
+            link.refuse(number, number, "malformed", reason)
             self.owe_ack(link)
-        for link in dict.fromkeys(ticket[0] for ticket in (*taken, *acked)):
+        for link in dict.fromkeys(map(itemgetter(0), (*taken, *acked))):
             self.owe_ack(link)
 
     def accept(self, link: Link, record: WireRecord) -> bool:
         if not self._arrived:
             self._loop.call_soon(self._hand_over)
-        self._arrived.append((record, (link, link.received + 1, len(record.data))))
+        # A block stays in memory until its last part is taken.
+        sizes = [0] * (record.count - 1) + [len(record.data)]
+        self._arrived.append((record, list(zip(repeat(link), count(link.received + 1), sizes))))
         return True
 
     def grant(self, link: Link) -> None:

@@ -134,10 +134,10 @@ class FileRow:
     arrival: int = 0  # its place among the parts of its commit
 
     @classmethod
-    def of_record(cls, record: WireRecord) -> "FileRow":
+    def of_record(cls, record: WireRecord, index: int = 0) -> "FileRow":
         """Raises `BadMessage`."""
-        part, names = decode(record), record.schema.names
-        if names is None or len(names) > _CACHED_FIELDS:
+        part, names = decode(record, index), record.schema.names
+        if names is None or record.block or len(names) > _CACHED_FIELDS:
             return cls.of(part)
         # The usual record, of top-level arrays only: its header says all that `of` would find out.
         columns = [*part.steps.values(), *map(as_column, part.final.values())]

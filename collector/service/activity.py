@@ -38,9 +38,9 @@ class Activity:
 
     def add(self, records: Iterable[WireRecord], now: float) -> None:
         for record in records:
-            steps, ended = record.header["length"], record.header.get("last", True)
+            steps, ended = (0, 0) if record.is_mark else (record.steps, record.endings)
             self.trajectories += ended
-            self.parts += 1
+            self.parts += record.count
             self.steps += steps
             self.bytes += len(record.data)
             actor = self.actors.get(record.actor_id)
@@ -68,7 +68,7 @@ class Activity:
                     "trajectories": actor.trajectories if actor else 0,
                     "steps": actor.steps if actor else 0,
                     "steps_per_second": actor.steps_per_second(now) if actor else 0.0,
-                    "backlog": holding.entries if holding else 0,
+                    "backlog": holding.parts if holding else 0,
                     "backlog_bytes": holding.cost if holding else 0,
                     "burden": max((ranking.burden(name) for ranking in rankings), default=0.0),
                     "held_back": name in held_back or spool.room(name) <= 0,

@@ -1,92 +1,158 @@
-"""One sink's share of the spool: the entries that it has yet to settle, and their order."""
+"""One sink's share of the spool: the parts that it has yet to settle, and their order."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 from collector.ranking import FairQueue, Weights
 from collector.sinks.base import Key
 from collector.spool.entry import Entry
 from collector.spool.store import Spool
+from collector.trajectory.ranges import Ranges
+
+
+class Portion:
+    """Consecutive parts of one entry: what is ranked, and what a sink takes as one record."""
+
+    __slots__ = ("actor_id", "arrived", "count", "entry", "size", "start")
+
+    def __init__(self, entry: Entry, start: int, stop: int) -> None:
+        self.entry, self.start, self.count = entry, start, stop - start
+        self.actor_id, self.arrived = entry.actor_id, entry.arrived
+        self.size = (
+            entry.size if self.count == entry.count else entry.size * self.count // entry.count
+        )
+
+    @property
+    def places(self) -> range:
+        return range(self.start, self.start + self.count)
+
+    @property
+    def key(self) -> Key:
+        entry = self.entry
+        return entry.writer, entry.seqs[self.start] if self.start else entry.seq
+
+
+def _cut(portion: Portion, most: int) -> tuple[Portion, Portion | None]:
+    if portion.count <= most:
+        return portion, None
+    entry, start = portion.entry, portion.start
+    return Portion(entry, start, start + most), Portion(entry, start + most, start + portion.count)
 
 
 class Backlog:
-    """The entries that one sink has yet to settle.
+    """The parts that one sink has yet to settle. Its length counts them.
 
-    Each is either in the ranking or taken by the sink, never both. The backlog holds each of them
-    in the spool, and the last backlog to let go of an entry releases it there.
+    Each is in one portion, which is either in the ranking or taken by the sink. The backlog holds
+    an entry in the spool until all its parts are settled, and the last backlog to let go releases
+    it.
     """
 
     def __init__(self, spool: Spool, weights: Weights) -> None:
-        self.ranking: FairQueue[Entry] = FairQueue(weights)
-        self.pending: OrderedDict[Entry, None] = OrderedDict()  # oldest first
-        self.taken: dict[Key, Entry] = {}
+        self.ranking: FairQueue[Portion] = FairQueue(weights)
+        self.taken: dict[Key, Portion] = {}
         self.cost = 0
         self._spool = spool
+        self._parts = 0
+        self._pending: OrderedDict[Entry, None] = OrderedDict()  # oldest first
         # The same entries again, so that a checkpoint need not walk them all.
         self._by_writer: defaultdict[bytes, OrderedDict[Entry, None]] = defaultdict(OrderedDict)
+        self._settled: dict[Entry, Ranges] = {}  # of blocks that are settled in part; from 1
 
     def __len__(self) -> int:
-        return len(self.pending)
+        return self._parts
 
     @property
     def oldest(self) -> Entry | None:
-        return next(iter(self.pending), None)
+        return next(iter(self._pending), None)
 
-    def add(self, entries: Iterable[Entry]) -> None:
-        for entry in entries:
-            entry.holders += 1
-            self.pending[entry] = self._by_writer[entry.writer][entry] = None
-            self.ranking.push(entry)
-            self.cost += entry.cost
+    def add(self, entry: Entry, first_part: int = 0) -> None:
+        entry.holders += 1
+        self._pending[entry] = self._by_writer[entry.writer][entry] = None
+        self.cost += entry.cost
+        self._parts += entry.count - first_part
+        self.ranking.push(Portion(entry, first_part, entry.count))
+        if first_part:
+            self._settled[entry] = Ranges([(1, first_part)])
 
-    def take(self, count: int, size: int, now: float) -> list[Entry]:
-        chosen: list[Entry] = []
-        while self.ranking and len(chosen) < count and (size > 0 or not chosen):
-            entry = self.ranking.pop(now)
-            if self.taken.setdefault((entry.writer, entry.seq), entry) is entry:
-                chosen.append(entry)
-                size -= entry.size
-            else:  # a forgotten writer sent it again, and the original is on its way
-                self._forget([entry])
+    def take(self, count: int, size: int, now: float, *, cut: bool) -> list[Portion]:
+        """Up to `count` portions; or, with `cut`, portions of up to `count` parts in all."""
+        chosen: list[Portion] = []
+        while self.ranking and count > 0 and (size > 0 or not chosen):
+            portion = self.ranking.pop(now, partial(_cut, most=count) if cut else None)
+            if self.taken.setdefault(portion.key, portion) is portion:
+                chosen.append(portion)
+                count -= portion.count if cut else 1
+                size -= portion.size
+            else:  # a forgotten writer sent its first part again, and the original is on its way
+                self._settle_places(portion.entry, portion.places[:1])
+                self._restore([portion])
         return chosen
 
-    def give_back(self, entries: Iterable[Entry]) -> None:
-        """Entries that are no longer taken are passed over."""
-        taken = self.taken
-        self.ranking.restore([e for e in list(entries) if taken.pop((e.writer, e.seq), None)])
+    def give_back(self, portions: Iterable[Portion]) -> None:
+        """Portions that are no longer taken are passed over."""
+        self._restore([p for p in list(portions) if self.is_taken(p) and self.taken.pop(p.key)])
 
-    def settle(self, keys: Iterable[Key]) -> list[Entry]:
-        taken = self.taken
-        entries = [taken.pop(key) for key in keys if key in taken]
-        self._forget(entries)
-        return entries
+    def is_taken(self, portion: Portion) -> bool:
+        return self.taken.get(portion.key) is portion
+
+    def settle(self, key: Key, parts: range | None = None) -> int:
+        """Settle a taken portion, or the parts at these places in it. Returns how many that was."""
+        if (portion := self.taken.get(key)) is None:
+            return 0
+        before, places = self._parts, portion.places
+        self._settle_places(portion.entry, places[parts.start : parts.stop] if parts else places)
+        if not (parts and self._unsettled(portion)):
+            del self.taken[key]
+        return before - self._parts
 
     def skip_down_to(self, cost: int, keep: int) -> int:
-        """Drop the oldest entries, but leave `keep`. Returns how many."""
-        skipped = 0
-        while self.cost > cost and len(self.pending) > keep:
-            entry = next(iter(self.pending))
-            if self.taken.get((entry.writer, entry.seq)) is entry:
-                del self.taken[entry.writer, entry.seq]
-            else:
-                self.ranking.drop_oldest(entry.actor_id)
-            self._forget([entry])
-            skipped += 1
-        return skipped
+        """Drop the oldest entries, but leave `keep`. Returns how many parts that was."""
+        before = self._parts
+        while self.cost > cost and len(self._pending) > keep:
+            self._skip(next(iter(self._pending)))
+        return before - self._parts
 
-    def first_pending(self) -> dict[bytes, int]:
-        return {writer: next(iter(own)).serial for writer, own in self._by_writer.items()}
+    def first_pending(self) -> tuple[dict[bytes, int], dict[bytes, int]]:
+        """For each writer, the serial of its first entry; and how many parts that has settled."""
+        firsts = {writer: next(iter(own)) for writer, own in self._by_writer.items()}
+        settled = {w: self._settled[e].through for w, e in firsts.items() if e in self._settled}
+        return {writer: entry.serial for writer, entry in firsts.items()}, settled
 
     def has_writer(self, writer: bytes) -> bool:
         return writer in self._by_writer
 
-    def _forget(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            own = self._by_writer[entry.writer]
-            del self.pending[entry], own[entry]
-            if not own:
-                del self._by_writer[entry.writer]
-            self.cost -= entry.cost
-            entry.holders -= 1
-        if entries:
-            self._spool.release([entry for entry in entries if not entry.holders])
+    def _skip(self, entry: Entry) -> None:
+        for seq in entry.seqs:
+            if (taken := self.taken.get((entry.writer, seq))) and taken.entry is entry:
+                del self.taken[entry.writer, seq]
+        self.ranking.drop_while(entry.actor_id, lambda portion: portion.entry is entry)
+        self._settle_places(entry, range(entry.count))
+
+    def _restore(self, portions: list[Portion]) -> None:
+        self.ranking.restore([rest for portion in portions for rest in self._unsettled(portion)])
+
+    def _unsettled(self, portion: Portion) -> list[Portion]:
+        entry = portion.entry
+        if (settled := self._settled.get(entry)) is None:
+            return [portion] if entry in self._pending else []
+        runs = settled.missing(portion.start + 1, portion.start + portion.count)
+        return [Portion(entry, run.start - 1, run.stop - 1) for run in runs]
+
+    def _settle_places(self, entry: Entry, places: range) -> None:
+        if len(places) == entry.count and entry not in self._settled:  # nearly always
+            self._parts -= entry.count
+        else:
+            settled = self._settled.setdefault(entry, Ranges())
+            self._parts -= sum(map(len, settled.add(places.start + 1, places.stop)))
+            if settled.through < entry.count:
+                self._spool.note_change()
+                return
+            del self._settled[entry]
+        own = self._by_writer[entry.writer]
+        del self._pending[entry], own[entry]
+        if not own:
+            del self._by_writer[entry.writer]
+        self.cost -= entry.cost
+        entry.holders -= 1
+        self._spool.release([] if entry.holders else [entry])

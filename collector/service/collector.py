@@ -195,7 +195,7 @@ class Collector:
                 "path": str(spool.directory),
                 "bytes": spool.disk_bytes,
                 "limit": spool.quota.limit,
-                "pending": spool.quota.entries,
+                "pending": spool.quota.parts,
                 "pending_bytes": spool.quota.used,
                 "writers": len(spool.writers),
                 "damaged_records": spool.damaged_records,

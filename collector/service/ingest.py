@@ -17,23 +17,25 @@ from collector.spool.entry import route_to
 from collector.spool.store import Spool
 from collector.transport.base import Listener
 from collector.transport.receiver import Link, Receiver
-from collector.wire.record import WireRecord
+from collector.wire.record import WireRecord, parse
+from collector.wire.subsets import subset
 
-_SLOT_BYTES = 2 * KIB  # what a record takes in memory, however small it is
+_RECORD_BYTES, _PART_BYTES = 2 * KIB, 256  # what each takes in memory, however small it is
 # Other actors wait while one link's records are checked, so a flood of tiny ones comes in turns.
 # A link that is alone holds nobody up, and needs more to keep the disk busy.
-_MOST_SLOTS = 512
+_MOST_RECORDS = 512
 _GATHER_SECONDS = 0.002  # so that one walk of the line serves many changes
 _SHORTAGE_SECONDS = 1.0  # a wait for the spool that is longer than its reclaiming takes
 
 
 @dataclass(slots=True)
 class _UnsyncedRun:
-    """Consecutive records of one link, which are settled once the spool has synced `serial`."""
+    """Consecutive parts of one link, which are settled once the spool has synced `serial`."""
 
     link: Link
     first: int
     last: int
+    records: int
     size: int
     serial: int
     received_at: float
@@ -81,11 +83,14 @@ class Ingest(Receiver):
             return False
         writer = spool.writers.hear(record.writer, link.heard)
         link.actor_id = writer.actor_id if writer.pending else record.actor_id
-        if spool.writers.is_duplicate(writer, record.seq):
-            self.duplicates += 1
+        if not (places := spool.writers.new_parts(writer, record.seqs)):
+            self.duplicates += record.count
             self._on_duplicate(link, record)
         elif spool.admits(link.actor_id, len(record.data)):
-            spool.append(record, route_to(link.sink) if link.sink else 0)
+            if (new := subset(record, places)) is not record:
+                new = parse(new.data)  # as recovery will
+            self.duplicates += record.count - new.count
+            spool.append(new, route_to(link.sink) if link.sink else 0)
             self._await_sync(link, record)
         else:
             link.expect(len(record.data))
@@ -98,16 +103,16 @@ class Ingest(Receiver):
         self.settle_synced()
 
     def _await_sync(self, link: Link, record: WireRecord) -> None:
-        number = link.received + 1
+        first, last = link.received + 1, link.received + record.count
+        link.records_held += 1
         run = self._unsynced[-1] if self._unsynced else None
-        if run and run.link is link and run.last == number - 1 and run.received_at == link.heard:
-            run.last, run.serial = number, self._spool.appended
+        if run and run.link is link and run.last == first - 1 and run.received_at == link.heard:
+            run.last, run.serial = last, self._spool.appended
+            run.records += 1
             run.size += len(record.data)
         else:
-            size = len(record.data)
-            self._unsynced.append(
-                _UnsyncedRun(link, number, number, size, self._spool.appended, link.heard)
-            )
+            size, serial = len(record.data), self._spool.appended
+            self._unsynced.append(_UnsyncedRun(link, first, last, 1, size, serial, link.heard))
             self._memory.note_busy(link)
             self.last_arrival = link.heard
 
@@ -118,6 +123,7 @@ class Ingest(Receiver):
             run.link.settle(run.first, run.last)
             run.link.freed += run.last - run.first + 1
             run.link.freed_bytes += run.size
+            run.link.records_held -= run.records
             self.owe_ack(run.link)
             self._on_ack(self._loop.time() - run.received_at)
 
@@ -131,6 +137,8 @@ class Ingest(Receiver):
     # ---- credit ----
 
     def grant(self, link: Link) -> None:
+        # So that a block is small beside an actor's share, however small the spool is.
+        link.terms["block_bytes"] = self._spool.quota.limit // 16
         if self.accepting and not link.reset and not self._fill_window(link):
             self._line.setdefault(link, self._loop.time())
             self.on_room()
@@ -148,17 +156,24 @@ class Ingest(Receiver):
             return not link.is_blocked
         if link.next_size:
             self.last_arrival = self._loop.time()  # it is on its way, as far as a drain goes
-        room, slots = spool.room(link.actor_id), window // _SLOT_BYTES
+        room = spool.room(link.actor_id)
         if link.announces:  # half, since other actors take some of that room before it is used
             room //= 2
-            slots = min(slots, _MOST_SLOTS) if len(self.links) > 1 else slots
+        slots = min(self._free_slots(link, window), max(1, room // max(spool.quota.least_cost, 1)))
         link.grant(
-            min(link.freed_bytes + window, link.received_bytes + room),
-            min(link.freed + slots, link.received + max(1, room // max(spool.quota.least_cost, 1))),
+            min(link.freed_bytes + window, link.received_bytes + room), link.received + slots
         )
         # One that is blocked by its own records gets more with their ack. But if its window holds
         # only one of them, it borrows, so that the next is sent while the last is synced.
         return not (link.announces and link.is_blocked and link.next_size > min(window // 2, room))
+
+    def _free_slots(self, link: Link, window: int) -> int:
+        """Each may be used for a record of its own. Those of a block come back when it arrives."""
+        further_parts = link.received - link.freed - link.records_held
+        records = (window - further_parts * _PART_BYTES) // _RECORD_BYTES
+        if link.announces and len(self.links) > 1:
+            records = min(records, _MOST_RECORDS)
+        return records - link.records_held
 
     def _fits_spool(self, link: Link, promised: int = 0) -> bool:
         return self._spool.admits(link.actor_id, link.next_size, promised)

@@ -11,7 +11,7 @@ from typing import Any
 from collector.display import printable, quoted
 from collector.errors import CollectorError, Unavailable
 from collector.ranking import Weights
-from collector.service.backlog import Backlog
+from collector.service.backlog import Backlog, Portion
 from collector.service.lane_state import (
     ENDS_WHEN_EMPTY,
     GIVES_RECORDS,
@@ -25,6 +25,7 @@ from collector.spool.entry import Entry, route_to
 from collector.spool.store import Spool
 from collector.tasks import Backoff, Wakeup, first_error
 from collector.wire.record import WireRecord
+from collector.wire.subsets import subset
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
 _TRANSIENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO)
@@ -57,7 +58,7 @@ def _is_transient(error: BaseException) -> bool:
 class Lane:
     """One sink's backlog, the sink itself, and the task that runs it.
 
-    - A record leaves the backlog only when the sink has settled it, when it has become a dead
+    - A part leaves the backlog only when the sink has settled it, when it has become a dead
       letter, or when a lane that may skip has counted it as skipped.
     - Whenever the sink's run ends, all that it had taken goes back, in its old order.
     - A sink that fails is run again after a pause, for ever.
@@ -208,7 +209,9 @@ class Lane:
     def offer(self, entries: Sequence[Entry]) -> None:
         if not self.is_removed:
             route = route_to(self.name)
-            self.backlog.add([e for e in entries if not e.route or e.route == route])
+            for entry in entries:
+                if not entry.route or entry.route == route:
+                    self.backlog.add(entry)
             self._arrival.set()
 
     def skip_if_behind(self) -> None:
@@ -239,7 +242,8 @@ class Lane:
             self._unsaved = {w: n for w, n in self._unsaved.items() if n >= number}
 
         until = self._last_serial if self.is_removed else None
-        return SavedLane(self.backlog.first_pending(), until, self.kind), saved
+        serials, settled_parts = self.backlog.first_pending()
+        return SavedLane(serials, until, self.kind, settled_parts), saved
 
     def status(self) -> dict[str, Any]:
         oldest, totals = self.backlog.oldest, ("delivered", "retries", "skipped", "dead_letters")
@@ -270,7 +274,9 @@ class Lane:
             return not self.backlog.ranking
         return self.state not in GIVES_RECORDS
 
-    async def take(self, count: int, size: int, timeout: float | None = None) -> list[WireRecord]:
+    async def take(
+        self, count: int, size: int, timeout: float | None = None, *, cut: bool = False
+    ) -> list[WireRecord]:
         loop = asyncio.get_running_loop()
         deadline = None if timeout is None else loop.time() + timeout
         await asyncio.sleep(0)  # a sink that never waits must not keep the loop from the others
@@ -279,7 +285,7 @@ class Lane:
                 if deadline is not None and (loop.time() >= deadline or self._holds_too_much()):
                     break
                 await self._arrival.wait(None if deadline is None else deadline - loop.time())
-            elif records := await self._load(max(count, 1), size):
+            elif records := await self._load(max(count, 1), size, cut):
                 return records
         return []
 
@@ -287,45 +293,67 @@ class Lane:
         """A sink that gathers for a commit must not be why actors wait for room."""
         return bool(self.backlog.taken) and self.backlog.cost >= self._spool.quota.limit // 4
 
-    async def _load(self, count: int, size: int) -> list[WireRecord]:
+    async def _load(self, count: int, size: int, cut: bool) -> list[WireRecord]:
         backlog, give_backs = self.backlog, self._give_backs
-        entries = backlog.take(count, size, self._spool.host.now())
+        portions = backlog.take(count, size, self._spool.host.now(), cut=cut)
         try:
-            records = await self._spool.load(entries)
+            loaded = await self._spool.load([portion.entry for portion in portions])
         except BaseException:
-            backlog.give_back(entries)
+            backlog.give_back(portions)
             raise
         if give_backs != self._give_backs:  # they were given back meanwhile, behind older ones
             return []
-        if None in records:
-            self._settle([(e.writer, e.seq) for e in entries if e.damaged])
-        taken = backlog.taken
-        return [r for r in records if r and (r.writer, r.seq) in taken]
+        records = []
+        for portion, record in zip(portions, loaded, strict=True):
+            if not backlog.is_taken(portion):  # it was skipped meanwhile
+                continue
+            if record:
+                records.append(self._record_of(portion, record))
+            else:
+                self._settle(portion.key, None)
+        return records
+
+    def _record_of(self, portion: Portion, whole: WireRecord) -> WireRecord:
+        if portion.count == whole.count:
+            return whole
+        self._spool.keep_at_hand(portion.entry, whole)
+        return subset(whole, [portion.places])
 
     def delivered(self, keys: Iterable[Key]) -> None:
-        if entries := self._settle(keys):
-            self._totals["delivered"] += len(entries)
-            if self._backoff.failures:
-                log.info("sink %s delivers again", self.name)
-                self._backoff.reset()
-                self.report(None)
-            self._unsaved |= dict.fromkeys([entry.writer for entry in entries], self._snapshots)
+        self.delivered_parts((key, None) for key in keys)
 
-    async def reject(self, key: Key, reason: str) -> None:
-        entry = self.backlog.taken.get(key)
-        if entry is None:
+    def delivered_parts(self, shares: Iterable[tuple[Key, range | None]]) -> None:
+        count = 0
+        for key, parts in shares:
+            if settled := self._settle(key, parts):
+                count += settled
+                self._unsaved[key[0]] = self._snapshots
+        self._totals["delivered"] += count
+        if count and self._backoff.failures:
+            log.info("sink %s delivers again", self.name)
+            self._backoff.reset()
+            self.report(None)
+
+    async def reject(self, key: Key, reason: str, parts: range | None = None) -> None:
+        if (portion := self.backlog.taken.get(key)) is None:
             return
-        if record := (await self._spool.load([entry]))[0]:
-            await self._spool.dead_letters.write(self.name, reason, record)
-            self._totals["dead_letters"] += 1
-            self._warn("made a dead letter of %s: %s", quoted(record.id), reason)
-        self._settle([key])
+        whole = (await self._spool.load([portion.entry]))[0]
+        for place in parts or range(portion.count):
+            if not self.backlog.is_taken(portion):
+                break
+            if whole:
+                letter = subset(whole, [portion.places[place : place + 1]])
+                await self._spool.dead_letters.write(self.name, reason, letter)
+                self._totals["dead_letters"] += 1
+                self._warn("made a dead letter of %s: %s", quoted(letter.id), reason)
+            if self.backlog.is_taken(portion):
+                self._settle(key, range(place, place + 1))
 
-    def _settle(self, keys: Iterable[Key]) -> list[Entry]:
-        entries = self.backlog.settle(keys)
+    def _settle(self, key: Key, parts: range | None) -> int:
+        count = self.backlog.settle(key, parts)
         if not self.backlog:
             self._emptied.set()
-        return entries
+        return count
 
     def give_back(self, keys: Iterable[Key] | None = None) -> None:
         taken = self.backlog.taken
@@ -336,8 +364,8 @@ class Lane:
         self._arrival.set()
 
     def charge(self, key: Key, units: int) -> None:
-        if entry := self.backlog.taken.get(key):
-            self.backlog.ranking.charge(entry.actor_id, units)
+        if portion := self.backlog.taken.get(key):
+            self.backlog.ranking.charge(portion.actor_id, units)
 
     def may_come_again(self, writer: bytes) -> bool:
         return writer in self._unsaved or self.backlog.has_writer(writer)

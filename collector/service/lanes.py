@@ -42,7 +42,8 @@ class Lanes:
         sources = _sources_of_backlogs(plans, recovered.checkpoint.lanes)
         lanes = {name: self._add(name) for name in sources}
         for name, lane in lanes.items():
-            lane.backlog.add(_owed_to(name, sources, recovered))
+            for entry, first_part in _owed_to(name, sources, recovered):
+                lane.backlog.add(entry, first_part)
             count = len(lane.backlog)
             if name not in sinks:
                 lane.park(recovered.checkpoint.lanes[name])
@@ -164,7 +165,10 @@ def _sources_of_backlogs(
     return sources | {name: [name] for name in gone if name not in inherited}
 
 
-def _owed_to(name: str, sources: Mapping[str, list[str]], recovered: Recovered) -> Iterator[Entry]:
+def _owed_to(
+    name: str, sources: Mapping[str, list[str]], recovered: Recovered
+) -> Iterator[tuple[Entry, int]]:
+    """Each entry, with the place of its first part that is owed."""
     saved, own = recovered.checkpoint, sources[name]
     states = [saved.lanes[source] for source in own] or [SavedLane({})]
     routes = {0, route_to(name), *map(route_to, own)}
@@ -173,7 +177,11 @@ def _owed_to(name: str, sources: Mapping[str, list[str]], recovered: Recovered) 
         # Up to the checkpoint, the saved lanes say which of them holds a replayed dead letter. One
         # for an unknown sink was replayed after a move, and goes to the sinks that are new.
         is_unknown = entry.route not in known_routes and name not in own
-        if (entry.route in routes or entry.serial <= saved.through or is_unknown) and any(
-            saved.is_pending(state, entry.writer, entry.serial) for state in states
-        ):
-            yield entry
+        if entry.route in routes or entry.serial <= saved.through or is_unknown:
+            firsts = [
+                saved.first_pending_part(state, entry.writer, entry.serial)
+                for state in states
+                if saved.is_pending(state, entry.writer, entry.serial)
+            ]
+            if firsts:
+                yield entry, max(0, min(*firsts, entry.count - 1))

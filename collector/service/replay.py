@@ -10,9 +10,10 @@ from collector.errors import FlushTimeout, Refused
 from collector.spool.dead import DeadLetters
 from collector.tasks import Wakeup
 from collector.transport.base import Channel
-from collector.transport.sender import Sender
+from collector.transport.sender import Parcel, Sender
+from collector.wire.block_header import WRITER_BYTES
 from collector.wire.link import Outcome
-from collector.wire.record import WRITER_BYTES, renumber
+from collector.wire.subsets import renumber
 
 
 async def replay(
@@ -55,17 +56,18 @@ class _OneAtATime:
     async def send(self, record: bytes) -> str | None:
         """Returns once it is settled, with the reason if it was refused."""
         while self._outcome is None:
-            if not self.sender.end.unsettled and self.sender.room()[0]:
-                self.sender.send([None], [record])
-            await self._changed.wait()
+            if self.sender.has_unsettled:
+                await self._changed.wait()
+            else:
+                self.sender.send([Parcel(None, range(1), record, 1)])
         outcome, self._outcome = self._outcome, None
-        return outcome.refused[0][1] if outcome.refused else None
+        return outcome.refused[0][2] if outcome.refused else None
 
     def on_outcome(self, outcome: Outcome[None]) -> None:
         self._outcome = outcome
 
-    def on_reset(self, unsettled: list[None]) -> None:
-        pass  # the new link has nothing unsettled, so `send` sends it again
+    def on_reset(self, unsettled: list[tuple[None, range]]) -> None:
+        self._changed.set()  # the new link has nothing unsettled, so `send` sends it again
 
     def on_change(self) -> None:
         self._changed.set()

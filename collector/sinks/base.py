@@ -1,11 +1,12 @@
 """The one interface between a lane and a destination.
 
-A sink is one coroutine that takes records from its outbox and settles them. It never retries: when
-it raises, the lane takes back every record that is not settled, waits, and runs it again.
+A sink is one coroutine that takes records from its outbox and settles their parts. It never
+retries: when it raises, the lane takes back every part that is not settled, waits, and runs it
+again.
 
 - `Unavailable`, a timeout, a connection error or a full disk is a transient failure.
 - Any other error marks the sink as broken in health. The data is kept, and the lane keeps probing.
-- A record that this destination can never take goes to `reject`, and the sink carries on.
+- A part that this destination can never take goes to `reject`, and the sink carries on.
 """
 
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from typing import Protocol, TypeAlias
 
 from collector.wire.record import WireRecord
 
-Key: TypeAlias = tuple[bytes, int]  # a record's writer and number
+Key: TypeAlias = tuple[bytes, int]  # a record's writer, and the `seq` of its first part
 
 
 def key_of(record: WireRecord) -> Key:
@@ -27,19 +28,26 @@ class Outbox(Protocol):
     def finished(self) -> bool:
         """Nothing more will come: settle what you hold, without delay, and return."""
 
-    async def take(self, count: int, size: int, timeout: float | None = None) -> list[WireRecord]:
+    async def take(
+        self, count: int, size: int, timeout: float | None = None, *, cut: bool = False
+    ) -> list[WireRecord]:
         """The best-ranked records, each writer's in order: ask only for what you can send now.
 
         Gives at most `count`, and stops after the one that reaches `size` bytes on the wire. It
         waits for the first, and gives none once `finished`, or after `timeout` seconds; or sooner,
         if the spool needs the sink to settle what it holds. Cancelling it loses nothing.
+
+        With `cut`, it is parts that `count` limits, and a block is cut to fit.
         """
 
     def delivered(self, keys: Iterable[Key]) -> None:
         """The destination has these for good. Any order will do, and a repeat is ignored."""
 
-    async def reject(self, key: Key, reason: str) -> None:
-        """Make a record a dead letter. Returns once that is durable."""
+    def delivered_parts(self, shares: Iterable[tuple[Key, range]]) -> None:
+        """The same for the parts at these places in their records."""
+
+    async def reject(self, key: Key, reason: str, parts: range | None = None) -> None:
+        """Make a dead letter of each of a record's parts, or of those. Returns once durable."""
 
     def give_back(self, keys: Iterable[Key] | None = None) -> None:
         """Return all that is taken and not settled, to be taken again in its old order.

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field
 
 from collector.display import printable, quoted
-from collector.errors import BadMessage, DamagedData, InvalidValue
+from collector.errors import DamagedData
 from collector.formats.arrow.file import ArrowFormat
 from collector.formats.base import Format
 from collector.formats.csv.file import FIELD_VALUES, CsvFormat
@@ -88,33 +89,37 @@ class _DiskWorker:
             self._worker.close()
 
 
+class _Written(NamedTuple):
+    key: Key
+    seqs: Sequence[int]  # of its parts that were new, and not refused
+
+
 @dataclass
 class _WriteResult:
     """What became of the records of one call to the worker."""
 
-    written: list[Key] = field(default_factory=list)
+    written: list[_Written] = field(default_factory=list)
     began_files: list[Key] = field(default_factory=list)  # some of the written
-    repeats: list[Key] = field(default_factory=list)  # the folder has them already
-    refused: list[tuple[Key, str]] = field(default_factory=list)
+    repeats: list[Key] = field(default_factory=list)  # the folder has no need of them
+    refused: list[tuple[Key, str, range]] = field(default_factory=list)
     not_reached: list[Key] = field(default_factory=list)  # the call ended before these
 
 
 async def _settle_unwritten(outbox: Outbox, result: _WriteResult) -> None:
     """Deal with the records that do not wait for the commit."""
-    if result.repeats:
-        outbox.delivered(result.repeats)
     if result.not_reached:
         outbox.give_back(result.not_reached)
         for key in result.began_files:
             outbox.charge(key, _FILE_BURDEN)
-    for key, reason in result.refused:
-        await outbox.reject(key, reason)
+    for key, reason, parts in result.refused:
+        await outbox.reject(key, reason, parts)
+    outbox.delivered(result.repeats)  # last, as this settles all that is left of a record
 
 
 class FileSink:
-    """Writes records to a folder, each exactly once.
+    """Writes parts to a folder, each exactly once. It keeps no rollout marks.
 
-    A record is settled only after the commit that holds it. Each commit also stores which records
+    A part is settled only after the commit that holds it. Each commit also stores which parts
     the folder has, so one that comes again after a crash is recognised. All disk work of a run is
     done by one worker thread, never by the event loop.
     """
@@ -146,13 +151,13 @@ class FileSink:
             outbox.count("damaged_commit_records")
         outbox.report(None)
         while not outbox.finished:
-            if keys := await self._fill(outbox, stored):
+            if written := await self._fill(outbox, stored):
                 left_out = self._partitions.left_out
                 # If the commit fails, the next run reads what is stored from the folder again.
-                stored.add(keys)
+                stored.add((key[0], seqs) for key, seqs in written)
                 stored.forget_old(outbox.may_come_again)
                 await self._disk.run(self._commit, stored)
-                outbox.delivered(keys)
+                outbox.delivered([key for key, _ in written])
                 if left_out:
                     outbox.count("fields_left_out", left_out.total())
                     self._warn_of_left_out(left_out)
@@ -167,18 +172,18 @@ class FileSink:
                     quoted(name),
                 )
 
-    async def _fill(self, outbox: Outbox, stored: StoredRecords) -> list[Key]:
-        """Write records until it is time to commit them, and return their keys."""
-        keys: list[Key] = []
+    async def _fill(self, outbox: Outbox, stored: StoredRecords) -> list[_Written]:
+        """Write records until it is time to commit them."""
+        written: list[_Written] = []
         records = await outbox.take(_BATCH_RECORDS, self._batch_bytes)
         deadline = asyncio.get_running_loop().time() + self._options.roll_seconds
         while True:
             due = await self._gather(outbox, records, deadline)
             result = await self._disk.run(self._write, records, stored)
-            keys += result.written
+            written += result.written
             await _settle_unwritten(outbox, result)
             if due or self._is_full():
-                return keys
+                return written
             records = []
 
     async def _gather(self, outbox: Outbox, records: list[WireRecord], deadline: float) -> bool:
@@ -219,18 +224,24 @@ class FileSink:
             key, files = key_of(record), self._committer.pending_files
             if len(result.began_files) == _FILES_PER_CALL:
                 result.not_reached.append(key)
-            elif key in stored:
+            elif record.is_mark or not (places := stored.new_parts(record.writer, record.seqs)):
                 result.repeats.append(key)
             else:
-                try:
-                    self._partitions.add(record)
-                except (BadMessage, InvalidValue) as error:
-                    result.refused.append((key, str(error)))
-                else:
-                    result.written.append(key)
+                self._write_parts(record, places, result)
                 if self._committer.pending_files > files:
                     result.began_files.append(key)
         return result
+
+    def _write_parts(self, record: WireRecord, places: list[range], result: _WriteResult) -> None:
+        key, seqs = key_of(record), record.seqs
+        refused = self._partitions.add(record, places)
+        result.refused += [(key, why, range(place, place + 1)) for place, why in refused.items()]
+        if refused or places != [range(record.count)]:
+            seqs = [seqs[place] for run in places for place in run if place not in refused]
+        if seqs:
+            result.written.append(_Written(key, seqs))
+        else:
+            result.repeats.append(key)
 
     def _commit(self, stored: StoredRecords) -> None:
         self._partitions.commit(stored.state())

@@ -30,7 +30,8 @@ from collector.transport.nats.positions import Positions
 from collector.transport.nats.stream import Stream, StreamOptions, checked
 from collector.transport.nats.subjects import partition_of
 from collector.wire.chunks import cut
-from collector.wire.record import WireRecord
+from collector.wire.record import WireRecord, parse
+from collector.wire.subsets import as_version_1
 
 _WINDOW_BYTES = 8 * MIB
 _WINDOW_CHUNKS = 512
@@ -66,7 +67,7 @@ class _SentChunk(NamedTuple):
     number: int
     size: int
     first: bool
-    completes: Key | None
+    completes: tuple[Key, range] | None
 
 
 class _Publisher:
@@ -102,18 +103,21 @@ class _Publisher:
         while not self._outbox.finished:
             await self._wait_for_room()
             count = self._window - len(self._in_flight)
-            records = await self._outbox.take(count, _WINDOW_BYTES - self._in_flight_bytes, None)
-            for record in records:
-                await self._send(record)
+            size = _WINDOW_BYTES - self._in_flight_bytes
+            for record in await self._outbox.take(count, size, cut=True):
+                for place in range(record.count):
+                    data = record.data if record.is_mark else as_version_1(record, place)
+                    part = record if data is record.data else parse(data)
+                    await self._send(part, (key_of(record), range(place, place + 1)))
         await self._wait_for_all_answers()
 
-    async def _send(self, record: WireRecord) -> None:
-        data, key = record.data, key_of(record)
+    async def _send(self, record: WireRecord, share: tuple[Key, range]) -> None:
+        data = record.data
         offsets = range(0, len(data), self._chunk_bytes)
         stored = len(data) + len(offsets) * _STORED_OVERHEAD
         if stored > self._allowance and not await self._reserve(stored):
             reason = f"a record of {format_size(stored)} is larger than the stream's max-bytes"
-            await self._outbox.reject(key, reason)
+            await self._outbox.reject(share[0], reason, share[1])
             return
         self._allowance -= stored
         subject = self._subjects[partition_of(record, len(self._subjects))]
@@ -125,7 +129,7 @@ class _Publisher:
             await self._wait_for_room()
             chunk = cut(name, data, offset, self._chunk_bytes)
             self._sent += 1
-            last = key if offset == offsets[-1] else None
+            last = share if offset == offsets[-1] else None
             self._in_flight.append(_SentChunk(self._sent, len(chunk), offset == 0, last))
             self._in_flight_bytes += len(chunk)
             await self._connection.publish(subject, chunk, f"{self._inbox}.{self._sent}", headers)
@@ -194,4 +198,4 @@ class _Publisher:
         self._last_seq, self._silent = seq, 0
         self._window = min(self._window + 1, _WINDOW_CHUNKS)
         if chunk.completes is not None:
-            self._outbox.delivered((chunk.completes,))
+            self._outbox.delivered_parts((chunk.completes,))

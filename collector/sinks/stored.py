@@ -1,15 +1,14 @@
-"""Which records a folder holds. Each commit stores this with its files, to hold each record once.
+"""Which parts a folder holds. Each commit stores this with its files, to hold each part once.
 
 A record comes again when a collector was killed between its commit and its checkpoint. It also does
 when another collector has taken over the folder, or a spool was restored from a copy, so the latest
 writers are remembered even when this collector has no more need of them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from collector.sinks.base import Key
 from collector.trajectory.ranges import Ranges, limit_runs
 
 REMEMBERED_WRITERS = 4096
@@ -17,7 +16,7 @@ MAX_RUNS = 200_000
 
 
 class StoredRecords:
-    """For each writer, the numbers of its records that are in the folder."""
+    """For each writer, the numbers of its parts that are in the folder."""
 
     def __init__(self, state: object) -> None:
         """From a commit's `state`. A `FolderWriter` may have left one of another kind."""
@@ -28,15 +27,16 @@ class StoredRecords:
                 with suppress(TypeError, ValueError):
                     self._writers[writer] = Ranges([(runs, runs)] if type(runs) is int else runs)
 
-    def __contains__(self, key: Key) -> bool:
-        numbers = self._writers.get(key[0])
-        return numbers is not None and key[1] in numbers
+    def new_parts(self, writer: bytes, seqs: Sequence[int]) -> list[range]:
+        """The places among these numbers of the parts that are not in the folder."""
+        numbers = self._writers.get(writer)
+        return [range(len(seqs))] if numbers is None else numbers.places_missing(seqs)
 
-    def add(self, keys: Iterable[Key]) -> None:
+    def add(self, written: Iterable[tuple[bytes, Sequence[int]]]) -> None:
         writers = self._writers
-        for writer, seq in keys:
+        for writer, seqs in written:
             numbers = writers[writer] = writers.pop(writer) if writer in writers else Ranges()
-            numbers.add(seq, seq)
+            numbers.add_all(seqs)
 
     def forget_old(self, is_needed: Callable[[bytes], bool]) -> None:
         old = islice(self._writers, max(0, len(self._writers) - REMEMBERED_WRITERS))

@@ -5,6 +5,7 @@ late as it can. An absent receiver is not a failure: the sink waits, and sends o
 """
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable
 from random import Random
@@ -12,12 +13,14 @@ from random import Random
 from collector.sinks.base import Key, Outbox, key_of
 from collector.tasks import Wakeup
 from collector.transport.base import Channel
-from collector.transport.sender import Sender
+from collector.transport.sender import Parcel, Sender
 from collector.wire.link import Outcome
+
+log = logging.getLogger(__name__)
 
 
 class ZmqSink:
-    """Sends records to one address. Each is settled once the receiver acks or refuses it."""
+    """Sends records to one address. Each part is settled once the receiver acks or refuses it."""
 
     def __init__(self, make_channel: Callable[[], Channel], random: Random) -> None:
         self._make_channel, self._random = make_channel, random
@@ -39,7 +42,8 @@ class _Delivery:
         self._outbox = outbox
         self._sender: Sender[Key] = Sender(channel, self, random, idle_probes=1)
         self._changed, self._refusal = Wakeup(), Wakeup()
-        self._refused: deque[tuple[Key, str]] = deque()
+        self._refused: deque[tuple[Key, range, str]] = deque()
+        self._must_give_back = self._has_warned = False
 
     async def run(self) -> None:
         try:
@@ -53,32 +57,48 @@ class _Delivery:
 
     async def _send(self) -> None:
         outbox, sender = self._outbox, self._sender
-        while not outbox.finished or sender.end.unsettled or self._refused:
+        while not outbox.finished or sender.has_unsettled or self._refused:
             end, (count, size) = sender.end, sender.room()
-            if outbox.finished or not count:
+            if outbox.finished or self._must_give_back or not count:
                 await self._changed.wait()
-            elif records := await outbox.take(count, size):
+            elif records := await outbox.take(count, size, cut=True):
                 if sender.end is end:
-                    sender.send(list(map(key_of, records)), [record.data for record in records])
+                    sender.send(
+                        [Parcel(key_of(r), range(r.count), r.data, r.count) for r in records]
+                    )
                 else:  # the link was replaced meanwhile, and the old link's credit went with it
-                    outbox.give_back()
+                    self._give_back()
 
     async def _reject(self) -> None:
         while True:
             await self._refusal.wait()
             while self._refused:
-                await self._outbox.reject(*self._refused[0])
+                key, parts, reason = self._refused[0]
+                await self._outbox.reject(key, reason, parts)
                 self._refused.popleft()
+            if self._must_give_back:
+                self._give_back()
             self._changed.set()
 
+    def _give_back(self) -> None:
+        """Parts that were refused become dead letters first, or they would be refused for ever."""
+        self._must_give_back = bool(self._refused)
+        if not self._must_give_back:
+            self._outbox.give_back()
+
     def on_outcome(self, outcome: Outcome[Key]) -> None:
-        self._outbox.delivered(outcome.accepted)
+        self._outbox.delivered_parts(outcome.accepted + outcome.skipped)
+        if outcome.skipped:
+            self._outbox.count("rollout_marks_skipped", len(outcome.skipped))
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("a ZMQ sink's receiver is of an older release, and gets no rollouts")
         if outcome.refused:
             self._refused.extend(outcome.refused)
             self._refusal.set()
 
-    def on_reset(self, unsettled: list[Key]) -> None:
-        self._outbox.give_back()
+    def on_reset(self, unsettled: list[tuple[Key, range]]) -> None:
+        self._give_back()
 
     def on_change(self) -> None:
         self._outbox.report(self._sender.problem)

@@ -61,11 +61,14 @@ def inspect(path: Path) -> dict[str, Any]:
                 continue
             serials.add(serial)
             for name in waiting:
-                backlog[name] += 1
-            last = record.header.get("last", True)
-            actors[record.actor_id] += last
-            totals.update(episodes=int(last), steps=record.header["length"])
+                backlog[name] += record.count - saved.first_pending_part(
+                    saved.lanes[name], record.writer, serial
+                )
             totals.update(pending_bytes=len(record.data))
+            if record.is_mark:
+                continue
+            actors[record.actor_id] += record.endings
+            totals.update(episodes=record.endings, steps=record.steps)
             steps = record.schema.fields[: record.schema.step_fields]
             fields |= {path_name(field.path): field.dtype or field.kind for field in steps}
     keys = ("episodes", "steps", "pending_bytes", "bytes", "segments", "damaged_places")

@@ -2,7 +2,8 @@
 
 Every entry has a serial, in order of arrival. An entry is pending for a lane if it came after the
 checkpoint, or at or after the lane's first pending entry of the same writer. So the checkpoint's
-size depends on the writers, not on the backlog.
+size depends on the writers, not on the backlog. If that first entry is a block, the checkpoint also
+says how many of its first parts are settled.
 
 Version 1 has only each writer's highest `seq`, and no kind for a lane.
 """
@@ -33,6 +34,7 @@ class SavedLane(NamedTuple):
     first_pending: dict[bytes, int]  # writer -> serial
     until: int | None = None  # the last serial of a lane whose sink was removed
     kind: str = ""  # of its sink, by which a sink that has moved finds its backlog
+    settled_parts: Mapping[bytes, int] = {}  # of a writer's first pending entry, if any are
 
 
 class SavedWriter(NamedTuple):
@@ -46,7 +48,7 @@ class Extent(NamedTuple):
 
     number: int
     size: int  # synced bytes
-    entries: int
+    parts: int
 
 
 @dataclass
@@ -62,6 +64,11 @@ class Checkpoint:
         if lane.until is not None and serial > lane.until:
             return False
         return serial >= lane.first_pending.get(writer, serial + 1)
+
+    def first_pending_part(self, lane: SavedLane, writer: bytes, serial: int) -> int:
+        """Its place in an entry that is pending."""
+        is_first = lane.first_pending.get(writer) == serial
+        return lane.settled_parts.get(writer, 0) if is_first else 0
 
     def shortfalls(self, sizes: Mapping[int, int]) -> list[Extent]:
         """The segments that are gone or cut short, given the sound bytes of each that is there."""
@@ -96,13 +103,18 @@ def _writer(stored: Any, silent_seconds: float, closed: bool) -> SavedWriter:
 
 
 def _lane(
-    name: str, first_pending: dict[bytes, int], until: int | None, kind: str | None = None
+    name: str,
+    first_pending: dict[bytes, int],
+    until: int | None,
+    kind: str | None = None,
+    settled_parts: dict[bytes, int] | None = None,
 ) -> SavedLane:
     if kind is None:  # version 1, where a sink without a `?name=` is named by its address
         scheme = name.partition(":")[0]
         kind = "zmq" if scheme in ("tcp", "ipc") else scheme
     serials = {writer: index(serial) for writer, serial in first_pending.items()}
-    return SavedLane(serials, None if until is None else index(until), str(kind))
+    parts = {writer: index(count) for writer, count in (settled_parts or {}).items()}
+    return SavedLane(serials, None if until is None else index(until), str(kind), parts)
 
 
 class CheckpointWriter:

@@ -1,4 +1,4 @@
-"""Dead letters: records that one sink can never take, each in its own file."""
+"""Dead letters: parts that one sink can never take, each in its own file."""
 
 import asyncio
 import errno
@@ -17,7 +17,7 @@ from collector.storage.envelope import FileEnvelope
 from collector.storage.filesystem import FileSystem, make_directories, read_file
 from collector.wire.record import WireRecord, parse
 
-VERSION = 1
+VERSION = 2  # a letter has the version of its record
 FOLDER = "dead"
 _ENVELOPE = FileEnvelope(b"RLDEAD\0\0")
 _SUFFIX = ".letter"
@@ -50,7 +50,7 @@ class DeadLetters:
             raise OSError(errno.EFBIG, full)
         record = letter.record
         document = {"sink": letter.sink, "reason": letter.reason, "time": letter.time}
-        data = _ENVELOPE.pack(VERSION, document | {"record": record.data})
+        data = _ENVELOPE.pack(record.version, document | {"record": record.data})
         name = f"{record.writer.hex()}-{record.seq:012}-{route_to(letter.sink):016x}{_SUFFIX}"
         replace_file(self._fs, self._folder / name, data)
         self._bytes += len(data) + _BLOCK_BYTES

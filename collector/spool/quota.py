@@ -13,13 +13,14 @@ from collector.spool.entry import Entry
 
 # An entry costs at least this share of the limit, which bounds the memory of tiny records.
 MAX_ENTRIES = 500_000
+_SEQS_PER_ENTRY = 32  # a block that lists each `seq` takes the memory of more entries
 
 
 class Holding:
-    __slots__ = ("cost", "entries")
+    __slots__ = ("cost", "parts")
 
     def __init__(self) -> None:
-        self.cost = self.entries = 0
+        self.cost = self.parts = 0
 
 
 class Quota:
@@ -27,7 +28,7 @@ class Quota:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.used = self.entries = 0
+        self.used = self.parts = 0
         self.holdings: dict[str, Holding] = {}
         self._overflowing: Entry | None = None
         self._overflow_bytes = 0
@@ -46,24 +47,25 @@ class Quota:
         return self._overflowing is None and actor_id not in self.holdings
 
     def charge(self, entry: Entry, on_disk: int) -> None:
-        entry.cost = cost = max(entry.size, self.limit // MAX_ENTRIES)
+        entries = 1 + len(entry.seqs_with_gaps or ()) // _SEQS_PER_ENTRY
+        entry.cost = cost = max(entry.size, entries * self.least_cost)
         holding = self.holdings.get(entry.actor_id)
         if holding is None:
             if self._overflowing is None and cost > (room := self.room(None, on_disk)):
                 self._overflowing, self._overflow_bytes = entry, cost - max(room, 0)
             holding = self.holdings[entry.actor_id] = Holding()
         holding.cost += cost
-        holding.entries += 1
+        holding.parts += entry.count
         self.used += cost
-        self.entries += 1
+        self.parts += entry.count
 
     def refund(self, entry: Entry) -> None:
         if entry is self._overflowing:
             self._overflowing, self._overflow_bytes = None, 0
         holding = self.holdings[entry.actor_id]
         holding.cost -= entry.cost
-        holding.entries -= 1
-        if not holding.entries:
+        holding.parts -= entry.count
+        if not holding.parts:
             del self.holdings[entry.actor_id]
         self.used -= entry.cost
-        self.entries -= 1
+        self.parts -= entry.count

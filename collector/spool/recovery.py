@@ -48,7 +48,7 @@ def recover(fs: FileSystem, directory: Path) -> Recovered:
         state.segments.append(current := Segment(number, scan.end))
         for offset, serial, arrived, route, record in scan.found:
             writer = record.writer
-            found[writer].add(record.seq, record.seq)
+            found[writer].add_all(record.seqs)
             if serial > checkpoint.through:
                 state.last_serial = max(state.last_serial, serial)
                 state.writers[writer] = _JUST_HEARD
@@ -78,9 +78,9 @@ def _note_what_is_stored(state: Recovered, found: defaultdict[bytes, Ranges]) ->
 
 
 def _count_shortfalls(directory: Path, state: Recovered) -> None:
-    kept = {each.number: len(each.entries) for each in state.segments}
+    kept = {each.number: each.live_parts for each in state.segments}
     for extent in state.checkpoint.shortfalls({each.number: each.size for each in state.segments}):
-        lost = max(1, extent.entries - kept.get(extent.number, 0))
+        lost = max(1, extent.parts - kept.get(extent.number, 0))
         state.damaged_records += lost
         path = directory / segment.file_name(extent.number)
         log.error("%s is missing or cut short: %d acknowledged records are lost", path, lost)

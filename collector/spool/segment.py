@@ -22,7 +22,7 @@ from xxhash import xxh3_64_intdigest
 from collector.errors import BadMessage, NewerFormat
 from collector.wire.record import WireRecord, parse
 
-VERSION = 1
+VERSION = 2  # version 1 holds no blocks, and is otherwise the same
 _MAGIC, _ENTRY_MAGIC = b"RLSPOOL\0", b"RLSE"
 _HEADER = struct.Struct("<8sII")
 _FIELDS = struct.Struct("<4sIQdQ")

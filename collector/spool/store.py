@@ -6,7 +6,7 @@ answers after one sync, and a busy one spreads each sync over many records.
 
 import asyncio
 import logging
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from collector.errors import CollectorError
 from collector.host import Host
 from collector.limits import KIB, MIB
 from collector.spool import segment
+from collector.spool.cache import RecordCache
 from collector.spool.checkpoint import Checkpoint, Extent, SavedLane
 from collector.spool.dead import DeadLetterWriter
 from collector.spool.entry import Entry, Segment
@@ -30,7 +31,7 @@ LOCK = "lock"
 _BATCH_BYTES = 8 * MIB
 _UNSYNCED_BYTES = 256 * MIB
 _CACHE_BYTES = 48 * MIB  # of recent records, so that a sink that keeps up never reads the disk
-_CACHED_OVERHEAD_BYTES = 2 * KIB  # a parsed header
+_CUT_CACHE_BYTES = 64 * MIB  # of blocks that a slow sink takes a few parts at a time
 _RETRY_SECONDS = 0.25
 _FORGET_ROUNDS = 10
 
@@ -72,8 +73,7 @@ class Spool:
         self._changed = False  # since the last checkpoint
         self._is_writing = False
         self._work, self._upkeep_wanted, self._idle = Wakeup(), Wakeup(), asyncio.Event()
-        self._cache: OrderedDict[Entry, WireRecord] = OrderedDict()
-        self._cached_bytes = 0
+        self._recent, self._being_cut = RecordCache(_CACHE_BYTES), RecordCache(_CUT_CACHE_BYTES)
         self._copying: set[Entry] = set()
 
     async def open(self) -> Recovered:
@@ -132,7 +132,7 @@ class Spool:
         return room > 0 and not promised and self.quota.may_overflow(actor_id)
 
     def append(self, record: WireRecord, route: int) -> None:
-        """Queue a record that is no duplicate. It is safe once `durable` reaches `appended`."""
+        """Queue a record with no duplicate part. It is safe once `durable` reaches `appended`."""
         self.appended += 1
         entry = Entry(self.appended, record, self.host.now(), route)
         self.writers.hold(entry)
@@ -207,23 +207,20 @@ class Spool:
                 self.durable = entry.serial
                 self.writers.note_synced(entry)
                 target.add(entry, offset)
-                self._cache[entry] = record
-                self._cached_bytes += entry.size + _CACHED_OVERHEAD_BYTES
+                self._recent.add(entry, record)
                 new.append((entry, record))
                 continue
             self._copying.discard(entry)
             if entry.holders:
                 entry.segment.remove(entry)
                 target.add(entry, offset)
-        while self._cached_bytes > _CACHE_BYTES:
-            self._cached_bytes -= self._cache.popitem(last=False)[0].size + _CACHED_OVERHEAD_BYTES
         return new
 
     # ---- out ----
 
     async def load(self, entries: Sequence[Entry]) -> list[WireRecord | None]:
         """The entries' records. One that is damaged gives None, and is counted once."""
-        records = list(map(self._cache.get, entries))
+        records = [self._recent.get(entry) or self._being_cut.get(entry) for entry in entries]
         if None in records:
             missing = [index for index, record in enumerate(records) if record is None]
             places = [(e.segment.number, e.offset, e.size) for e in (entries[i] for i in missing)]
@@ -234,10 +231,14 @@ class Spool:
                     self._note_damage(entries[index])
         return records
 
+    def keep_at_hand(self, entry: Entry, record: WireRecord) -> None:
+        """A lane has taken only some parts of this block, and will be back for more."""
+        self._being_cut.add(entry, record)
+
     def _note_damage(self, entry: Entry) -> None:
         if not entry.damaged:
             entry.damaged = True
-            self.damaged_records += 1
+            self.damaged_records += entry.count
             self.writers.note_lost(entry)
             name, actor = segment.file_name(entry.segment.number), quoted(entry.actor_id)
             log.error("%s is damaged at byte %d: a record of %s is lost", name, entry.offset, actor)
@@ -248,8 +249,8 @@ class Spool:
             entry.segment.remove(entry)
             self.quota.refund(entry)
             self.writers[entry.writer].pending -= 1
-            if self._cache.pop(entry, None):
-                self._cached_bytes -= entry.size + _CACHED_OVERHEAD_BYTES
+            self._recent.discard(entry)
+            self._being_cut.discard(entry)
         self._changed = True
         if self.problem or self.disk_bytes > self.quota.limit // 2:  # it may hold an actor back
             self._upkeep_wanted.set()
@@ -300,7 +301,7 @@ class Spool:
         """The state as of now. If it is not written after all, call `note_change`."""
         self._changed = False
         extents = [  # a segment's last mark may not be synced yet
-            Extent(each.number, each.size - segment.ENTRY_BYTES, len(each.entries))
+            Extent(each.number, each.size - segment.ENTRY_BYTES, each.live_parts)
             for each in self._segments.values()
             if each.entries
         ]

@@ -1,20 +1,20 @@
-"""Dedupe: exactly which records of each writer this spool has stored, as runs of `seq`.
+"""Dedupe: exactly which parts of each writer this spool has stored, as runs of `seq`.
 
 A higher number proves nothing about a lower one, which may still be on its way through another
-collector. So a record is a duplicate only if its own number is here. Whatever is forgotten, to keep
+collector. So a part is a duplicate only if its own number is here. Whatever is forgotten, to keep
 the table small, is stored again if it comes again.
 
 Silence is measured while the collector runs: neither downtime nor a jump of the clock forgets a
 writer.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from collector.errors import BadMessage
 from collector.spool.checkpoint import SavedWriter
 from collector.spool.entry import Entry
-from collector.trajectory.ranges import Ranges, limit_runs
+from collector.trajectory.ranges import Ranges, limit_runs, runs_of
 
 MAX_WRITERS = 100_000
 MAX_RUNS = 200_000  # of all writers together; one whose records all come this way has one
@@ -27,7 +27,8 @@ class KnownWriter:
     id: bytes
     heard: float
     closed: bool = False
-    stored: Ranges = field(default_factory=Ranges)  # the records that have been synced
+    stored: Ranges = field(default_factory=Ranges)  # the parts that have been synced
+    unsynced: Ranges | None = None  # a checkpoint must not name these
     pending: int = 0  # its entries in the spool
     # All of them are ranked as this actor, whatever they say (a client may forward others'
     # trajectories), because the ranking keeps order only within an actor.
@@ -42,7 +43,6 @@ class Writers:
             id: KnownWriter(id, now - state.silent_seconds, state.closed, Ranges(state.stored))
             for id, state in saved.items()
         }
-        self._unsynced: set[tuple[bytes, int]] = set()  # a checkpoint must not name these
 
     def __len__(self) -> int:
         return len(self._writers)
@@ -66,15 +66,30 @@ class Writers:
         writer.heard = now
         return writer
 
-    def is_duplicate(self, writer: KnownWriter, seq: int) -> bool:
-        return seq in writer.stored or (writer.id, seq) in self._unsynced
+    def new_parts(self, writer: KnownWriter, seqs: Sequence[int]) -> list[range]:
+        """The places among these numbers of the parts that are no duplicates."""
+        places = writer.stored.places_missing(seqs)
+        if unsynced := writer.unsynced:
+            places = [
+                run[new.start : new.stop]
+                for run in places
+                for new in unsynced.places_missing(seqs[run.start : run.stop])
+            ]
+        return places
 
     def note_appended(self, entry: Entry) -> None:
-        self._unsynced.add((entry.writer, entry.seq))
+        writer = self._writers[entry.writer]
+        writer.unsynced = writer.unsynced or Ranges()
+        writer.unsynced.add_all(entry.seqs)
 
     def note_synced(self, entry: Entry) -> None:
-        self._unsynced.remove((entry.writer, entry.seq))
-        self._writers[entry.writer].stored.add(entry.seq, entry.seq)
+        writer = self._writers[entry.writer]
+        assert writer.unsynced
+        for run in runs_of(entry.seqs):
+            writer.unsynced.discard(run.start, run.stop - 1)
+            writer.stored.add(run.start, run.stop - 1)
+        if not writer.unsynced.run_count:
+            writer.unsynced = None
 
     def note_lost(self, entry: Entry) -> None:
         """Its copy here is damaged, so another that may come must be taken."""

@@ -1,7 +1,7 @@
 """A set of positive integers that mostly come in runs."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from operator import index
 
 
@@ -31,18 +31,41 @@ class Ranges:
             lasts[-1] = last
             return [range(first, last + 1)]
         low, high = bisect_left(lasts, first - 1), bisect_right(firsts, last + 1)
-        new = []
-        start = first
-        for place in range(low, high):
-            if start < firsts[place]:
-                new.append(range(start, firsts[place]))
-            start = max(start, lasts[place] + 1)
-        if start <= last:
-            new.append(range(start, last + 1))
+        new = self.missing(first, last)
         if low < high:
             first, last = min(first, firsts[low]), max(last, lasts[high - 1])
         firsts[low:high], lasts[low:high] = [first], [last]
         return new
+
+    def add_all(self, numbers: Sequence[int]) -> None:
+        """For rising numbers."""
+        for run in runs_of(numbers):
+            self.add(run.start, run.stop - 1)
+
+    def places_missing(self, numbers: Sequence[int]) -> list[range]:
+        """Where, among rising numbers, those stand that are not in the set."""
+        if numbers[0] > self.highest:  # nearly always
+            return [range(len(numbers))]
+        return runs_of([place for place, number in enumerate(numbers) if number not in self])
+
+    def discard(self, first: int, last: int) -> None:
+        """Take out `first` through `last`, as far as they are in the set."""
+        firsts, lasts = self._firsts, self._lasts
+        low, high = bisect_left(lasts, first), bisect_right(firsts, last)
+        if low < high:
+            ends = (firsts[low], first - 1), (last + 1, lasts[high - 1])
+            kept = [run for run in ends if run[0] <= run[1]]
+            firsts[low:high], lasts[low:high] = [a for a, _ in kept], [b for _, b in kept]
+
+    def missing(self, first: int, last: int) -> list[range]:
+        """Those of `first` through `last` that are not in the set."""
+        firsts, lasts = self._firsts, self._lasts
+        gaps = []
+        for place in range(bisect_left(lasts, first), bisect_right(firsts, last)):
+            if first < firsts[place]:
+                gaps.append(range(first, firsts[place]))
+            first = lasts[place] + 1
+        return [*gaps, range(first, last + 1)] if first <= last else gaps
 
     @property
     def through(self) -> int:
@@ -92,3 +115,16 @@ def limit_runs(sets: Collection[Ranges], most: int) -> None:
         share //= 2
     for each in sets:
         each.keep_highest(share)
+
+
+def runs_of(numbers: Sequence[int]) -> list[range]:
+    """Rising numbers, as runs of consecutive ones."""
+    if numbers and numbers[-1] - numbers[0] == len(numbers) - 1:  # nearly always
+        return [range(numbers[0], numbers[-1] + 1)]
+    runs: list[range] = []
+    for number in numbers:
+        if runs and runs[-1].stop == number:
+            runs[-1] = range(runs[-1].start, number + 1)
+        else:
+            runs.append(range(number, number + 1))
+    return runs

@@ -10,6 +10,7 @@ from collector.storage.filesystem import Buffer
 from collector.wire.record import WireRecord
 
 Peer: TypeAlias = Hashable
+Arrival: TypeAlias = tuple[WireRecord, Sequence[Any]]  # a record, and a ticket for each part
 
 
 class Denied(str):
@@ -52,13 +53,13 @@ class Listener(Protocol):
 
 
 class Inlet(Protocol):
-    """Where a feed's records come from. Each comes with a ticket, which the feed hands back."""
+    """Where a feed's records come from. Each part has a ticket, which the feed hands back."""
 
     @property
     def problem(self) -> str | None:
         """`None` while a collector or broker is there; else the reason. Read from any thread."""
 
-    def open(self, deliver: Callable[[Sequence[tuple[WireRecord, Any]]], None]) -> None:
+    def open(self, deliver: Callable[[Sequence[Arrival]], None]) -> None:
         """Start delivering, with a bounded number of bytes delivered and not yet taken."""
 
     def update(

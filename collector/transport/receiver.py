@@ -14,9 +14,9 @@ from functools import partial
 from collector.errors import BadMessage
 from collector.storage.filesystem import Buffer
 from collector.transport.base import Listener, Peer
-from collector.wire.frame import FrameHead, parse_frame
+from collector.wire.frame import FrameHead, parse_frame, part_counts
 from collector.wire.link import ReceivingEnd, refusal
-from collector.wire.record import WireRecord, parse
+from collector.wire.record import VERSIONS, WireRecord, parse
 
 MAX_LINKS = 16_384
 _SILENCE_SECONDS = 60.0  # a sender that comes back after this just opens a new link
@@ -31,10 +31,12 @@ log = logging.getLogger(__name__)
 class Link(ReceivingEnd):
     def __init__(self, hello: FrameHead, announces: bool, listener: Listener, peer: Peer) -> None:
         super().__init__(hello["link"], hello.get("sink"), announces)
+        self.terms["versions"] = VERSIONS
         self.listener, self.peer = listener, peer
         self.heard = 0.0
         self.actor_id: str | None = None  # of the last record offered
-        self.freed = self.freed_bytes = 0  # how much of what it sent has left memory
+        self.freed = self.freed_bytes = 0  # the parts and bytes that have left memory
+        self.records_held = 0  # for a receiver that counts those too
 
 
 class Receiver(ABC):
@@ -55,9 +57,10 @@ class Receiver(ABC):
 
     @abstractmethod
     def accept(self, link: Link, record: WireRecord) -> bool:
-        """Take record `link.received + 1`, or return False to have it sent again later.
+        """Take a record, or return False to have it sent again later.
 
-        Raising `BadMessage` refuses it for good.
+        Its parts have the numbers after `link.received`. Raising `BadMessage` refuses them for
+        good.
         """
 
     @abstractmethod
@@ -132,7 +135,7 @@ class Receiver(ABC):
         if kind == "bye":
             self.on_link_closed(self.links.pop((listener, peer)), head.get("writer"))
         elif kind == "data" and link.follows(head):
-            self._take(link, head["sizes"], body)
+            self._take(link, head, body)
             if head.get("next") and not link.reset:
                 link.expect(head["next"])
             if link.next_size or not head["sizes"]:
@@ -151,11 +154,12 @@ class Receiver(ABC):
         self.links[new.listener, new.peer] = new
         return new
 
-    def _take(self, link: Link, sizes: list[int], body: memoryview) -> None:
+    def _take(self, link: Link, head: FrameHead, body: memoryview) -> None:
         start = 0
-        for size in sizes:
+        for size, count in zip(head["sizes"], part_counts(head), strict=True):
+            data = body[start : start + size]
             try:
-                taken = link.has_credit() and self.accept(link, parse(body[start : start + size]))
+                taken = link.has_credit() and self.accept(link, _parse_counted(data, count))
             except BadMessage as error:
                 if error.code in _TRANSIENT:
                     link.reset = True
@@ -163,8 +167,8 @@ class Receiver(ABC):
                     raise
                 taken = True
                 self.note_refusal(error)
-                link.refuse(link.received + 1, error.code, str(error))
-                link.freed += 1
+                link.refuse(link.received + 1, link.received + count, error.code, str(error))
+                link.freed += count
                 link.freed_bytes += size
                 self.owe_ack(link)
             if not taken:
@@ -172,4 +176,10 @@ class Receiver(ABC):
                 self.owe_ack(link)
                 return
             start += size
-            link.count(size)
+            link.count(size, count)
+
+
+def _parse_counted(data: Buffer, count: int) -> WireRecord:
+    if (record := parse(data)).count != count:
+        raise BadMessage(f"a record has {record.count} parts, and its frame says {count}")
+    return record

@@ -1,9 +1,10 @@
 """Keeps a link alive over a channel: hello, probes and resets. Clients and ZMQ sinks use it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable
 from random import Random
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from collector.display import printable
 from collector.errors import BadMessage
@@ -12,20 +13,32 @@ from collector.storage.filesystem import Buffer
 from collector.tasks import Backoff
 from collector.transport.base import Channel, Denied
 from collector.wire.frame import LINK_BYTES, FrameHead, parse_frame
-from collector.wire.link import Outcome, SendingEnd
+from collector.wire.link import Outcome, Outgoing, SendingEnd
+from collector.wire.record import WireRecord, parse, version_of
+from collector.wire.subsets import as_version_1, subset
 
 T = TypeVar("T")
 
 PROBE_SECONDS = 1.0
 _FRAME_BYTES = MIB  # enough to spread a frame's cost; more only delays the first record in it
 _SILENT_PROBES = 5
+_TURN_SECONDS = 0.02  # of converting records, after which the loop's other work gets a turn
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 1.0
+
+
+class Parcel(NamedTuple, Generic[T]):
+    """Some or all of the parts of a record that has `size` parts, under its owner's token."""
+
+    token: T
+    parts: range
+    data: Buffer
+    size: int
 
 
 class Owner(Protocol[T]):
     def on_outcome(self, outcome: Outcome[T]) -> None: ...
 
-    def on_reset(self, unsettled: list[T]) -> None:
+    def on_reset(self, unsettled: list[tuple[T, range]]) -> None:
         """These must be sent again, in this order and before anything newer."""
 
     def on_change(self) -> None:
@@ -33,9 +46,11 @@ class Owner(Protocol[T]):
 
 
 class Sender(Generic[T]):
-    """The sending end of one link after another. It keeps no record: its owner does.
+    """The sending end of one link after another. It keeps no record once sent: its owner does.
 
-    After any loss it opens a new link, and tells its owner what must be sent again.
+    - After any loss it opens a new link, and tells its owner what must be sent again.
+    - It sends each part in a form that the receiver takes: a block that is too large for it as
+      smaller ones, and any block as plain records if it knows no other.
     """
 
     def __init__(
@@ -52,6 +67,9 @@ class Sender(Generic[T]):
         self._channel, self._owner, self._random = channel, owner, random
         self._idle_probes, self._sink = idle_probes, sink
         self.end: SendingEnd[T] = SendingEnd(random.randbytes(LINK_BYTES), sink)
+        self._queue: deque[Parcel[T]] = deque()
+        self._opened: WireRecord | None = None  # the first parcel, while it is taken apart
+        self._turn: asyncio.Handle | None = None
         self._connected = self._refusing = False
         self._quiet_rounds = self._unanswered = 0
         # Links that achieve nothing must not follow one another at full speed.
@@ -67,17 +85,88 @@ class Sender(Generic[T]):
         if self._timer:
             self._timer.cancel()
             self._timer = None
+        self._queue.clear()
         if self.end.answered:
             self._channel.send(self.end.bye(writer))
         await self._channel.close()
 
+    @property
+    def has_unsettled(self) -> bool:
+        return self.end.has_unsettled or bool(self._queue)
+
     def room(self) -> tuple[int, int]:
-        """The records and bytes that the next `send` may have; its last record may overshoot."""
+        """The parts and bytes that could leave at once; the last record may overshoot."""
+        return (0, 0) if self._queue else self._room_in_frame()
+
+    def send(self, parcels: Iterable[Parcel[T]]) -> None:
+        """Those that find no room wait here, in order."""
+        self._queue += parcels
+        self._send_queued()
+
+    def _room_in_frame(self) -> tuple[int, int]:
         count, size = self.end.room() if self._connected else (0, 0)
         return count, min(size, _FRAME_BYTES)
 
-    def send(self, tokens: Sequence[T], records: Sequence[Buffer]) -> None:
-        self._channel.send(self.end.data(tokens, records))
+    def _send_queued(self) -> None:
+        loop, unsent = asyncio.get_running_loop(), Outcome[T]()
+        deadline = loop.time() + _TURN_SECONDS
+        while self._queue and not self._turn and (room := self._room_in_frame())[0]:
+            count, size = room
+            records: list[Outgoing[T]] = []
+            while self._queue and count > 0 and size > 0 and not self._turn:
+                if record := self._next_record(unsent):
+                    records.append(record)
+                    count, size = count - len(record.parts), size - len(record.data)
+                if loop.time() > deadline:
+                    self._turn = loop.call_soon(self._take_turn)
+            if records:
+                self._channel.send(self.end.data(records))
+        if unsent:
+            self._owner.on_outcome(unsent)
+
+    def _take_turn(self) -> None:
+        self._turn = None
+        if self._timer:
+            self._send_queued()
+            self._owner.on_change()
+
+    def _next_record(self, unsent: Outcome[T]) -> Outgoing[T] | None:
+        """Takes the next parts off the queue. Those that cannot be sent go into `unsent`."""
+        token, parts, data, size = parcel = self._queue[0]
+        is_known = version_of(data) in self.end.versions
+        record: Outgoing[T] | None = None
+        if is_known and len(parts) == size and (size == 1 or len(data) <= self.end.block_bytes):
+            record, count = Outgoing(token, parts, data), size
+        else:
+            try:
+                record = self._first_of(parcel, is_known)
+            except BadMessage as error:
+                unsent.refused.append((token, parts[:1], str(error)))
+            else:
+                unsent.skipped += [] if record else [(token, parts[:1])]
+            count = len(record.parts) if record else 1
+        if count < len(parts):
+            self._queue[0] = parcel._replace(parts=parts[count:])
+        else:
+            self._queue.popleft()
+            self._opened = None
+        return record
+
+    def _first_of(self, parcel: Parcel[T], as_block: bool) -> Outgoing[T] | None:
+        """A new record of a parcel's first parts. None for a mark that the receiver cannot take."""
+        whole = self._opened = self._opened or parse(parcel.data, is_ours=True)
+        if not as_block:
+            data = None if whole.is_mark else as_version_1(whole, parcel.parts[0])
+            return Outgoing(parcel.token, parcel.parts[:1], data) if data else None
+        parts, size, most = (
+            parcel.parts,
+            len(parcel.data) * len(parcel.parts) // parcel.size,
+            self.end.block_bytes,
+        )
+        while True:
+            parts = parts[: max(1, len(parts) * most // max(size, most))]
+            if (size := len(data := subset(whole, [parts]).data)) <= most or len(parts) == 1:
+                return Outgoing(parcel.token, parts, data)
 
     def _schedule(self, delay: float) -> None:
         if self._timer:
@@ -87,7 +176,7 @@ class Sender(Generic[T]):
     def _round(self) -> None:
         self._schedule(PROBE_SECONDS)
         self._quiet_rounds += 1
-        waiting = self.end.unsettled or not self.end.room()[0]
+        waiting = self.has_unsettled or not self.end.room()[0]
         if self._quiet_rounds < (1 if waiting else self._idle_probes):
             return
         self._channel.send(self.end.probe())
@@ -106,7 +195,9 @@ class Sender(Generic[T]):
         self._owner.on_change()
 
     def _start_over(self, pause: float) -> None:
-        unsettled = list(self.end.unsettled.values())
+        unsettled = self.end.unsettled() + [parcel[:2] for parcel in self._queue]
+        self._queue.clear()
+        self._opened = None
         self.end = SendingEnd(self._random.randbytes(LINK_BYTES), self._sink)
         self._unanswered = 0
         self._owner.on_reset(unsettled)
@@ -139,7 +230,7 @@ class Sender(Generic[T]):
         self._connected = True
         self._quiet_rounds = self._unanswered = 0
         outcome = self.end.on_ack(ack)
-        if outcome.accepted or outcome.refused:
+        if outcome:
             self._refusing = False
             self._backoff.reset()
             self._owner.on_outcome(outcome)
@@ -147,5 +238,7 @@ class Sender(Generic[T]):
             self.problem = None
         if ack["reset"]:
             self._start_over(self._backoff.next_pause())
-        elif frame := self.end.resume():
+            return
+        if frame := self.end.resume():
             self._channel.send(frame)
+        self._send_queued()

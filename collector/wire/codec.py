@@ -1,6 +1,7 @@
 """Between a trajectory's columns and a record's buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from math import prod
 from typing import Any, cast
 
@@ -15,17 +16,21 @@ from collector.trajectory.dtypes import name_of
 from collector.trajectory.labels import LABEL_NAMES
 from collector.trajectory.ragged import Kind
 from collector.wire import compression
-from collector.wire.metadata import pack_metadata, parse_metadata
-from collector.wire.record import PADDING, WRITER_BYTES, WireRecord, assemble, check_unsent
-from collector.wire.schema import Field, Schema, pack_schema
+from collector.wire.block_header import DEFAULTS, WRITER_BYTES
+from collector.wire.metadata import pack_metadata, unpack_metadata
+from collector.wire.record import (
+    PADDING,
+    PackedBuffer,
+    WireRecord,
+    assemble,
+    assemble_block,
+    check_unsent,
+)
+from collector.wire.schema import Field, Schema, pack_schema, parse_schema
 
 # A header leaves out each of these keys that has this value.
 _DEFAULTS = {
-    "part": 0,
-    "first_step": 0,
-    "last": True,
-    "interrupted": False,
-    **dict.fromkeys(LABEL_NAMES),
+    key: DEFAULTS.get(key) for key in ("part", "first_step", "last", "interrupted", *LABEL_NAMES)
 }
 
 
@@ -67,20 +72,63 @@ class Columns:
         self.buffers.append((array.shape, data))
         self.size += len(data)
 
-    def pack(self, compress: bool, header: dict[str, Any]) -> bytes:
-        """The record, once `header` has gained the keys that describe these columns."""
+    def compress(self) -> None:
+        """Replace each buffer that gains from it by its smaller form. `size` stays as it is."""
+        if self.size >= compression.MIN_BYTES:
+            self.buffers = [
+                (shape, compression.shrink(data) if len(data) >= compression.MIN_BYTES else data)
+                for shape, data in self.buffers
+            ]
+
+    def can_join(self, other: "Columns") -> bool:
+        """Whether the two parts may share a block."""
+        if self.fields != other.fields:
+            return False
+        for (ours, _), (theirs, _) in zip(self.buffers, other.buffers):  # noqa: B905 (it costs a call)
+            if len(ours) != len(theirs):
+                return False
+        return True
+
+    def pack(self, header: dict[str, Any]) -> bytes:
+        """This part's own record, once `header` has gained the keys that describe these columns."""
         entries = []
         body = []
         for shape, data in self.buffers:
-            if (size := len(data)) >= compression.MIN_BYTES and compress:
-                size = len(data := compression.shrink(data))
-            entries.append((size, *shape))
+            entries.append((size := len(data), *shape))
             body.append(data)
             if size & 7:
                 body.append(PADDING[size & 7])
         header["schema"] = pack_schema(tuple(self.fields))
         header["buffers"] = entries
         return assemble(header, body)
+
+
+def pack_parts(
+    writer: bytes, seq: int, headers: Sequence[dict[str, Any]], parts: Sequence[Columns]
+) -> bytes:
+    """One record of parts that can join, and have one actor. They are numbered from `seq` on."""
+    if len(parts) == 1:
+        return parts[0].pack(headers[0] | {"writer": writer, "seq": seq})
+    keys = dict.fromkeys(chain.from_iterable(headers))
+    header: dict[str, Any] = {key: [each.get(key) for each in headers] for key in keys}
+    header |= {
+        "writer": writer,
+        "seq": seq,
+        "count": len(parts),
+        "actor_id": headers[0]["actor_id"],
+    }
+    header["schema"] = schema = pack_schema(tuple(parts[0].fields))
+    by_buffer = zip(*[part.buffers for part in parts], strict=True)
+    buffers = []
+    for (dtype, role), buffer in zip(parse_schema(schema).buffers, by_buffer, strict=True):
+        shapes, pieces = zip(*buffer, strict=True)
+        sizes = list(map(list, zip(*shapes, strict=True)))
+        stored = list(map(len, pieces))
+        is_plain = sum(stored) == sum(map(prod, shapes)) * dtype.itemsize
+        buffers.append(
+            PackedBuffer(pieces, sizes[role != "values" :], None if is_plain else stored)
+        )
+    return assemble_block(header, buffers)
 
 
 def _dtype_name(path: FieldPath, array: Array) -> str:
@@ -120,10 +168,13 @@ def encode(
 ) -> bytes:
     """One record from a trajectory in the form that `decode` gives. `split` a long one first."""
     header = {"writer": writer, "seq": seq} | header_of(trajectory)
-    return _columns_of(trajectory, copy=False).pack(compress, header)
+    columns = columns_of(trajectory)
+    if compress:
+        columns.compress()
+    return columns.pack(header)
 
 
-def _columns_of(trajectory: Trajectory, *, copy: bool) -> Columns:
+def columns_of(trajectory: Trajectory, *, copy: bool = False) -> Columns:
     final = {path: as_column(value) for path, value in flatten(trajectory.final).items()}
     columns = Columns()
     columns.add("steps", flatten(trajectory.steps), copy=copy)
@@ -140,7 +191,7 @@ def checked_copy(part: Trajectory) -> tuple[Trajectory, int]:
     Also returns the size that its record would have, uncompressed.
     """
     try:
-        columns = _columns_of(part, copy=True)
+        columns = columns_of(part, copy=True)
         header = {"writer": bytes(WRITER_BYTES), "seq": 1} | header_of(part)
         header["schema"] = pack_schema(tuple(columns.fields))
         header["buffers"] = [(len(data), *shape) for shape, data in columns.buffers]
@@ -155,9 +206,23 @@ def checked_copy(part: Trajectory) -> tuple[Trajectory, int]:
         raise InvalidValue(f"trajectory {quoted(part.id)}: {error}") from None
 
 
-def decode(record: WireRecord) -> Trajectory:
-    """A trajectory whose arrays are aligned, writable and its own. Raises `BadMessage`."""
-    return _trajectory(record.header, record.schema, _arrays(record))
+def decode(record: WireRecord, index: int = 0) -> Trajectory:
+    """A record's part, whose arrays are aligned, writable and its own. Raises `BadMessage`.
+
+    They are copies, since a view would keep a whole block in memory for the sake of one part.
+    """
+    if (block := record.block) is None:
+        return _trajectory(record.header, record.schema, _arrays(record))
+    schema, arrays = block.schema, []
+    for (shape, piece), (dtype, _) in zip(block.pieces(index), schema.buffers):  # noqa: B905
+        size = prod(shape) * dtype.itemsize
+        raw = bytearray(piece) if len(piece) == size else compression.inflate(piece, size)
+        arrays.append(np.ndarray(shape, dtype, raw))
+    if "final" in block.header:
+        schema = parse_schema(block.schema_bytes(index))
+    trajectory = _trajectory(block.labels(index), schema, arrays)
+    trajectory.metadata = block.metadata(index)
+    return trajectory
 
 
 def _trajectory(header: dict[str, Any], schema: Schema, arrays: list[Array]) -> Trajectory:
@@ -173,7 +238,7 @@ def _trajectory(header: dict[str, Any], schema: Schema, arrays: list[Array]) -> 
         actor_id=header["actor_id"],
         steps=steps,
         final=final,
-        metadata=parse_metadata(header["metadata"]) if "metadata" in header else {},
+        metadata=unpack_metadata(header["metadata"]) if "metadata" in header else {},
         part=get("part", 0),
         first_step=get("first_step", 0),
         last=get("last", True),

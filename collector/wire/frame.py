@@ -11,10 +11,11 @@ import msgpack
 
 from collector.display import quoted
 from collector.errors import BadMessage
-from collector.limits import MAX_INTEGER, MAX_RECORD_BYTES, MIB
+from collector.limits import MAX_BLOCK_PARTS, MAX_RECORD_BYTES, MIB
 from collector.storage.envelope import Envelope
 from collector.storage.filesystem import Buffer
-from collector.wire.record import PADDING, PREFIX_BYTES, SIZES, WRITER_BYTES, is_count
+from collector.wire.block_header import WRITER_BYTES, are_counts
+from collector.wire.record import PADDING, PREFIX_BYTES, SIZES, is_count
 from collector.wire.schema import unpack
 
 VERSION = 1
@@ -36,10 +37,8 @@ def _text(value: Any) -> bool:
     return type(value) is str
 
 
-def _counts(value: Any) -> bool:
-    if type(value) is not list or not set(map(type, value)) <= {int}:
-        return False
-    return not value or (min(value) >= 0 and max(value) <= MAX_INTEGER)
+def _part_counts(value: Any) -> bool:
+    return are_counts(value, MAX_BLOCK_PARTS) and 0 not in value
 
 
 def _rows(*checks: _Check) -> _Check:
@@ -65,16 +64,25 @@ def _flag(value: Any) -> bool:
 _link = _bytes(LINK_BYTES)
 _KEYS: dict[str, dict[str, _Check]] = {
     "hello": {"link": _link, "sink": _optional(_text), "announces": _optional(_flag)},
-    "data": {"link": _link, "prev": is_count, "sizes": _counts, "next": _optional(is_count)},
+    "data": {
+        "link": _link,
+        "prev": is_count,
+        "sizes": are_counts,
+        "counts": _optional(_part_counts),
+        "next": _optional(is_count),
+    },
     "bye": {"link": _link, "writer": _optional(_bytes(WRITER_BYTES))},
     "ack": {
         "link": _link,
         "settled": _rows(is_count, is_count),
         "refused": _rows(is_count, _text, _text),
+        "refused_blocks": _optional(_rows(is_count, is_count, _text, _text)),
         "credit": is_count,
         "slots": is_count,
         "reset": _flag,
         "announces": _optional(_flag),
+        "versions": _optional(are_counts),
+        "block_bytes": _optional(is_count),
     },
     "refusal": {"code": _text, "reason": _text},
 }
@@ -117,4 +125,12 @@ def parse_frame(frame: Buffer) -> tuple[FrameHead, memoryview]:
             raise BadMessage(f"a {kind} frame has an invalid {key}: {quoted(head.get(key))}")
     if body_size != (sum(head["sizes"]) if kind == "data" else 0):
         raise BadMessage(f"a {kind} frame does not account for its body of {body_size} bytes")
+    if kind == "data" and len(part_counts(head)) != len(head["sizes"]):
+        raise BadMessage("a data frame does not have as many counts as sizes")
     return head, view[body_start:]
+
+
+def part_counts(data: FrameHead) -> list[int]:
+    """How many parts each record of a data frame has."""
+    counts: list[int] | None = data.get("counts")
+    return [1] * len(data["sizes"]) if counts is None else counts

@@ -2,25 +2,28 @@
 
 The rules:
 
-1. A link has a random id, and numbers its records from 1. Each data frame names the record before
-   its first, and is accepted only right after that one. So a receiver never sees a gap.
+1. A link has a random id, and numbers its parts from 1, so a block takes several numbers. Each data
+   frame names the part before its first, and is accepted only right after that one. So a receiver
+   never sees a gap.
 2. Any ack may be lost or repeated. It states all that is settled; or, if that takes many runs, what
    is newly settled, while the answers to probes go through the rest in turn.
-3. The sender may send a record whose number is within `slots`, and whose bytes end within `credit`.
-   It announces the size of a record that does not fit, and waits. Both ends must have said that
-   they do this; otherwise the last record may overshoot, and any credit admits any size.
+3. The sender may send a record whose first number is within `slots`, and whose bytes end within
+   `credit`. It announces the size of a record that does not fit, and waits. Both ends must have
+   said that they do this; otherwise the last record may overshoot, and any credit admits any size.
 4. There is one recovery, for every kind of loss: the receiver answers `reset`, and the sender
    opens a new link and sends again, in order, all that was not settled.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from collector.display import printable
 from collector.storage.filesystem import Buffer
 from collector.trajectory.ranges import Ranges
-from collector.wire.frame import MAX_FRAME_BYTES, MAX_ITEMS, FrameHead, pack_frame
+from collector.wire.frame import MAX_FRAME_BYTES, MAX_ITEMS, FrameHead, pack_frame, part_counts
+from collector.wire.record import PLAIN_VERSION
 
 T = TypeVar("T")
 
@@ -31,29 +34,65 @@ _REASON_CHARS = 300
 _FEW_RUNS = 64  # up to this many, every ack lists them all
 
 
+class Outgoing(NamedTuple, Generic[T]):
+    """A record to send. Its sender knows its parts by a token of its own, and these places."""
+
+    token: T
+    parts: range
+    data: Buffer
+
+
 @dataclass(slots=True)
 class Outcome(Generic[T]):
-    """What one ack told a sender, in terms of the tokens that it gave with its records."""
+    """What a sender has learnt of its parts. Each part is in one outcome, once."""
 
-    accepted: list[T] = field(default_factory=list)
-    refused: list[tuple[T, str]] = field(default_factory=list)
+    accepted: list[tuple[T, range]] = field(default_factory=list)
+    refused: list[tuple[T, range, str]] = field(default_factory=list)
+    skipped: list[tuple[T, range]] = field(default_factory=list)  # marks, for an older receiver
+
+    def __bool__(self) -> bool:
+        return bool(self.accepted or self.refused or self.skipped)
+
+
+@dataclass(slots=True)
+class _SentRecord(Generic[T]):
+    token: T
+    parts: range
+    unsettled: int
 
 
 class SendingEnd(Generic[T]):
-    """Makes a link's frames, and tracks a token for each record until an ack settles it."""
+    """Makes a link's frames, and tracks each record until acks have settled all its parts."""
 
     def __init__(self, link: bytes, sink: str | None = None) -> None:
         self.link = link
         self.answered = False
-        self.unsettled: dict[int, T] = {}
+        # What the receiver takes, as its acks say.
+        self.versions: Sequence[int] = (PLAIN_VERSION,)
+        self.block_bytes = MAX_FRAME_BYTES
         self._sink = sink
+        self._records: dict[int, _SentRecord[T]] = {}  # the unsettled, by their first numbers
+        self._first_numbers: list[int] = []  # of those, and of some that are settled
         self._settled = Ranges()
         self._sent = self._sent_bytes = self._credit = self._slots = 0
         self._announces = False
-        self._announced: Buffer | None = None  # the last of the unsettled, waiting for credit
+        self._announced: Outgoing[T] | None = None  # it waits for credit
+
+    @property
+    def has_unsettled(self) -> bool:
+        return bool(self._records) or self._announced is not None
+
+    def unsettled(self) -> list[tuple[T, range]]:
+        """The parts that are not settled, in their order."""
+        found = [
+            share
+            for run in self._settled.missing(1, self._sent)
+            for _, share in self._records_in(run)
+        ]
+        return [*found, self._announced[:2]] if self._announced else found
 
     def room(self) -> tuple[int, int]:
-        """How many records and bytes may be given to `data` now; both are 0 if either is."""
+        """How many parts and bytes may be given to `data` now; both are 0 if either is."""
         count, size = self._slots - self._sent, self._credit - self._sent_bytes
         if self._announced is not None:
             return 0, 0
@@ -61,9 +100,8 @@ class SendingEnd(Generic[T]):
             return min(count, MAX_ITEMS), size
         return (1, 1) if self._announces else (0, 0)
 
-    def data(self, tokens: Sequence[T], records: Sequence[Buffer]) -> bytes:
+    def data(self, records: Sequence[Outgoing[T]]) -> bytes:
         """The last record may lack credit. It is then announced, and waits for `resume`."""
-        self.unsettled.update(enumerate(tokens, self._sent + 1))
         if self._announces and not self._covers(records):
             records, self._announced = records[:-1], records[-1]
         return self._frame(records)
@@ -75,18 +113,25 @@ class SendingEnd(Generic[T]):
         self._announced = None
         return self._frame([record])
 
-    def _covers(self, records: Sequence[Buffer]) -> bool:
-        end = self._sent_bytes + sum(map(len, records))
-        return end <= self._credit and self._sent + len(records) <= self._slots
+    def _covers(self, records: Sequence[Outgoing[T]]) -> bool:
+        end = self._sent_bytes + sum([len(record.data) for record in records])
+        before_last = self._sent + sum([len(record.parts) for record in records[:-1]])
+        return end <= self._credit and before_last < self._slots
 
-    def _frame(self, records: Sequence[Buffer]) -> bytes:
-        sizes = list(map(len, records))
+    def _frame(self, records: Sequence[Outgoing[T]]) -> bytes:
+        sizes = [len(record.data) for record in records]
         head = {"type": "data", "link": self.link, "prev": self._sent, "sizes": sizes}
+        counts = [len(record.parts) for record in records]
+        if sum(counts) > len(counts):
+            head["counts"] = counts
         if self._announced is not None:
-            head["next"] = len(self._announced)
-        self._sent += len(sizes)
+            head["next"] = len(self._announced.data)
+        for token, parts, _ in records:
+            self._records[self._sent + 1] = _SentRecord(token, parts, len(parts))
+            self._first_numbers.append(self._sent + 1)
+            self._sent += len(parts)
         self._sent_bytes += sum(sizes)
-        return pack_frame(head, records)
+        return pack_frame(head, [record.data for record in records])
 
     def probe(self) -> bytes:
         """A frame that draws an ack, and reveals the loss of anything sent before it."""
@@ -96,23 +141,48 @@ class SendingEnd(Generic[T]):
         return pack_frame({"type": "hello", "link": self.link, "announces": True} | route)
 
     def bye(self, writer: bytes | None) -> bytes:
-        closing = {"writer": writer} if writer and not self.unsettled else {}
+        closing = {"writer": writer} if writer and not self.has_unsettled else {}
         return pack_frame({"type": "bye", "link": self.link} | closing)
 
     def on_ack(self, ack: FrameHead) -> Outcome[T]:
         self.answered, self._announces = True, bool(ack.get("announces"))
+        self.versions = ack.get("versions") or (PLAIN_VERSION,)
+        self.block_bytes = ack.get("block_bytes") or MAX_FRAME_BYTES
         self._credit = max(self._credit, ack["credit"])
         self._slots = max(self._slots, ack["slots"])
         outcome: Outcome[T] = Outcome()
-        unsettled = self.unsettled
-        for number, code, reason in ack["refused"]:
-            if number in unsettled and number <= self._sent:
-                outcome.refused.append((unsettled.pop(number), printable(f"{reason} ({code})")))
+        refused = [(number, number, *why) for number, *why in ack["refused"]]
+        for first, last, code, reason in refused + (ack.get("refused_blocks") or []):
+            why = printable(f"{reason} ({code})")
+            outcome.refused += [(*share, why) for share in self._settle(first, last)]
         for first, last in ack["settled"]:
-            if 1 <= first <= last <= self._sent:
-                for run in self._settled.add(first, last):
-                    outcome.accepted += [unsettled.pop(n) for n in run if n in unsettled]
+            outcome.accepted += self._settle(first, last)
+        if len(self._first_numbers) > 2 * len(self._records):
+            self._first_numbers = list(self._records)
         return outcome
+
+    def _settle(self, first: int, last: int) -> list[tuple[T, range]]:
+        """Returns those of the parts with these numbers that were not settled before."""
+        shares = []
+        for run in self._settled.add(first, last) if 1 <= first <= last <= self._sent else ():
+            for number, share in self._records_in(run):
+                shares.append(share)
+                record = self._records[number]
+                record.unsettled -= len(share[1])
+                if not record.unsettled:
+                    del self._records[number]
+        return shares
+
+    def _records_in(self, run: range) -> Iterator[tuple[int, tuple[T, range]]]:
+        """For a run of unsettled numbers: each record's first number, and its share of the run."""
+        numbers = self._first_numbers
+        low, high = bisect_right(numbers, run.start) - 1, bisect_right(numbers, run.stop - 1)
+        for number in numbers[low:high]:
+            record = self._records[number]
+            yield (
+                number,
+                (record.token, record.parts[max(0, run.start - number) : run.stop - number]),
+            )
 
 
 class ReceivingEnd:
@@ -123,26 +193,27 @@ class ReceivingEnd:
         self.sink = sink  # the one sink that this link's records are for, if any
         self.announces = announces  # the sender keeps within its credit
         self.next_size = 0  # of the next record, if that is known
-        self.received = self.received_bytes = 0
+        self.terms: dict[str, Any] = {}  # what its acks say of the records that it takes
+        self.received = self.received_bytes = 0  # `received` counts parts, as `slots` does
         self.credit = self.slots = 0
         self.reset = False  # no more is accepted; the sender must open a new link
         self._settled = Ranges()
         self._untold: list[tuple[int, int]] = []  # settled since the last ack
         self._probed = False
         self._repeat_from = 0  # where the next answer to a probe goes on through the settled
-        self._refused: list[tuple[int, str, str]] = []
+        self._refused: list[tuple[int, int, str, str]] = []
 
     def follows(self, head: FrameHead) -> bool:
         """Whether a data frame is the next. A repeat is not, and a gap resets the link."""
         previous: int = head["prev"]
         self._probed |= not head["sizes"]
-        if previous != self.received and previous + len(head["sizes"]) > self.received:
+        if previous != self.received and previous + sum(part_counts(head)) > self.received:
             self.reset = True
         return previous == self.received
 
-    def count(self, size: int) -> None:
+    def count(self, size: int, parts: int) -> None:
         """Note a record as received."""
-        self.received += 1
+        self.received += parts
         self.received_bytes += size
         self.next_size = 0
 
@@ -168,10 +239,10 @@ class ReceivingEnd:
         self._settled.add(first, last)
         self._untold.append((first, last))
 
-    def refuse(self, number: int, code: str, reason: str) -> None:
+    def refuse(self, first: int, last: int, code: str, reason: str) -> None:
         if len(self._refused) < MAX_REFUSALS:  # else it stays unsettled, and comes again
-            self._refused.append((number, code, reason[:_REASON_CHARS]))
-            self.settle(number, number)
+            self._refused.append((first, last, code, reason[:_REASON_CHARS]))
+            self.settle(first, last)
         self.reset |= len(self._refused) == MAX_REFUSALS
 
     def acks(self) -> list[bytes]:
@@ -195,12 +266,16 @@ class ReceivingEnd:
             "type": "ack",
             "link": self.link,
             "settled": settled,
-            "refused": self._refused,
+            "refused": [row[1:] for row in self._refused if row[0] == row[1]],
             "credit": self.credit,
             "slots": self.slots,
             "reset": self.reset and last,
         }
-        return pack_frame(head | {"announces": True} if self.announces else head)
+        if blocks := [row for row in self._refused if row[0] != row[1]]:
+            head["refused_blocks"] = blocks
+        if self.announces:
+            head["announces"] = True
+        return pack_frame(head | self.terms)
 
 
 def refusal(code: str, reason: str) -> bytes:

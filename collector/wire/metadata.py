@@ -39,6 +39,11 @@ def parse_metadata(data: bytes) -> dict[str, Any]:
     return metadata
 
 
+def unpack_metadata(data: bytes) -> dict[str, Any]:
+    """For bytes that `parse_metadata` has passed."""
+    return msgpack.unpackb(data)  # type: ignore[no-any-return]
+
+
 def _plain(value: Any, where: tuple[str | int, ...]) -> Any:
     """`value` in built-in types: msgpack refuses numpy's scalars, and admits more than JSON."""
     if type(value) in _PLAIN:

@@ -1,7 +1,9 @@
-"""A record: one trajectory part as self-contained bytes. `proto/README.md` is the specification.
+"""A record: parts of episodes as self-contained bytes. `proto/README.md` is the specification.
 
     0  "RLTR"  version u16  zero u16  |  8  xxh3-64 of all that follows  |  16  header size u32,
     body size u32  |  24  msgpack header  |  the buffers; each, like the header, padded to 8 bytes
+
+A *plain* record, version 1, is one part. A *block*, version 2, is one or more (`block.py`).
 
 The sender makes these bytes, and the spool and every transport pass them on untouched. `parse`
 checks all that can be checked without looking inside a buffer; `codec` looks inside.
@@ -11,13 +13,14 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
 from collector.display import quoted
 from collector.errors import BadMessage
 from collector.limits import (
+    MAX_BLOCK_PARTS,
     MAX_FIELDS,
     MAX_HEADER_BYTES,
     MAX_INTEGER,
@@ -28,17 +31,32 @@ from collector.limits import (
 from collector.storage.envelope import Envelope
 from collector.storage.filesystem import Buffer
 from collector.trajectory.labels import LABELS, Label
+from collector.wire.block import Block
+from collector.wire.block_header import (
+    DEFAULTS,
+    OF_THE_BLOCK,
+    WRITER_BYTES,
+    PerPart,
+    check_block_header,
+    shortest,
+    total,
+    written,
+)
 from collector.wire.metadata import parse_metadata
-from collector.wire.schema import MAX_BUFFER_ENTRY, Schema, is_name, parse_schema, unpack
+from collector.wire.schema import (
+    MAX_BUFFER_ENTRY,
+    MAX_EMPTY_SPAN,
+    Schema,
+    is_name,
+    parse_schema,
+    unpack,
+)
 
-VERSION = 1
+PLAIN_VERSION, BLOCK_VERSION = VERSIONS = 1, 2
 ENVELOPE = Envelope(b"RLTR")
 SIZES = struct.Struct("<II")  # of the header and the body; they follow the envelope
 PREFIX_BYTES = ENVELOPE.size + SIZES.size
 PADDING = [bytes(-size % 8) for size in range(8)]  # by size modulo 8
-WRITER_BYTES = 16
-
-_MAX_EMPTY_SPAN = 1 << 44  # an array with a zero in its shape must still fit numpy's index
 
 
 def is_count(value: object, least: int = 0) -> bool:
@@ -67,41 +85,100 @@ class WireRecord:
 
     data: Buffer
     writer: bytes
-    seq: int
+    seq: int  # of its first part
     actor_id: str
     header: dict[str, Any]
     schema: Schema
     body_start: int
     raw_bytes: int  # of its buffers, once inflated
+    count: int = 1  # its parts
+    block: Block | None = None  # None in a plain record
+
+    @property
+    def version(self) -> int:
+        return PLAIN_VERSION if self.block is None else BLOCK_VERSION
+
+    @property
+    def is_mark(self) -> bool:
+        """Whether it marks the end of a rollout, and so is no part of an episode."""
+        return self.block is not None and "rollout" in self.header
 
     @property
     def id(self) -> str:
-        return str(self.header["id"])
+        """Of its first part, as is `part`."""
+        return str(self.value("id"))
 
     @property
     def part(self) -> int:
-        return int(self.header.get("part", 0))
+        return int(self.value("part"))
 
     @property
-    def group_id(self) -> str | None:
-        return self.header.get("group_id")
+    def seqs(self) -> Sequence[int]:
+        seq = self.header["seq"]
+        return seq if type(seq) is list else range(seq, seq + self.count)
+
+    @property
+    def steps(self) -> int:
+        return total(self.header["length"], self.count)
+
+    @property
+    def endings(self) -> int:
+        """How many of its parts are the last of their episode."""
+        last = self.header.get("last", True)
+        return self.count - (last.count(False) if type(last) is list else self.count * (not last))
+
+    def value(self, key: str, place: int = 0) -> Any:
+        """What one part has for a key of the header, other than `seq`."""
+        value = self.header.get(key)
+        if self.block is not None and type(value) is list:
+            value = value[place]
+        return DEFAULTS.get(key) if value is None else value
+
+    def values(self, key: str) -> list[Any]:
+        """What each part has for a key of the header."""
+        return [self.value(key)] if self.block is None else self.block.values(key)
 
 
-def assemble(header: dict[str, Any], body: Sequence[Buffer]) -> bytes:
+class PackedBuffer(NamedTuple):
+    """One buffer on its way into a block."""
+
+    pieces: Sequence[Buffer]  # end to end, however they are divided here
+    sizes: Sequence[PerPart]  # a step's shape; or, for the values of a ragged field, their number
+    stored: list[int] | None = None  # the bytes of each part's piece, unless all are plain
+
+
+def assemble(header: dict[str, Any], body: Sequence[Buffer], version: int = PLAIN_VERSION) -> bytes:
     """A record from its header and its body's pieces, which are already padded."""
     packed = msgpack.packb(header)
     head = SIZES.pack(len(packed), sum(map(len, body))) + packed + PADDING[len(packed) & 7]
-    return b"".join((ENVELOPE.prefix(VERSION, head, *body), head, *body))
+    return b"".join((ENVELOPE.prefix(version, head, *body), head, *body))
 
 
-def renumber(record: WireRecord, writer: bytes, seq: int) -> bytes:
-    """The same trajectory part as another writer's record."""
-    body = memoryview(record.data)[record.body_start :]
-    return assemble(record.header | {"writer": writer, "seq": seq}, [body])
+def assemble_block(header: dict[str, Any], buffers: Sequence[PackedBuffer]) -> bytes:
+    """A block from its buffers, and the other keys of its header as they are in memory."""
+    header = {k: v if k in OF_THE_BLOCK else written(k, v) for k, v in header.items()}
+    header["buffers"] = [[each.stored, *map(shortest, each.sizes)] for each in buffers]
+    body: list[Buffer] = []
+    for each in buffers:
+        body += (*each.pieces, PADDING[sum(map(len, each.pieces)) & 7])
+    return assemble(header, body, BLOCK_VERSION)
 
 
-def parse(data: Buffer) -> WireRecord:
-    """Check a record's checksum, header and declared sizes. Raises `BadMessage`."""
+def version_of(record: Buffer) -> int:
+    """Of a record that was made here, or has been parsed."""
+    return record[4]
+
+
+def has_legal_header_size(record: Buffer) -> bool:
+    return bool(SIZES.unpack_from(record, ENVELOPE.size)[0] <= MAX_HEADER_BYTES)
+
+
+def parse(data: Buffer, *, is_ours: bool = False) -> WireRecord:
+    """Check a record's checksum, header and declared sizes. Raises `BadMessage`.
+
+    A subset of a block `is_ours`. Its header may come out a little longer than the limit, which is
+    then for its receiver to refuse.
+    """
     size = len(data)
     if size < PREFIX_BYTES:
         raise BadMessage(f"a record of {size} bytes is shorter than its prefix")
@@ -109,20 +186,44 @@ def parse(data: Buffer) -> WireRecord:
     version, is_intact = ENVELOPE.check(view)
     if version is None:
         raise BadMessage("a record does not start with RLTR", "corrupt")
-    if version != VERSION:
-        reason = f"a record has format version {version}, and this release reads {VERSION}"
+    if version not in VERSIONS:
+        reason = (
+            f"a record has format version {version}, and this release reads up to {VERSIONS[-1]}"
+        )
         raise BadMessage(reason, "version")
     if not is_intact:
         raise BadMessage("a record does not match its checksum", "corrupt")
     header_size, body_size = SIZES.unpack_from(view, ENVELOPE.size)
-    if header_size > MAX_HEADER_BYTES:
+    if header_size > MAX_HEADER_BYTES and not is_ours:
         raise _header_too_large()
     body_start = PREFIX_BYTES + (header_size + 7 & ~7)
     if body_start + body_size != size:
         raise BadMessage(f"a record of {size} bytes declares {body_start + body_size}")
-    header, schema, raw = _parse_header(view[PREFIX_BYTES : PREFIX_BYTES + header_size], body_size)
+    packed = view[PREFIX_BYTES : PREFIX_BYTES + header_size]
+    if version == BLOCK_VERSION:
+        return _parse_block(data, packed, body_start)
+    header, schema, raw = _parse_header(packed, body_size)
     return WireRecord(
         data, header["writer"], header["seq"], header["actor_id"], header, schema, body_start, raw
+    )
+
+
+def _parse_block(data: Buffer, packed: Buffer, body_start: int) -> WireRecord:
+    header = unpack(packed, "header", MAX_BLOCK_PARTS)
+    check_block_header(header)
+    block = Block(header, parse_schema(header["schema"]), memoryview(data)[body_start:])
+    seq = header["seq"]
+    return WireRecord(
+        data,
+        header["writer"],
+        seq[0] if type(seq) is list else seq,
+        header["actor_id"],
+        header,
+        block.schema,
+        body_start,
+        block.raw_bytes,
+        block.count,
+        block,
     )
 
 
@@ -199,7 +300,7 @@ def _check_buffers(entries: list[Any], schema: Schema, length: int, body_size: i
                 raise BadMessage(f"invalid buffer {quoted(entry)}")
         stored, raw = entry[0], prod(entry[1:]) * dtype.itemsize
         raw_total += raw
-        if raw_total > MAX_RAW_BYTES or (not raw and prod(filter(None, entry)) > _MAX_EMPTY_SPAN):
+        if raw_total > MAX_RAW_BYTES or (not raw and prod(filter(None, entry)) > MAX_EMPTY_SPAN):
             raise BadMessage(f"a part declares more than {MAX_RAW_BYTES} bytes", "too_large")
         fits = len(entry) == 2 if role == "values" else entry[1] == (role == "final" or length)
         if not fits or not (stored == raw or 0 < stored < raw):

@@ -4,6 +4,7 @@ An actor sends the same list again and again, so it travels as a msgpack documen
 the header, and both ends cache by its bytes.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from collector.errors import BadMessage, DamagedData
 from collector.limits import MAX_DIMENSIONS, MAX_FIELDS, MAX_NAME_CHARS, MAX_NESTING
 from collector.trajectory import FieldPath, nest
 from collector.trajectory.dtypes import BY_NAME, INT64, UINT8, DType
+
+MAX_BUFFER_ENTRY = MAX_DIMENSIONS + 2  # the stored size, the time axis and a step's dimensions
+MAX_EMPTY_SPAN = 1 << 44  # an array with a zero in its shape must still fit numpy's index
 
 _CACHED_BYTES = 16 * 1024  # with the caches' lengths, this bounds their memory
 _CACHED_FIELDS = 64
@@ -35,6 +39,7 @@ class Schema(NamedTuple):
     buffers: tuple[tuple[DType, str], ...]  # the type of each, and "steps", "final" or "values"
     names: tuple[str, ...] | None  # set if all fields are dense and at the top level
     step_fields: int
+    step_buffers: int
 
 
 def unpack(data: Any, what: str, most_items: int) -> Any:
@@ -82,6 +87,12 @@ def _parse(data: bytes) -> Schema:
             nest(paths)
         except DamagedData as error:
             raise BadMessage(str(error)) from None
+    plain = all(field.kind == "dense" and len(field.path) == 1 for field in fields)
+    names = tuple(str(field.path[0]) for field in fields) if plain else None
+    return Schema(fields, _buffers_of(fields), names, len(steps), len(_buffers_of(steps)))
+
+
+def _buffers_of(fields: Sequence[Field]) -> tuple[tuple[DType, str], ...]:
     buffers: list[tuple[DType, str]] = []
     for field in fields:
         dtype = BY_NAME[field.dtype] if field.dtype else UINT8
@@ -89,9 +100,7 @@ def _parse(data: bytes) -> Schema:
             buffers.append((dtype, field.section))
         elif field.kind not in _EMPTY:
             buffers += [(INT64, field.section), (dtype, "values")]
-    plain = all(field.kind == "dense" and len(field.path) == 1 for field in fields)
-    names = tuple(str(field.path[0]) for field in fields) if plain else None
-    return Schema(fields, tuple(buffers), names, len(steps))
+    return tuple(buffers)
 
 
 _parse_cached = lru_cache(maxsize=256)(_parse)
@@ -111,6 +120,3 @@ def _parse_field(entry: Any) -> Field:
         ):
             return Field(section, tuple(path), kind, dtype)
     raise BadMessage(f"the schema has an invalid field: {quoted(entry)}")
-
-
-MAX_BUFFER_ENTRY = MAX_DIMENSIONS + 2  # the stored size, the time axis and a step's dimensions

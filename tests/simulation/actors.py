@@ -41,7 +41,14 @@ class Sent:
 
 
 class _OldChannel(FakeChannel):
-    """Makes its sender one of release 0.1.0, which announces nothing."""
+    """Makes its sender one of release 0.1.0, which announces nothing and makes no blocks."""
+
+    def open(self, on_frame, on_state):
+        def hear(frame):
+            head = parse_frame(frame)[0]
+            on_frame(pack_frame(head) if head.pop("versions", None) else frame)
+
+        super().open(hear, on_state)
 
     def send(self, frame):
         head, body = parse_frame(frame)
@@ -51,7 +58,9 @@ class _OldChannel(FakeChannel):
 class _WatchedCourier(Courier):
     def __init__(self, actor, channel, budget):
         world = actor.world
-        super().__init__(channel, budget, world.loop, world.random, destination="collector")
+        super().__init__(
+            channel, budget, world.loop, world.random, destination="collector", compress=True
+        )
         self._actor, self._world = actor, world
         self._by_seq = {}
 
@@ -65,10 +74,11 @@ class _WatchedCourier(Courier):
 
     def on_outcome(self, outcome):
         if outcome.refused:
-            raise Violation(f"a sound record was refused: {outcome.refused[0][1]}")
+            raise Violation(f"a sound record was refused: {outcome.refused[0][2]}")
         address = self._actor.channel.peer_address
-        for part in outcome.accepted:
-            self._by_seq[part.seq].acknowledged = address
+        for record, parts in outcome.accepted:
+            for place in parts:
+                self._by_seq[record.seq + place].acknowledged = address
         super().on_outcome(outcome)
         if outcome.accepted:
             self._world.node_at(address).on_ack()

@@ -93,25 +93,31 @@ class Remote(Destination):
         random = self.world.random
         outbox.report(None)
         while not outbox.finished:
-            records = await outbox.take(random.randint(1, 8), 4096)
+            records = await outbox.take(random.randint(1, 8), 4096, cut=random.random() < 0.5)
             await asyncio.sleep(max(self._pace, self.stalled_until - self.world.loop.now))
-            keys = [key_of(record) for record in records if await self._store(outbox, record)]
-            random.shuffle(keys)
-            for key in keys:
+            shares = [
+                (key_of(record), range(place, place + 1))
+                for record in records
+                for place in range(record.count)
+                if await self._store(outbox, record, place)
+            ]
+            random.shuffle(shares)
+            for share in shares:
                 self._maybe_fail()
-                outbox.delivered([key])
+                outbox.delivered_parts([share])
 
-    async def _store(self, outbox, record):
+    async def _store(self, outbox, record, place):
         self._maybe_fail()
+        name = record.value("id", place), record.value("part", place)
         try:
             if self.world.random.random() < self.trouble / 2:
-                self.replayed.add((record.id, record.part))
+                self.replayed.add(name)
                 raise BadMessage("not today")
-            self.arrived.append(decode(record))
+            self.arrived.append(decode(record, place))
         except BadMessage as error:
-            await outbox.reject(key_of(record), str(error))
+            await outbox.reject(key_of(record), str(error), range(place, place + 1))
             return False
-        self.kept.add((record.id, record.part))
+        self.kept.add(name)
         return True
 
     def _maybe_fail(self):

@@ -3,12 +3,14 @@
 from unittest.mock import patch
 
 from collector.formats.folder.commit import Committer
+from collector.service.backlog import Backlog
 from collector.service.ingest import Ingest
 from collector.service.lane import Lane
 from collector.sinks.stored import StoredRecords
 from collector.spool.log import LogWriter
 from collector.spool.upkeep import Upkeep
 from collector.spool.writers import Writers
+from collector.trajectory.ranges import Ranges, runs_of
 
 
 def _rename_then_record(self, state):
@@ -25,21 +27,33 @@ async def _unlink_then_save(self, checkpoint, settled):
 
 
 def _ack_at_once(self, link, record):
-    link.settle(link.received + 1, link.received + 1)
-    link.freed += 1
+    link.settle(link.received + 1, link.received + record.count)
+    link.freed += record.count
     link.freed_bytes += len(record.data)
     self.owe_ack(link)
 
 
-def _at_or_below_the_highest(self, writer, seq):
-    return _is_duplicate(self, writer, seq) or bool(writer.stored.runs(1, seq))
+def _above(highest, seqs, places):
+    return runs_of([place for run in places for place in run if seqs[place] > highest])
 
 
-def _folder_has_a_higher(self, key):
-    return key[0] in self._writers and bool(self._writers[key[0]].runs(1, key[1]))
+def _above_the_highest(self, writer, seqs):
+    return _above(writer.stored.highest, seqs, _new_parts(self, writer, seqs))
 
 
-_is_duplicate = Writers.is_duplicate
+def _above_the_folders_highest(self, writer, seqs):
+    return _above(self._writers.get(writer, Ranges()).highest, seqs, [range(len(seqs))])
+
+
+def _all_or_nothing(self, writer, seqs):
+    return [range(len(seqs))] if _new_parts(self, writer, seqs[:1]) else []
+
+
+def _settle_whole_blocks(self, key, parts=None):
+    return _settle(self, key)
+
+
+_new_parts, _settle = Writers.new_parts, Backlog.settle
 
 FAULTS = {
     "ack-before-sync": (LogWriter, "_sync", lambda self, file: None),
@@ -48,9 +62,11 @@ FAULTS = {
     "unlink-before-checkpoint": (Upkeep, "_save_then_unlink", _unlink_then_save),
     "dedupe-state-forgotten": (Writers, "save", lambda self, now: {}),
     "early-ack-of-duplicate": (Ingest, "_on_duplicate", _ack_at_once),
-    "high-water-mark-in-the-spool": (Writers, "is_duplicate", _at_or_below_the_highest),
-    "high-water-mark-in-a-folder": (StoredRecords, "__contains__", _folder_has_a_higher),
+    "high-water-mark-in-the-spool": (Writers, "new_parts", _above_the_highest),
+    "high-water-mark-in-a-folder": (StoredRecords, "new_parts", _above_the_folders_highest),
     "folder-forgets-too-soon": (Lane, "may_come_again", lambda self, writer: False),
+    "block-judged-by-its-first-part": (Writers, "new_parts", _all_or_nothing),
+    "block-settled-by-one-part": (Backlog, "settle", _settle_whole_blocks),
 }
 
 

@@ -6,6 +6,7 @@ It may have several spools, for collectors that take over one another's address 
 import asyncio
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from collector.errors import CollectorError, FlushTimeout, Refused
@@ -77,10 +78,10 @@ class Node:
         """A folder drops repeats too, so only here can it show that the spool has missed one."""
         now = self.world.loop.now
         for entry, _ in batch:
-            key = entry.writer, entry.seq
-            if key in stored and now - stored[key] < _REMEMBERED_SECONDS:
-                raise Violation(f"twice: the spool of {self.address} stored a record again")
-            stored[key] = now
+            for key in product([entry.writer], entry.seqs):
+                if key in stored and now - stored[key] < _REMEMBERED_SECONDS:
+                    raise Violation(f"twice: the spool of {self.address} stored a part again")
+                stored[key] = now
         then(batch, seconds)
 
     async def _once_running(self, collector, reloads):
@@ -112,7 +113,7 @@ class Node:
 
     @property
     def is_empty(self):
-        return self.is_up and not self.collector.spool.quota.entries
+        return self.is_up and not self.collector.spool.quota.parts
 
     @property
     def may_skip(self):

@@ -22,6 +22,8 @@ _HARM = {
     "high-water-mark-in-the-spool": "lost",
     "high-water-mark-in-a-folder": "lost",
     "folder-forgets-too-soon": "twice",
+    "block-judged-by-its-first-part": "lost",
+    "block-settled-by-one-part": "lost",
 }
 
 

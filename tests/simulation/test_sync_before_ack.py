@@ -13,7 +13,7 @@ from collector.sinks.null import NullSink
 from collector.spool.recovery import recover
 from collector.wire.codec import encode
 from collector.wire.frame import parse_frame
-from collector.wire.link import SendingEnd
+from collector.wire.link import Outgoing, SendingEnd
 from tests.simulation.disk import Disk, Mount
 from tests.simulation.faults import planted
 from tests.simulation.loop import FakeWorker, Process, VirtualLoop
@@ -38,7 +38,7 @@ def survivors():
             disk.lose_power(share=0)
             acknowledged.set()
         elif first:
-            channel.send(end.data([1], [encode(simple())]))
+            channel.send(end.data([Outgoing(1, range(1), encode(simple()))]))
 
     async def main():
         host = Host(Mount(disk), loop.time, random, lambda name: FakeWorker(server, lambda: 0.01))

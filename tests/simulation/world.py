@@ -166,12 +166,12 @@ class World(logging.Handler):
         """A drain with nothing amiss leaves no segment. Then the power goes, for the audit."""
         while not node.stay_down:
             await self._until(lambda: node.is_up, "it does not start")
-            node.stay_down = not node.collector.spool.quota.entries
+            node.stay_down = not node.collector.spool.quota.parts
             await asyncio.sleep(0 if node.stay_down else 1)
         node.process.call(node.collector.stop)
         await self._until(node.supervisor.done, "the drain does not end")
         left = [name for name in node.disk.files(node.spool) if name.endswith(".segment")]
-        if left and not node.collector.spool.quota.entries:
+        if left and not node.collector.spool.quota.parts:
             raise Violation(f"a drained spool keeps {left}")
         node.disk.lose_power()
 

@@ -6,14 +6,24 @@ from collections import Counter, deque
 from contextlib import asynccontextmanager, suppress
 
 from collector.sinks.base import key_of
-from collector.wire.codec import encode
+from collector.trajectory.ranges import runs_of
+from collector.wire.codec import columns_of, encode, header_of, pack_parts
 from collector.wire.record import parse
+from collector.wire.subsets import subset
 
 WRITER = b"w" * 16
 
 
 def records(trajectories, writer=WRITER, first=1):
     return [parse(encode(t, writer, seq)) for seq, t in enumerate(trajectories, first)]
+
+
+def block(trajectories, writer=WRITER, first=1):
+    """One record of all these, which have the same fields."""
+    headers, parts = list(map(header_of, trajectories)), list(map(columns_of, trajectories))
+    for part in parts:
+        part.compress()
+    return parse(pack_parts(writer, first, headers, parts))
 
 
 async def until(condition, timeout=60):
@@ -43,7 +53,8 @@ class MemoryOutbox:
     def __init__(self, records=(), *, closed=False):
         self.waiting = deque(records)
         self.taken = {}  # and not yet settled
-        self.settled = []  # the keys of what was delivered
+        self._left = {}  # for each record that was ever taken, the places of its unsettled parts
+        self.settled = []  # the writer and `seq` of each part that was delivered
         self.rejected = {}
         self.problems = []
         self.counts = Counter()
@@ -59,8 +70,9 @@ class MemoryOutbox:
         self._changed.set()
 
     def give_back(self, keys=None):
-        returned = [self.taken.pop(key) for key in (list(self.taken) if keys is None else keys)]
-        self.waiting.extendleft(reversed(returned))
+        for key in reversed(list(self.taken) if keys is None else keys):
+            places = self._unsettled(key)
+            self.waiting.appendleft(subset(self.taken.pop(key), runs_of(places)))
         self._changed.set()
 
     def charge(self, key, units):
@@ -70,7 +82,7 @@ class MemoryOutbox:
     def finished(self):
         return self._closed and not self.waiting
 
-    async def take(self, count, size, timeout=None):
+    async def take(self, count, size, timeout=None, *, cut=False):
         assert count > 0
         await asyncio.sleep(0)
         with suppress(TimeoutError):
@@ -79,22 +91,42 @@ class MemoryOutbox:
                     self._changed.clear()
                     await self._changed.wait()
         batch = []
-        while self.waiting and len(batch) < count and (size > 0 or not batch):
-            batch.append(record := self.waiting.popleft())
+        while self.waiting and count > 0 and (size > 0 or not batch):
+            record = self.waiting.popleft()
+            if cut and record.count > count:
+                self.waiting.appendleft(subset(record, [range(count, record.count)]))
+                record = subset(record, [range(count)])
+            batch.append(record)
             self.taken[key_of(record)] = record
+            self._left[key_of(record)] = set(range(record.count))
+            count -= record.count if cut else 1
             size -= len(record.data)
         return batch
 
     def delivered(self, keys):
-        for key in keys:
-            if self.taken.pop(key, None):
-                self.settled.append(key)
-            else:
-                assert key in self.settled or key in map(key_of, self.waiting), "never taken"
+        self.delivered_parts((key, None) for key in keys)
 
-    async def reject(self, key, reason):
-        del self.taken[key]
-        self.rejected[key] = reason
+    def delivered_parts(self, shares):
+        for key, parts in shares:
+            if key in self.taken:
+                self.settled += self._settle(key, parts)
+            else:
+                assert key in self._left, "never taken"
+
+    async def reject(self, key, reason, parts=None):
+        self.rejected |= dict.fromkeys(self._settle(key, parts), reason)
+
+    def _unsettled(self, key):
+        return sorted(self._left[key])
+
+    def _settle(self, key, parts):
+        """Returns the writer and `seq` of each part that this settles."""
+        record = self.taken[key]
+        places = [place for place in parts or range(record.count) if place in self._left[key]]
+        self._left[key] -= set(places)
+        if not self._left[key]:
+            del self.taken[key]
+        return [(record.writer, record.seqs[place]) for place in places]
 
     def may_come_again(self, writer):
         return True

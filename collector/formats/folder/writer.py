@@ -1,14 +1,15 @@
 """Sorts parts into a file for each partition, and commits the files together."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 from collector.display import quoted
-from collector.errors import InvalidValue, UsageError
+from collector.errors import BadMessage, InvalidValue, UsageError
 from collector.formats.arrow.file import ArrowFormat
 from collector.formats.base import Encoder, Format, Partition
 from collector.formats.csv.file import CsvFormat
@@ -79,12 +80,18 @@ class Partitions:
     def size(self) -> int:
         return self._finished_bytes + sum(f.written + f.waiting for f in self._open.values())
 
-    def add(self, record: WireRecord) -> None:
-        """Raises `BadMessage` or `InvalidValue`, with no effect, if it cannot be stored."""
-        self.add_row(FileRow.of_record(record))
+    def add(self, record: WireRecord, places: Sequence[range]) -> dict[int, str]:
+        """Add a record's parts at these places. Returns those that cannot be stored, and why."""
+        refused = {}
+        for place in chain.from_iterable(places):
+            try:
+                self.add_row(FileRow.of_record(record, place))
+            except (BadMessage, InvalidValue) as error:
+                refused[place] = str(error)
+        return refused
 
     def add_row(self, row: FileRow) -> None:
-        """As `add`. The row's arrays are kept, so nothing may change them afterwards."""
+        """Raises `InvalidValue`, with no effect. Nothing may change the row's arrays afterwards."""
         if row.size > MAX_ROW_BYTES:
             raise InvalidValue(f"as a row this part takes over {MAX_ROW_BYTES} bytes")
         partition = self._format.partition(row)

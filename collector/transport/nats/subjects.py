@@ -46,4 +46,4 @@ def position_subject(stream: str, *tokens: str) -> str:
 
 def partition_of(record: WireRecord, partitions: int) -> int:
     """The same for all parts of a trajectory, and for all of a group, on every collector."""
-    return xxh3_64_intdigest((record.group_id or record.id).encode()) % partitions
+    return xxh3_64_intdigest((record.value("group_id") or record.id).encode()) % partitions
