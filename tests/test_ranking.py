@@ -1,6 +1,8 @@
 import random
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
+from operator import is_
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ class Item:
     arrived: float = 0.0
     size: int = 100
     number: int = 0
+    count: int = 1
 
 
 class Fifo(deque):
@@ -143,8 +146,7 @@ def test_each_actors_order_holds_whatever_happens(script):
                 item = out.pop()
                 waiting[item.actor_id].appendleft(item)
         elif action == "drop" and waiting[actor]:
-            queue.drop_oldest(actor)
-            waiting[actor].popleft()
+            queue.drop_while(actor, partial(is_, waiting[actor].popleft()))
     while queue:
         item = queue.pop(0)
         assert item is waiting[item.actor_id].popleft()

@@ -16,7 +16,7 @@ from collector.storage.filesystem import Buffer
 from collector.transport.base import Listener, Peer
 from collector.wire.frame import FrameHead, parse_frame, part_counts
 from collector.wire.link import ReceivingEnd, refusal
-from collector.wire.record import VERSIONS, WireRecord, parse
+from collector.wire.record import BLOCK_VERSION, PLAIN_VERSION, WireRecord, parse
 
 MAX_LINKS = 16_384
 _SILENCE_SECONDS = 60.0  # a sender that comes back after this just opens a new link
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 class Link(ReceivingEnd):
     def __init__(self, hello: FrameHead, announces: bool, listener: Listener, peer: Peer) -> None:
         super().__init__(hello["link"], hello.get("sink"), announces)
-        self.terms["versions"] = VERSIONS
+        self.terms["versions"] = [PLAIN_VERSION, BLOCK_VERSION]
         self.listener, self.peer = listener, peer
         self.heard = 0.0
         self.actor_id: str | None = None  # of the last record offered

@@ -52,7 +52,8 @@ from collector.wire.schema import (
     unpack,
 )
 
-PLAIN_VERSION, BLOCK_VERSION = VERSIONS = 1, 2
+PLAIN_VERSION, BLOCK_VERSION = 1, 2
+VERSION = BLOCK_VERSION  # the latest
 ENVELOPE = Envelope(b"RLTR")
 SIZES = struct.Struct("<II")  # of the header and the body; they follow the envelope
 PREFIX_BYTES = ENVELOPE.size + SIZES.size
@@ -186,10 +187,8 @@ def parse(data: Buffer, *, is_ours: bool = False) -> WireRecord:
     version, is_intact = ENVELOPE.check(view)
     if version is None:
         raise BadMessage("a record does not start with RLTR", "corrupt")
-    if version not in VERSIONS:
-        reason = (
-            f"a record has format version {version}, and this release reads up to {VERSIONS[-1]}"
-        )
+    if not 0 < version <= VERSION:
+        reason = f"a record has format version {version}, and this release reads up to {VERSION}"
         raise BadMessage(reason, "version")
     if not is_intact:
         raise BadMessage("a record does not match its checksum", "corrupt")

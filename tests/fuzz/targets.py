@@ -8,6 +8,7 @@ import json
 import re
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from random import Random
@@ -27,10 +28,13 @@ from collector.spool import checkpoint, segment
 from collector.spool.recovery import recover
 from collector.wire import chunks, frame, record
 from collector.wire.codec import decode, encode
-from collector.wire.link import ReceivingEnd, SendingEnd, refusal
+from collector.wire.link import Outgoing, ReceivingEnd, SendingEnd, refusal
+from collector.wire.subsets import as_version_1, subset
 from tests.simulation.disk import Disk, Mount
+from tests.support.blocks import vector_block
 from tests.support.folders import parse_file
-from tests.support.trajectories import every_kind, ragged, simple
+from tests.support.outbox import block
+from tests.support.trajectories import assert_same, every_kind, ragged, simple
 
 _CUT = b"\xfe|\xfe"  # between the pieces of one input
 
@@ -65,31 +69,48 @@ class Wire:
         head, body = _pieces(data, 2)
         signed = record.SIZES.pack(len(head), len(body)) + head + record.PADDING[len(head) & 7]
         as_frame = frame.ENVELOPE.prefix(1, signed) + signed + body
-        as_record = record.ENVELOPE.prefix(1, signed, body)
+        records = [record.ENVELOPE.prefix(n, signed, body) + signed + body for n in (1, 2)]
         for message in (data, as_frame):
             with suppress(CollectorError):
                 Wire._use(frame.parse_frame(message)[0])
-        for message in (data, as_record + signed + body):
+        for message in (data, *records):
             with suppress(CollectorError):
-                parsed = record.parse(message)
-                assert len(decode(parsed)) == parsed.header["length"]
-                FileRow.of_record(parsed)
+                Wire._take_apart(record.parse(message))
+
+    @staticmethod
+    def _take_apart(parsed):
+        """Whatever passes as a block gives sound subsets, and parts that are the same every way."""
+        assert parsed.endings <= parsed.count
+        for place in {0, parsed.count // 2, parsed.count - 1}:
+            try:
+                alone = subset(parsed, [range(place, place + 1)])
+            except CollectorError as error:
+                raise AssertionError("a sound block has a subset that is not") from error
+            with suppress(CollectorError):
+                part = decode(parsed, place)
+                assert len(part) == parsed.value("length", place)
+                assert_same(decode(alone), part)
+                assert_same(decode(record.parse(as_version_1(parsed, place))), part)
+                FileRow.of_record(parsed, place)
 
     @staticmethod
     def _use(head):
         if head["type"] == "ack":
             end = SendingEnd(head["link"])
-            end.data("abc", [b"1", b"2", b"3"])
+            end.data([Outgoing(token, range(size), b"x") for size, token in enumerate("abc", 1)])
             outcome = end.on_ack(head)
-            told = [*outcome.accepted, *(token for token, _ in outcome.refused)]
-            assert sorted([*told, *end.unsettled.values()]) == list("abc")
+            shares = [*outcome.accepted, *outcome.refused, *end.unsettled()]
+            assert "".join(sorted(share[0] * len(share[1]) for share in shares)) == "abbccc"
 
     @staticmethod
     def examples():
         sending, receiving = SendingEnd(bytes(16), "sink"), ReceivingEnd(bytes(16))
         receiving.settle(1, 2)
-        receiving.refuse(3, "malformed", "why")
-        messages = [sending.probe(), sending.bye(bytes(16)), sending.data([1], [b"record"])]
+        receiving.refuse(3, 3, "malformed", "why")
+        receiving.refuse(4, 6, "malformed", "why")
+        messages = [sending.probe(), sending.bye(bytes(16))]
+        messages += [sending.data([Outgoing(1, range(2), b"record")]), vector_block().data]
+        messages += [block([each, replace(each, id="other")]).data for each in _trajectories()]
         messages += [*receiving.acks(), refusal("busy", "why"), *map(encode, _trajectories())]
         compressible = simple(0, 6000)
         compressible.steps = {"obs": compressible.steps["obs"] * 0 + 1}

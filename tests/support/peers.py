@@ -31,9 +31,9 @@ class RawSender:
         self.socket.send(pack_frame({"type": "hello", "link": self.link}))
         return self.until(lambda head: head.get("link") == self.link)
 
-    def data(self, prev, *records):
+    def data(self, prev, *records, counts=None):
         head = {"type": "data", "link": self.link, "prev": prev, "sizes": list(map(len, records))}
-        self.socket.send(pack_frame(head, records))
+        self.socket.send(pack_frame(head | {"counts": counts} if counts else head, records))
 
     def until(self, wanted):
         """The first reply that is wanted."""

@@ -1,0 +1,61 @@
+"""A client, a collector and a learner of release 0.1.0 each work with the other two of today."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import free_url, wait_for
+
+COMMIT = "12a23a9"
+ROOT = Path(__file__).parents[2]
+ROLES = Path(__file__).with_name("roles.py")
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """The folder into which that commit is installed. It uses this environment's libraries."""
+    folder = tmp_path_factory.mktemp("release")
+    source, target = folder / "source.tar.gz", folder / "installed"
+    archive = ["git", "archive", "--prefix=source/", "--output", source, COMMIT]
+    if subprocess.run(archive, cwd=ROOT).returncode:
+        pytest.skip(f"this copy lacks the git history with commit {COMMIT}")
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", target, source]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    return target
+
+
+def start(role, url, home):
+    command = [sys.executable, ROLES, role, url]
+    env = os.environ | {"PYTHONPATH": str(home)}
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+
+
+def finish(process, home):
+    try:
+        assert process.communicate(timeout=120)[0].strip() == str(home / "collector/__init__.py")
+    finally:
+        process.kill()
+
+
+@pytest.mark.parametrize("transport", ["zmq", "nats"])
+@pytest.mark.parametrize("old", ["client", "collector", "learner"])
+def test_one_of_the_three_is_of_the_release(release, serve, request, old, transport):
+    home = dict.fromkeys(("client", "collector", "learner"), ROOT) | {old: release}
+    url = free_url() if transport == "zmq" else request.getfixturevalue("broker").url
+    served = serve(url, env={"PYTHONPATH": str(home["collector"])})
+    finish(start("act", served.url, home["client"]), home["client"])
+    finish(start("learn", url, home["learner"]), home["learner"])
+    wait_for(lambda: served.status()["sinks"][0]["backlog"] == 0)
+    assert served.status()["sinks"][0]["dead_letters"] == 0
+    version = (served.spool / "checkpoint").read_bytes()[8]
+    assert version == (1 if old == "collector" else 2)  # so it was the release that ran
+
+
+def test_todays_relay_feeds_a_hub_of_the_release(release, serve):
+    hub = serve(url := free_url(), env={"PYTHONPATH": str(release)})
+    relay = serve(hub.url)
+    finish(start("act", relay.url, ROOT), ROOT)
+    finish(start("learn", url, ROOT), ROOT)
