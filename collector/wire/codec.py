@@ -261,7 +261,7 @@ def _arrays(record: WireRecord) -> list[Array]:
         if stored == (size := prod(shape) * dtype.itemsize):
             arrays.append(np.ndarray(shape, dtype, body, offset))
         else:
-            raw = compression.inflate(memoryview(body)[offset : offset + stored], size)
+            raw = compression.inflate_zstd(memoryview(body)[offset : offset + stored], size)
             arrays.append(np.ndarray(shape, dtype, raw))
         offset += stored + 7 & ~7
     return arrays

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from math import prod
 from typing import Any
 
 from collector.storage.filesystem import Buffer
 from collector.wire.block import Block
 from collector.wire.block_header import OF_THE_BLOCK, PerPart
+from collector.wire.compression import without_changed_words
 from collector.wire.metadata import pack_metadata
 from collector.wire.record import PADDING, PackedBuffer, WireRecord, assemble, assemble_block, parse
 
@@ -37,12 +39,16 @@ def subset(record: WireRecord, runs: Sequence[range]) -> WireRecord:
 
 
 def as_version_1(record: WireRecord, index: int) -> Buffer:
-    """The plain record that a part stands for. It must not be a rollout mark."""
+    """The plain record that a part stands for. It must not be a rollout mark.
+
+    Raises `BadMessage` if the part has changed words that are wrong.
+    """
     if (block := record.block) is None:
         return record.data
     entries: list[tuple[int, ...]] = []
     body: list[Buffer] = []
-    for shape, piece in block.pieces(index):
+    for (shape, stored), (dtype, _) in zip(block.pieces(index), block.schema.buffers, strict=False):
+        piece = without_changed_words(stored, prod(shape) * dtype.itemsize)
         entries.append((len(piece), *shape))
         body += (piece, PADDING[len(piece) & 7])
     own = {"schema": block.schema_bytes(index), "buffers": entries}
