@@ -1,44 +1,43 @@
-"""Between a feed's I/O thread and the learner's: what has come, what is held, and what is done.
+"""The parts that `get` gives: what has come, what is held, and what is done.
 
 One episode can arrive cut in different ways, so a part is a repeat only if its whole `PartKey`
 matches. One that comes again while it waits or is held adds its ticket to the first one's; one that
 comes again after its ack is acked at once.
-
-There is no lock, since a signal handler or the garbage collector may close the feed between any two
-instructions of any thread. Only the I/O thread changes the tables. The learner's threads look
-things up in them, and pass their news through deques, whose appends and pops are atomic.
 """
 
 import asyncio
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
+from collector.feed.handover import Handover, Waker, drain
 from collector.transport.base import Arrival, Inlet
 from collector.wire.record import WireRecord
 
 REMEMBERED_PARTS = 200_000  # acked parts whose repeats are dropped; about 60 MB when full
 # Past this, the oldest are forgotten, and come again after a restart; about 400 MB when full.
 MAX_UNACKED_PARTS = 500_000
-_REPORT_SECONDS = 0.005  # how long takes and acks may gather into one report
 
 PartName: TypeAlias = tuple[str, int]  # id, part
 PartKey: TypeAlias = tuple[str, int, int, int, bool]  # id, part, first_step, length, last
 TakenPart: TypeAlias = tuple[PartKey, WireRecord, int]  # with its place in that record
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class FeedStats:
-    received: int = 0  # parts that `get` gave
+    """Where no unit is given, it counts what the feed is read for: parts, or rollouts."""
+
+    received: int = 0
     acked: int = 0
-    duplicates: int = 0  # dropped, because they had come before
+    duplicates: int = 0  # parts that were dropped, because they had come before
     stale: int = 0  # dropped by `max_lag`
     refused: int = 0  # could not be decoded; they are the sender's dead letters
+    unused: int = 0  # parts that `rollouts` acked, because they are in no rollout
+    incomplete: int = 0  # rollouts that were given up, because they lacked parts
 
 
 @dataclass(slots=True, eq=False)
@@ -57,15 +56,12 @@ def _part_keys(record: WireRecord) -> Iterable[PartKey]:
     ]
 
 
-class Inbox:
+class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
     """Gives each part once, and reports a ticket as acked only after the learner has acked it."""
 
     def __init__(self, inlet: Inlet, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(inlet, loop)
         self.stats = FeedStats()
-        self.closed = False
-        self._inlet, self._loop = inlet, loop
-        self._waiting: deque[tuple[_UnackedPart, WireRecord, int, Any]] = deque()
-        self._wakers: dict[Callable[[], None], None] = {}
         # The tables, oldest first.
         self._unacked: OrderedDict[PartName, tuple[_UnackedPart, ...]] = OrderedDict()
         self._done: OrderedDict[PartKey, None] = OrderedDict()
@@ -75,32 +71,18 @@ class Inbox:
         self._taken: deque[Any] = deque()
         self._acked: deque[_UnackedPart] = deque()
         self._refused: deque[tuple[_UnackedPart, str]] = deque()
-        self._polling = False
-        self._sleep = [True]  # a new list each time that polling stops, emptied once it is woken
 
     # ---- on any thread ----
 
-    def take(self, waker: Callable[[], None] | None = None) -> TakenPart | None:
+    def take(self, waker: Waker | None = None) -> TakenPart | None:
         """The next part. If there is none, `waker` is called once when that may have changed."""
-        if waker and not self._waiting:
-            self._wakers[waker] = None  # before the last look, so that no arrival is missed
-        if self.closed:
+        if (waiting := self._pop(waker)) is None:
             return None
-        try:
-            part, record, place, ticket = self._waiting.popleft()
-        except IndexError:
-            if waker and waker not in self._wakers:  # another thread was quicker
-                return self.take(waker)
-            if waker and self._taken:  # the sender may be waiting for this very credit
-                self._loop.call_soon_threadsafe(self.report)
-            return None
+        part, record, place, ticket = waiting
         self._taken.append(ticket)
         part.held = True
         self._plan_report()
         return part.key, record, place
-
-    def forget_waker(self, waker: Callable[[], None]) -> None:
-        self._wakers.pop(waker, None)
 
     def ack(self, which: PartKey | PartName) -> int:
         """Ack that part, or all of that name, if `take` has given them. Returns how many."""
@@ -114,11 +96,6 @@ class Inbox:
         self.stats.refused += 1
         self._plan_report()
 
-    def close(self) -> None:
-        self.closed = True
-        self._waiting.clear()
-        self._wake()
-
     def _release(self, which: PartKey | PartName) -> list[_UnackedPart]:
         """The held parts that `which` means, which are then no longer held."""
         parts = named = self._unacked.get(which[:2], ())
@@ -130,16 +107,6 @@ class Inbox:
         for part in released:
             part.held = False
         return released
-
-    def _plan_report(self) -> None:
-        if (sleep := self._sleep) and not self.closed:
-            self._loop.call_soon_threadsafe(self._start_polling)
-            sleep.clear()
-
-    def _wake(self) -> None:
-        for waker in self._wakers.copy():
-            self.forget_waker(waker)
-            waker()
 
     # ---- on the I/O thread ----
 
@@ -153,11 +120,15 @@ class Inbox:
             self._forget_oldest()
         self._wake()
 
+    def clear(self) -> None:
+        """Forget all that has come, unreported, for a feed that is read in another way."""
+        for table in (self._waiting, self._unacked, self._taken):
+            table.clear()
+
     def report(self) -> None:
-        """Tell the inlet what has happened since the last report."""
         # Takes are read last, so that no ack is reported before its take.
-        acked_parts, refused_parts = _drain(self._acked), _drain(self._refused)
-        taken = _drain(self._taken)
+        acked_parts, refused_parts = drain(self._acked), drain(self._refused)
+        taken = drain(self._taken)
         acked: list[Any] = []
         for part in acked_parts:
             self._done[part.key] = None
@@ -167,6 +138,9 @@ class Inbox:
         refused = [(ticket, why) for part, why in refused_parts for ticket in self._remove(part)]
         if taken or acked or refused:
             self._inlet.update(taken, acked, refused)
+
+    def _has_news(self) -> bool:
+        return bool(self._taken or self._acked or self._refused)
 
     def _admit(self, key: PartKey, record: WireRecord, place: int, ticket: Any) -> None:
         name = key[:2]
@@ -208,20 +182,3 @@ class Inbox:
                 "a restart even if they are acked later",
                 MAX_UNACKED_PARTS,
             )
-
-    def _start_polling(self) -> None:
-        if not self._polling:
-            self._poll()
-
-    def _poll(self) -> None:
-        """Poll while there is news, so that a busy learner need not wake this thread each time."""
-        self._sleep = [True]  # before the look: whoever adds news after it starts the next poll
-        self._polling = bool(self._taken or self._acked or self._refused) and not self.closed
-        if self._polling:
-            self._sleep.clear()
-            self._loop.call_later(_REPORT_SECONDS, self._poll)
-            self.report()
-
-
-def _drain(news: deque[T]) -> list[T]:
-    return [news.popleft() for _ in range(len(news))]

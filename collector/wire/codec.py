@@ -1,7 +1,7 @@
 """Between a trajectory's columns and a record's buffers."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from math import prod
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from collector.trajectory.dtypes import name_of
 from collector.trajectory.labels import LABEL_NAMES
 from collector.trajectory.ragged import Kind
 from collector.wire import compression
-from collector.wire.block_header import DEFAULTS, WRITER_BYTES
+from collector.wire.block_header import DEFAULTS, WRITER_BYTES, each, shortest, total
 from collector.wire.metadata import pack_metadata, unpack_metadata
 from collector.wire.record import (
     PADDING,
@@ -223,6 +223,33 @@ def decode(record: WireRecord, index: int = 0) -> Trajectory:
     trajectory = _trajectory(block.labels(index), schema, arrays)
     trajectory.metadata = block.metadata(index)
     return trajectory
+
+
+def decode_buffers(record: WireRecord) -> list[Array]:
+    """Each buffer as one array of all its parts' rows, which must share a shape.
+
+    They may be views of the record, read-only and unaligned. Raises `BadMessage`.
+    """
+    if (block := record.block) is None:
+        return _arrays(record)
+    arrays = []
+    for place, (dtype, start, (rows, *sizes), stored) in enumerate(block.buffers):
+        shape = (total(rows, block.count), *map(shortest, sizes))
+        if stored is None:
+            arrays.append(np.ndarray(shape, dtype, block.body, start))
+            continue
+        raw = np.empty(prod(shape) * dtype.itemsize, np.uint8)
+        row_bytes, end = prod(shape[1:]) * dtype.itemsize, 0
+        for count, (first, last) in zip(
+            each(rows, block.count), pairwise(block.starts[place]), strict=True
+        ):
+            piece, size = block.body[first:last], count * row_bytes
+            end += size
+            raw[end - size : end] = (
+                piece if len(piece) == size else compression.inflate(piece, size)
+            )
+        arrays.append(np.ndarray(shape, dtype, raw))
+    return arrays
 
 
 def _trajectory(header: dict[str, Any], schema: Schema, arrays: list[Array]) -> Trajectory:

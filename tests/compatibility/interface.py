@@ -13,10 +13,12 @@ from collector.client.episode import Episode
 from collector.config import Settings
 from collector.feed.feed import AsyncFeed, Feed
 from collector.feed.inbox import FeedStats
+from collector.feed.rollout import Rollout
 from collector.stages.shard.settings import ShardOptions
 
 PINNED = Path(__file__).with_name("interface.txt")
-_RETURNED = (Episode, ClientStats, Feed, AsyncFeed, FeedStats)  # users get these, and make none
+# Users get these, and make none.
+_RETURNED = (Episode, ClientStats, Feed, AsyncFeed, FeedStats, Rollout)
 _PROTOCOLS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitem__"}
 
 
