@@ -10,6 +10,8 @@ from collector.client.base import DISCONNECT_SECONDS, BaseClient, report_loss
 from collector.client.budget import Wait
 from collector.client.episode import Episode
 from collector.client.values import labels
+from collector.client.vector.labels import LabelValues, WithLabels
+from collector.client.vector.recorder import Vector
 from collector.errors import CollectorError
 from collector.trajectory import Trajectory
 from collector.transport.foreground import CallerWakeup
@@ -69,8 +71,52 @@ class AsyncEpisode:
         await _wait_for_room()
 
 
+class AsyncVector(WithLabels):
+    """`Vector`, awaited. A call that is cancelled while it waits has recorded its data."""
+
+    def __init__(self, vector: Vector) -> None:
+        self.num_envs = vector.num_envs
+        self._vector, self._labels = vector, vector._labels
+
+    async def step(
+        self,
+        fields: Mapping[str, Any],
+        *,
+        done: Any,
+        final: Mapping[str, Any] | None = None,
+        active: Any = None,
+    ) -> None:
+        self._vector.step(fields, done=done, final=final, active=active)
+        await _wait_for_room()
+
+    async def extend(
+        self,
+        fields: Mapping[str, Any],
+        *,
+        done: Any,
+        final: Mapping[str, Any] | None = None,
+        active: Any = None,
+    ) -> None:
+        self._vector.extend(fields, done=done, final=final, active=active)
+        await _wait_for_room()
+
+    async def end_rollout(self, /, **following: Any) -> None:
+        self._vector.end_rollout(**following)
+        await _wait_for_room()
+
+    async def close(self) -> None:
+        self._vector.close()
+        await _wait_for_room()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
 class AsyncClient(BaseClient):
-    """`Client`, for asyncio and trio. Await every call but `episode`."""
+    """`Client`, for asyncio and trio. Await every call but `episode` and `vector`."""
 
     def episode(
         self,
@@ -83,6 +129,19 @@ class AsyncClient(BaseClient):
     ) -> AsyncEpisode:
         header = labels(policy_version, group_id, group_size, task_id, metadata)
         return AsyncEpisode(Episode(self._session or self._start(), header))
+
+    def vector(
+        self,
+        num_envs: int,
+        *,
+        policy_version: int | None = None,
+        group_id: str | None = None,
+        group_size: int | None = None,
+        task_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> AsyncVector:
+        given = LabelValues(policy_version, group_id, group_size, task_id, metadata)
+        return AsyncVector(Vector(self._session or self._start(), num_envs, given))
 
     async def publish(
         self,

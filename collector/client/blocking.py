@@ -7,6 +7,8 @@ from collector.client.base import BaseClient, flush_blocking, report_loss
 from collector.client.budget import Wait
 from collector.client.episode import Episode
 from collector.client.values import labels
+from collector.client.vector.labels import LabelValues
+from collector.client.vector.recorder import Vector
 from collector.errors import CollectorError
 from collector.trajectory import Trajectory
 
@@ -40,6 +42,20 @@ class Client(BaseClient):
         """Begin an episode. Any number may be open at once."""
         header = labels(policy_version, group_id, group_size, task_id, metadata)
         return Episode(self._session or self._start(), header)
+
+    def vector(
+        self,
+        num_envs: int,
+        *,
+        policy_version: int | None = None,
+        group_id: str | None = None,
+        group_size: int | None = None,
+        task_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Vector:
+        """Begin to record that many environments, which step together."""
+        given = LabelValues(policy_version, group_id, group_size, task_id, metadata)
+        return Vector(self._session or self._start(), num_envs, given)
 
     def publish(
         self,

@@ -21,7 +21,7 @@ class ClientStats:
     dropped: int = 0  # episodes that `on_full="drop"` lost or cut short
     dropped_steps: int = 0
     held_bytes: int = 0  # counted against `budget_bytes`
-    skipped: int = 0  # ends of rollouts, which a collector of release 0.1.0 cannot take
+    skipped: int = 0  # ends of rollouts: dropped, or sent to a collector of release 0.1.0
 
 
 @dataclass(slots=True, eq=False)

@@ -10,7 +10,7 @@ from collector.display import quoted
 from collector.errors import InvalidValue
 from collector.limits import MAX_DIMENSIONS, MAX_INTEGER, MAX_NAME_CHARS, MAX_NESTING
 from collector.trajectory import Array, FieldPath, path_name
-from collector.trajectory.dtypes import BY_NAME, name_of
+from collector.trajectory.dtypes import BY_NAME, DType, name_of
 from collector.wire.metadata import pack_metadata
 
 _NEVER_NESTED = frozenset((np.ndarray, float, int, bool, str))
@@ -77,7 +77,7 @@ def leaves(tree: Any, prefix: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]
             raise invalid(path, f"is nested more than {MAX_NESTING} deep")
 
 
-def as_array(path: FieldPath, value: Any, *, time_major: bool = False) -> Array:
+def as_array(path: FieldPath, value: Any, *, batch_axes: int = 0) -> Array:
     """A number, array or tensor as an array of a supported dtype. It may share their memory."""
     if type(value) is not np.ndarray:
         value = _convert(path, value)
@@ -86,7 +86,7 @@ def as_array(path: FieldPath, value: Any, *, time_major: bool = False) -> Array:
         if not name_of(native):
             raise invalid(path, f"has dtype {value.dtype}; it needs a numeric or bool one")
         value = value.astype(native)
-    if value.ndim - time_major > MAX_DIMENSIONS:
+    if value.ndim - batch_axes > MAX_DIMENSIONS:
         raise invalid(path, f"has more than {MAX_DIMENSIONS} dimensions")
     return value  # type: ignore[no-any-return]
 
@@ -103,16 +103,28 @@ def _convert(path: FieldPath, value: Any) -> Array:
     torch = sys.modules.get("torch")  # if it is not loaded, this is no tensor
     if torch and isinstance(value, torch.Tensor):
         return _from_torch(path, value, torch)
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        try:
+            return np.asarray(value)
+        except (TypeError, RuntimeError):
+            raise invalid(path, "is a JAX array that is traced, deleted, or a key") from None
     hint = "; make it an array or a tuple" if isinstance(value, list) else ""
     raise invalid(path, f"is of type {type(value).__name__}, which cannot be recorded{hint}")
 
 
-def _from_torch(path: FieldPath, tensor: Any, torch: Any) -> Array:
-    if tensor.device.type != "cpu":
-        raise invalid(path, f"is a tensor on {tensor.device}; move it with .cpu()")
+def tensor_dtype(path: FieldPath, tensor: Any) -> DType:
+    """Raises `InvalidValue` unless the tensor can be recorded. It does not read the values."""
+    if tensor.is_meta:
+        raise invalid(path, "is a tensor on the meta device, which holds no values")
     dtype = BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
-    if dtype is None or tensor.layout != torch.strided or tensor.is_nested:
+    if dtype is None or tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
         raise invalid(path, f"is a sparse or nested tensor, or has the dtype {tensor.dtype}")
+    return dtype
+
+
+def _from_torch(path: FieldPath, tensor: Any, torch: Any) -> Array:
+    """One on a GPU is copied to the host, which waits for that GPU."""
+    dtype = tensor_dtype(path, tensor)
     if dtype.isbuiltin != 1:  # torch cannot hand numpy a type that numpy lacks
         tensor = tensor.detach().view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
     return tensor.numpy(force=True).view(dtype)  # type: ignore[no-any-return]

@@ -108,7 +108,7 @@ def _step_columns(steps: Mapping[str, Any]) -> tuple[Leaves, int | None]:
         else:
             if not isinstance(value, Ragged):
                 scalar = value is None or isinstance(value, str | bytes)
-                if scalar or not (value := as_array(path, value, time_major=True)).ndim:
+                if scalar or not (value := as_array(path, value, batch_axes=1)).ndim:
                     raise invalid(path, "has no time axis: give an array or a list of steps")
             columns[path] = value
         if length is None:

@@ -47,7 +47,7 @@ _TYPES = {
 }
 _SHORT_TEXT = 64  # up to this length on average, repeats are not worth looking for
 _INDEX_BYTES = 3
-_ENV_INDEX_BYTES = 24  # what that key and its value add to a part's metadata, at most
+ENV_INDEX_BYTES = 24  # what that key and its value add to a part's metadata, at most
 _RUN_BYTES = 16
 
 
@@ -177,7 +177,7 @@ def _check_places(header: dict[str, Any], count: int) -> None:
 
 def _check_metadata(header: dict[str, Any]) -> None:
     """However its layers combine, a part's metadata must fit a plain record."""
-    size = _ENV_INDEX_BYTES * ("env_index" in header)
+    size = ENV_INDEX_BYTES * ("env_index" in header)
     for key in ("metadata", "own_metadata"):
         documents: Sequence[bytes] = [d for d in set(each(header.get(key), 1)) if d is not None]
         for document in documents:

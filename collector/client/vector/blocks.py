@@ -1,0 +1,230 @@
+"""From a vector's batches to blocks. All of this runs on the I/O thread, batch after batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collector.client.courier import Encoded
+from collector.client.session import Session
+from collector.client.vector.device import join_on_host
+from collector.client.vector.marks import OpenRollout, longest_rollout
+from collector.client.vector.parts import OpenEpisodes, VectorParts
+from collector.client.vector.steps import (
+    CopiedSteps,
+    Forms,
+    JoinedSteps,
+    cell_bytes,
+    copy_steps,
+    join_masks,
+)
+from collector.client.whole import Leaves
+from collector.limits import MAX_BLOCK_PARTS, MAX_BLOCK_PIECES, MAX_RAW_BYTES
+from collector.storage.filesystem import Buffer
+from collector.trajectory import Array
+from collector.trajectory.dtypes import name_of
+from collector.wire import compression
+from collector.wire.block_header import DEFAULTS, PerPart
+from collector.wire.record import PackedBuffer, assemble_block, has_legal_header_size
+from collector.wire.schema import Field, pack_schema
+
+_CELLS_AT_ONCE = 1 << 20  # cutting takes several integers for each, however small it is
+
+
+class VectorBatch(NamedTuple):
+    """What leaves a vector at one time."""
+
+    calls: tuple[Any, ...]  # a chain: the latest `CopiedSteps`, and the chain before it
+    forms: Forms
+    final_forms: Forms
+    policy_version: int | None
+    created_ns: int
+    dropped: bool = False  # the calls have only their masks
+    closes: bool = False
+    ends_rollout: bool = False
+    following: Leaves | None = None  # the keywords of `end_rollout`, unless they were dropped
+
+    def calls_in_order(self) -> list[CopiedSteps]:
+        calls, chain = [], self.calls
+        while chain:
+            call, chain = chain
+            calls.append(call)
+        return calls[::-1]
+
+
+@dataclass
+class _Output:
+    """The records of one batch."""
+
+    shared: dict[str, Any]  # keys of their headers
+    seq: int  # the next
+    records: list[Encoded]
+
+    def add(self, data: bytes, ids: list[str]) -> None:
+        self.records.append(Encoded(data, ids))
+        self.seq += len(ids)
+
+
+class VectorEncoder:
+    """The I/O thread's side of a vector. It alone knows where episodes begin and end."""
+
+    def __init__(self, session: Session, num_envs: int) -> None:
+        self.episodes = OpenEpisodes(num_envs, session.new_id())
+        self.batches = 0  # encoded so far
+        self._session, self._num_envs = session, num_envs
+        self._rollout = OpenRollout(num_envs)
+        self._has_rollouts = False
+        self._rollout_is_lost = False  # its mark will say that its parts are in none
+
+    def encode(self, batch: VectorBatch, writer: bytes, seq: int) -> list[Encoded]:
+        shared = {"writer": writer, "actor_id": self._session.actor_id}
+        out = _Output(shared | {"created_ns": batch.created_ns}, seq, [])
+        try:
+            if batch.dropped:
+                self._drop(batch, out)
+            elif batch.calls:
+                self._pack_calls(batch.calls_in_order(), batch, out)
+            self._end_rollout_if_due(batch, out)
+        except Exception:  # the courier reports it; no episode may go on as if it were whole
+            self.episodes.lose_all()
+            self._rollout, self._rollout_is_lost = OpenRollout(self._num_envs), True
+            raise
+        finally:
+            self.batches += 1
+        return out.records
+
+    def _drop(self, batch: VectorBatch, out: _Output) -> None:
+        done, active = join_masks(batch.calls_in_order(), self._num_envs)
+        cut_short = active.any(axis=0) & (self.episodes.steps > 0)
+        self._pack_calls([copy_steps(1, cut_short, None, None, None, {})], batch, out)
+        episodes = self.episodes.lose(done, active)
+        self._session.budget.add((), dropped=episodes, dropped_steps=int(active.sum()))
+        self._rollout.add_rows(np.zeros_like(done), np.zeros_like(done), batch.policy_version)
+
+    def _pack_calls(self, calls: list[CopiedSteps], batch: VectorBatch, out: _Output) -> None:
+        joined, first_seq = JoinedSteps(calls, self._num_envs), out.seq
+        if lost := self.episodes.skip_broken(joined):
+            self._session.budget.add((), dropped_steps=lost)
+        packer = _Packer(self._session, batch, joined, out)
+        rows = max(1, min(packer.longest_part, _CELLS_AT_ONCE // self._num_envs))
+        for start in range(0, len(joined.ends), rows):
+            packer.pack(self.episodes.cut(joined, start, start + rows))
+        steps = ~joined.interrupts
+        self._rollout.add_rows(joined.ends[steps], joined.active[steps], batch.policy_version)
+        if out.seq > first_seq:
+            self._rollout.add_parts(first_seq, out.seq - first_seq)
+
+    def _end_rollout_if_due(self, batch: VectorBatch, out: _Output) -> None:
+        rollout = self._rollout
+        is_too_long = rollout.rows > longest_rollout(self._num_envs)
+        if not (batch.ends_rollout or batch.closes or is_too_long):
+            return
+        self._has_rollouts |= batch.ends_rollout
+        following = None
+        if batch.ends_rollout and rollout.rows:
+            if batch.following is None:
+                self._session.budget.skipped += 1
+            elif not (is_too_long or self._rollout_is_lost):
+                following = {path: _as_column(leaf) for path, leaf in batch.following.items()}
+        if following is not None or (self._has_rollouts and rollout.runs):
+            header = out.shared | {"seq": out.seq, "id": (id := self._session.new_id())}
+            out.add(rollout.pack(header, following, compress=self._session.compress), [id])
+        self._rollout, self._rollout_is_lost = OpenRollout(self._num_envs), not batch.ends_rollout
+
+
+def _as_column(leaf: Any) -> Any:
+    return leaf if type(leaf) in (dict, tuple) else join_on_host([leaf])[None]
+
+
+class _Packer:
+    """Packs the parts of one batch, into as few blocks as the limits allow."""
+
+    def __init__(
+        self, session: Session, batch: VectorBatch, joined: JoinedSteps, out: _Output
+    ) -> None:
+        self._batch, self._joined, self._out = batch, joined, out
+        self._compress, self._block_bytes = session.compress, session.part_bytes
+        self._step_bytes, self._final_bytes = cell_bytes(batch.forms), cell_bytes(batch.final_forms)
+        room = min(session.part_bytes, MAX_RAW_BYTES - self._final_bytes)
+        self.longest_part = room // max(self._step_bytes, 1)
+
+    def pack(self, parts: VectorParts) -> None:
+        starts = np.concatenate([[0], np.cumsum(parts.header["length"])])
+        for start, stop in self._ranges(parts.header):
+            self._pack_range(parts, starts, start, stop)
+
+    def _ranges(self, header: dict[str, Array]) -> Iterator[tuple[int, int]]:
+        sizes = header["length"] * self._step_bytes + header["final"] * self._final_bytes
+        ends, start = np.cumsum(sizes), 0
+        buffers = len(self._batch.forms) + len(self._batch.final_forms)
+        most = min(MAX_BLOCK_PARTS, MAX_BLOCK_PIECES // max(buffers, 1))
+        while start < len(ends):
+            limit = ends[start] - sizes[start] + self._block_bytes
+            stop = min(max(int(np.searchsorted(ends, limit, "right")), start + 1), start + most)
+            yield start, stop
+            start = stop
+
+    def _pack_range(self, parts: VectorParts, starts: Array, start: int, stop: int) -> None:
+        own = {key: values[start:stop] for key, values in parts.header.items()}
+        cells = parts.cells[starts[start] : starts[stop]]
+        forms, joined = self._batch.forms, self._joined
+        fields = _fields("steps", forms)
+        buffers = self._buffers(forms, joined.fields, cells, own["length"])
+        if (has_final := own["final"]).any():
+            forms, finals = self._batch.final_forms, parts.finals[start:stop][has_final]
+            fields += _fields("final", forms)
+            buffers += self._buffers(forms, joined.final, finals, has_final.astype(int))
+        else:
+            del own["final"]
+        header: dict[str, Any] = self._out.shared | {"seq": self._out.seq, "count": stop - start}
+        header |= {"policy_version": self._batch.policy_version, "schema": pack_schema(fields)}
+        header |= {key: _per_part(values) for key, values in own.items()}
+        header = {key: value for key, value in header.items() if value != DEFAULTS.get(key)}
+        data = assemble_block(header, buffers)
+        if stop - start == 1 or has_legal_header_size(data):
+            self._out.add(data, header["id"])
+        else:  # their labels are very long
+            self._pack_range(parts, starts, start, (start + stop) // 2)
+            self._pack_range(parts, starts, (start + stop) // 2, stop)
+
+    def _buffers(
+        self, forms: Forms, arrays: Leaves, cells: Array, counts: Array
+    ) -> list[PackedBuffer]:
+        """A buffer for each field, from these of its cells. Each part has `counts` of them."""
+        buffers = []
+        for path, form in forms.items():
+            if form:
+                raw = arrays[path].take(cells, axis=0) if len(cells) else np.zeros(0)
+                data = raw.reshape(-1).view(np.uint8).data
+                pieces = self._compress and _compressed(data, counts)
+                stored = list(map(len, pieces)) if pieces else None
+                buffers.append(PackedBuffer(pieces or [data], form.shape, stored))
+        return buffers
+
+
+def _fields(section: str, forms: Forms) -> tuple[Field, ...]:
+    return tuple(
+        Field(section, path, "dense", name_of(form.dtype))
+        if form
+        else Field(section, path, type(form).__name__)
+        for path, form in forms.items()
+    )
+
+
+def _per_part(values: Array) -> PerPart:
+    if values.dtype != object and values.min() == values.max():
+        return values[0].item()
+    return values.tolist()
+
+
+def _compressed(data: memoryview, counts: Array) -> list[Buffer] | None:
+    """Each part's piece, unless the field gains nothing from compression."""
+    if not data:
+        return None
+    step_bytes = len(data) // int(counts.sum())
+    if not (pack := compression.packer_for(data, step_bytes, int(np.count_nonzero(counts)))):
+        return None
+    bounds = pairwise([0, *(np.cumsum(counts) * step_bytes).tolist()])
+    return [pack(data[start:stop]) if stop > start else b"" for start, stop in bounds]

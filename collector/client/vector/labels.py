@@ -1,0 +1,62 @@
+"""A vector's labels, which are attributes that may be set at any time."""
+
+from typing import Any
+
+from collector.client.values import labels
+from collector.client.vector.steps import Labels
+from collector.errors import InvalidValue
+from collector.limits import MAX_METADATA_BYTES
+from collector.trajectory.labels import LABEL_NAMES
+from collector.wire.block_header import ENV_INDEX_BYTES
+
+_NONE = dict.fromkeys((*LABEL_NAMES, "metadata"))
+
+
+def checked_label(name: str, value: Any) -> Any:
+    """As a header has it."""
+    checked = labels(**(_NONE | {name: value})).get(name)
+    if name == "metadata" and checked:
+        check_metadata_size(len(checked))
+    return checked
+
+
+def check_metadata_size(size: int) -> None:
+    if size > (most := MAX_METADATA_BYTES - ENV_INDEX_BYTES):
+        raise InvalidValue(f"metadata takes {size} bytes; the limit in a vector is {most}")
+
+
+class LabelValues:
+    """The labels as they were given, and as a step takes them."""
+
+    def __init__(self, *given: Any) -> None:
+        """In the order of `labels`."""
+        self.given: dict[str, Any] = {}
+        self.current: tuple[int | None, Labels] = None, {}  # the policy's version, and the rest
+        for name, value in zip(_NONE, given, strict=True):
+            self.set(name, value)
+
+    def set(self, name: str, value: Any) -> None:
+        checked, (version, rest) = checked_label(name, value), self.current
+        if name == "policy_version":
+            self.current = checked, rest
+        elif checked != rest.get(name):
+            self.current = version, {**rest, name: checked}
+        self.given[name] = value
+
+
+def _label(name: str) -> Any:
+    return property(
+        lambda self: self._labels.given[name], lambda self, value: self._labels.set(name, value)
+    )
+
+
+class WithLabels:
+    """`policy_version` applies from the next step, and the rest from each next episode."""
+
+    _labels: LabelValues
+
+    policy_version = _label("policy_version")
+    group_id = _label("group_id")
+    group_size = _label("group_size")
+    task_id = _label("task_id")
+    metadata = _label("metadata")

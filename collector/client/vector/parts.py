@@ -1,0 +1,115 @@
+"""Where a vector's episodes begin and end. It works on arrays with an entry for each part."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from collector.client.vector.steps import JoinedSteps
+from collector.trajectory import Array
+
+
+class VectorParts(NamedTuple):
+    """First those that end an episode, in order of time, and then one for each that goes on."""
+
+    header: dict[str, Array]  # what each part has for these keys
+    cells: Array  # the place in `JoinedSteps.fields` of each step, part after part
+    finals: Array  # each part's place in `JoinedSteps.final`, if the header says that it has one
+
+
+class OpenEpisodes:
+    """Each environment's episode, as far as it has been cut into parts.
+
+    An episode begins at its first active step, so one without steps is never stored.
+    """
+
+    def __init__(self, num_envs: int, id: str) -> None:
+        self.steps = np.zeros(num_envs, np.int64)  # 0 where none is open
+        self.parts = np.zeros(num_envs, np.int64)
+        self.ids = np.empty(num_envs, object)
+        self.labels: dict[str, Array] = {}
+        self._broken = np.zeros(num_envs, bool)  # a step was lost, so the rest may not be kept
+        self._id_of, self._begun = f"{id}-{{}}".format, 0
+
+    def cut(self, joined: JoinedSteps, start: int, stop: int) -> VectorParts:
+        """The parts that those rows make. Rows must come in order."""
+        ends, active = joined.ends[start:stop], joined.active[start:stop]
+        rows, num_envs = ends.shape
+        # Environment by environment: a part runs up to each end, and another up to the last row.
+        env, end = np.nonzero(np.vstack([ends, np.ones(num_envs, bool)]).T)
+        step_env, step_row = np.nonzero(active.T)
+        after = np.searchsorted(step_env * (rows + 1) + step_row, env * (rows + 1) + end, "right")
+        length = np.diff(after, prepend=0)
+        goes_on = (np.diff(env, prepend=-1) > 0) & (self.steps[env] > 0)
+        kept = np.flatnonzero((length > 0) | goes_on & (end < rows))
+        kept = kept[np.argsort(end[kept], kind="stable")]
+        env, end, length, goes_on = env[kept], end[kept], length[kept], goes_on[kept]
+        first, last = after[kept] - length, end < rows
+        end_row, step_row = start + np.minimum(end, rows - 1), start + step_row
+        header = {
+            "env_index": env,
+            "length": length,
+            "part": self.parts[env] * goes_on,
+            "first_step": self.steps[env] * goes_on,
+            "last": last,
+            "interrupted": last & joined.interrupts[end_row],
+            "final": last & joined.has_final[end_row],
+            **self._names(joined, env, ~goes_on, step_row[first[~goes_on]]),
+        }
+        self._advance(header)
+        order = np.repeat(first - (np.cumsum(length) - length), length) + np.arange(len(step_row))
+        cells = (joined.row_in_fields[step_row] * num_envs + step_env)[order]
+        finals = np.searchsorted(joined.final_cells, end_row * num_envs + env)
+        return VectorParts(header, cells, finals)
+
+    def _names(
+        self, joined: JoinedSteps, env: Array, is_new: Array, first_rows: Array
+    ) -> dict[str, Array]:
+        """Each part's id and labels. A new episode takes those that held at its first step."""
+        ids, number = self.ids[env], self._begun + 1
+        self._begun += len(first_rows)
+        ids[is_new] = list(map(self._id_of, range(number, self._begun + 1)))
+        names = {"id": ids}
+        for key in {key for labels in joined.labels for key in labels} - self.labels.keys():
+            self.labels[key] = np.empty(len(self.ids), object)
+        for key, held in self.labels.items():
+            given = np.empty((len(joined.labels), len(held)), object)
+            for place, labels in enumerate(joined.labels):
+                given[place] = labels.get(key)
+            names[key] = held[env]
+            names[key][is_new] = given[joined.labels_of_row[first_rows], env[is_new]]
+        return names
+
+    def _advance(self, header: dict[str, Array]) -> None:
+        self.steps[header["env_index"]] = 0
+        still_open = ~header["last"]
+        env = header["env_index"][still_open]
+        self.steps[env] = (header["first_step"] + header["length"])[still_open]
+        self.parts[env] = header["part"][still_open] + 1
+        for key, held in (("id", self.ids), *self.labels.items()):
+            held[env] = header[key][still_open]
+
+    # ---- steps that are lost ----
+
+    def lose(self, done: Array, active: Array) -> int:
+        """Note rows that were not kept. Returns how many more episodes are lost or cut short."""
+        env = np.flatnonzero(active.any(axis=0))
+        last_row = len(active) - 1 - active[::-1].argmax(axis=0)[env]
+        goes_on = ~done[last_row, env]
+        count = done.sum() + goes_on.sum() - self._broken[env].sum()
+        self._broken[env] = goes_on
+        return int(count)
+
+    def lose_all(self) -> None:
+        """For when it is not even known which steps were lost."""
+        self.steps[:], self._broken[:] = 0, True
+
+    def skip_broken(self, joined: JoinedSteps) -> int:
+        """Take the rest of each episode that has lost a step out of `joined`. Returns its steps."""
+        if not self._broken.any():
+            return 0
+        lost = self._broken & (np.cumsum(joined.ends, axis=0) == joined.ends)
+        self._broken &= ~joined.ends.any(axis=0)
+        count = int((joined.active & lost).sum())
+        joined.active &= ~lost
+        joined.ends &= ~lost
+        return count
