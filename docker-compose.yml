@@ -39,7 +39,7 @@ services:
       - --http=0.0.0.0:9464
       - --spool=/data/spool
       - --sink=arrow:/data/arrow
-      - --sink=nats://nats:4222?reclaim
+      - --sink=nats://nats:4222?format=2&reclaim
       - --drain-timeout=30
     volumes: ["collector:/data"]
     ports: ["127.0.0.1:7776:7776", "127.0.0.1:9464:9464"]

@@ -67,7 +67,7 @@ def bare(folder: Path, blobs: list[bytes], *, windowed: bool) -> float:
 @contextmanager
 def serving(folder: Path, *, ingest: bool) -> Iterator[tuple[Broker, Collector]]:
     with Broker(folder / "broker") as broker:
-        sink, url = ("null", broker.url) if ingest else (broker.url, None)
+        sink, url = ("null", broker.url) if ingest else (f"{broker.url}?format=2", None)
         service = Collector(folder / "collector", sink, url=url)
         try:
             service.start()

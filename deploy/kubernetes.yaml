@@ -44,7 +44,7 @@ spec:
             - --http=0.0.0.0:9464
             - --spool=/data/spool
             - --spool-limit=8GiB
-            - --sink=nats://nats:4222?replicas=3
+            - --sink=nats://nats:4222?format=2&replicas=3
             - --drain-timeout=30
           ports:
             - {name: metrics, containerPort: 9464}

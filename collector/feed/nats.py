@@ -11,6 +11,9 @@ A number counts as done only if its message was read, or the stream holds no suc
   consumer of one partition is only ever moved to the first message that its partition still has.
 - A broker that lost messages uses their numbers again. So whenever a consumer is made, the reader
   checks that the numbers it knows still mean the messages that it saw.
+
+A block's messages are done once all its parts are. Until then the position notes which parts are,
+and a reader that finds such a note leaves them out.
 """
 
 import asyncio
@@ -18,7 +21,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from itertools import repeat
+from typing import NoReturn, TypeAlias
 
 from anyio import sleep_forever
 
@@ -26,6 +30,7 @@ from collector.display import printable
 from collector.errors import BadMessage, CollectorError, Unavailable
 from collector.limits import KIB, MIB
 from collector.tasks import BackgroundTask, Wakeup, run_until_first_ends
+from collector.trajectory.ranges import runs_of
 from collector.transport.address import Address
 from collector.transport.base import Arrival
 from collector.transport.nats.connection import (
@@ -50,9 +55,13 @@ from collector.transport.nats.subjects import ALL, partition_subject, token
 from collector.transport.nats.unfinished import Pieces, Span, Unfinished
 from collector.wire.chunks import Message, parse_chunk
 from collector.wire.record import parse
+from collector.wire.subsets import subset
 
 _WAITING_BYTES = 32 * MIB  # delivered and not yet taken, past which no more is asked for
-_RECORD_OVERHEAD = KIB
+# Past this, the rest of a pull is dropped and read again: tiny parts take far more than their
+# bytes.
+_MOST_WAITING_BYTES = 64 * MIB
+_PART_OVERHEAD = KIB  # the Python objects of a part that waits
 _PULL_BYTES = 8 * MIB  # asked for at once, by all consumers together
 _UNFINISHED_BYTES = 256 * MIB  # past this, chunks are dropped and later read again one by one
 _WORTH_SKIPPING = 256  # acknowledged messages in a row, for which a new consumer pays
@@ -84,10 +93,19 @@ class _Reader:
         return self if same else _Reader(position, of_workers)
 
 
-class _Ticket(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Delivery:
+    """A record that was given to the feed. The tickets of its parts share this."""
+
     position: Position  # once that is replaced, an ack changes nothing
     pieces: Pieces
-    size: int
+    seq: int  # of the message that completed it
+    size: int  # all of which stays in memory until the last part is taken
+    untaken: int
+    unsettled: int  # a bit for each part
+
+
+_Ticket: TypeAlias = tuple[_Delivery, int]  # with the part's place in the stream's record
 
 
 class NatsFeedOptions(StreamOptions):
@@ -130,15 +148,21 @@ class NatsInlet:
         self._task = BackgroundTask(job, self._wait_for_last_save, REQUEST_SECONDS)
 
     def update(
-        self, taken: Sequence[Any], acked: Sequence[Any], refused: Sequence[tuple[Any, str]]
+        self,
+        taken: Sequence[_Ticket],
+        acked: Sequence[_Ticket],
+        refused: Sequence[tuple[_Ticket, str]],
     ) -> None:
-        self._waiting_bytes -= sum(ticket.size for ticket in taken)
+        for delivery, _ in taken:
+            delivery.untaken -= 1
+            self._waiting_bytes -= _PART_OVERHEAD + (0 if delivery.untaken else delivery.size)
         if self._waiting_bytes < _WAITING_BYTES:
             self._room.set()
         for ticket in acked:
-            self._finish(ticket.position, ticket.pieces)
-        for ticket, reason in refused:
-            self._skip(ticket.position, ticket.pieces, BadMessage(reason))
+            self._settle(*ticket)
+        for (delivery, place), reason in refused:
+            self._note_skipped(delivery.seq, reason)
+            self._settle(delivery, place)
 
     async def close(self) -> None:
         if self._task is None:
@@ -213,6 +237,7 @@ class NatsInlet:
         position = found.get((self._name, ALL), Position(ALL))
         position.mark_done(1, min(p.done.next_gap() for p in each))
         position.newest_ns = max(p.newest_ns for p in (position, *each))
+        position.take_over_parts(each)
         return [_Reader(position, dict(zip(stream.subjects, each, strict=True)))]
 
     def _start_over(self, readers: list[_Reader]) -> None:
@@ -290,7 +315,7 @@ class NatsInlet:
                     if first is not None and first.seq < message.seq:
                         return False
                 records += self._accept(reader, message)
-                if reader.whole is not None:
+                if reader.whole is not None or self._waiting_bytes > _MOST_WAITING_BYTES:
                     return False
             return True
         finally:
@@ -344,28 +369,56 @@ class NatsInlet:
         except BadMessage as error:
             self._skip(position, pieces, error)
             return []
-        return [(record, [_Ticket(position, pieces, message.size + _RECORD_OVERHEAD)])]
+        (_, end), _ = message.pieces[-1]
+        seq, places = end - 1, list(range(record.count))
+        unsettled = (1 << record.count) - 1
+        if done := position.parts_done.get(seq):
+            unsettled &= ~done
+            places = [place for place in places if unsettled >> place & 1]
+        if not places:
+            self._finish(position, pieces)
+            return []
+        if done:
+            record = subset(record, runs_of(places))
+        delivery = _Delivery(position, pieces, seq, message.size, len(places), unsettled)
+        self._waiting_bytes += delivery.size + len(places) * _PART_OVERHEAD
+        return [(record, list(zip(repeat(delivery), places)))]
 
     def _hand_over(self, records: list[Arrival]) -> None:
         if records and not self._closing:
-            self._waiting_bytes += sum(tickets[0].size for _, tickets in records)
             self._deliver(records)
         if self._waiting_bytes >= _WAITING_BYTES or self._closing:
             self._room.clear()
+
+    def _settle(self, delivery: _Delivery, place: int) -> None:
+        position = delivery.position
+        delivery.unsettled &= ~(1 << place)
+        if delivery.unsettled:
+            position.mark_parts_done(delivery.seq, 1 << place)
+            self._plan_save(position)
+        else:
+            position.parts_done.pop(delivery.seq, None)
+            self._finish(position, delivery.pieces)
 
     def _finish(self, position: Position, pieces: Pieces) -> None:
         pieces.done = True
         for first, end in pieces.spans:
             position.mark_done(first, end)
+        self._plan_save(position)
+
+    def _plan_save(self, position: Position) -> None:
         if not self._observe:
             self._unsaved.add(position)
             self._has_unsaved_acks = True
             self._changed.set()
 
     def _skip(self, position: Position, pieces: Pieces, error: BadMessage) -> None:
-        self.skipped += 1
-        if self.skipped <= 10 or self.skipped.bit_count() == 1:
-            where = f"message {pieces.spans[-1][1] - 1} of the stream {self._stream}"
-            log.warning("skipped %s (%d so far): %s", where, self.skipped, printable(error, 300))
+        self._note_skipped(pieces.spans[-1][1] - 1, str(error))
         if error.code != "version":  # that one waits for a release that can read it
             self._finish(position, pieces)
+
+    def _note_skipped(self, seq: int, reason: str) -> None:
+        self.skipped += 1
+        if self.skipped <= 10 or self.skipped.bit_count() == 1:
+            where = f"message {seq} of the stream {self._stream}"
+            log.warning("skipped %s (%d so far): %s", where, self.skipped, printable(reason, 300))

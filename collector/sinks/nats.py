@@ -3,20 +3,27 @@
 Every attempt sends a record from its first byte to its last, in order, which is all that a reader
 needs. Only a record of one chunk has a `Nats-Msg-Id`: if the broker dropped some chunks of a second
 attempt as repeats, readers would depend on what remains of the first.
+
+A block goes in *slices* of consecutive parts. With `format=2` a slice becomes a smaller block for
+each partition; otherwise it is one part, as a plain record. A slice is delivered as a whole, so
+what is left of a block after a failure is still one run of parts.
 """
 
+import asyncio
 import json
-from collections import deque
-from typing import NamedTuple, NoReturn
+from collections import defaultdict, deque
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from nats.aio.msg import Msg
 from xxhash import xxh3_128_digest
 
 from collector.display import format_size
-from collector.errors import CollectorError, Unavailable
-from collector.limits import MIB
+from collector.errors import BadMessage, CollectorError, Unavailable
+from collector.limits import MAX_HEADER_BYTES, MIB
 from collector.sinks.base import Key, Outbox, key_of
+from collector.storage.filesystem import Buffer
 from collector.tasks import Wakeup, run_until_first_ends
+from collector.trajectory.ranges import runs_of
 from collector.transport.address import Address
 from collector.transport.nats.connection import (
     BEAT_SECONDS,
@@ -30,12 +37,17 @@ from collector.transport.nats.positions import Positions
 from collector.transport.nats.stream import Stream, StreamOptions, checked
 from collector.transport.nats.subjects import partition_of
 from collector.wire.chunks import cut
-from collector.wire.record import WireRecord, parse
-from collector.wire.subsets import as_version_1
+from collector.wire.record import BLOCK_VERSION, WireRecord, has_legal_header_size
+from collector.wire.subsets import as_version_1, subset
 
 _WINDOW_BYTES = 8 * MIB
 _WINDOW_CHUNKS = 512
 _STORED_OVERHEAD = 256  # at most, for each message: our prefix, subject, header and the server's
+_SLICE_BYTES = 4 * MIB  # with 16 partitions, the block of each then fits one chunk
+_SLICE_PARTS = 4096
+_TURN_SECONDS = 0.005  # of making records, after which the loop's other work gets a turn
+
+_Share: TypeAlias = tuple[Key, range]  # some parts of a record that was taken
 
 
 class NatsSink:
@@ -63,11 +75,21 @@ class NatsSink:
         pass
 
 
+class _StreamFull(Unavailable):
+    """The stream has too little free space for now."""
+
+
+class _StreamRecord(NamedTuple):
+    subject: str
+    seq: int  # of its first part
+    data: Buffer
+
+
 class _SentChunk(NamedTuple):
     number: int
     size: int
     first: bool
-    completes: tuple[Key, range] | None
+    completes: _Share | None
 
 
 class _Publisher:
@@ -81,6 +103,8 @@ class _Publisher:
         self._stream = stream
         self._outbox = outbox
         self._subjects = stream.subjects
+        self._sends_blocks = settings.format >= BLOCK_VERSION
+        self._turn_ends = 0.0
         self._chunk_bytes = connection.chunk_bytes(stream.config.get("max_msg_size", -1))
         self._inbox = connection.new_inbox()
         self._allowance = 0  # bytes to send before the next look at the stream's free space
@@ -104,26 +128,69 @@ class _Publisher:
             await self._wait_for_room()
             count = self._window - len(self._in_flight)
             size = _WINDOW_BYTES - self._in_flight_bytes
-            for record in await self._outbox.take(count, size, cut=True):
-                for place in range(record.count):
-                    data = record.data if record.is_mark else as_version_1(record, place)
-                    part = record if data is record.data else parse(data)
-                    await self._send(part, (key_of(record), range(place, place + 1)))
+            for record in await self._outbox.take(count, size, cut=not self._sends_blocks):
+                if record.is_mark:  # or a part that failed, and is sent again, would follow it
+                    await self._wait_for_all_answers()
+                for places in self._slices(record):
+                    await self._send_slice(record, places)
         await self._wait_for_all_answers()
 
-    async def _send(self, record: WireRecord, share: tuple[Key, range]) -> None:
-        data = record.data
-        offsets = range(0, len(data), self._chunk_bytes)
-        stored = len(data) + len(offsets) * _STORED_OVERHEAD
-        if stored > self._allowance and not await self._reserve(stored):
-            reason = f"a record of {format_size(stored)} is larger than the stream's max-bytes"
-            await self._outbox.reject(share[0], reason, share[1])
+    def _slices(self, record: WireRecord) -> list[range]:
+        fitting = record.count * _SLICE_BYTES // len(record.data) if self._sends_blocks else 1
+        step = max(1, min(fitting, _SLICE_PARTS))
+        return [range(record.count)[start : start + step] for start in range(0, record.count, step)]
+
+    async def _send_slice(self, record: WireRecord, places: range) -> None:
+        """Halves it until it fits, so that only a part that cannot go alone is held back."""
+        await self._let_others_run()
+        try:
+            messages = self._messages(record, places)
+            await self._reserve(sum(self._stored_size(message.data) for message in messages))
+        except (BadMessage, _StreamFull) as error:
+            problem = error
+        else:
+            for message in messages:
+                share = (key_of(record), places) if message is messages[-1] else None
+                await self._send(record.writer, message, share)
             return
-        self._allowance -= stored
-        subject = self._subjects[partition_of(record, len(self._subjects))]
-        name = xxh3_128_digest(
-            b"".join((data[:16], record.writer, record.seq.to_bytes(8, "little")))
-        )
+        if half := len(places) // 2:
+            await self._send_slice(record, places[:half])
+            await self._send_slice(record, places[half:])
+        elif isinstance(problem, BadMessage):
+            await self._outbox.reject(key_of(record), str(problem), places)
+        else:
+            raise problem
+
+    async def _let_others_run(self) -> None:
+        now = asyncio.get_running_loop().time
+        if now() > self._turn_ends:
+            await asyncio.sleep(0)
+            self._turn_ends = now() + _TURN_SECONDS
+
+    def _messages(self, record: WireRecord, places: range) -> list[_StreamRecord]:
+        """A record for each partition that these parts belong to. Raises `BadMessage`."""
+        by_partition: defaultdict[int, list[int]] = defaultdict(list)
+        for place in places:
+            by_partition[partition_of(record, len(self._subjects), place)].append(place)
+        messages = []
+        for partition, own in by_partition.items():
+            if self._sends_blocks or record.is_mark:
+                data = subset(record, runs_of(own)).data
+            else:
+                data = as_version_1(record, own[0])
+            if not has_legal_header_size(data):
+                raise BadMessage(f"a record's header is over {MAX_HEADER_BYTES} bytes", "too_large")
+            messages.append(_StreamRecord(self._subjects[partition], record.seqs[own[0]], data))
+        return messages
+
+    def _stored_size(self, data: Buffer) -> int:
+        return len(data) + len(range(0, len(data), self._chunk_bytes)) * _STORED_OVERHEAD
+
+    async def _send(self, writer: bytes, message: _StreamRecord, share: _Share | None) -> None:
+        subject, seq, data = message
+        offsets = range(0, len(data), self._chunk_bytes)
+        # The first 16 bytes hold the checksum, so another cut of the same block has another name.
+        name = xxh3_128_digest(b"".join((data[:16], writer, seq.to_bytes(8, "little"))))
         headers = {"Nats-Msg-Id": name.hex()} if len(offsets) == 1 else None
         for offset in offsets:
             await self._wait_for_room()
@@ -134,27 +201,34 @@ class _Publisher:
             self._in_flight_bytes += len(chunk)
             await self._connection.publish(subject, chunk, f"{self._inbox}.{self._sent}", headers)
 
-    async def _reserve(self, size: int) -> bool:
-        """Whether the stream can ever hold `size` bytes. Raises if it cannot now.
+    async def _reserve(self, size: int) -> None:
+        """Raises `_StreamFull` if the stream cannot hold `size` bytes now; `BadMessage` if never.
 
         Looking first keeps a small record from overtaking a large one that was refused, and keeps
         the last space from filling with the first half of a record.
         """
+        if size > self._allowance:
+            free = await self._free_bytes(size)
+            self._allowance = max(size, free // 8)  # other collectors fill it too
+        self._allowance -= size
+
+    async def _free_bytes(self, needed: int) -> int:
         await self._wait_for_all_answers()
         stream = await ensure_stream(self._connection, self._settings)
-        if size > stream.max_bytes:
-            return False
-        if self._settings.reclaim and stream.free_bytes < max(size, stream.max_bytes // 2):
+        if stream.subjects != self._subjects:
+            raise Unavailable(f"the stream {stream.name} was made anew, with other partitions")
+        if needed > stream.max_bytes:
+            reason = f"a record of {format_size(needed)} is larger than the stream's max-bytes"
+            raise BadMessage(reason, "too_large")
+        if self._settings.reclaim and stream.free_bytes < max(needed, stream.max_bytes // 2):
             self._outbox.count("reclaimed", await Positions(self._connection, stream).reclaim())
             stream = await ensure_stream(self._connection, self._settings)
-        if size > stream.free_bytes:
-            raise Unavailable(
+        if needed > stream.free_bytes:
+            raise _StreamFull(
                 f"the stream {stream.name} is full ({format_size(stream.max_bytes)}): "
                 "raise max-bytes, purge it, or let ?reclaim free what was acknowledged"
             )
-        self._subjects = stream.subjects
-        self._allowance = max(size, stream.free_bytes // 8)  # other collectors fill it too
-        return True
+        return stream.free_bytes
 
     async def _wait_for_room(self) -> None:
         while len(self._in_flight) >= self._window or self._in_flight_bytes >= _WINDOW_BYTES:

@@ -52,7 +52,9 @@ def as_version_1(record: WireRecord, index: int) -> Buffer:
         entries.append((len(piece), *shape))
         body += (piece, PADDING[len(piece) & 7])
     own = {"schema": block.schema_bytes(index), "buffers": entries}
-    return assemble(block.labels(index) | own | _metadata_of(block, index), body)
+    header = block.labels(index) | own | _metadata_of(block, index)
+    # Sorted, so that the bytes are the same however the block was cut, and a broker sees a repeat.
+    return assemble(dict(sorted(header.items())), body)
 
 
 def _metadata_of(block: Block, index: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 Three actors (one over NATS) feed a collector with an Arrow, a CSV, a NATS and a ZMQ sink. A learner
 reads the ZMQ sink. One to three workers read the stream, which is small and is reclaimed as they
 ack. The broker has default settings. The seed fixes the order of the strikes, but not their timing.
+With an odd seed the stream holds blocks, and with an even one plain records.
 """
 
 import argparse
@@ -74,10 +75,10 @@ class Role:
 
 
 class Run:
-    def __init__(self, folder):
+    def __init__(self, folder, record_format):
         self.folder, self.broker, feed = folder, Broker(folder / "broker", limit=None), free_url()
         files = [f"{kind}:{folder / kind}?roll-seconds=0.5" for kind in ("arrow", "csv")]
-        stream = f"{self.broker.url}?max-bytes=4MiB&reclaim"
+        stream = f"{self.broker.url}?max-bytes=4MiB&reclaim&format={record_format}"
         args = ["--listen", self.broker.url, "--spool-limit", "64MiB", "--drain-timeout", "2"]
         self.collector = Collector(folder / "collector", *files, stream, feed, args=args)
         urls = (self.collector.url, self.collector.url, self.broker.url)
@@ -181,7 +182,7 @@ class Run:
 
 def chaos(folder, kills, seed, seconds):
     """Prints a report, and returns what is wrong."""
-    run, random, started = Run(folder), Random(seed), time.monotonic()
+    run, random, started = Run(folder, record_format=1 + seed % 2), Random(seed), time.monotonic()
     try:
         for member in run.everyone:
             member.start(wait=False)

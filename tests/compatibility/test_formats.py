@@ -122,7 +122,7 @@ def test_wire_messages(old):
     assembler = Assembler(1 << 20)
     _, whole = (assembler.add(parse_chunk(message(old, f"chunk-{n}")), n) for n in (0, 1))
     assert whole.join() == record.data
-    identity, spans = parse_position(message(old, "position"), "position")
+    identity, spans, _ = parse_position(message(old, "position"), "position")
     assert (identity, spans_of(spans)) == (42, SPANS)
 
 

@@ -69,7 +69,9 @@ async def test_workers_divide_groups_and_episodes_whole(broker):
     a, b, c = workers = [Reader(broker.url, worker=n, workers=3) for n in range(3)]
     async with a, b, c:
         await until(lambda: sum(len(worker.got) for worker in workers) == 160)
-    shares = [{record.group_id or record.id for record, _ in worker.got} for worker in workers]
+    shares = [
+        {record.value("group_id") or record.id for record, _ in worker.got} for worker in workers
+    ]
     assert all(shares)
     assert sum(map(len, shares)) == 40
 
@@ -186,7 +188,7 @@ async def test_a_damaged_position_only_causes_repeats(broker):
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 30))))
 def test_spans_are_a_set(pairs):
     numbers = {n for first, end in pairs for n in range(first, end)}
-    identity, spans = parse_position(pack_position(7, ranges_of(pairs), KIB), "it")
+    identity, spans, _ = parse_position(pack_position(7, ranges_of(pairs), KIB), "it")
     assert (identity, {n for n in range(32) if n in spans}) == (7, numbers)
     assert spans.next_gap() == min(set(range(1, 32)) - numbers)
     assert all(end not in spans for _, end in spans_of(spans))
@@ -199,8 +201,8 @@ def test_a_position_that_does_not_fit_keeps_its_longest_spans():
 
 def test_a_position_is_checked():
     data = pack_position(7, ranges_of([(1, 5)]), KIB)
-    with pytest.raises(NewerFormat, match="version 2"):
-        parse_position(data[:4] + b"\2" + data[5:], "it")
+    with pytest.raises(NewerFormat, match="version 3"):
+        parse_position(data[:4] + b"\3" + data[5:], "it")
     with pytest.raises(DamagedData):
         parse_position(data[:-1] + b"\1", "it")
 

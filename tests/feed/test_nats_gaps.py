@@ -261,7 +261,7 @@ async def test_an_inlet_keeps_nothing_for_records_that_are_never_acknowledged(
     def take_and_drop(arrivals):
         nonlocal seen
         seen += len(arrivals)
-        tickets = [ticket for _, ticket in arrivals]
+        tickets = [ticket for _, (ticket,) in arrivals]
         asyncio.get_running_loop().call_soon(source.update, tickets, [], [])
 
     async def held_after(numbers):

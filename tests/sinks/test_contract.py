@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from random import Random
 
 import numpy as np
@@ -25,7 +26,7 @@ from collector.trajectory import Trajectory, split
 from collector.transport.address import Address
 from collector.transport.zmq.channel import ZmqChannel
 from tests.support.jetstream import nats_destination
-from tests.support.outbox import MemoryOutbox, records, running, until
+from tests.support.outbox import WRITER, MemoryOutbox, block, mark, records, running, until
 from tests.support.processes import free_url
 from tests.support.trajectories import assert_same, every_kind, simple
 
@@ -35,6 +36,7 @@ class Case:
     sink: Sink
     # The parts that the destination's reader has got so far, in order. None if it keeps nothing.
     arrived: Callable[[], list[Trajectory]] | None
+    keeps_order_in_blocks: bool = True  # otherwise only that of each episode's parts
 
 
 @contextmanager
@@ -52,6 +54,12 @@ def files(kind, folder):
 def nats(folder):
     with nats_destination(folder) as (sink, arrived):
         yield Case(sink, arrived)
+
+
+@contextmanager
+def nats_blocks(folder):
+    with nats_destination(folder, "?format=2") as (sink, arrived):
+        yield Case(sink, arrived, keeps_order_in_blocks=False)
 
 
 @contextmanager
@@ -73,6 +81,7 @@ def zmq(folder):
 CASES = {
     "null": null,
     "nats": nats,
+    "nats-blocks": nats_blocks,
     "zmq": zmq,
     "arrow": partial(files, "arrow"),
     "csv": partial(files, "csv"),
@@ -94,13 +103,14 @@ async def drain(case, outbox):
     assert not outbox.waiting
 
 
-async def assert_arrived(case, sent):
+async def assert_arrived(case, sent, in_blocks=False):
     """Each part once, intact, and in its actor's order."""
     if case.arrived is None:
         return
     await until(lambda: len(case.arrived()) >= len(sent))
-    by_actor = partial(sorted, key=lambda trajectory: trajectory.actor_id)
-    for got, want in zip(by_actor(case.arrived()), by_actor(sent), strict=True):
+    is_divided = in_blocks and not case.keeps_order_in_blocks
+    grouped = partial(sorted, key=attrgetter("id" if is_divided else "actor_id"))
+    for got, want in zip(grouped(case.arrived()), grouped(sent), strict=True):
         assert_same(got, want)
 
 
@@ -157,3 +167,40 @@ async def test_a_cancelled_run_loses_nothing_and_can_run_again(case):
     await drain(case, outbox)
     assert sorted(outbox.settled) == list(map(key_of, given))
     await assert_arrived(case, sent)
+
+
+def numbered(count):
+    return [(WRITER, seq) for seq in range(1, count + 1)]
+
+
+async def test_it_settles_each_part_of_a_block_and_passes_on_no_mark(case):
+    dense = [simple(n, steps=n % 5) for n in range(40)]
+    mixed = [replace(every_kind(), id=f"kind-{n}") for n in range(3)]
+    *parts, ending = split(simple(40, steps=90), 256)
+    sent = [*dense, *mixed, *parts, ending]
+    given = [block(dense), block(mixed, first=41), block(parts, first=44)]
+    outbox = MemoryOutbox([*given, mark(len(sent)), *records([ending], first=len(sent) + 1)])
+    await drain(case, outbox)
+    assert sorted(outbox.settled) == numbered(len(sent) + 1)
+    await assert_arrived(case, sent, in_blocks=True)
+
+
+async def test_a_block_larger_than_any_window_goes_through(case):
+    noise = np.frombuffer(np.random.default_rng(0).bytes(10 << 20), np.int64).reshape(640, 1, -1)
+    sent = [Trajectory(id=f"e{n}", actor_id="a", steps={"x": x}) for n, x in enumerate(noise)]
+    outbox = MemoryOutbox([block(sent)])
+    await drain(case, outbox)
+    assert sorted(outbox.settled) == numbered(640)
+    await assert_arrived(case, sent, in_blocks=True)
+
+
+async def test_a_cancelled_run_loses_no_part_of_a_block(case):
+    sent, outbox = [simple(n) for n in range(400)], MemoryOutbox()
+    for start in range(0, 400, 100):
+        async with running(case.sink, outbox):
+            outbox.put([block(sent[start : start + 100], first=start + 1)])
+            await until(lambda: outbox.taken or not outbox.waiting)
+            await asyncio.sleep(start / 10_000)
+    await drain(case, outbox)
+    assert sorted(outbox.settled) == numbered(400)
+    await assert_arrived(case, sent, in_blocks=True)

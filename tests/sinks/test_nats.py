@@ -56,7 +56,15 @@ async def test_an_unfit_stream_gets_nothing(broker, config, options, complaint):
 
 @pytest.mark.parametrize(
     "option",
-    ["stream=a.b", "replicas=0", "replicas=²", "partitions=65", "max-bytes=9", "partition=2"],
+    [
+        "stream=a.b",
+        "replicas=0",
+        "replicas=²",
+        "partitions=65",
+        "max-bytes=9",
+        "partition=2",
+        "format=3",
+    ],
 )
 def test_a_bad_option_is_refused_by_name(option):
     with pytest.raises(UsageError, match=option.partition("=")[0]):

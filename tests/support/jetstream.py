@@ -14,17 +14,25 @@ from collector.wire.chunks import cut
 from collector.wire.codec import encode
 from collector.wire.record import parse
 from tests.support.nats import Broker
-from tests.support.outbox import MemoryOutbox, until
+from tests.support.outbox import MemoryOutbox, block, until
 
 SUBJECT = "collector.stream.trajectories.0"
 
 
-def noise(number, size=10, **labels):
-    """A record of `size` bytes that do not compress, and a little header."""
+def noisy_part(number, size=10, **labels):
     data = np.frombuffer(np.random.default_rng(number).bytes(size), np.uint8)
     labels = {"id": f"t{number}", "actor_id": "actor", "created_ns": 1} | labels
-    trajectory = Trajectory(steps={"noise": data[None]}, **labels)
-    return parse(encode(trajectory, seq=number + 1, compress=False))
+    return Trajectory(steps={"noise": data[None]}, **labels)
+
+
+def noise(number, size=10, **labels):
+    """A record of `size` bytes that do not compress, and a little header."""
+    return parse(encode(noisy_part(number, size, **labels), seq=number + 1, compress=False))
+
+
+def noise_block(numbers, size=10):
+    """The same for consecutive numbers, as one block."""
+    return block([noisy_part(number, size) for number in numbers], first=numbers[0] + 1)
 
 
 class Backlog(MemoryOutbox):
@@ -65,7 +73,7 @@ async def fill(broker, payloads):
 
 
 @contextmanager
-def nats_destination(folder):
+def nats_destination(folder, options=""):
     """A sink on a broker of its own, and a function that gives what a feed has got from it."""
     with Broker(folder) as broker, subscribe(broker.url) as feed:
         got = []
@@ -74,7 +82,7 @@ def nats_destination(folder):
             got.extend(iter(lambda: feed.get(timeout=0), None))
             return got
 
-        yield NatsSink(Address.parse(broker.url)), arrived
+        yield NatsSink(Address.parse(broker.url + options)), arrived
 
 
 class Reader:
@@ -82,27 +90,28 @@ class Reader:
 
     def __init__(self, url, name="default", worker=0, workers=1, take=True):
         self.inlet = NatsInlet(Address.parse(url), name, worker, workers)
-        self.got = []
+        self.got = []  # for each part, its record and its ticket
+        self.ids = []
         self._take = take
-
-    @property
-    def ids(self):
-        return [record.id for record, _ in self.got]
 
     async def through(self, last_id):
         await until(lambda: last_id in self.ids)
-        return self.ids
+        return list(self.ids)
 
     def ack(self, ids=None):
-        self.inlet.update([], [t for r, t in self.got if ids is None or r.id in ids], [])
+        parts = zip(self.ids, self.got, strict=True)
+        self.inlet.update([], [ticket for id, (_, ticket) in parts if ids is None or id in ids], [])
 
     def take_all(self):
         """For one made with `take=False`: take what has come, and all that comes."""
         self._take = True
         self.inlet.update([ticket for _, ticket in self.got], [], [])
 
-    def _deliver(self, pairs):
+    def _deliver(self, arrivals):
+        pairs = [(record, ticket) for record, tickets in arrivals for ticket in tickets]
         self.got += pairs
+        self.ids += [id for record, _ in arrivals for id in record.values("id")]
+        assert len(self.got) == len(self.ids)
         if self._take:
             tickets = [ticket for _, ticket in pairs]
             asyncio.get_running_loop().call_soon(self.inlet.update, tickets, [], [])

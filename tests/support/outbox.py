@@ -1,6 +1,7 @@
 """A lane in memory, for running a sink without a collector."""
 
 import asyncio
+import struct
 import time
 from collections import Counter, deque
 from contextlib import asynccontextmanager, suppress
@@ -8,7 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from collector.sinks.base import key_of
 from collector.trajectory.ranges import runs_of
 from collector.wire.codec import columns_of, encode, header_of, pack_parts
-from collector.wire.record import parse
+from collector.wire.record import assemble_block, parse
+from collector.wire.schema import pack_schema
 from collector.wire.subsets import subset
 
 WRITER = b"w" * 16
@@ -24,6 +26,14 @@ def block(trajectories, writer=WRITER, first=1):
     for part in parts:
         part.compress()
     return parse(pack_parts(writer, first, headers, parts))
+
+
+def mark(seq, writer=WRITER):
+    """A rollout mark with no steps, which names all earlier parts of its writer."""
+    labels = {"id": f"mark-{seq}", "actor_id": "actor", "created_ns": 1, "length": 0}
+    runs = struct.pack("<qq", 1, seq - 1)
+    header = {"writer": writer, "seq": seq, "count": 1, "schema": pack_schema(()), "rollout": runs}
+    return parse(assemble_block(header | labels, []))
 
 
 async def until(condition, timeout=60):

@@ -7,6 +7,11 @@ and divide by subject only once. So a feed reads with temporary consumers, and s
     0  "RLPO"  version u16  zero u16  |  8  xxh3-64 of all that follows  |  16  stream identity u64
     24  pairs of u64: the spans [first, end) of stream sequence numbers that are done
 
+That is version 1. A position that knows of blocks which are done in part is version 2:
+
+    24  the number of spans u32  |  28  the spans  |  then for each such block: the sequence number
+    of the message that completed it u64, a size u32, and that many bytes with a bit for each part
+
 A position is a fact about one partition, or about all. Facts only add up, so a name may change its
 number of workers, and a position that is stale or lost causes repeats and nothing worse.
 
@@ -20,6 +25,7 @@ import re
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from collector.errors import DamagedData, NewerFormat, Unavailable
 from collector.storage.envelope import Envelope
@@ -30,11 +36,15 @@ from collector.transport.nats.creation import ensure_positions_stream
 from collector.transport.nats.stream import NO_SPACE, Stream, checked, code_of
 from collector.transport.nats.subjects import ALL, position_subject, positions_stream
 
-VERSION = 1
+VERSION = 2
 MAX_SPANS = 16_384
+MAX_BLOCKS = 4096  # that are done in part
 
 _ENVELOPE = Envelope(b"RLPO")
 _PREFIX_BYTES = _ENVELOPE.size + 8
+_SPANS_ONLY_VERSION = 1  # written where it is enough, since release 0.1.0 reads no other
+_MOST_BYTES = _PREFIX_BYTES + 16 * MAX_SPANS
+_COUNT, _BLOCK = struct.Struct("<I"), struct.Struct("<QI")
 _LEADERLESS_TRIES = 8  # a cluster lists a new stream a moment before that has a leader
 _NEWEST = "Collector-Newest"
 
@@ -44,24 +54,65 @@ def ranges_of(spans: Iterable[tuple[int, int]]) -> Ranges:
     return Ranges((max(first, 1), end - 1) for first, end in spans if max(first, 1) < end)
 
 
-def pack_position(identity: int, done: Ranges, limit: int) -> bytes:
-    """At most `limit` bytes. The shortest spans are left out if need be, and so come again."""
-    runs = done.longest_runs(min(MAX_SPANS, (limit - _PREFIX_BYTES) // 16))
+class StoredPosition(NamedTuple):
+    identity: int
+    done: Ranges
+    parts_done: dict[int, int]
+
+
+def pack_position(
+    identity: int, done: Ranges, limit: int, parts_done: Mapping[int, int] | None = None
+) -> bytes:
+    """At most `limit` bytes. Blocks, then the shortest spans, are left out, and so come again."""
+    room = min(limit, _MOST_BYTES) - _PREFIX_BYTES
+    runs = done.longest_runs(room // 16)
     edges = [edge for first, last in runs for edge in (first, last + 1)]
-    body = struct.pack(f"<{1 + len(edges)}Q", identity, *edges)
-    return _ENVELOPE.prefix(VERSION, body) + body
+    body = struct.pack(f"<{len(edges)}Q", *edges)
+    unfinished = {seq: bits for seq, bits in (parts_done or {}).items() if seq not in done}
+    if blocks := _pack_blocks(unfinished, room - len(body) - _COUNT.size):
+        body = _COUNT.pack(len(runs)) + body + blocks
+    body = identity.to_bytes(8, "little") + body
+    return _ENVELOPE.prefix(VERSION if blocks else _SPANS_ONLY_VERSION, body) + body
 
 
-def parse_position(data: bytes, what: str) -> tuple[int, Ranges]:
+def _pack_blocks(parts_done: Mapping[int, int], room: int) -> bytes:
+    packed = bytearray()
+    for seq, bits in parts_done.items():
+        size = (bits.bit_length() + 7) // 8
+        if len(packed) + _BLOCK.size + size <= room:
+            packed += _BLOCK.pack(seq, size) + bits.to_bytes(size, "little")
+    return bytes(packed)
+
+
+def parse_position(data: bytes, what: str) -> StoredPosition:
     version, is_intact = _ENVELOPE.check(memoryview(data))
     if version is None or len(data) < _PREFIX_BYTES:
         raise DamagedData(f"{what} is not a position")
     if version > VERSION:
         raise NewerFormat(what, version, VERSION)
-    body = data[_ENVELOPE.size :]
-    if not (version and is_intact) or len(body) % 16 != 8:
+    if not (version and is_intact):
         raise DamagedData(f"{what} does not match its checksum")
-    return int.from_bytes(body[:8], "little"), ranges_of(struct.iter_unpack("<QQ", body[8:]))
+    identity = int.from_bytes(data[_ENVELOPE.size : _PREFIX_BYTES], "little")
+    spans, blocks = data[_PREFIX_BYTES:], b""
+    try:
+        if version > _SPANS_ONLY_VERSION:
+            end = _COUNT.size + 16 * _COUNT.unpack_from(spans)[0]
+            spans, blocks = spans[_COUNT.size : end], spans[end:]
+        done = ranges_of(struct.iter_unpack("<QQ", spans))
+        return StoredPosition(identity, done, _parse_blocks(blocks))
+    except struct.error:
+        raise DamagedData(f"{what} is cut short") from None
+
+
+def _parse_blocks(data: bytes) -> dict[int, int]:
+    parts_done: dict[int, int] = {}
+    start = 0
+    while start < len(data) and len(parts_done) < MAX_BLOCKS:
+        seq, size = _BLOCK.unpack_from(data, start)
+        (bits,) = struct.unpack_from(f"{size}s", data, start + _BLOCK.size)
+        parts_done[seq] = int.from_bytes(bits, "little")
+        start += _BLOCK.size + size
+    return parts_done
 
 
 @dataclass(eq=False)
@@ -71,6 +122,8 @@ class Position:
     partition: str
     done: Ranges = field(default_factory=Ranges)
     newest_ns: int = 0  # no message that it speaks of was stored later, by the broker's clock
+    # For a block that is done in part, by its last message: a bit for each part that is done.
+    parts_done: dict[int, int] = field(default_factory=dict)
 
     def mark_done(self, first: int, end: int) -> None:
         """Add a span. Past a limit the shortest are forgotten, and so come again."""
@@ -79,17 +132,29 @@ class Position:
             if self.done.run_count > 2 * MAX_SPANS:
                 self.done.keep_longest(MAX_SPANS)
 
+    def mark_parts_done(self, seq: int, bits: int) -> None:
+        """Past a limit the block that was noted first is forgotten, and so comes again whole."""
+        self.parts_done[seq] = self.parts_done.get(seq, 0) | bits
+        if len(self.parts_done) > MAX_BLOCKS:
+            del self.parts_done[next(iter(self.parts_done))]
+
+    def take_over_parts(self, others: Iterable["Position"]) -> None:
+        for other in others:
+            for seq, bits in other.parts_done.items():
+                self.mark_parts_done(seq, bits)
+
     async def verified(self, connection: Connection, stream: Stream, cursor: int = 1) -> "Position":
         """Itself, if its numbers and those below `cursor` still mean the same messages.
 
         Otherwise a new position, which ends where they stop doing so.
         """
-        end = max(self.done.highest + 1, cursor)
+        end = max(self.done.highest + 1, max(self.parts_done, default=0) + 1, cursor)
         valid = await end_of_known(connection, stream, self.partition, end, self.newest_ns)
         if valid == end:
             return self
         done = ranges_of((first, min(last + 1, valid)) for first, last in self.done.runs())
-        return Position(self.partition, done, self.newest_ns)
+        parts_done = {seq: bits for seq, bits in self.parts_done.items() if seq < valid}
+        return Position(self.partition, done, self.newest_ns, parts_done)
 
 
 class Positions:
@@ -117,7 +182,7 @@ class Positions:
         if message is None:
             return Position(partition)  # it was listed a moment ago, so the name still counts
         try:
-            identity, done = parse_position(message.data, subject)
+            identity, done, parts_done = parse_position(message.data, subject)
         except DamagedData as error:
             log.warning("%s: what it covered comes again", error)
             return Position(partition)
@@ -125,13 +190,15 @@ class Positions:
         if identity != self._stream.identity and not self._stream.unrestored:
             return None
         newest = re.search(rb"\n%b: *(\d{1,19})\r" % _NEWEST.encode(), message.headers)
-        return Position(partition, done, int(newest[1]) if newest else message.stored_ns)
+        return Position(
+            partition, done, int(newest[1]) if newest else message.stored_ns, parts_done
+        )
 
     async def save(self, name: str, position: Position) -> bool:
         """False if the broker is out of space."""
         subject = position_subject(self._stream.name, name, position.partition)
         limit = self._connection.max_payload - HEADER_BYTES
-        data = pack_position(self._stream.identity, position.done, limit)
+        data = pack_position(self._stream.identity, position.done, limit, position.parts_done)
         headers = {_NEWEST: str(position.newest_ns)}
         for _ in range(_LEADERLESS_TRIES):
             if reply := await self._connection.request(subject, data, headers=headers):
@@ -160,4 +227,6 @@ def position_in(found: Mapping[tuple[str, str], Position], name: str, partition:
     """All that a name has done in one partition, alone or with other workers."""
     known = [found[name, key] for key in (partition, ALL) if (name, key) in found]
     done = Ranges(run for position in known for run in position.done.runs())
-    return Position(partition, done, max((position.newest_ns for position in known), default=0))
+    merged = Position(partition, done, max((position.newest_ns for position in known), default=0))
+    merged.take_over_parts(known)
+    return merged

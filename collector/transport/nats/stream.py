@@ -15,6 +15,7 @@ from collector.transport.nats.connection import Connection, NoAnswer
 from collector.transport.nats.options import BrokerOptions
 from collector.transport.nats.subjects import is_plain, partition_subject
 from collector.transport.options import ByteCount
+from collector.wire.record import BLOCK_VERSION, PLAIN_VERSION
 
 MAX_PARTITIONS = 64
 
@@ -41,6 +42,8 @@ class StreamOptions(BrokerOptions):
     max_bytes: ByteCount | None = Field(None, ge=MIB, le=MAX_INTEGER, description="1MiB or more")
     partitions: int | None = _count_up_to(MAX_PARTITIONS)
     reclaim: bool = False
+    # The newest record version that all readers take. A sink cannot ask them.
+    format: int = Field(PLAIN_VERSION, ge=PLAIN_VERSION, le=BLOCK_VERSION, description="1 or 2")
 
     @field_validator("name")
     @classmethod
@@ -59,7 +62,7 @@ class Stream:
         self.max_bytes: int = config["max_bytes"] if config["max_bytes"] > 0 else MAX_INTEGER
         state = info["state"]
         self.used_bytes: int = state["bytes"]
-        self.free_bytes = self.max_bytes - self.used_bytes
+        self.free_bytes: int = self.max_bytes - self.used_bytes
         self.first_seq: int = state["first_seq"]
         self.last_seq: int = state["last_seq"]
         self.unsized: bool = config["max_msgs"] == UNSIZED

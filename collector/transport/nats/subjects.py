@@ -44,6 +44,7 @@ def position_subject(stream: str, *tokens: str) -> str:
     return ".".join(("collector.position", stream, *tokens))
 
 
-def partition_of(record: WireRecord, partitions: int) -> int:
+def partition_of(record: WireRecord, partitions: int, place: int = 0) -> int:
     """The same for all parts of a trajectory, and for all of a group, on every collector."""
-    return xxh3_64_intdigest((record.value("group_id") or record.id).encode()) % partitions
+    key = record.value("group_id", place) or record.value("id", place)
+    return xxh3_64_intdigest(key.encode()) % partitions
