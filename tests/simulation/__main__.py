@@ -20,8 +20,11 @@ def run_many(seeds):
             print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
             totals["failed"] += 1
         totals["parts acknowledged"] += sum(bool(sent.acknowledged) for sent in world.sent.values())
+        totals["blocks"] += world.blocks
         totals["restarts"] += sum(node.lives - 1 for node in world.nodes)
-    counts = (f"{totals[key]} {key}" for key in ("failed", "parts acknowledged", "restarts"))
+    counts = (
+        f"{totals[key]} {key}" for key in ("failed", "parts acknowledged", "blocks", "restarts")
+    )
     print(f"{len(seeds)} seeds", *counts, f"{time.process_time() - started:.0f} s of CPU", sep=", ")
     return totals["failed"]
 

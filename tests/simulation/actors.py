@@ -1,6 +1,7 @@
 """Actors on the real client session, and the record of what they were promised."""
 
 import asyncio
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,12 +10,17 @@ from collector.client.budget import Budget
 from collector.client.courier import PART_OVERHEAD_BYTES, Courier
 from collector.client.episode import Episode
 from collector.client.session import ClientOptions, Session
+from collector.client.vector.labels import LabelValues
+from collector.client.vector.recorder import Vector
 from collector.trajectory import Ragged
 from collector.wire.frame import pack_frame, parse_frame
+from collector.wire.record import parse
 from tests.simulation.loop import Process, Violation
 from tests.simulation.network import FakeChannel
 
 LARGEST_RECORD_BYTES = 8192
+_PLACE = ("id", "part", "first_step", "length")
+_ENVS = 3
 
 
 @dataclass
@@ -66,19 +72,26 @@ class _WatchedCourier(Courier):
 
     def submit(self, parts, calls, open_bytes=0):
         assert super().submit(parts, calls, open_bytes)
-        for header, _, _ in parts:
-            seq, place = len(self._by_seq) + 1, (header.get("first_step", 0), header["length"])
-            sent = Sent(self.writer, seq, place, *self._actor.episode, self._world.loop.now)
-            self._world.sent[header["id"], header.get("part", 0)] = self._by_seq[seq] = sent
+        self._actor.episodes[parts[0][0]["id"]] = self._actor.episode
         return True
+
+    def _hold(self, encoded):
+        super()._hold(encoded)
+        record, world = parse(encoded.data), self._world
+        world.blocks += record.count > 1
+        for index, seq in enumerate(() if record.is_mark else record.seqs):
+            id, number, *place = (record.value(key, index) for key in _PLACE)
+            episode = self._actor.episode_of(id, record.value("env_index", index))
+            sent = Sent(self.writer, seq, tuple(place), *episode, world.loop.now)
+            world.sent[id, number] = self._by_seq[seq] = sent
 
     def on_outcome(self, outcome):
         if outcome.refused:
             raise Violation(f"a sound record was refused: {outcome.refused[0][2]}")
         address = self._actor.channel.peer_address
         for record, parts in outcome.accepted:
-            for place in parts:
-                self._by_seq[record.seq + place].acknowledged = address
+            for sent in filter(None, (self._by_seq.get(record.seq + place) for place in parts)):
+                sent.acknowledged = address
         super().on_outcome(outcome)
         if outcome.accepted:
             self._world.node_at(address).on_ack()
@@ -90,6 +103,11 @@ class Actor:
         self.world, self.pause = world, pause
         self.process = Process(world.loop)
         self.episode = None  # the one being recorded: its steps, and whether it is poisoned
+        self.episodes = {}  # the same, of all that have been sent, by id
+        self._vector = None
+        self._uses_vector = random.random() < 0.3
+        self._unsent = [deque() for _ in range(_ENVS)]  # each environment's episodes with no id yet
+        self._steps_left = [[] for _ in range(_ENVS)]
         self._room = None
         self._budget = Budget(random.choice((2048, 16_384, 1 << 20)))
         kind = random.choices((FakeChannel, _OldChannel), (4, 1))[0]
@@ -109,13 +127,33 @@ class Actor:
             await asyncio.sleep(self.pause * world.random.expovariate(1))
             for _ in range(world.random.choice((1, 1, 4))):
                 if len(world.sent) < world.allowance:
-                    self._record()
+                    in_vector = self._uses_vector and world.random.random() < 0.7
+                    (self._step_vector if in_vector else self._record)()
                     await self._wait_for_room()
         self._session.stop_recording()
         flushed, check = self._session.flush()
         await _done(flushed)
         check(None)
         await self._session.shut_down()
+
+    def episode_of(self, id, env):
+        if id not in self.episodes:
+            self.episodes[id] = self._unsent[env].popleft(), False
+        return self.episodes[id]
+
+    def _step_vector(self):
+        random, left = self.world.random, self._steps_left
+        self._vector = self._vector or Vector(self._session, _ENVS, LabelValues(*[None] * 5))
+        for env in range(_ENVS):
+            if not left[env]:
+                obs = np.frombuffer(random.randbytes(4 * random.choice((1, 3, 6))), np.uint8)
+                self._unsent[env].append(obs.reshape(-1, 4))
+                left[env] = list(obs.reshape(-1, 4))
+        obs = np.stack([steps.pop(0) for steps in left])
+        done = np.array([not steps for steps in left])
+        self._vector.step({"obs": obs}, done=done, final={"obs": obs})
+        if random.random() < 0.3:
+            self._vector.end_rollout()
 
     def _record(self):
         random, session = self.world.random, self._session

@@ -108,6 +108,8 @@ class Remote(Destination):
 
     async def _store(self, outbox, record, place):
         self._maybe_fail()
+        if record.is_mark:
+            return True
         name = record.value("id", place), record.value("part", place)
         try:
             if self.world.random.random() < self.trouble / 2:

@@ -40,6 +40,7 @@ class World(logging.Handler):
         self.network = Network(self.loop, self.random, self.note)
         self.trace = xxh3_64()
         self.sent = {}
+        self.blocks = 0  # records of several parts that actors have made
         self.nodes, self.actors = [], []
         self.calm, self.skew = False, 0.0
         self.poison = self.random.choice((0, 0, 0.05))
@@ -82,8 +83,9 @@ class World(logging.Handler):
         clock = SimpleNamespace(time_ns=lambda: int(self.calendar() * 1e9))
         logger = logging.getLogger("collector")
         with ExitStack() as stack:
-            for module in ("session", "episode"):
+            for module in ("session", "episode", "vector.recorder"):
                 stack.enter_context(patch(f"collector.client.{module}.time", clock))
+            stack.enter_context(patch("collector.transport.background.loop", lambda: self.loop))
             if self.random.random() < 0.5:
                 stack.enter_context(patch.multiple("collector.service.memory", **_SMALL_POOLS))
             if self.has_one_way:  # then a folder needs only the writers that a crash can bring back
