@@ -42,7 +42,7 @@ groups:
         expr: increase(collector_sink_dead_letters_total[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "The sink {{ $labels.sink }} rejects records, which are kept as dead letters."
+          summary: "The sink {{ $labels.sink }} rejects parts, which are kept as dead letters."
 
       - alert: CollectorSinkSkips
         expr: increase(collector_sink_skipped_total[15m]) > 0
@@ -61,7 +61,7 @@ groups:
         expr: collector_spool_damaged_records_total > 0
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} lost {{ $value }} records to damage: check its disk."
+          summary: "{{ $labels.instance }} lost {{ $value }} parts to damage: check its disk."
 
       - alert: CollectorSlowDisk
         expr: histogram_quantile(0.99, rate(collector_sync_seconds_bucket[5m])) > 1

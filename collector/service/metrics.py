@@ -19,11 +19,11 @@ _Counter, _Gauge = CounterMetricFamily, GaugeMetricFamily
 # Each has its type, its name, its place in the status, and its help.
 _PLAIN = (
     (_Counter, "acknowledged_trajectories", "acknowledged.trajectories", "Episodes on disk."),
-    (_Counter, "acknowledged_parts", "acknowledged.parts", "Records on disk."),
+    (_Counter, "acknowledged_parts", "acknowledged.parts", "Parts on disk."),
     (_Counter, "acknowledged_steps", "acknowledged.steps", "Steps on disk."),
     (_Counter, "acknowledged_bytes", "acknowledged.bytes", "Bytes on disk, as on the wire."),
-    (_Counter, "duplicates", "duplicates", "Records that came again, and were dropped."),
-    (_Counter, "spool_damaged_records", "spool.damaged_records", "Records lost to damage."),
+    (_Counter, "duplicates", "duplicates", "Parts that came again, and were dropped."),
+    (_Counter, "spool_damaged_records", "spool.damaged_records", "Parts lost to damage."),
     (_Counter, "reload_failures", "reload.failures", "Reloads that were refused."),
     (_Gauge, "ready", "ready", "1 while actors can publish."),
     (_Gauge, "links", "links", "Connected senders."),
@@ -34,13 +34,13 @@ _PLAIN = (
     (_Gauge, "spool_writers", "spool.writers", "Writers remembered for dedupe."),
 )
 _BY_SINK = (
-    (_Counter, "sink_delivered", "delivered", "Records delivered."),
+    (_Counter, "sink_delivered", "delivered", "Parts delivered."),
     (_Counter, "sink_retries", "retries", "Failures, each followed by a retry."),
-    (_Counter, "sink_skipped", "skipped", "Records that a best-effort sink skipped."),
-    (_Counter, "sink_dead_letters", "dead_letters", "Records that became dead letters."),
-    (_Gauge, "sink_backlog", "backlog", "Records not yet settled."),
+    (_Counter, "sink_skipped", "skipped", "Parts that a best-effort sink skipped."),
+    (_Counter, "sink_dead_letters", "dead_letters", "Parts that became dead letters."),
+    (_Gauge, "sink_backlog", "backlog", "Parts not yet settled."),
     (_Gauge, "sink_backlog_bytes", "backlog_bytes", "What the backlog counts against the limit."),
-    (_Gauge, "sink_oldest_age_seconds", "oldest_age", "The age of the oldest unsettled record."),
+    (_Gauge, "sink_oldest_age_seconds", "oldest_age", "The age of the oldest unsettled part."),
     (_Gauge, "sink_up", "up", "1 while the sink is reachable and working."),
 )
 

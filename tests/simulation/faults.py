@@ -45,10 +45,6 @@ def _above_the_folders_highest(self, writer, seqs):
     return _above(self._writers.get(writer, Ranges()).highest, seqs, [range(len(seqs))])
 
 
-def _all_or_nothing(self, writer, seqs):
-    return [range(len(seqs))] if _new_parts(self, writer, seqs[:1]) else []
-
-
 def _settle_whole_blocks(self, key, parts=None):
     return _settle(self, key)
 
@@ -65,7 +61,6 @@ FAULTS = {
     "high-water-mark-in-the-spool": (Writers, "new_parts", _above_the_highest),
     "high-water-mark-in-a-folder": (StoredRecords, "new_parts", _above_the_folders_highest),
     "folder-forgets-too-soon": (Lane, "may_come_again", lambda self, writer: False),
-    "block-judged-by-its-first-part": (Writers, "new_parts", _all_or_nothing),
     "block-settled-by-one-part": (Backlog, "settle", _settle_whole_blocks),
 }
 

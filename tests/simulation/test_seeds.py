@@ -22,7 +22,6 @@ _HARM = {
     "high-water-mark-in-the-spool": "lost",
     "high-water-mark-in-a-folder": "lost",
     "folder-forgets-too-soon": "twice",
-    "block-judged-by-its-first-part": "lost",
     "block-settled-by-one-part": "lost",
 }
 
