@@ -76,7 +76,7 @@ class Session:
         if len(self.open_episodes) >= MAX_OPEN_EPISODES:
             raise UsageError(f"{MAX_OPEN_EPISODES} episodes are open: end or interrupt some")
         if not apply_at_once((self._unless_closing, (setitem, self.open_episodes, episode, None))):
-            self._refuse_closed()
+            self.refuse_closed()
 
     def publish(
         self,
@@ -99,13 +99,13 @@ class Session:
             parts.append((header, columns, columns.size))
             size += columns.size
         if self.closing:
-            self._refuse_closed()
+            self.refuse_closed()
         if not self.admits(size):
             self.budget.add((), dropped=1, dropped_steps=sum(length for length, _ in copies))
         elif self.courier.submit(parts, (self._unless_closing,)):
             self.wait_for_room(size)
         else:
-            self._refuse_closed()
+            self.refuse_closed()
         return id
 
     def refuse_call(self, reason: str) -> NoReturn:
@@ -114,7 +114,7 @@ class Session:
             threading.Event().wait()
         raise UsageError(reason)
 
-    def _refuse_closed(self) -> NoReturn:
+    def refuse_closed(self) -> NoReturn:
         self.refuse_call(f"the client of actor {quoted(self.actor_id)} is closed")
 
     # ---- the budget ----

@@ -19,6 +19,7 @@ from collector.trajectory.labels import LABEL_NAMES
 from collector.wire.metadata import pack_metadata, parse_metadata
 
 _MAX_SPEC_CHARS = 16_384  # every episode carries it
+OUTSIDE_AN_EPISODE = "a step outside an episode is not recorded: call reset"
 _OWN_FIELDS = frozenset(("obs", "action", "reward", "terminated", "truncated", "info"))
 
 
@@ -56,6 +57,9 @@ def reset_metadata(seed: Any, options: Mapping[str, Any] | None) -> dict[str, An
         with suppress(InvalidValue):
             return {"seed": seed, "options": parse_metadata(pack_metadata(options))}
     return {"seed": seed}
+
+
+AUTORESET = reset_metadata(None, None)
 
 
 def check_attached(names: Collection[str]) -> None:
@@ -100,6 +104,15 @@ class Recorder:
         except InvalidValue as error:
             raise InvalidValue(f"{error}: name the keys to record, as in infos=['lives']") from None
 
+    def label(self, name: str) -> Any:
+        """Of a vector: one value, or an array of objects with an entry for each environment."""
+        label = getattr(self.labels, name)
+        if not isinstance(label, list | tuple | np.ndarray):
+            return label
+        if len(label) != (count := len(self.env_recorders)):
+            raise InvalidValue(f"{name} is one value, or one for each of {count} environments")
+        return np.asarray(label, object)
+
     def interrupt_all(self) -> None:
         """A step went unrecorded, so no open episode may go on as if it were whole."""
         for env_recorder in self.env_recorders:
@@ -128,9 +141,13 @@ class EnvRecorder:
         self._steps = 0  # in the episode, when `_observed` was set
         self._next: dict[str, Any] | None = None  # what the step that is being recorded led to
 
-    def begin(self, observed: dict[str, Any], reset: Mapping[str, Any]) -> None:
+    def begin(
+        self, observed: dict[str, Any], reset: Mapping[str, Any], episode: Episode | None = None
+    ) -> None:
+        """Note a reset, or go on with `episode`, whose latest step led to `observed`."""
         self.interrupt()
-        self._observed, self._reset = observed, reset
+        self._steps = len(episode) if episode else 0
+        self._observed, self._reset, self._episode = observed, reset, episode
 
     def step(
         self,
@@ -143,7 +160,7 @@ class EnvRecorder:
     ) -> None:
         episode, acted_on = self._episode, self._observed  # a signal handler may clear them
         if acted_on is None:
-            warnings.warn("a step outside an episode is not recorded: call reset", stacklevel=3)
+            warnings.warn(OUTSIDE_AN_EPISODE, stacklevel=3)
             return
         if episode is None:
             self._steps = 0
@@ -183,13 +200,8 @@ class EnvRecorder:
         labels = {name: getattr(recorder.labels, name) for name in LABEL_NAMES}
         if self._index is not None:
             metadata["env_index"] = self._index
-            labels = {name: self._own_label(name, value) for name, value in labels.items()}
+            labels = {name: self._own_label(recorder.label(name)) for name in labels}
         return recorder.client.episode(metadata=metadata, **labels)
 
-    def _own_label(self, name: str, label: Any) -> Any:
-        """This environment's entry, if a vector's label has one for each."""
-        if not isinstance(label, list | tuple | np.ndarray):
-            return label
-        if len(label) != (count := len(self._recorder.env_recorders)):
-            raise InvalidValue(f"{name} is one value, or one for each of {count} environments")
-        return np.asarray(label, object)[self._index]
+    def _own_label(self, label: Any) -> Any:
+        return label[self._index] if isinstance(label, np.ndarray) else label

@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 from collector.client.blocking import Client
 from collector.errors import UsageError
 from collector.gym.recorder import (
+    AUTORESET,
     EpisodeLabels,
     Recorder,
     check_attached,
@@ -82,7 +83,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], EpisodeLabels):
         try:
             observed = self._recorder.observed(self._copy_obs(obs), info)
             if was_reset:
-                self._env_recorder.begin(observed, reset_metadata(None, None))
+                self._env_recorder.begin(observed, AUTORESET)
             else:
                 self._env_recorder.step(
                     acted, reward, bool(terminated), bool(truncated), observed, attached

@@ -51,25 +51,34 @@ def copier(space: spaces.Space[Any], *, cast: bool = False) -> Copier:
     return _copy_leaf
 
 
-def splitter(space: spaces.Space[Any], count: int) -> Callable[[Any], list[Any]]:
-    """Copies a vector environment's batch of `space` as one element for each environment."""
+def has_text(space: spaces.Space[Any]) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return any(map(has_text, space.values() if isinstance(space, spaces.Dict) else space))
+    return isinstance(space, spaces.Text)
+
+
+def batch_copier(space: spaces.Space[Any]) -> Copier:
+    """Copies a vector environment's batch of `space`. Its leaves are arrays, or lists of text."""
     if isinstance(space, spaces.Dict):
-        named = [(key, splitter(item, count)) for key, item in space.items()]
-        return lambda batch: _dicts({key: split(batch[key]) for key, split in named}, count)
+        named = [(key, batch_copier(item)) for key, item in space.items()]
+        return lambda batch: {key: copy(batch[key]) for key, copy in named}
     if isinstance(space, spaces.Tuple):
-        listed = [splitter(item, count) for item in space]
-        return lambda batch: _tuples([split(batch[i]) for i, split in enumerate(listed)], count)
+        listed = [batch_copier(item) for item in space]
+        return lambda batch: tuple(copy(batch[i]) for i, copy in enumerate(listed))
     if isinstance(space, spaces.Text):
         return lambda batch: list(map(str, batch))
-    return lambda batch: list(copy_array(batch))
+    return copy_array
 
 
-def _dicts(columns: Mapping[str, list[Any]], count: int) -> list[Any]:
-    return [{key: column[i] for key, column in columns.items()} for i in range(count)]
-
-
-def _tuples(columns: list[list[Any]], count: int) -> list[Any]:
-    return [tuple(column[i] for column in columns) for i in range(count)]
+def split(batch: Any, count: int) -> list[Any]:
+    """A batch that has been copied, as one element for each environment."""
+    if isinstance(batch, dict):
+        named = {key: split(item, count) for key, item in batch.items()}
+        return [{key: column[i] for key, column in named.items()} for i in range(count)]
+    if isinstance(batch, tuple):
+        listed = [split(item, count) for item in batch]
+        return [tuple(column[i] for column in listed) for i in range(count)]
+    return list(batch)
 
 
 def copy_value(value: Any, name: str, depth: int = 1) -> Any:
@@ -92,17 +101,16 @@ def copy_value(value: Any, name: str, depth: int = 1) -> Any:
     )
 
 
-def split_value(batch: Any, name: str, count: int) -> list[Any]:
-    """Copies of a value with no space, which has one entry for each of `count` environments."""
+def copy_batch(batch: Any, name: str, count: int) -> Any:
+    """A copy of a value with no space, which has one entry for each of `count` environments."""
     if isinstance(batch, Mapping):
-        return _dicts({k: split_value(v, f"{name}.{k}", count) for k, v in batch.items()}, count)
+        return {key: copy_batch(item, f"{name}.{key}", count) for key, item in batch.items()}
     if isinstance(batch, tuple):
-        return _tuples([split_value(v, f"{name}.{i}", count) for i, v in enumerate(batch)], count)
+        return tuple(copy_batch(item, f"{name}.{i}", count) for i, item in enumerate(batch))
     if isinstance(batch, list):
         entries = [copy_value(item, name) for item in batch]
-    else:
-        array = copy_value(batch, name)
-        entries = list(array) if np.ndim(array) else []
+    elif not np.ndim(entries := copy_value(batch, name)):
+        entries = []
     if len(entries) != count:
         raise InvalidValue(f"field {quoted(name)} needs one entry for each of {count} environments")
     return entries

@@ -7,23 +7,34 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from collector.client.blocking import Client
-from collector.errors import UsageError
+from collector.errors import CollectorError, UsageError
+from collector.gym.arrays import ArrayRecorder
 from collector.gym.recorder import (
+    AUTORESET,
     EpisodeLabels,
     Recorder,
     check_attached,
     environment_metadata,
     reset_metadata,
 )
-from collector.gym.values import copier, copy_array, info_of, split_value, splitter
+from collector.gym.values import (
+    batch_copier,
+    copier,
+    copy_array,
+    copy_batch,
+    has_text,
+    info_of,
+    split,
+)
+from collector.trajectory import Array
 
-_AUTORESET = reset_metadata(None, None)
 _FINAL_KEYS = ("final_obs", "final_info")
 
 
@@ -57,12 +68,11 @@ class RecordVector(VectorWrapper, EpisodeLabels):
         shared = environment_metadata(spec, obs_space, action_space)
         shared["env_id"] = shared["env_id"] or _env_id(base)
         self._recorder = Recorder(self, client, shared, metadata, infos, count)
-        self._split_obs, self._split_actions = (
-            splitter(obs_space, count),
-            splitter(action_space, count),
-        )
+        fits_arrays = not (infos or has_text(obs_space) or has_text(action_space))
+        self._arrays = ArrayRecorder(self._recorder, is_in_use=fits_arrays)
+        self._copy_obs, self._copy_actions = batch_copier(obs_space), batch_copier(action_space)
         self._copy_final = copier(obs_space, cast=True)
-        self._attached: dict[str, list[Any]] = {}
+        self._attached: dict[str, Any] = {}
         self._resets_next = np.zeros(count, bool)
         # Without shared memory, a worker's pending autoreset outlives an explicit reset.
         self._keeps_pending = isinstance(base, AsyncVectorEnv) and not base.shared_memory
@@ -71,7 +81,7 @@ class RecordVector(VectorWrapper, EpisodeLabels):
     def attach(self, **values: Any) -> None:
         """Add fields of your own to the next step. Each has one entry for each environment."""
         check_attached(values)
-        self._attached |= {k: split_value(v, k, self.num_envs) for k, v in values.items()}
+        self._attached |= {k: copy_batch(v, k, self.num_envs) for k, v in values.items()}
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -80,14 +90,15 @@ class RecordVector(VectorWrapper, EpisodeLabels):
         mask = rest.pop("reset_mask", np.ones(self.num_envs, bool))
         batch, infos = self.env.reset(seed=seed, options=options)
         try:
-            observations = self._split_obs(batch)
-            for index in np.flatnonzero(mask).tolist():
-                observed = self._observed(observations[index], infos, index)
-                self._recorder.env_recorders[index].begin(
-                    observed, self._reset_metadata(seed, rest, index)
-                )
+            obs, indexes = self._copy_obs(batch), np.flatnonzero(mask).tolist()
+            resets = {index: self._reset_metadata(seed, rest, index) for index in indexes}
+            if not self._arrays.begin(obs, resets):
+                observations = split(obs, self.num_envs)
+                for index, reset in resets.items():
+                    observed = self._observed(observations[index], infos, index)
+                    self._recorder.env_recorders[index].begin(observed, reset)
         except BaseException:
-            self._recorder.interrupt_all()
+            self._interrupt_all()
             raise
         finally:
             self._may_reset_next |= self._resets_next & mask & self._keeps_pending
@@ -104,43 +115,54 @@ class RecordVector(VectorWrapper, EpisodeLabels):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         attached, self._attached = self._attached, {}
-        acted = self._split_actions(actions)
+        acted = self._copy_actions(actions)
         result = self.env.step(actions)
         try:
             self._record(acted, attached, *result)
         except BaseException:
-            self._recorder.interrupt_all()
+            self._interrupt_all()
             raise
         return result
 
-    def _record(
-        self, actions: list[Any], attached: dict[str, list[Any]], batch: Any, *outcome: Any
-    ) -> None:
-        rewards, terminations, truncations = (copy_array(array) for array in outcome[:3])
-        infos, ended = outcome[3], np.logical_or(terminations, truncations)
-        was_reset = self._resets_next
+    def _record(self, actions: Any, attached: dict[str, Any], batch: Any, *outcome: Any) -> None:
+        rewards, infos, obs = copy_array(outcome[0]), outcome[3], self._copy_obs(batch)
+        terminations, truncations = (copy_array(flags).astype(bool) for flags in outcome[1:3])
+        ended, was_reset = terminations | truncations, self._resets_next
         if self._may_reset_next.any():
             was_reset = was_reset | self._may_reset_next & ~ended & (rewards == 0)
             self._may_reset_next[:] = False
         if self._mode is AutoresetMode.NEXT_STEP:
-            self._resets_next = ended
-        for index, obs in enumerate(self._split_obs(batch)):
+            self._resets_next = ended.copy()
+        finals = None
+        if self._mode is AutoresetMode.SAME_STEP:
+            finals = {index: self._final(infos, index) for index in np.flatnonzero(ended).tolist()}
+        fields = {
+            "action": actions,
+            "reward": rewards.astype(np.float64) if rewards.ndim == 1 else rewards,
+            "terminated": terminations,
+            "truncated": truncations,
+        }
+        if not self._arrays.step(fields | attached, obs, ended, was_reset, finals):
+            self._record_each(fields, attached, obs, infos, was_reset, finals or {})
+
+    def _record_each(
+        self,
+        fields: dict[str, Any],
+        attached: dict[str, Any],
+        obs: Any,
+        infos: Any,
+        was_reset: Array,
+        finals: dict[int, dict[str, Any]],
+    ) -> None:
+        rows = split((obs, attached, *fields.values()), self.num_envs)
+        for index, (own_obs, own, action, reward, terminated, truncated) in enumerate(rows):
             env_recorder = self._recorder.env_recorders[index]
-            observed = self._observed(obs, infos, index)
-            if was_reset[index]:
-                env_recorder.begin(observed, _AUTORESET)
-                continue
-            restarted = self._mode is AutoresetMode.SAME_STEP and ended[index]
-            env_recorder.step(
-                actions[index],
-                rewards[index],
-                bool(terminations[index]),
-                bool(truncations[index]),
-                self._final(infos, index) if restarted else observed,
-                {name: entries[index] for name, entries in attached.items()},
-            )
-            if restarted:
-                env_recorder.begin(observed, _AUTORESET)
+            observed = self._observed(own_obs, infos, index)
+            if not was_reset[index]:
+                led_to = finals.get(index, observed)
+                env_recorder.step(action, reward, bool(terminated), bool(truncated), led_to, own)
+            if was_reset[index] or index in finals:
+                env_recorder.begin(observed, AUTORESET)
 
     def _observed(self, obs: Any, infos: Any, index: int) -> dict[str, Any]:
         info = info_of(infos, index) if self._recorder.infos else {}
@@ -154,11 +176,16 @@ class RecordVector(VectorWrapper, EpisodeLabels):
             self._copy_final(info["final_obs"]), info.get("final_info", {})
         )
 
+    def _interrupt_all(self) -> None:
+        with suppress(CollectorError):  # the error that led here says more
+            self._arrays.interrupt()
+        self._recorder.interrupt_all()
+
     def close(self, **options: Any) -> None:
-        try:
-            self._recorder.close()
-        finally:
-            self.env.close(**options)
+        with ExitStack() as stack:
+            stack.callback(self.env.close, **options)
+            stack.callback(self._recorder.close)
+            self._arrays.interrupt()
 
 
 def _env_id(envs: VectorEnv[Any, Any, Any]) -> str | None:

@@ -10,6 +10,7 @@ import collector
 from collector.cli.main import build
 from collector.client.budget import ClientStats
 from collector.client.episode import Episode
+from collector.client.vector.recorder import Vector
 from collector.config import Settings
 from collector.feed.feed import AsyncFeed, Feed
 from collector.feed.inbox import FeedStats
@@ -18,7 +19,7 @@ from collector.stages.shard.settings import ShardOptions
 
 PINNED = Path(__file__).with_name("interface.txt")
 # Users get these, and make none.
-_RETURNED = (Episode, ClientStats, Feed, AsyncFeed, FeedStats, Rollout)
+_RETURNED = (Episode, Vector, ClientStats, Feed, AsyncFeed, FeedStats, Rollout)
 _PROTOCOLS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitem__"}
 
 

@@ -107,7 +107,7 @@ class VectorEncoder:
         joined, first_seq = JoinedSteps(calls, self._num_envs), out.seq
         if lost := self.episodes.skip_broken(joined):
             self._session.budget.add((), dropped_steps=lost)
-        packer = _Packer(self._session, batch, joined, out)
+        packer = _BlockPacker(self._session, batch, joined, out)
         rows = max(1, min(packer.longest_part, _CELLS_AT_ONCE // self._num_envs))
         for start in range(0, len(joined.ends), rows):
             packer.pack(self.episodes.cut(joined, start, start + rows))
@@ -138,7 +138,7 @@ def _as_column(leaf: Any) -> Any:
     return leaf if type(leaf) in (dict, tuple) else join_on_host([leaf])[None]
 
 
-class _Packer:
+class _BlockPacker:
     """Packs the parts of one batch, into as few blocks as the limits allow."""
 
     def __init__(

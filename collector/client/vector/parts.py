@@ -27,7 +27,7 @@ class OpenEpisodes:
         self.parts = np.zeros(num_envs, np.int64)
         self.ids = np.empty(num_envs, object)
         self.labels: dict[str, Array] = {}
-        self._broken = np.zeros(num_envs, bool)  # a step was lost, so the rest may not be kept
+        self.broken = np.zeros(num_envs, bool)  # a step was lost, so the rest may not be kept
         self._id_of, self._begun = f"{id}-{{}}".format, 0
 
     def cut(self, joined: JoinedSteps, start: int, stop: int) -> VectorParts:
@@ -95,20 +95,20 @@ class OpenEpisodes:
         env = np.flatnonzero(active.any(axis=0))
         last_row = len(active) - 1 - active[::-1].argmax(axis=0)[env]
         goes_on = ~done[last_row, env]
-        count = done.sum() + goes_on.sum() - self._broken[env].sum()
-        self._broken[env] = goes_on
+        count = done.sum() + goes_on.sum() - self.broken[env].sum()
+        self.broken[env] = goes_on
         return int(count)
 
     def lose_all(self) -> None:
         """For when it is not even known which steps were lost."""
-        self.steps[:], self._broken[:] = 0, True
+        self.steps[:], self.broken[:] = 0, True
 
     def skip_broken(self, joined: JoinedSteps) -> int:
         """Take the rest of each episode that has lost a step out of `joined`. Returns its steps."""
-        if not self._broken.any():
+        if not self.broken.any():
             return 0
-        lost = self._broken & (np.cumsum(joined.ends, axis=0) == joined.ends)
-        self._broken &= ~joined.ends.any(axis=0)
+        lost = self.broken & (np.cumsum(joined.ends, axis=0) == joined.ends)
+        self.broken &= ~joined.ends.any(axis=0)
         count = int((joined.active & lost).sum())
         joined.active &= ~lost
         joined.ends &= ~lost
