@@ -24,6 +24,7 @@ _RECORD_BYTES, _PART_BYTES = 2 * KIB, 256  # what each takes in memory, however 
 # Other actors wait while one link's records are checked, so a flood of tiny ones comes in turns.
 # A link that is alone holds nobody up, and needs more to keep the disk busy.
 _MOST_RECORDS = 512
+_BLOCKS_IN_SPOOL = 64  # at least, so that a block is small beside an actor's share
 _GATHER_SECONDS = 0.002  # so that one walk of the line serves many changes
 _SHORTAGE_SECONDS = 1.0  # a wait for the spool that is longer than its reclaiming takes
 
@@ -137,8 +138,7 @@ class Ingest(Receiver):
     # ---- credit ----
 
     def grant(self, link: Link) -> None:
-        # So that a block is small beside an actor's share, however small the spool is.
-        link.terms["block_bytes"] = self._spool.quota.limit // 16
+        link.terms["block_bytes"] = self._spool.quota.limit // _BLOCKS_IN_SPOOL
         if self.accepting and not link.reset and not self._fill_window(link):
             self._line.setdefault(link, self._loop.time())
             self.on_room()
