@@ -173,7 +173,7 @@ class Collector:
             *(lane.problem and f"{lane.name}: {lane.problem}" for lane in lanes),
         ]
         if spool.damaged_records:
-            found.append(f"damage in the spool cost {spool.damaged_records} records")
+            found.append(f"damage in the spool cost {spool.damaged_records} parts")
         if letters := spool.dead_letters.count:
             found.append(f"dead letters wait ({letters}): see `collector dead-letters list`")
         if self._checkpoint_lost:

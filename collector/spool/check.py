@@ -94,7 +94,7 @@ def verify(path: Path) -> list[str]:
     saved = _saved(path)
     for number, scan in _scans(path):
         file, sizes[number] = path / segment.file_name(number), scan.end
-        problems += [f"{file}: bytes {start} to {end} are damaged" for start, end in scan.damage]
+        problems += [f"{file}: bytes {start} to {end} are damaged" for start, end, _ in scan.damage]
         if scan.torn and not scan.cut_short:
             problems.append(f"{file}: all from byte {scan.end} is damaged, or torn by a power loss")
     needed = {extent.number for extent in _saved(path).extents}  # else it was reclaimed meanwhile

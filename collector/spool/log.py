@@ -39,7 +39,9 @@ class LogWriter:
         end = self._size or segment.HEADER_BYTES
         offsets = []
         for entry, record in items:
-            head = segment.entry(number, end, entry.size, entry.serial, entry.arrived, entry.route)
+            head = segment.entry(
+                number, end, entry.size, entry.serial, entry.arrived, entry.route, entry.count
+            )
             buffers += (head, record.data)
             offsets.append(end + segment.ENTRY_BYTES)
             end += segment.ENTRY_BYTES + entry.size

@@ -28,7 +28,7 @@ class Recovered:
     entries: list[Entry] = field(default_factory=list)  # those pending for some lane, by serial
     writers: dict[bytes, SavedWriter] = field(default_factory=dict)
     last_serial: int = 0
-    damaged_records: int = 0
+    damaged_records: int = 0  # a block counts by its parts
 
 
 def recover(fs: FileSystem, directory: Path) -> Recovered:
@@ -83,7 +83,7 @@ def _count_shortfalls(directory: Path, state: Recovered) -> None:
         lost = max(1, extent.parts - kept.get(extent.number, 0))
         state.damaged_records += lost
         path = directory / segment.file_name(extent.number)
-        log.error("%s is missing or cut short: %d acknowledged records are lost", path, lost)
+        log.error("%s is missing or cut short: %d acknowledged parts are lost", path, lost)
 
 
 def _repair(fs: FileSystem, directory: Path, number: int, state: Recovered) -> segment.Scan:
@@ -91,8 +91,8 @@ def _repair(fs: FileSystem, directory: Path, number: int, state: Recovered) -> s
     data = read_file(fs, path)
     scan = segment.scan(number, data)
     for flaw in scan.damage:
-        state.damaged_records += flaw.cost_a_record
-        loss = "what they held is lost" if flaw.cost_a_record else "they held no record"
+        state.damaged_records += flaw.lost_parts
+        loss = "what they held is lost" if flaw.lost_parts else "they held no record"
         log.error("%s: bytes %d to %d are damaged; %s", path, flaw.start, flaw.end, loss)
         _quarantine(fs, directory, f"{path.name}.{flaw.start}", data[flaw.start : flaw.end])
     if scan.end < len(data):

@@ -1,15 +1,15 @@
 """The layout of one file of the log, and the scan that reads it back.
 
     header   "RLSPOOL\\0"  version u32  check u32
-    entry    "RLSE"  size u32  serial u64  arrived f64  route u64  check u64  |  record
-    mark     an entry of size 0, written after each sync
+    entry    "RLSE"  size u32  serial u48  parts - 1 u16  arrived f64  route u64  check u64  |
+    record mark     an entry of size 0, written after each sync
 
 An entry's check is seeded with its place, so bytes that merely look like an entry (inside a
 payload, say) never pass for one. The record carries its own checksum.
 
 A mark proves that all before it was synced. So a flaw before the last mark is damage: it costs
-that record, and the scan goes on. A flaw after it is a torn write, and all from there on is cut,
-even whole records: keeping 6 without 5 would put the resent 5 out of order.
+that record with all its parts, and the scan goes on. A flaw after it is a torn write, and all from
+there on is cut, even whole records: keeping 6 without 5 would put the resent 5 out of order.
 """
 
 import re
@@ -26,6 +26,7 @@ VERSION = 2  # version 1 holds no blocks, and is otherwise the same
 _MAGIC, _ENTRY_MAGIC = b"RLSPOOL\0", b"RLSE"
 _HEADER = struct.Struct("<8sII")
 _FIELDS = struct.Struct("<4sIQdQ")
+_SERIAL_BITS = 48
 _NAME = re.compile(r"(\d{12})\.segment", re.ASCII)
 
 HEADER_BYTES = _HEADER.size
@@ -45,8 +46,10 @@ def header(version: int = VERSION) -> bytes:
     return _HEADER.pack(_MAGIC, version, xxh3_64_intdigest(_MAGIC, version) & 0xFFFFFFFF)
 
 
-def entry(number: int, offset: int, size: int, serial: int, arrived: float, route: int) -> bytes:
-    fields = _FIELDS.pack(_ENTRY_MAGIC, size, serial, arrived, route)
+def entry(
+    number: int, offset: int, size: int, serial: int, arrived: float, route: int, parts: int = 1
+) -> bytes:
+    fields = _FIELDS.pack(_ENTRY_MAGIC, size, serial | parts - 1 << _SERIAL_BITS, arrived, route)
     return fields + _check(fields, number, offset)
 
 
@@ -69,11 +72,12 @@ class Found(NamedTuple):
 class Flaw(NamedTuple):
     start: int
     end: int
+    parts: int = 1  # as far as the entry before the record can still tell
 
     @property
-    def cost_a_record(self) -> bool:
-        """False if it is no longer than the header or a mark."""
-        return self.end - self.start > HEADER_BYTES + ENTRY_BYTES
+    def lost_parts(self) -> int:
+        """0 if it is no longer than the header or a mark."""
+        return self.parts if self.end - self.start > HEADER_BYTES + ENTRY_BYTES else 0
 
 
 @dataclass
@@ -99,7 +103,8 @@ def scan(number: int, data: bytes) -> Scan:
             flaws.append(Flaw(start, offset))
             unfinished = start if len(data) - start < ENTRY_BYTES else unfinished
             continue
-        _, size, serial, arrived, route = _FIELDS.unpack_from(data, offset)
+        _, size, numbers, arrived, route = _FIELDS.unpack_from(data, offset)
+        further_parts, serial = divmod(numbers, 1 << _SERIAL_BITS)
         start, offset = offset, offset + ENTRY_BYTES + size
         if size == 0:
             result.proven = offset
@@ -112,7 +117,7 @@ def scan(number: int, data: bytes) -> Scan:
             record = parse(view[start + ENTRY_BYTES : offset])
             result.found.append(Found(start + ENTRY_BYTES, serial, arrived, route, record))
         except BadMessage:
-            flaws.append(Flaw(start, offset))
+            flaws.append(Flaw(start, offset, 1 + further_parts))
     result.damage = [flaw for flaw in flaws if flaw.start < result.proven]
     if len(result.damage) < len(flaws):
         result.torn, result.end = True, flaws[len(result.damage)].start

@@ -49,7 +49,8 @@ def test_a_checkpoint_looks_at_one_entry_for_each_writer_however_long_the_backlo
 
     backlog = Backlog(None, Weights())
     one, other = records([simple()], b"a" * 16) + records([simple()], b"b" * 16)
-    backlog.add(Watched(serial, (one, other)[serial % 2], 0.0, 0) for serial in range(1, 1001))
+    for serial in range(1, 1001):
+        backlog.add(Watched(serial, (one, other)[serial % 2], 0.0, 0))
     looks.clear()
-    assert backlog.first_pending() == {other.writer: 1, one.writer: 2}
+    assert backlog.first_pending() == ({other.writer: 1, one.writer: 2}, {})
     assert len(set(looks)) == 2

@@ -16,6 +16,7 @@ from collector.wire.record import parse
 from tests.chaos.chaos import stored_parts
 from tests.support.damage import find_damage
 from tests.support.folders import flip_bit
+from tests.support.outbox import block
 from tests.support.processes import free_url, run, wait_for
 from tests.support.trajectories import assert_same, simple
 
@@ -29,6 +30,7 @@ def stopped(serve):
     with collector.Client(server.url) as client:
         for trajectory in SENT:
             client.forward(trajectory)
+            client.flush()  # so that each is a record of its own
     wait_for(lambda: checkpoint.read_checkpoint(LOCAL, server.spool).through == len(SENT))
     server.kill()
     server.sinks = [f"arrow:{server.folder / 'out'}?name=out"]
@@ -45,8 +47,23 @@ def delivers(server, wanted, problem):
 def test_a_flipped_byte_in_a_segment_costs_that_record_alone_and_is_reported(stopped):
     (path,) = stopped.spool.glob("*.segment")
     flip_bit(path, path.read_bytes().index(SENT[3].steps["obs"].tobytes()))
-    delivers(stopped, SENT[:3] + SENT[4:], "damage in the spool cost 1 record")
+    delivers(stopped, SENT[:3] + SENT[4:], "damage in the spool cost 1 part")
     assert list((stopped.spool / "quarantine").iterdir())
+
+
+def test_a_flipped_byte_in_a_block_costs_that_block_and_its_parts_are_counted(tmp_path):
+    records = [block(SENT[:2]), block(SENT[2:5], first=3), block(SENT[5:], first=6)]
+    log = LogWriter(LOCAL, tmp_path)
+    log.append(1, [(Entry(record.seq, record, 0.0, 0), record) for record in records])
+    log.close()
+    (path,) = tmp_path.glob("*.segment")
+    flip_bit(path, path.read_bytes().index(SENT[3].steps["obs"].tobytes()))
+    state = recover(LOCAL, tmp_path)
+    assert [(entry.serial, list(entry.seqs)) for entry in state.entries] == [
+        (1, [1, 2]),
+        (6, [6, 7]),
+    ]
+    assert state.damaged_records == 3
 
 
 def test_a_damaged_checkpoint_loses_nothing_and_is_reported(stopped):
@@ -57,13 +74,13 @@ def test_a_damaged_checkpoint_loses_nothing_and_is_reported(stopped):
 def test_a_segment_that_is_cut_short_does_not_pass_for_an_unfinished_write(stopped):
     (path,) = stopped.spool.glob("*.segment")
     os.truncate(path, path.read_bytes().index(SENT[3].steps["obs"].tobytes()))
-    delivers(stopped, SENT[:3], "damage in the spool cost 4 records")
+    delivers(stopped, SENT[:3], "damage in the spool cost 4 parts")
 
 
 def test_a_segment_that_is_gone_is_reported(stopped):
     (path,) = stopped.spool.glob("*.segment")
     path.unlink()
-    delivers(stopped, [], "damage in the spool cost 7 records")
+    delivers(stopped, [], "damage in the spool cost 7 parts")
 
 
 def test_verify_misses_a_checkpoint(spool):

@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
@@ -18,6 +19,8 @@ from collector.trajectory.dtypes import BY_NAME
 from collector.wire.codec import decode, encode
 from collector.wire.frame import pack_frame, parse_frame
 from collector.wire.record import parse
+from collector.wire.subsets import as_version_1
+from tests.support.outbox import block
 from tests.support.trajectories import every_kind
 
 PROTO = Path(__file__).parents[2] / "proto"
@@ -26,6 +29,10 @@ VECTORS = json.loads((PROTO / "vectors.json").read_text())
 
 def validate(document, name):
     jsonschema.validate(document, json.loads((PROTO / f"{name}.schema.json").read_text()))
+
+
+def head_of(message):
+    return msgpack.unpackb(message[24 : 24 + struct.unpack_from("<I", message, 16)[0]])
 
 
 def as_json(value):
@@ -48,6 +55,33 @@ def test_a_record_decodes_to_its_values(vector):
         assert as_json(getattr(trajectory, name)) == vector[name]
     validate(vector["header"], "record-header")
     validate(vector["fields"], "fields")
+
+
+@pytest.mark.parametrize("vector", VECTORS["blocks"], ids=lambda vector: vector["name"])
+def test_a_block_decodes_to_its_parts_and_stands_for_their_plain_records(vector):
+    record = parse(data := bytes.fromhex(vector["bytes"]))
+    assert as_json(head_of(data)) == vector["header"]
+    assert msgpack.unpackb(record.header["schema"]) == vector["fields"]
+    assert record.count == len(vector["parts"])
+    for place, part in enumerate(vector["parts"]):
+        for name in ("steps", "final", "metadata"):
+            assert as_json(getattr(decode(record, place), name)) == part[name]
+        assert record.is_mark or as_version_1(record, place).hex() == part["as_version_1"]
+    validate(vector["header"], "block-header")
+
+
+def test_the_schema_of_blocks_admits_what_we_write_and_no_more():
+    labels = [{"task_id": "t" * 200 * (n % 2) or None, "policy_version": n} for n in range(9)]
+    header = as_json(head_of(block([replace(every_kind(), **each) for each in labels]).data))
+    assert "indexes" in header["task_id"]
+    validate(header, "block-header")
+    for mistake in (
+        {"seq": [0, 1]},
+        {"id": ["a", None]},
+        {"last": {"values": [1], "indexes": [0]}},
+    ):
+        with pytest.raises(jsonschema.ValidationError):
+            validate(header | mistake, "block-header")
 
 
 @pytest.mark.parametrize("vector", VECTORS["refused_records"], ids=lambda vector: vector["name"])
@@ -92,28 +126,32 @@ def test_a_client_that_uses_none_of_our_code_is_understood(serve):
     def padded(data):
         return data + bytes(-len(data) % 8)
 
-    def message(magic, head, body=b""):
+    def message(magic, head, body=b"", version=1):
         head = msgpack.packb(head)
         checked = struct.pack("<II", len(head), len(body)) + padded(head)
         checksum = xxhash.xxh3_64_intdigest(checked + (body if magic == b"RLTR" else b""))
-        return magic + struct.pack("<HHQ", 1, 0, checksum) + checked + body
+        return magic + struct.pack("<HHQ", version, 0, checksum) + checked + body
 
     def reply():
-        frame = socket.recv()
-        return msgpack.unpackb(frame[24 : 24 + struct.unpack_from("<I", frame, 16)[0]])
+        return head_of(socket.recv())
 
     header = {"writer": os.urandom(16), "seq": 1, "id": "e", "actor_id": "c", "created_ns": 0}
     header |= {"length": 3, "buffers": [[6, 3]], "a_later_key": True}
     header["schema"] = msgpack.packb([["steps", ["x"], "dense", "int16"]])
     record, link = message(b"RLTR", header, padded(struct.pack("<3h", 1, -2, 3))), os.urandom(16)
+    header |= {"count": 2, "seq": 2, "id": ["f", "g"], "length": [1, 2], "buffers": [[None]]}
+    two = message(b"RLTR", header, padded(struct.pack("<3h", 4, 5, 6)), version=2)
     served = serve("arrow:out")
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.rcvtimeo = 60_000
         socket.connect(served.url)
         socket.send(message(b"RLTF", {"type": "hello", "link": link}))
-        assert reply()["credit"] > 0
+        assert 2 in reply()["versions"]
         head = {"type": "data", "link": link, "prev": 0, "sizes": [len(record)]}
         socket.send(message(b"RLTF", head, record))
         assert reply()["settled"] == [[1, 1]]
+        socket.send(message(b"RLTF", head | {"prev": 1, "sizes": [len(two)], "counts": [2]}, two))
+        assert reply()["settled"] == [[1, 3]]
     assert served.stop() == 0
-    assert [t.steps["x"].tolist() for t in collector.read(served.folder / "out")] == [[1, -2, 3]]
+    stored = [t.steps["x"].tolist() for t in collector.read(served.folder / "out")]
+    assert stored == [[1, -2, 3], [4], [5, 6]]
