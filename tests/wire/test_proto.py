@@ -66,7 +66,13 @@ def test_a_block_decodes_to_its_parts_and_stands_for_their_plain_records(vector)
     for place, part in enumerate(vector["parts"]):
         for name in ("steps", "final", "metadata"):
             assert as_json(getattr(decode(record, place), name)) == part[name]
-        assert record.is_mark or as_version_1(record, place).hex() == part["as_version_1"]
+        if not record.is_mark:  # the order of a header's keys is free
+            got, want = (
+                parse(as_version_1(record, place)),
+                parse(bytes.fromhex(part["as_version_1"])),
+            )
+            assert got.header == want.header
+            assert got.data[got.body_start :] == want.data[want.body_start :]
     validate(vector["header"], "block-header")
 
 
