@@ -157,7 +157,7 @@ def run(case: Case, sink: str, pause: float = 0.0) -> Result:
             {name: memory_mib(pid) for name, pid in pids.items()},
         )
         if sink == "arrow":
-            result.seconds = _commit(service) - started
+            result.seconds = commit(service) - started
             assert service.process.wait() == 0
             check(case, collector.read(folder / "out"))()
         elif sink == "null":
@@ -168,7 +168,7 @@ def run(case: Case, sink: str, pause: float = 0.0) -> Result:
         return result
 
 
-def _commit(service: Collector) -> float:
+def commit(service: Collector) -> float:
     """Drain, since the last file would wait for its age. Returns when nothing was pending."""
     service.process.terminate()
     try:

@@ -41,7 +41,7 @@ def _wire_bytes(case: Case) -> list[bytes]:
     return [pool[number % len(pool)] for number in range(case.episodes)]
 
 
-def _write(blobs: list[bytes], sync_bytes: int) -> float:
+def write_seconds(blobs: list[bytes], sync_bytes: int) -> float:
     os.sync()
     with tempfile.TemporaryFile(buffering=0) as file:
         started, unsynced = time.perf_counter(), 0
@@ -87,8 +87,8 @@ def disk(scale: float) -> Figures:
         case = Case(case.workload, case.by_step, max(2, int(case.episodes * scale)))
         blobs, steps = _wire_bytes(case), case.episodes * length(load(case.workload)[0])
         seconds = {
-            "write, fdatasync each": _write(blobs, 0),
-            "write, fdatasync each 8 MiB": _write(blobs, 8 << 20),
+            "write, fdatasync each": write_seconds(blobs, 0),
+            "write, fdatasync each 8 MiB": write_seconds(blobs, 8 << 20),
             "acknowledged": pipeline.run(case, "null").seconds,
         }
         if case.workload == "1 MiB":
@@ -189,6 +189,18 @@ PARTS: dict[str, Callable[[float], Figures]] = {
 }
 
 
+def print_table(measure: Callable[[str], Figures], names: list[str], count: int) -> None:
+    """Measure each of the named parts that many times."""
+    print("| figure | median | range |\n| --- | --- | --- |")
+    for name in names:
+        rounds = [measure(name) for _ in range(count)]
+        for figure in rounds[0]:
+            values = [each[figure] for each in rounds]
+            shown = [statistics.median(values), min(values), max(values)]
+            cells = [f"{value:,.0f}" if value > 100 else f"{value:.3g}" for value in shown]
+            print("| {} | {} | {}-{} |".format(figure, *cells), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="check that it runs")
@@ -196,14 +208,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=PARTS)
     arguments = parser.parse_args()
     scale, count = (0.002, 1) if arguments.tiny else (1.0, arguments.rounds)
-    print("| figure | median | range |\n| --- | --- | --- |")
-    for name in arguments.parts:
-        rounds = [PARTS[name](scale) for _ in range(count)]
-        for figure in rounds[0]:
-            values = [each[figure] for each in rounds]
-            shown = [statistics.median(values), min(values), max(values)]
-            cells = [f"{value:,.0f}" if value > 100 else f"{value:.3g}" for value in shown]
-            print("| {} | {} | {}-{} |".format(figure, *cells), flush=True)
+    print_table(lambda name: PARTS[name](scale), arguments.parts, count)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from benchmarks.environments import TOOLS
 
 Episode = dict[str, Any]
 _FOLDER = TOOLS / "workloads"
+BATCHED_ENVS, BATCHED_STEPS = 4096, 16
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,18 @@ def _noise(random: np.random.Generator) -> Episode:
     }
 
 
+def _batched(random: np.random.Generator) -> Episode:
+    """Not an episode, but some steps of all the environments."""
+    shape = (BATCHED_STEPS, BATCHED_ENVS)
+    return {
+        "obs": random.standard_normal((*shape, 48), np.float32),
+        "action": random.standard_normal((*shape, 12), np.float32),
+        "reward": random.standard_normal(shape, np.float32),
+        "terminated": np.zeros(shape, bool),
+        "truncated": random.random(shape) < 0.001,
+    }
+
+
 def _atari(game: str, count: int) -> list[Episode]:
     import ale_py
     import gymnasium
@@ -76,6 +89,8 @@ def _make(name: str) -> list[Episode]:
         return _atari(name, 12)
     if name == "one Breakout":
         return load("Breakout")[:1]
+    if name == "batched":
+        return [_batched(random) for _ in range(4)]
     if name == "1 MiB":
         return [{"noise": random.integers(0, 256, (1, 1 << 20), np.uint8)} for _ in range(32)]
     make, count = {"small": (_small, 128), "tokens": (_tokens, 512), "noise": (_noise, 6)}[name]
