@@ -23,6 +23,9 @@ def test_throughput_writes_json_a_table_and_a_chart(tmp_path):
     assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("name", "last"), [("recording", "Publish to"), ("scale", "recovery of"), ("batched", "RecordVector / bare")])
+@pytest.mark.parametrize(
+    ("name", "last"),
+    [("recording", "Publish to"), ("scale", "recovery of"), ("batched", "RecordVector / bare")],
+)
 def test_it_runs_to_its_last_figure(name, last):
     assert last in run(name).splitlines()[-1]

@@ -2,11 +2,16 @@
 
 from collections import defaultdict
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import collector
+from collector.client.vector import device
 from collector.trajectory import join
 from tests.support.trajectories import assert_same
 
@@ -48,6 +53,7 @@ class OneEpisodeEach:
 
 
 def at(tree, index):
+    """That entry of each array."""
     if isinstance(tree, dict):
         return {key: at(value, index) for key, value in tree.items()}
     if isinstance(tree, tuple):
@@ -69,6 +75,16 @@ def random_call(rng, axes):
     }
 
 
+def as_given(tree, convert):
+    """Copies for a vector, each as `convert` chooses. They are overwritten after the call."""
+    return jax.tree.map(lambda array: convert(array.copy()), tree)
+
+
+def overwrite(tree):
+    for array in jax.tree.leaves(tree):
+        array[...] = 1
+
+
 def by_env(parts):
     """For each environment, its episodes in order, each as a list of parts."""
     episodes = defaultdict(dict)
@@ -77,7 +93,8 @@ def by_env(parts):
     return {env: list(own.values()) for env, own in episodes.items()}
 
 
-@settings(max_examples=300)
+@pytest.mark.parametrize("tensors", [0, 0.5, 1], ids=["numpy", "mixed", "on a device"])
+@settings(max_examples=150)
 @given(
     num_envs=st.integers(1, 5),
     part_bytes=st.sampled_from([1, 40, 5000, 1 << 24]),
@@ -85,8 +102,14 @@ def by_env(parts):
     seed=st.integers(0, 1 << 32),
 )
 def test_episodes_equal_those_of_one_episode_for_each_environment(
-    receiver, num_envs, part_bytes, calls, seed
+    receiver, monkeypatch, tensors, num_envs, part_bytes, calls, seed
 ):
+    def record(method, fields, rest):
+        given = as_given((fields, rest), lambda a: torch.tensor(a) if rng.random() < tensors else a)
+        method(given[0], **given[1])
+        overwrite(given)
+
+    monkeypatch.setattr(device, "DEVICE_TYPES", {"cpu"})
     receiver.parts.clear()
     rng = np.random.default_rng(seed)
     with collector.Client(receiver.url, "vector", part_bytes=part_bytes) as client:
@@ -94,11 +117,11 @@ def test_episodes_equal_those_of_one_episode_for_each_environment(
         for call in calls:
             if call == "s":
                 fields, rest = random_call(rng, (num_envs,))
-                vector.step(fields, **rest)
+                record(vector.step, fields, rest)
                 plain.step(fields, **rest)
             elif call == "e":
                 fields, rest = random_call(rng, (steps := rng.integers(6), num_envs))
-                vector.extend(fields, **rest)
+                record(vector.extend, fields, rest)
                 for t in range(steps):
                     plain.step(at(fields, t), **at(rest, t))
             elif call == "flush":
@@ -124,3 +147,33 @@ def test_episodes_equal_those_of_one_episode_for_each_environment(
             episode.id, episode.actor_id = whole.id, whole.actor_id
             episode.policy_version = parts[0].policy_version
             assert_same(episode, whole)
+
+
+def test_a_jax_scan_goes_through_a_collector_into_files(serve):
+    def walk(carry, key):
+        """Random walks that end beyond 2, and reset in the same step. `done` is a float."""
+        action = jax.random.normal(key, carry.shape)
+        after = carry + action
+        done = (jnp.abs(after) > 2).astype(jnp.float32)
+        fields = {"obs": carry, "action": action.astype(jnp.bfloat16)}
+        return after * (1 - done), (fields, {"done": done, "final": {"obs": after}})
+
+    served, obs = serve("arrow:out"), jnp.zeros(8)
+    with collector.Client(served.url, "vector") as ours, collector.Client(served.url) as theirs:
+        vector, plain = ours.vector(8), OneEpisodeEach(theirs, 8)
+        for key in jax.random.split(jax.random.key(0), 3):
+            obs, (fields, rest) = jax.lax.scan(walk, obs, jax.random.split(key, 20))
+            vector.extend(fields, **rest)
+            vector.end_rollout(obs=obs)
+            for t in range(20):
+                plain.step(at(fields, t), **at(rest, t))
+    assert served.stop() == 0
+    stored = {True: [], False: []}
+    for episode in collector.read(served.folder / "out"):
+        stored[episode.actor_id == "vector"].append(episode)
+    for episodes in stored.values():
+        episodes.sort(key=lambda e: (e.metadata["env_index"], int(e.id.rpartition("-")[2])))
+    assert len(stored[True]) > 30
+    for got, wanted in zip(stored[True], stored[False], strict=True):
+        got.id, got.actor_id = wanted.id, wanted.actor_id
+        assert_same(got, wanted)
