@@ -25,7 +25,12 @@ def test_throughput_writes_json_a_table_and_a_chart(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "last"),
-    [("recording", "Publish to"), ("scale", "recovery of"), ("batched", "RecordVector / bare")],
+    [
+        ("recording", "Publish to"),
+        ("scale", "recovery of"),
+        ("reading", "times the CPU"),
+        ("batched", "RecordVector / bare"),
+    ],
 )
 def test_it_runs_to_its_last_figure(name, last):
     assert last in run(name).splitlines()[-1]

@@ -25,13 +25,14 @@ def inspect(path: Path) -> dict[str, Any]:
     paths = files_of(path)
     totals: Counter[str] = Counter()
     actors: defaultdict[str, dict[str, int]] = defaultdict(lambda: {"episodes": 0, "steps": 0})
-    for _, places, plan in episodes(paths, unfinished=True):
-        totals["parts"] += len({piece.source for piece in plan.pieces})
+    for episode in episodes(paths, unfinished=True):
+        _, sources, plan = episode
+        totals["parts"] += episode.parts
         if not plan.last:
             totals["unfinished"] += 1
             continue
         totals["interrupted"] += plan.interrupted
-        for counts in (totals, actors[places[plan.pieces[-1].source].head.actor_id]):
+        for counts in (totals, actors[sources[plan.pieces[-1].source].head.actor_id]):
             counts["episodes"] += 1
             counts["steps"] += plan.length
     sizes = []

@@ -5,26 +5,30 @@ import logging
 import marshal
 import sqlite3
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from functools import partial
+from itertools import count, groupby, islice, repeat
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
 
+from collector.dataset.packing import Place, PlacePacker
 from collector.dataset.taken import scratch_database
 from collector.errors import CollectorError, UsageError
-from collector.formats.base import ByteRange, Head
+from collector.formats.base import Head
 from collector.formats.folder.listing import FileName, committed_files, is_folder
 from collector.formats.folder.reader import StoredFile, is_data_file
 
 log = logging.getLogger("collector")
 
-
-class Place(NamedTuple):
-    """A stored part, and where it is."""
-
-    head: Head
-    path: Path
-    batch: ByteRange
-    row: int
+_CHUNK_PLACES = 900  # an old SQLite takes 999 values in a statement
+# `interrupted` has the episodes whose interrupted ending was met, and `later` their parts after it.
+# `rest` has all other places, a chunk in each row.
+_LOOKAHEAD_SCHEMA = """
+    CREATE TABLE interrupted (id TEXT PRIMARY KEY) WITHOUT ROWID;
+    CREATE TABLE later (id TEXT, place);
+    CREATE INDEX by_id ON later (id);
+    CREATE TABLE rest (ids, places);
+"""
+_as_place = partial(tuple.__new__, Place)  # with no Python call for each part
 
 
 def files_of(path: Path) -> list[Path]:
@@ -47,7 +51,7 @@ def files_of(path: Path) -> list[Path]:
 def scan(paths: Iterable[Path]) -> Iterator[Place]:
     """Every part in these files, in the order in which their writer got them."""
     for _, commit in groupby(paths, commit_of):
-        yield from heapq.merge(*map(_scan_file, commit), key=lambda place: place.head.arrival)
+        yield from heapq.merge(*map(_scan_file, commit), key=attrgetter("head.arrival"))
 
 
 def commit_of(path: Path) -> object:
@@ -58,8 +62,7 @@ def commit_of(path: Path) -> object:
 def _scan_file(path: Path) -> Iterator[Place]:
     try:
         for batch, heads in StoredFile(path).scan():
-            for row, head in enumerate(heads):
-                yield Place(head, path, batch, row)
+            yield from map(_as_place, zip(heads, repeat(path), repeat(batch), count()))
     except FileNotFoundError:
         warn_deleted(path)
 
@@ -73,66 +76,81 @@ class Lookahead:
     """The places of a scan, with a way to ask for an episode's later parts before their turn.
 
     An interrupted episode may be a fragment of one that was stored later. So at the first of them
-    the rest of the scan is run, and its places wait in a database.
+    the rest of the scan is run, and its places wait in a database. The parts that follow an
+    interrupted ending then come from `fuller_first` alone, so call it for each such ending.
     """
 
     def __init__(self, places: Iterable[Place]) -> None:
         self._places = iter(places)
-        self._rest: sqlite3.Connection | None = None
-        self._turn = 0  # the row of `_rest` that was given last
-        self._paths: list[Path] = []
+        self._db: sqlite3.Connection | None = None
+        self._packer = PlacePacker()
         self._damage: CollectorError | None = None
 
     def __iter__(self) -> Iterator[Place]:
         try:
             yield from self._places
-            query = "SELECT rowid, place FROM rest WHERE rowid > ? ORDER BY rowid LIMIT 1"
-            while self._rest and (row := self._rest.execute(query, (self._turn,)).fetchone()):
-                self._turn, packed = row
-                yield self._unpack(packed)
+            if self._db:
+                for ids, packed in self._db.execute("SELECT * FROM rest ORDER BY rowid"):
+                    yield from self._packer.unpack(marshal.loads(ids), packed)
         finally:
-            if self._rest:
-                self._rest.close()
+            if self._db:
+                self._db.close()
         if self._damage:
             raise self._damage
 
     def fuller_first(self, place: Place) -> list[Place]:
         """This place. If it ends an interrupted episode, that episode's later parts come first."""
-        if not (place.head.last and place.head.interrupted):
+        if not _is_interrupted_ending(place.head):
             return [place]
-        rest = self._rest = self._rest or self._scan_rest()
-        theirs, values = "FROM rest WHERE id = ? AND rowid > ?", (place.head.id, self._turn)
-        rows = rest.execute(f"SELECT place {theirs} ORDER BY rowid", values).fetchall()
-        rest.execute(f"DELETE {theirs}", values)
-        return sorted([place, *(self._unpack(packed) for (packed,) in rows)], key=_interrupted_last)
+        db = self._db = self._db or self._scan_rest(place.head.id)
+        rows = db.execute("SELECT place FROM later WHERE id = ? ORDER BY rowid", (place.head.id,))
+        later = self._packer.places(place.head.id, b"".join(packed for (packed,) in rows))
+        return sorted([place, *later], key=_interrupted_last)
 
-    def _scan_rest(self) -> sqlite3.Connection:
-        rest = scratch_database()
-        rest.executescript("CREATE TABLE rest (id TEXT, place); CREATE INDEX by_id ON rest (id);")
-        numbers: dict[Path, int] = {}
+    def _scan_rest(self, interrupted_id: str) -> sqlite3.Connection:
+        db = scratch_database()
+        db.executescript(_LOOKAHEAD_SCHEMA)
+        db.execute("INSERT INTO interrupted VALUES (?)", (interrupted_id,))
+        places = self._until_damage()
+        while chunk := list(islice(places, _CHUNK_PLACES)):
+            query = f"SELECT id FROM interrupted WHERE id IN ({', '.join('?' * len(chunk))})"
+            interrupted = {id_ for (id_,) in db.execute(query, [place.head.id for place in chunk])}
+            ids, rest = [], bytearray()
+            for place in chunk:
+                head, packed = place.head, self._packer.pack(place)
+                if head.id in interrupted:
+                    db.execute("INSERT INTO later VALUES (?, ?)", (head.id, packed))
+                    continue
+                ids.append(head.id)
+                rest += packed
+                if _is_interrupted_ending(head):
+                    interrupted.add(head.id)
+                    db.execute("INSERT INTO interrupted VALUES (?)", (head.id,))
+            db.execute("INSERT INTO rest VALUES (?, ?)", (marshal.dumps(ids), rest))
+        return db
+
+    def _until_damage(self) -> Iterator[Place]:
         try:
-            for head, path, batch, row in self._places:
-                number = numbers.setdefault(path, len(numbers))
-                packed = marshal.dumps((tuple(head), number, batch, row))
-                rest.execute("INSERT INTO rest VALUES (?, ?)", (head.id, packed))
+            yield from self._places
         except CollectorError as error:  # what lies before the damage is still given
             self._damage = error
-        self._paths = list(numbers)
-        return rest
 
-    def _unpack(self, packed: bytes) -> Place:
-        head, path, batch, row = marshal.loads(packed)
-        return Place(Head(*head), self._paths[path], batch, row)
+
+def _is_interrupted_ending(head: Head) -> bool:
+    return head.last and head.interrupted
 
 
 def _interrupted_last(place: Place) -> tuple[bool, int]:
     """Sorts interrupted endings after all other parts, and the furthest of them first."""
     head = place.head
-    return (True, -head.first_step - head.length) if head.last and head.interrupted else (False, 0)
+    return (True, -head.first_step - head.length) if _is_interrupted_ending(head) else (False, 0)
 
 
 def fuller_first(places: Iterable[Place]) -> Iterator[Place]:
     """These places, except that no interrupted ending comes before a fuller copy of its episode."""
     ahead = Lookahead(places)
     for place in ahead:
-        yield from ahead.fuller_first(place)
+        if place.head.interrupted:
+            yield from ahead.fuller_first(place)
+        else:
+            yield place

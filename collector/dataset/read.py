@@ -1,18 +1,21 @@
 """Streams stored trajectories: a sink's folder, one of its files, or shards."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import TypeVar
 
-from collector.dataset.episodes import Fetcher, episodes
+from collector.dataset.batches import BatchCache, FileDeleted
+from collector.dataset.episodes import StoredEpisode, episodes
+from collector.dataset.fetch import Fetcher
 from collector.dataset.places import files_of, fuller_first, scan
 from collector.dataset.taken import Taken, scratch_database
 from collector.formats.folder.listing import is_folder
 from collector.trajectory import Trajectory
-from collector.trajectory.coverage import JoinPlan
-from collector.trajectory.parts import assemble, concatenate, cut
+from collector.trajectory.parts import cut
+
+T = TypeVar("T")
 
 
 def read(path: str | PathLike[str], *, unfinished: bool = False) -> Iterator[Trajectory]:
@@ -33,7 +36,7 @@ def read(path: str | PathLike[str], *, unfinished: bool = False) -> Iterator[Tra
 
 def episodes_in(paths: Iterable[Path], unfinished: bool = False) -> Iterator[Trajectory]:
     """`read`, for some of a folder's files."""
-    return (assemble(plan, parts.__getitem__) for plan, parts in _fetch(paths, unfinished))
+    return _fetch(paths, unfinished, Fetcher.episode)
 
 
 def read_stretches(path: str | PathLike[str]) -> Iterator[list[Trajectory]]:
@@ -41,25 +44,23 @@ def read_stretches(path: str | PathLike[str]) -> Iterator[list[Trajectory]]:
     path = Path(path)
     if (records := _shard_records(path)) is not None:
         return ([record] for record in records)
-    return (_stretches(plan, parts) for plan, parts in _fetch(files_of(path), unfinished=False))
-
-
-def _stretches(plan: JoinPlan, parts: dict[int, Trajectory]) -> list[Trajectory]:
-    stretches = [
-        concatenate([cut(parts[piece.source], piece) for piece in stretch.pieces])
-        for stretch in plan.stretches()
-    ]
-    if not stretches[-1].last:  # these steps lie past the episode's ending, or came without it
-        stretches[-1] = replace(stretches[-1], last=True, interrupted=True)
-    return stretches
+    return _fetch(files_of(path), False, Fetcher.stretches)
 
 
 def _fetch(
-    paths: Iterable[Path], unfinished: bool
-) -> Iterator[tuple[JoinPlan, dict[int, Trajectory]]]:
-    for plan, parts in filter(None, map(Fetcher().what_is_left, episodes(paths, unfinished))):
-        if unfinished or plan.last:
-            yield plan, parts
+    paths: Iterable[Path], unfinished: bool, fetch: Callable[[Fetcher, StoredEpisode], T]
+) -> Iterator[T]:
+    with closing(Fetcher()) as fetcher:
+        for planned in episodes(paths, unfinished):
+            stored: StoredEpisode | None = planned
+            while stored and (unfinished or stored.plan.last):
+                try:
+                    fetched = fetch(fetcher, stored)
+                except FileDeleted:
+                    stored = fetcher.without_deleted(stored)
+                else:
+                    yield fetched
+                    break
 
 
 def read_parts(path: str | PathLike[str]) -> Iterator[Trajectory]:
@@ -71,13 +72,13 @@ def read_parts(path: str | PathLike[str]) -> Iterator[Trajectory]:
 
 
 def _new_steps(paths: Iterable[Path]) -> Iterator[Trajectory]:
-    fetcher = Fetcher()
+    batches = BatchCache()
     with closing(scratch_database()) as db:
         taken = Taken(db)
         for place in fuller_first(scan(paths)):
             coverage = taken.get(place.head.id)
             if (pieces := coverage.add([place.head]).pieces) and (
-                part := fetcher.part_if_left(place)
+                part := batches.part_if_left(place)
             ):
                 taken.put(part.id, coverage)
                 yield from (cut(part, piece) for piece in pieces)

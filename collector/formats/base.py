@@ -15,7 +15,7 @@ import pyarrow as pa
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.rows import FileRow, FileSchema
 from collector.storage.filesystem import Buffer
-from collector.trajectory import Trajectory
+from collector.trajectory import Array, Trajectory
 
 ReadAt: TypeAlias = Callable[[int, int], bytes]  # offset and size
 ByteRange: TypeAlias = tuple[int, int, int]  # offset, size and checksum
@@ -32,6 +32,15 @@ class Head(NamedTuple):
     length: int
     actor_id: str
     interrupted: bool
+    policy_version: int | None
+
+
+class DenseSteps(NamedTuple):
+    """The steps of a batch's parts, end to end."""
+
+    file_schema: FileSchema
+    columns: list[Array]  # one for each stored field
+    lengths: Array  # of the parts
 
 
 class Encoder(Protocol):
@@ -69,6 +78,12 @@ class Parts(Protocol):
     nbytes: int
 
     def __getitem__(self, row: int, /) -> Trajectory: ...
+
+    def endings(self) -> Array:
+        """Whether each part is `last`."""
+
+    def dense(self) -> DenseSteps | None:
+        """All the steps at once, if there is no `final` and each field has one fixed shape."""
 
 
 class Decoder(Protocol):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from collector.dataset import shards
-from collector.dataset.episodes import Fetcher
+from collector.dataset.batches import BatchCache
 from collector.dataset.places import Lookahead, commit_of, files_of, scan
 from collector.stages.source import Source
 from collector.stages.state import has_table
@@ -112,10 +112,10 @@ class FolderPartReader:
     def _from_files(self, keys: dict[Path, str]) -> Iterator[Trajectory]:
         ahead = Lookahead(scan(keys))
         for _, commit in groupby(ahead, lambda place: commit_of(place.path)):
-            fetcher, files = Fetcher(), set()
+            batches, files = BatchCache(), set()
             for place in commit:
                 files.add(place.path)
-                yield from filter(None, map(fetcher.part_if_left, ahead.fuller_first(place)))
+                yield from filter(None, map(batches.part_if_left, ahead.fuller_first(place)))
             for file in files:
                 self.finished.add(keys[file])
 

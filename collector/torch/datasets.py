@@ -1,9 +1,10 @@
 """Datasets over a folder or shards. Each holds what was there when it was made."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
@@ -11,7 +12,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from collector.dataset import shards
-from collector.dataset.episodes import EpisodeIndex, FileDeleted, StoredEpisode
+from collector.dataset.batches import FileDeleted
+from collector.dataset.episodes import StoredEpisode
+from collector.dataset.index import EpisodeIndex
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import KIB, MIB
@@ -41,21 +44,23 @@ class _EpisodeStore:
             raise UsageError(f"{Source(path)} is a live feed: read it with LiveDataset")
         self.shards = shards.ShardReader(path) if shards.is_dataset(Path(path)) else None
         if self.shards is None:
-            index = kind(path)
-            self.at, self.lengths = index.__getitem__, np.array(index.lengths, np.int64)
+            self._index = kind(path)
+            self.lengths = np.array(self._index.lengths, np.int64)
         else:
-            self.at, self.lengths = self.shards.record_at, self.shards.record_lengths()
+            self.lengths = self.shards.record_lengths()
 
-    def read_unless_deleted(self, index: int, even: Even = None) -> Trajectory | None:
-        """None, with a warning, if its file has been deleted."""
-        try:
-            episode: Trajectory = self.at(index)
-        except FileDeleted as error:
-            if even:  # a rank with fewer batches than the others would leave them waiting for ever
-                raise FileDeleted(f"{error}, so ranks cannot stay even: open it again") from None
-            warnings.warn(f"{error}: its episodes are left out", stacklevel=1)
-            return None
-        return episode
+    def read(self, indexes: Sequence[int], even: Even = None) -> Iterator[Trajectory | None]:
+        """These episodes. One whose file has been deleted is None, with a warning."""
+        at = self._index.reader(indexes) if self.shards is None else self.shards.record_at
+        for index in indexes:
+            try:
+                yield at(index)
+            except FileDeleted as error:
+                if even:  # a rank with fewer batches would leave the others waiting for ever
+                    message = f"{error}, so ranks cannot stay even: open it again"
+                    raise FileDeleted(message) from None
+                warnings.warn(f"{error}: its episodes are left out", stacklevel=1)
+                yield None
 
 
 class EpisodeDataset(EpochDataset[Trajectory]):
@@ -66,9 +71,7 @@ class EpisodeDataset(EpochDataset[Trajectory]):
         super().__init__(np.ones_like(self._episodes.lengths), **order)
 
     def _items(self, runs: Iterator[ItemRun], random: object) -> Iterator[Trajectory]:
-        return filter(
-            None, (self._episodes.read_unless_deleted(run.unit, self._even) for run in runs)
-        )
+        return filter(None, self._episodes.read([run.unit for run in runs], self._even))
 
 
 class GroupDataset(EpochDataset[list[Trajectory]]):
@@ -90,8 +93,8 @@ class GroupDataset(EpochDataset[list[Trajectory]]):
     def _find_groups(self, path: object, keep_short: bool) -> list[list[int]]:
         groups: dict[str | int, list[int]] = {}
         sizes: dict[str | int, int] = {}
-        for index in range(len(self._episodes.lengths)):
-            if (episode := self._episodes.read_unless_deleted(index)) is None:
+        for index, episode in enumerate(self._episodes.read(range(len(self._episodes.lengths)))):
+            if episode is None:
                 continue
             key = index if episode.group_id is None else episode.group_id
             groups.setdefault(key, []).append(index)
@@ -110,16 +113,13 @@ class GroupDataset(EpochDataset[list[Trajectory]]):
         return whole
 
     def _items(self, runs: Iterator[ItemRun], random: object) -> Iterator[list[Trajectory]]:
-        reader = self._episodes.shards
-        for unit, _ in runs:
-            if reader is not None:
-                yield reader.group_at(unit)
-                continue
-            members = [
-                self._episodes.read_unless_deleted(index, self._even)
-                for index in self._members[unit]
-            ]
-            if all(members):
+        if (reader := self._episodes.shards) is not None:
+            yield from (reader.group_at(run.unit) for run in runs)
+            return
+        groups = [self._members[run.unit] for run in runs]
+        episodes = self._episodes.read([index for group in groups for index in group], self._even)
+        for group in groups:
+            if all(members := list(islice(episodes, len(group)))):
                 yield list(filter(None, members))
 
 
@@ -139,7 +139,10 @@ class _SlicedDataset(EpochDataset[DatasetItem]):
     def _items(
         self, runs: Iterator[ItemRun], random: np.random.Generator | None
     ) -> Iterator[DatasetItem]:
-        while held := self._take(runs, 0 if random is None else self._shuffle_bytes):
+        listed = list(runs)
+        episodes = self._episodes.read([run.unit for run in listed], self._even)
+        pairs = zip(episodes, listed, strict=True)
+        while held := self._take(pairs, 0 if random is None else self._shuffle_bytes):
             owners = np.repeat(np.arange(len(held)), [len(items) for _, items in held])
             numbers = np.concatenate([np.arange(items.start, items.stop) for _, items in held])
             labels = [replace(episode, steps={}, final={}) for episode, _ in held]
@@ -148,10 +151,12 @@ class _SlicedDataset(EpochDataset[DatasetItem]):
                 yield self._item_at(held[owner][0], labels[owner], int(numbers[index]))
             del held  # before the next are read
 
-    def _take(self, runs: Iterator[ItemRun], budget: int) -> list[tuple[Trajectory, range]]:
+    def _take(
+        self, pairs: Iterator[tuple[Trajectory | None, ItemRun]], budget: int
+    ) -> list[tuple[Trajectory, range]]:
         held = []
-        for unit, items in runs:
-            if (episode := self._episodes.read_unless_deleted(unit, self._even)) is None:
+        for episode, (_, items) in pairs:
+            if episode is None:
                 continue
             # A copy, as the original's arrays keep its neighbours on disk in memory too.
             held.append((deepcopy(episode) if budget else episode, items))

@@ -96,6 +96,15 @@ def is_episode(part: Part) -> bool:
     return part.last and not part.part and (not part.first_step or part.interrupted)
 
 
+def follows_on(part: Part, stop: int) -> bool:
+    """Whether it plainly continues the steps from 0 up to `stop`.
+
+    If no other part has any of their steps, such parts join just as one part with them all would.
+    """
+    plain = part.length > 0 and not part.interrupted and (stop > 0 or not part.part)
+    return plain and part.first_step == stop
+
+
 def _is_unplaced(part: Part) -> bool:
     return part.part > 0 and not part.first_step
 

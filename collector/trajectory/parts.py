@@ -91,7 +91,12 @@ def join(parts: Sequence[Trajectory]) -> Trajectory:
 
 def assemble(plan: JoinPlan, part_at: Callable[[int], Trajectory]) -> Trajectory:
     """The episode that a plan describes. Its `first_step` is 0 unless its start is missing."""
-    whole = concatenate([cut(part_at(piece.source), piece) for piece in plan.pieces])
+    return join_pieces(plan, [cut(part_at(piece.source), piece) for piece in plan.pieces])
+
+
+def join_pieces(plan: JoinPlan, pieces: Sequence[Trajectory]) -> Trajectory:
+    """As `assemble`, from parts that are already cut to the plan."""
+    whole = concatenate(pieces)
     last, interrupted = plan.last, plan.interrupted
     if (whole.part, whole.last, whole.interrupted) == (0, last, interrupted):
         return whole
@@ -99,7 +104,10 @@ def assemble(plan: JoinPlan, part_at: Callable[[int], Trajectory]) -> Trajectory
 
 
 def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
-    """These parts end to end, as one that starts where the first does."""
+    """These parts end to end, as one that starts where the first does.
+
+    It has the `policy_version` of its first step, and the other labels of its last part.
+    """
     if len(parts) == 1:
         return parts[0]
     flat = [flatten(part.steps) for part in parts]
@@ -117,6 +125,7 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
     return replace(
         parts[-1],
         steps=nest(joined),
+        policy_version=next(filter(len, parts), parts[0]).policy_version,
         part=parts[0].part,
         first_step=parts[0].first_step,
         interrupted=any(part.interrupted for part in parts),

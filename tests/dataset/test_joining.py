@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import collector
 from collector import Client, Trajectory
 from collector.dataset.check import inspect
-from collector.dataset.episodes import EpisodeIndex
+from collector.dataset.index import EpisodeIndex
 from collector.dataset.read import read_parts
 from collector.formats.folder.listing import committed_files
 from collector.stages.episode_reader import read_episodes

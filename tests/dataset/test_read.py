@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import collector
-from collector.dataset import episodes
-from collector.dataset.episodes import EpisodeIndex
+from collector.dataset import batches
+from collector.dataset.index import EpisodeIndex
 from collector.dataset.read import read_parts
 from collector.errors import InvalidValue, UsageError
 from collector.formats.folder.listing import committed_files, temporary_name
@@ -66,7 +66,7 @@ def test_a_repeated_part_comes_once(tmp_path):
 
 
 def test_waiting_parts_are_not_held_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(episodes, "_CACHED_BYTES", 1 << 20)
+    monkeypatch.setattr(batches, "_CACHED_BYTES", 1 << 20)
     steps = {"x": np.zeros((1, 1 << 20), np.uint8)}
     parts = [
         Trajectory(id=str(n), actor_id="a", steps=steps, part=part, last=bool(part))

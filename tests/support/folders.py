@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from collector import Trajectory
-from collector.dataset.episodes import Fetcher
+from collector.dataset.batches import BatchCache
 from collector.dataset.places import scan
 from collector.formats.folder.reader import StoredFile
 from collector.formats.folder.writer import FolderWriter
@@ -23,7 +23,7 @@ def write(folder, trajectories, kind="arrow", **options):
 
 def read_files(paths):
     """The parts in some of a folder's files, in the order of their arrival, repeats included."""
-    return filter(None, map(Fetcher().part_if_left, scan(paths)))
+    return filter(None, map(BatchCache().part_if_left, scan(paths)))
 
 
 def parse_file(name, data):

@@ -7,6 +7,7 @@ Other readers find the batches through the footer, or stop at the end of the str
 
 import struct
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -36,6 +37,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _FILE_END = struct.Struct("<I6s")
 _PROBE_BYTES = 32 * KIB
 _WORTHWHILE = 0.5  # images are far below; floats and token ids are above, and slow to compress
+_as_head = partial(tuple.__new__, Head)  # with no Python call for each part
 
 
 class ArrowFormat:
@@ -161,4 +163,5 @@ class ArrowDecoder:
 
 
 def _heads(batch: pa.RecordBatch) -> list[Head]:
-    return list(map(Head, *(batch[name].to_pylist() for name in Head._fields)))
+    columns = (batch[name].to_pylist() for name in Head._fields)
+    return list(map(_as_head, zip(*columns, strict=True)))

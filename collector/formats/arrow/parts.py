@@ -1,7 +1,9 @@
 """The rows of an Arrow table as trajectories. `table.py` writes them, and says what a cell is."""
 
 import json
+import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -9,9 +11,10 @@ import pyarrow as pa
 
 from collector.formats.arrow import elements
 from collector.formats.arrow.table import file_schema_in
+from collector.formats.base import DenseSteps
 from collector.formats.rows import STRINGS, FileField
 from collector.trajectory import Array, Column, Ragged, Trajectory
-from collector.trajectory.dtypes import BOOL, BY_NAME
+from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
 from collector.trajectory.labels import ATTRIBUTES
 from collector.trajectory.ragged import Kind
 
@@ -20,10 +23,8 @@ class TableParts(Sequence[Trajectory]):
     """A table's trajectories. Each is made when it is asked for, and owns its arrays."""
 
     def __init__(self, table: pa.Table | pa.RecordBatch) -> None:
+        self._table = table
         self._file_schema = file_schema = file_schema_in(table.schema)
-        self._attributes = list(zip(*(table[name].to_pylist() for name in ATTRIBUTES), strict=True))
-        self._metadata = table["metadata"].to_pylist()
-        self._ragged = table["ragged"].to_pylist()
         self._fields = [
             _Cells(field, name, table)
             for field, name in zip(file_schema.stored, file_schema.names, strict=True)
@@ -31,13 +32,32 @@ class TableParts(Sequence[Trajectory]):
         self.nbytes = int(table.get_total_buffer_size())
 
     def __len__(self) -> int:
-        return len(self._attributes)
+        return len(self._table)
+
+    @cached_property
+    def _labels(self) -> list[tuple[Any, ...]]:
+        """Only once a part is asked for, since `dense` needs no Python object for any row."""
+        columns = (self._table[name].to_pylist() for name in ("ragged", "metadata", *ATTRIBUTES))
+        return list(zip(*columns, strict=True))
+
+    def endings(self) -> Array:
+        return elements.to_numpy(_whole(self._table["last"]), BOOL)
+
+    def dense(self) -> DenseSteps | None:
+        if len(_whole(self._table["ragged"]).values):
+            return None
+        lengths = elements.to_numpy(_whole(self._table["length"]), INT64)
+        starts = elements.offsets(lengths)
+        columns = [c for field in self._fields if (c := field.dense(starts)) is not None]
+        if len(columns) < len(self._fields) or not any(column.nbytes for column in columns):
+            return None
+        return DenseSteps(self._file_schema, columns, lengths)
 
     def __getitem__(self, index: Any) -> Any:
         row = range(len(self))[index]
         if isinstance(row, range):
             return [self[number] for number in row]
-        ragged, metadata = self._ragged[row], self._metadata[row]
+        ragged, metadata, *attributes = self._labels[row]
         steps, final = self._file_schema.trees(
             [f.column(row, f.name in ragged) for f in self._fields]
         )
@@ -45,7 +65,7 @@ class TableParts(Sequence[Trajectory]):
             steps=steps,
             final=final,
             metadata={} if metadata == "{}" else json.loads(metadata),
-            **dict(zip(ATTRIBUTES, self._attributes[row], strict=True)),
+            **dict(zip(ATTRIBUTES, attributes, strict=True)),
         )
 
 
@@ -81,11 +101,15 @@ class _Cells:
         if cells.null_count:
             self._present = elements.to_numpy(cells.is_valid(), BOOL)
         self._values, self._offsets = self._flatten(cells)
-        self._starts: list[int] = starts.tolist()
-        self._value_starts: list[int] = (
-            starts if self._offsets is None else self._offsets[starts]
-        ).tolist()
-        self._shapes = table[f"{name}:shape"].to_pylist() if field.rank else [()] * len(table)
+        self._starts = starts
+        self._value_starts = starts if self._offsets is None else self._offsets[starts]
+        self._shapes = _whole(table[f"{name}:shape"]) if field.rank else None
+
+    @cached_property
+    def _by_row(self) -> tuple[list[int], list[int], list[Any]]:
+        """Where each row's steps and values start, and its shapes. Lists are quicker to index."""
+        shapes = [()] * len(self._starts) if self._shapes is None else self._shapes.to_pylist()
+        return self._starts.tolist(), self._value_starts.tolist(), shapes
 
     def _flatten(self, cells: pa.Array) -> tuple[Array, Array | None]:
         """The values, and where each cell's start; no offsets if each cell is one value."""
@@ -107,17 +131,31 @@ class _Cells:
             return elements.to_numpy(cells.drop_null(), dtype), elements.offsets(self._present)
         return elements.to_numpy(cells, dtype), None
 
+    def dense(self, starts: Array) -> Array | None:
+        """The steps of all rows, if that is where they start, and all have the same shape."""
+        if self._field.section != "steps" or self._field.type not in BY_NAME:
+            return None
+        shape: list[int] = []
+        if self._shapes is not None:
+            sizes = elements.to_numpy(_items(self._shapes), INT64)
+            shape = sizes[: self._field.rank].tolist()
+            if sizes.tobytes() != sizes[: self._field.rank].tobytes() * len(self._shapes):
+                return None
+        fits = (self._starts == starts) & (self._value_starts == starts * math.prod(shape))
+        return self._values.reshape(starts[-1], *shape) if fits.all() else None
+
     def column(self, row: int, ragged: bool) -> Column:
-        start, stop = self._starts[row], self._starts[row + 1]
-        values = self._values[self._value_starts[row] : self._value_starts[row + 1]].copy()
+        starts, value_starts, row_shapes = self._by_row
+        start, stop = starts[row], starts[row + 1]
+        values = self._values[value_starts[row] : value_starts[row + 1]].copy()
         type_ = self._field.type
         if type_ == "none":
             return Ragged.absent(stop - start)
         if not ragged and type_ not in STRINGS:
-            return values.reshape(stop - start, *self._shapes[row])
+            return values.reshape(stop - start, *row_shapes[row])
         present = self._present[start:stop].copy()
         if type_ in STRINGS:
             sizes = np.diff(cast(Array, self._offsets)[start : stop + 1])
             return Ragged(cast(Kind, type_), values, sizes.reshape(-1, 1), present)
-        shapes = np.array(self._shapes[row], np.int64).reshape(stop - start, self._field.rank)
+        shapes = np.array(row_shapes[row], np.int64).reshape(stop - start, self._field.rank)
         return Ragged("array", values, shapes, present)

@@ -303,6 +303,12 @@ class _CsvParts:
                 self._fields.append((field, name, column, list(pairwise(spans[field.section]))))
         self.nbytes = sum(column.nbytes for _, _, column, _ in self._fields)
 
+    def endings(self) -> Array:
+        return np.array([part["last"] for part in self._parts], bool)
+
+    def dense(self) -> None:
+        """Parsing the text costs far more than making each part."""
+
     def __getitem__(self, row: int) -> Trajectory:
         part = self._parts[row]
         columns = [_column(part, f, name, c, *spans[row]) for f, name, c, spans in self._fields]

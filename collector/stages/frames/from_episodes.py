@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from collector.dataset import shards
+from collector.dataset.episodes import episodes as episodes_of
 from collector.dataset.places import files_of
 from collector.dataset.read import read_parts
 from collector.display import quoted
@@ -42,6 +43,7 @@ _STEP_MASK = (1 << _STEP_BITS) - 1
 
 _SCHEMA = """
     CREATE TABLE episodes (clip INTEGER PRIMARY KEY, name TEXT UNIQUE, finished INTEGER DEFAULT 0);
+    CREATE TABLE versions (name TEXT PRIMARY KEY, policy_version INTEGER);
     CREATE TABLE images (arrival INTEGER PRIMARY KEY, id INTEGER UNIQUE);
     CREATE TABLE frames (number INTEGER PRIMARY KEY, id INTEGER UNIQUE);
     CREATE TABLE offsets (slot INTEGER PRIMARY KEY, steps INTEGER);
@@ -99,6 +101,11 @@ class _EpisodeInput:
     def extract(self, plan: SamplePlan, work: Path) -> Extracted:
         inputs, database = self.fingerprints({}), plan.database
         database.executescript(_SCHEMA)
+        if "policy_version" in self._unseen_columns and not shards.is_dataset(self._path):
+            # Parts may differ in it, and the one with the first step need not come first.
+            planned = episodes_of(self._files, unfinished=True)
+            versions = ((episode.id, episode.policy_version) for episode in planned)
+            database.executemany("INSERT OR IGNORE INTO versions VALUES (?, ?)", versions)
         for part in read_parts(self._path):
             self._list_samples(plan, part)
             self._progress(plan.requested, None)
@@ -149,6 +156,9 @@ class _EpisodeInput:
         fields = self._labels.choose(columns)
         episode = {path_name(("metadata", *p)): v for p, v in flatten(part.metadata).items()}
         episode |= {name: getattr(part, name) for name in ("group_id", "task_id", "policy_version")}
+        query = "SELECT policy_version FROM versions WHERE name = ?"
+        if row := plan.database.execute(query, (part.id,)).fetchone():
+            episode["policy_version"] = row[0]
         for step in range(len(part)):
             origin = {"trajectory_id": part.id, "step": part.first_step + step}
             values = origin | {"actor_id": part.actor_id}

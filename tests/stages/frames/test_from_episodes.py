@@ -99,6 +99,16 @@ def test_a_chosen_step_keeps_its_whole_history(cache_of):
     assert drawn.audit["labels"]["action"] == {"0": 2, "1": 2, "2": 2}
 
 
+def test_steps_are_chosen_by_the_policy_version_of_their_episodes_first_step(cache_of):
+    parts = [
+        replace(part, policy_version=number + part.part)
+        for number in range(2)
+        for part in split(episode(number, 3), 1)
+    ]
+    cache = cache_of(parts[::-1], where=(("policy_version", "1"),), offsets=(-1,))
+    assert [cache.origin(n)["trajectory_id"] for n in range(len(cache))] == [parts[-1].id] * 3
+
+
 @pytest.mark.parametrize(
     "arrange",
     [

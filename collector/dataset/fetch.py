@@ -1,0 +1,142 @@
+"""Fetching planned episodes. A batch is not decoded again for each episode with a part in it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from collector.dataset.batches import BatchCache
+from collector.dataset.episodes import StoredEpisode
+from collector.dataset.packing import BatchKey, Place
+from collector.dataset.spill import Spill, SpilledBatch, StepForm
+from collector.dataset.waiting import PartRun
+from collector.formats.base import Head
+from collector.trajectory import Trajectory
+from collector.trajectory.coverage import Coverage, JoinPlan
+from collector.trajectory.parts import concatenate, cut, join_pieces
+
+
+class Fetcher:
+    """Fetches episodes in any order. It is for one thread of one process.
+
+    An episode takes its labels and `final` from its last piece, so that part is decoded from its
+    batch, as a whole episode is. Of the other parts it needs only the steps. When the first of
+    those is needed its batch is spilled, and stays so until each of them has been read.
+
+    With `wanted`, only the rows that it lists are spilled.
+    """
+
+    def __init__(self, wanted: Mapping[BatchKey, Sequence[int]] | None = None) -> None:
+        self._wanted = wanted
+        self._batches = BatchCache()
+        self._spill = Spill()
+        self._spilled: dict[BatchKey, SpilledBatch] = {}
+
+    def close(self) -> None:
+        self._spill.close()
+
+    def episode(self, stored: StoredEpisode) -> Trajectory:
+        """Raises `FileDeleted`, as `stretches` does."""
+        return join_pieces(stored.plan, self._pieces(stored, stored.plan))
+
+    def stretches(self, stored: StoredEpisode) -> list[Trajectory]:
+        """The episode, cut at its gaps."""
+        stretches = [concatenate(self._pieces(stored, plan)) for plan in stored.plan.stretches()]
+        if not stretches[-1].last:  # these steps lie past the episode's ending, or came without it
+            stretches[-1] = replace(stretches[-1], last=True, interrupted=True)
+        return stretches
+
+    def without_deleted(self, stored: StoredEpisode) -> StoredEpisode | None:
+        """What is left of an episode that raised `FileDeleted`."""
+        self._batches.report_deleted()
+        places = [place for place in stored.places() if place.path not in self._batches.deleted]
+        if not places:
+            return None
+        plan = Coverage().add([place.head for place in places])._replace(late=stored.plan.late)
+        return StoredEpisode(stored.id, places, plan)
+
+    def _pieces(self, stored: StoredEpisode, plan: JoinPlan) -> list[Trajectory]:
+        pieces: list[Trajectory] = []
+        for piece in plan.pieces:
+            if isinstance(source := stored.sources[piece.source], PartRun):
+                pieces += self._run(source)
+            elif piece is plan.pieces[-1]:
+                pieces.append(cut(self._decoded(source), piece))
+            else:
+                pieces.append(cut(self._unlabelled(source), piece))
+        if pieces[-1].id != stored.id:
+            pieces[-1] = replace(pieces[-1], id=stored.id)
+        return pieces
+
+    def _decoded(self, place: Place) -> Trajectory:
+        part = self._batches.part(place)
+        if batch := self._spilled.get(key := place.key):
+            self._note_read(key, batch, place.row)
+        return part
+
+    def _unlabelled(self, place: Place) -> Trajectory:
+        """The part, perhaps with no more than its steps and what its `Head` says."""
+        key = place.key
+        batch = None if place.head.last else self._spilled.get(key) or self._spill_batch(place)
+        if not batch or not (data := batch.read(place.row)):
+            return self._batches.part(place)
+        self._note_read(key, batch, place.row)
+        return _part(place.head, batch.steps(data))
+
+    def _run(self, run: PartRun) -> Iterator[Trajectory]:
+        """Its parts, as `_unlabelled` gives them. Dense neighbours of one form come as one."""
+        rows: list[bytes] = []
+        form = None
+        for n, (key, row) in enumerate(run.places.rows()):
+            batch = self._spilled.get(key) or self._spill_batch(run.places[n])
+            data = batch.read(row) if batch and batch.form else b""
+            if form and not (data and batch and batch.form is form):
+                yield _as_one(run, n, form, rows)
+                rows, form = [], None
+            if batch and data:
+                rows.append(data)
+                form = batch.form
+                self._note_read(key, batch, row)
+            else:
+                yield self._unlabelled(run.places[n])
+        if form:
+            yield _as_one(run, len(run.places), form, rows)
+
+    def _spill_batch(self, place: Place) -> SpilledBatch | None:
+        key = place.key
+        parts = self._batches.load(place.path, place.batch)
+        kept = ~(endings := parts.endings())
+        if self._wanted is not None:
+            kept &= np.isin(np.arange(len(kept)), self._wanted.get(key, ()))
+        if np.count_nonzero(kept) < 2 or not (batch := self._spill.add(parts, kept)):
+            return None
+        if not endings.any():
+            self._batches.drop(place.path, place.batch)
+        self._spilled[key] = batch
+        return batch
+
+    def _note_read(self, key: BatchKey, batch: SpilledBatch, row: int) -> None:
+        batch.unread &= ~(1 << row)
+        if not batch.unread:
+            self._spill.remove(self._spilled.pop(key))
+
+
+def _as_one(run: PartRun, stop: int, form: StepForm, rows: list[bytes]) -> Trajectory:
+    """The parts of a run that come before its part `stop`, and whose steps are in `rows`."""
+    head, data = run.places[stop - len(rows)].head, b"".join(rows)
+    return _part(head._replace(length=len(data) // form.dtype.itemsize), form.steps(data))
+
+
+def _part(head: Head, steps: dict[str, Any]) -> Trajectory:
+    return Trajectory(
+        id=head.id,
+        actor_id=head.actor_id,
+        steps=steps,
+        policy_version=head.policy_version,
+        part=head.part,
+        first_step=head.first_step,
+        last=head.last,
+        interrupted=head.interrupted,
+        length=head.length,
+    )
