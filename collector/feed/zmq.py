@@ -1,7 +1,8 @@
 """A feed's inlet for `tcp://` and `ipc://`: it listens, and any number of collectors connect.
 
 What waits here has left the ranking, so the window holds only about 100 ms of what the learner
-takes. It starts at a few parts, and at most doubles with each window that is taken.
+takes. It starts at a few parts, and at most doubles with each window that is taken. The time in
+which a learner waits for a window's refill does not count, or a distant sender would stay slow.
 """
 
 import math
@@ -23,6 +24,7 @@ _WINDOW_BYTES = 64 * MIB  # shared by all links
 _GONE_SECONDS = 3.5 * PROBE_SECONDS
 
 _LinkTicket = tuple[Link, int, int]  # a part's link, its number there, and the bytes that it frees
+_LINK, _NUMBER, _BYTES = map(itemgetter, range(3))
 
 
 class ZmqInlet(Receiver):
@@ -32,6 +34,7 @@ class ZmqInlet(Receiver):
         super().__init__([listener])
         self._arrived: list[Arrival] = []
         self._pace = self._paced_at = 0.0  # parts taken in about the last _WINDOW_SECONDS
+        self._awaits_refill = False
 
     @property
     def problem(self) -> str | None:
@@ -52,21 +55,26 @@ class ZmqInlet(Receiver):
         now = self._loop.time()
         self._pace *= math.exp((self._paced_at - now) / _WINDOW_SECONDS)
         self._pace, self._paced_at = self._pace + len(taken), now
-        for link, _, size in taken:
-            link.freed += 1
-            link.freed_bytes += size
-        for link, tickets in groupby(acked, itemgetter(0)):
-            for run in runs_of(sorted([ticket[1] for ticket in tickets])):
+        for link, tickets in groupby(taken, _LINK):
+            sizes = list(map(_BYTES, tickets))
+            link.freed += len(sizes)
+            link.freed_bytes += sum(sizes)
+            if link.freed >= link.slots:
+                self._awaits_refill = all(it.freed >= it.received for it in self.links.values())
+            self.owe_ack(link)
+        for link, tickets in groupby(acked, _LINK):
+            for run in runs_of(sorted(map(_NUMBER, tickets))):
                 link.settle(run.start, run.stop - 1)
+            self.owe_ack(link)
         for (link, number, _), reason in refused:
             link.refuse(number, number, "malformed", reason)
-            self.owe_ack(link)
-        for link in dict.fromkeys(map(itemgetter(0), (*taken, *acked))):
             self.owe_ack(link)
 
     def accept(self, link: Link, record: WireRecord) -> bool:
         if not self._arrived:
             self._loop.call_soon(self._hand_over)
+        if self._awaits_refill:
+            self._awaits_refill, self._paced_at = False, self._loop.time()
         # A block stays in memory until its last part is taken.
         sizes = [0] * (record.count - 1) + [len(record.data)]
         self._arrived.append((record, list(zip(repeat(link), count(link.received + 1), sizes))))
