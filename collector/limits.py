@@ -11,6 +11,7 @@ MAX_RECORD_BYTES = MAX_RAW_BYTES + MAX_HEADER_BYTES + MIB
 MAX_STEPS = 1 << 24  # in one part; an episode may have any number of parts
 MAX_BLOCK_PARTS = 1 << 16
 MAX_BLOCK_PIECES = 1 << 22  # a block's parts, times its buffers
+MAX_ROLLOUT_STEPS = 1 << 26  # T x N
 MAX_FIELDS = 4096  # leaves, in `steps` and `final` together
 MAX_NESTING = 16  # of dicts and tuples
 MAX_DIMENSIONS = 16  # of one step's array

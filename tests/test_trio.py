@@ -6,6 +6,7 @@ import trio
 
 import collector
 from tests.support.processes import free_url
+from tests.support.rollouts import assert_rollout, record_some
 
 
 def test_an_actor_and_a_learner_run_under_trio(serve):
@@ -59,6 +60,30 @@ def test_cancelled_blocks_still_store_their_steps_and_send_their_acks(serve):
     episode, was_cancelled = trio.run(main)
     assert (len(episode), episode.interrupted, was_cancelled) == (1, True, True)
     assert served.stop() == 0
+
+
+def test_rollouts_under_trio_survive_cancelled_waits(serve):
+    served, got = serve(learner := free_url()), []
+
+    async def learn(feed):
+        rollouts = feed.rollouts()
+        while len(got) < 10:
+            with trio.move_on_after(0.001):
+                async for rollout in rollouts:
+                    got.append(rollout)
+                    await feed.ack(rollout)
+
+    async def main():
+        async with collector.subscribe(learner) as feed:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(learn, feed)
+                played = await trio.to_thread.run_sync(record_some, served.url, 10)
+            assert served.stop() == 0
+        return played
+
+    played = trio.run(main)
+    for rollout, each in zip(got, played, strict=True):
+        assert_rollout(rollout, each)
 
 
 def test_a_flush_times_out_under_trio():

@@ -68,7 +68,8 @@ class Tally:
 
     def count_unused(self, record: WireRecord, count: int, why: str) -> None:
         self.stats.unused += count
-        self.warn_once(why, f"acked parts of actor {quoted(record.actor_id)} unused: {why}")
+        if record.steps:  # every recorder closes with endings that have none
+            self.warn_once(why, f"acked parts of actor {quoted(record.actor_id)} unused: {why}")
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._topics:
@@ -184,7 +185,7 @@ class Matcher:
             self.refuse(record, str(error))
             return
         if not record.steps:
-            self._release(runs, "their recorder closed before it ended their rollout")
+            self._release(runs, "their recorder put them in no rollout")
             self.settle([record.seq])
             return
         self._start_waiting(record := _own_copy(record), [record.seq], now)

@@ -14,7 +14,7 @@ import numpy as np
 
 from collector.display import format_size, quoted
 from collector.errors import BadMessage, DamagedData
-from collector.limits import GIB
+from collector.limits import GIB, MAX_ROLLOUT_STEPS
 from collector.trajectory import Array, FieldPath, Ragged, flatten, nest, path_name
 from collector.trajectory.dtypes import DType
 from collector.wire.block_header import shortest
@@ -22,7 +22,6 @@ from collector.wire.codec import decode, decode_buffers
 from collector.wire.metadata import unpack_metadata
 from collector.wire.record import WireRecord, is_count
 
-MAX_ROLLOUT_STEPS = 1 << 24  # T x N
 MAX_ROLLOUT_BYTES = 4 * GIB  # of `steps` and `final`
 
 MarkKey: TypeAlias = tuple[bytes, int]  # its writer and `seq`
@@ -80,7 +79,7 @@ def assemble_rollout(mark: WireRecord, records: Sequence[WireRecord]) -> Rollout
         limit = format_size(MAX_ROLLOUT_BYTES)
         raise BadMessage(f"its arrays take {format_size(size)}; the limit is {limit}", "too_large")
     places = _Places(records, active, endings)
-    if not len(endings) and not final_types:  # so that `final["obs"]` needs no special case
+    if not len(endings) and not final_types:  # plain records then name no final fields
         final_types = step_types
     steps, final = _zeros(step_types, done.size), _zeros(final_types, len(endings))
     given = {path: np.zeros(len(endings), bool) for path in final}

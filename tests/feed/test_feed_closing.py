@@ -7,6 +7,7 @@ import pytest
 
 import collector
 from tests.support.processes import free_url
+from tests.support.rollouts import record_some
 
 PRELUDE = """
 import faulthandler, gc, itertools, os, signal, sys, threading, time, weakref
@@ -25,7 +26,7 @@ def run_learner(script, url):
 
 def publish(served, count):
     with collector.Client(served.url) as client:
-        return [client.publish({"n": [n]}) for n in range(count)]
+        return [client.publish({"n": [n]}, policy_version=n) for n in range(count)]
 
 
 COLLECTED_ON_THE_IO_THREAD = """
@@ -50,7 +51,8 @@ def test_a_finalizer_on_the_io_thread_closes_it_and_the_exit_waits_for_the_acks(
     assert served.stop() == 0
 
 
-# Round n sends the signal before the nth line that `get` and `ack` run, until one has no such line.
+# Round n sends the signal before the nth line that a read and `ack` run, until one has no such
+# line.
 AT_EVERY_LINE = """
 def on_signal(*_):
     feed.close()
@@ -58,20 +60,25 @@ signal.signal(signal.SIGTERM, on_signal)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 TRACED = ("collector.feed", "threading")
+UNTRACED = ("collector.feed.rollout", "collector.feed.matching")  # they only fill arrays
 def trace(frame, event, _):
     if event == "line" and next(lines) == n:
         signal.raise_signal(signal.{signal})
-    return trace if frame.f_globals["__name__"].startswith(TRACED) else None
+    name = frame.f_globals["__name__"]
+    return trace if name.startswith(TRACED) and name not in UNTRACED else None
+
+def take(feed, timeout):
+    return next(feed.rollouts(timeout), None) if {rollouts} else feed.get(timeout)
 
 for n in itertools.count():
     lines = itertools.count()
     with collector.subscribe(url) as feed:
         if {busy}:
-            feed.ack(first := feed.get())
-            print(first.id)
+            feed.ack(first := take(feed, None))
+            print(first.policy_version)
         try:
             sys.settrace(trace)
-            if part := feed.get(None if {busy} else 0.01):
+            if part := take(feed, None if {busy} else 0.01):
                 feed.ack(part)
         except (KeyboardInterrupt, collector.UsageError):
             pass
@@ -83,13 +90,16 @@ assert n > 15
 """
 
 
+@pytest.mark.parametrize("rollouts", [False, True], ids=["parts", "rollouts"])
 @pytest.mark.parametrize("busy", [True, False], ids=["busy", "idle"])
 @pytest.mark.parametrize("signal", ["SIGTERM", "SIGINT"])
-def test_it_closes_in_a_signal_handler_or_after_ctrl_c_at_any_line(serve, signal, busy):
+def test_it_closes_in_a_signal_handler_or_after_ctrl_c_at_any_line(serve, signal, busy, rollouts):
     url = free_url()
-    if busy:
+    if busy and rollouts:
+        record_some(serve(url).url, 400, steps=1, envs=1)
+    elif busy:
         publish(serve(url), 400)
-    acked = run_learner(AT_EVERY_LINE.format(signal=signal, busy=busy), url)
+    acked = run_learner(AT_EVERY_LINE.format(signal=signal, busy=busy, rollouts=rollouts), url)
     assert len(set(acked)) == len(acked), "an ack before the close was lost"
     assert bool(acked) == busy
 

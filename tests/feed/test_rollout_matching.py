@@ -338,7 +338,7 @@ WRONG_MARKS = {
     "of one shape": lambda p: masks(p.done[:, :2], p.active),
     "as bool": lambda p: masks(p.done.astype(int), p.active),
     "next 'obs' has no row for each of 4": lambda p: {"following": {"obs": np.zeros(5)}},
-    "33554432 steps in all": lambda p: masks(*[np.zeros((1 << 10, 1 << 15), bool)] * 2),
+    "67109888 steps in all": lambda p: masks(*[np.zeros((1 << 10, (1 << 16) + 1), bool)] * 2),
 }
 
 

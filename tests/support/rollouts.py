@@ -1,4 +1,4 @@
-"""Rollouts whose blocks and marks are made by hand, each with what a learner should get."""
+"""Made-up rollouts, recorded by a vector or by hand, and what a learner should get of them."""
 
 import os
 import struct
@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from collector.trajectory import Ragged, flatten
+import collector
+from collector.trajectory import Ragged, flatten, nest
 from collector.trajectory.ranges import runs_of
 from collector.wire import compression
 from collector.wire.codec import Columns
@@ -59,6 +60,30 @@ def made_up(rng, steps=6, envs=4, *, width=3, version=0, idle=0.2, ending=0.25, 
     )
 
 
+def record(*pairs):
+    """Each vector records its rollout, a step at a time and in turn."""
+    for t in range(len(pairs[0][1].done)):
+        for envs, played in pairs:
+            envs.policy_version = played.policy_version
+            envs.step(
+                nest({path: _row(leaf, t) for path, leaf in flatten(played.steps).items()}),
+                done=played.done[t],
+                active=played.active[t],
+                final={"obs": played.final_obs[t]} if played.given[t] else None,
+            )
+    for envs, played in pairs:
+        envs.end_rollout(**played.next)
+
+
+def record_some(url, count, envs=4, **options):
+    rng = np.random.default_rng(0)
+    played = [made_up(rng, envs=envs, version=version, **options) for version in range(count)]
+    with collector.Client(url, "actor") as client, client.vector(envs) as vector:
+        for each in played:
+            record((vector, each))
+    return played
+
+
 class HandWriter:
     """Numbers parts as one client does."""
 
@@ -85,7 +110,7 @@ class HandWriter:
         ]
         leaves = flatten(played.steps)
         columns = Columns()
-        columns.add("steps", {path: _first_row(leaf) for path, leaf in leaves.items()})
+        columns.add("steps", {path: _row(leaf, 0) for path, leaf in leaves.items()})
         arrays = [leaf for leaf in leaves.values() if isinstance(leaf, np.ndarray)]
         buffers = [_buffer([leaf[own, env] for env, own in parts]) for leaf in arrays]
         if any(final):
@@ -140,8 +165,8 @@ class HandWriter:
         }
 
 
-def _first_row(leaf):
-    return leaf[0] if isinstance(leaf, np.ndarray) else leaf
+def _row(leaf, t):
+    return leaf[t] if isinstance(leaf, np.ndarray) else leaf
 
 
 def _buffer(pieces):

@@ -172,8 +172,9 @@ class _BlockPacker:
         forms, joined = self._batch.forms, self._joined
         fields = _fields("steps", forms)
         buffers = self._buffers(forms, joined.fields, cells, own["length"])
-        if (has_final := own["final"]).any():
-            forms, finals = self._batch.final_forms, parts.finals[start:stop][has_final]
+        # Even if no part has them, so that a rollout in which nothing ends knows the final fields.
+        if forms := self._batch.final_forms:
+            finals = parts.finals[start:stop][has_final := own["final"]]
             fields += _fields("final", forms)
             buffers += self._buffers(forms, joined.final, finals, has_final.astype(int))
         else:

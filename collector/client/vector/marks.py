@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from collector.client.whole import Leaves
+from collector.limits import MAX_ROLLOUT_STEPS
 from collector.trajectory import Array
 from collector.wire.codec import Columns
 from collector.wire.record import PackedBuffer, assemble_block
 from collector.wire.schema import pack_schema
 
-# A recorder cannot know that no `end_rollout` will come, so these bound what it notes for one.
-_MOST_ROWS, _MOST_CELLS = 1 << 18, 1 << 26
+# A recorder cannot know that no `end_rollout` will come, so this bounds what it notes for one.
+_MOST_ROWS = 1 << 18
 
 
 def longest_rollout(num_envs: int) -> int:
-    return min(_MOST_ROWS, _MOST_CELLS // num_envs)
+    return min(_MOST_ROWS, MAX_ROLLOUT_STEPS // num_envs)
 
 
 class OpenRollout:
