@@ -1,4 +1,4 @@
-"""Plays a fixed number of steps with each version of the weights. It needs no torch."""
+"""Plays one rollout with each version of the weights. It needs no torch."""
 
 import sys
 from pathlib import Path
@@ -7,42 +7,38 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.gym import Record
+import collector
 from examples.cartpole.weights import Weights, wait_for_newer
 
-STEPS_PER_VERSION = 1000  # and the rest of the last episode
+ENVS, STEPS = 8, 128
 
 
 def log_probabilities(weights: Weights, obs: NDArray[np.float32]) -> NDArray[np.float32]:
     for matrix, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
-        obs = np.tanh(matrix @ obs + bias)
-    logits = weights[-2] @ obs + weights[-1]
-    return logits - np.logaddexp(*logits)  # type: ignore[no-any-return]
-
-
-def play(env: Record, weights: Weights, rng: np.random.Generator) -> int:
-    """One episode. Returns its length."""
-    obs, _ = env.reset(seed=int(rng.integers(1 << 31)))
-    steps, done = 0, False
-    while not done:
-        log_probs = log_probabilities(weights, obs)
-        action = int(rng.random() < np.exp(log_probs[1]))
-        env.attach(log_prob=log_probs[action])
-        obs, _, terminated, truncated, _ = env.step(action)
-        steps, done = steps + 1, terminated or truncated
-    return steps
+        obs = np.tanh(obs @ matrix.T + bias)
+    logits = obs @ weights[-2].T + weights[-1]
+    return logits - np.logaddexp(logits[:, :1], logits[:, 1:])
 
 
 def main(url: str, weights_file: Path, seed: int, number: int) -> None:
     rng = np.random.default_rng([seed, number])
-    with Record(gymnasium.make("CartPole-v1"), url, metadata={"actor": number}) as env:
-        version = -1
+    simulator = gymnasium.make_vec("CartPole-v1", ENVS)
+    obs, _ = simulator.reset(seed=int(rng.integers(1 << 31)))
+    version, score, active = -1, np.zeros(ENVS), np.ones(ENVS, bool)
+    with collector.Client(url, f"actor-{number}") as client, client.vector(ENVS) as envs:
         while True:
             version, weights = wait_for_newer(weights_file, version)
-            env.policy_version = version
-            steps = 0
-            while steps < STEPS_PER_VERSION:
-                steps += play(env, weights, rng)
+            envs.policy_version = version
+            for _ in range(STEPS):
+                log_probs = log_probabilities(weights, obs)
+                action = (rng.random(ENVS) < np.exp(log_probs[:, 1])).astype(np.int64)
+                step = {"obs": obs, "action": action, "log_prob": log_probs[range(ENVS), action]}
+                obs, reward, terminated, truncated, _ = simulator.step(action)
+                step |= {"reward": reward, "terminated": terminated, "truncated": truncated}
+                done, score = terminated | truncated, score * active + reward
+                envs.step(step, done=done, final={"obs": obs, "score": score}, active=active)
+                active = ~done  # after an ending, the simulator's next step is only a reset
+            envs.end_rollout(obs=obs)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Checks that CartPole is learnt in five minutes, also when the collector is killed mid-run.
 
 Training does not depend on timing, so the run with a kill must repeat the other return for return.
-One episode lost, repeated or reordered would show.
+One step lost, repeated or reordered would show.
 """
 
 import argparse
@@ -22,13 +22,14 @@ def run(seed: int, target: float, crash_at: int | None) -> History:
         except TimeoutError as error:
             sys.exit(f"seed {seed}: {error}")
         seconds = time.monotonic() - start
-        stored = [episode.id for episode in collector.read(Path(folder, "arrow"))]
+        episodes = collector.read(Path(folder, "arrow"))
+        stored = [each.steps["reward"].sum() for each in episodes if not each.interrupted]
     print(
-        f"{seed:4} {history.crashes:6} {history.versions:9} {len(history.ids):9} "
+        f"{seed:4} {history.crashes:6} {history.versions:9} {len(history.returns):9} "
         f"{history.mean_return:12.1f} {seconds:8.1f}",
         flush=True,
     )
-    if sorted(stored) != sorted(history.ids):
+    if sorted(stored) != sorted(history.returns):
         sys.exit(f"seed {seed}: the Arrow copy differs from what the learner got")
     return history
 

@@ -1,13 +1,13 @@
-"""Proximal policy optimisation on whole episodes."""
+"""Proximal policy optimisation on rollouts of T steps in N environments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from collector import Trajectory
+from collector.feed.rollout import Rollout
 from examples.cartpole.weights import Weights
 
 DISCOUNT = 0.99
@@ -17,6 +17,8 @@ CLIP = 0.2
 EPOCHS = 8
 MINIBATCH = 256
 
+Floats = NDArray[np.float32]
+
 
 def network(outputs: int) -> nn.Sequential:
     return nn.Sequential(
@@ -24,15 +26,18 @@ def network(outputs: int) -> nn.Sequential:
     )
 
 
-def advantages(episode: Trajectory, values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Generalised advantage estimates, from the values of all T + 1 observations.
+def advantages(rollout: Rollout, value_of: Callable[[Floats], Floats]) -> Floats:
+    """Generalised advantage estimates, [T, N].
 
     A time limit is no failure, so only a terminated episode's last observation is worth nothing.
     """
-    following = values[1:] * ~episode.steps["terminated"]
-    result = REWARD_SCALE * episode.steps["reward"] + DISCOUNT * following - values[:-1]
-    for step in reversed(range(len(episode) - 1)):
-        result[step] += DISCOUNT * TRACE_DECAY * result[step + 1]
+    steps, done = rollout.steps, rollout.done
+    next_obs = np.concatenate([steps["obs"][1:], rollout.next["obs"][None]])
+    next_obs[done] = rollout.final["obs"]
+    following = value_of(next_obs) * ~steps["terminated"]
+    result = REWARD_SCALE * steps["reward"] + DISCOUNT * following - value_of(steps["obs"])
+    for t in reversed(range(len(done) - 1)):
+        result[t] += DISCOUNT * TRACE_DECAY * result[t + 1] * ~done[t]
     return np.asarray(result, np.float32)
 
 
@@ -48,8 +53,8 @@ class Learner:
     def weights(self) -> Weights:
         return [parameter.detach().numpy() for parameter in self.policy.parameters()]
 
-    def update(self, episodes: Sequence[Trajectory]) -> None:
-        columns = zip(*map(self._prepare, episodes), strict=True)
+    def update(self, rollouts: Sequence[Rollout]) -> None:
+        columns = zip(*map(self._prepare, rollouts), strict=True)
         obs, action, log_prob, advantage, target = (torch.cat(column) for column in columns)
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         for _ in range(EPOCHS):
@@ -65,10 +70,11 @@ class Learner:
                 self._optimizer.step()
 
     @torch.no_grad()
-    def _prepare(self, episode: Trajectory) -> list[torch.Tensor]:
-        steps = episode.steps
-        every_obs = np.concatenate([steps["obs"], episode.final["obs"][None]])
-        values = self.critic(torch.from_numpy(every_obs))[:, 0].numpy()
-        advantage = advantages(episode, values)
-        arrays = (steps["obs"], steps["action"], steps["log_prob"], advantage)
-        return [torch.from_numpy(array) for array in (*arrays, advantage + values[:-1])]
+    def _value_of(self, obs: Floats) -> Floats:
+        return self.critic(torch.from_numpy(obs))[..., 0].numpy()  # type: ignore[no-any-return]
+
+    def _prepare(self, rollout: Rollout) -> list[torch.Tensor]:
+        steps, advantage = rollout.steps, advantages(rollout, self._value_of)
+        target = advantage + self._value_of(steps["obs"])
+        arrays = (steps["obs"], steps["action"], steps["log_prob"], advantage, target)
+        return [torch.from_numpy(array[rollout.active]) for array in arrays]

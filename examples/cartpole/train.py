@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,6 @@ from matplotlib.figure import Figure
 
 import collector
 from examples.cartpole import weights
-from examples.cartpole.actor import STEPS_PER_VERSION
 from examples.cartpole.ppo import Learner
 from examples.local import LocalCollector
 
@@ -25,7 +26,6 @@ TARGET = 450.0
 
 @dataclass
 class History:
-    ids: list[str] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
     versions: int = 0
     crashes: int = 0
@@ -47,15 +47,6 @@ def actors(url: str, weights_file: Path, seed: int) -> Iterator[None]:
             process.wait()
 
 
-def one_round(get: Callable[[], collector.Trajectory]) -> list[collector.Trajectory]:
-    """All that the actors play with one version, in an order that does not depend on timing."""
-    played: list[list[collector.Trajectory]] = [[] for _ in range(ACTORS)]
-    while any(sum(map(len, episodes)) < STEPS_PER_VERSION for episodes in played):
-        episode = get()
-        played[episode.metadata["actor"]].append(episode)
-    return [episode for episodes in played for episode in episodes]
-
-
 def train(
     out: Path,
     *,
@@ -68,29 +59,29 @@ def train(
     """Runs until the mean return reaches `target`. Raises `TimeoutError` after `seconds`."""
     deadline = time.monotonic() + seconds
     history, learner, weights_file = History(), Learner(seed), out / "weights.npz"
-
-    def get() -> collector.Trajectory:
-        if (left := deadline - time.monotonic()) <= 0 or (episode := feed.get(left)) is None:
-            raise TimeoutError(f"the mean return is {history.mean_return:.0f} after {seconds:g} s")
-        if episode.policy_version == crash_at and not history.crashes:
-            log("killing the collector")
-            service.crash()
-            history.crashes += 1
-        return episode
-
+    service = LocalCollector(out, live=True)
+    # The feed closes last, so that it acks what the actors send as they stop.
     with (
-        LocalCollector(out, live=True) as service,
         collector.subscribe(service.learner_url) as feed,
+        service,
         actors(service.url, weights_file, seed),
     ):
         while history.mean_return < target:
             weights.save(weights_file, history.versions, learner.weights)
-            episodes = one_round(get)
-            learner.update(episodes)
-            for episode in episodes:
-                feed.ack(episode)
-                history.ids.append(episode.id)
-                history.returns.append(float(episode.steps["reward"].sum()))
+            rollouts = list(islice(feed.rollouts(timeout=deadline - time.monotonic()), ACTORS))
+            if time.monotonic() >= deadline:
+                raise TimeoutError(
+                    f"the mean return is {history.mean_return:.0f} after {seconds:g} s"
+                )
+            if history.versions == crash_at:
+                log("killing the collector")
+                service.crash()
+                history.crashes += 1
+            rollouts.sort(key=attrgetter("actor_id"))  # so that timing decides nothing
+            learner.update(rollouts)
+            for rollout in rollouts:
+                feed.ack(rollout)
+                history.returns += rollout.final["score"].tolist()
             log(f"version {history.versions:3}: mean return {history.mean_return:5.1f}")
             history.versions += 1
     plot(history.returns, out / "returns.png")
@@ -120,9 +111,8 @@ def main() -> None:
         history = train(**vars(args))
     except TimeoutError as error:
         sys.exit(str(error))
-    print(
-        f"{len(history.ids)} episodes are in {args.out / 'arrow'}; see {args.out / 'returns.png'}"
-    )
+    arrow, picture = args.out / "arrow", args.out / "returns.png"
+    print(f"{len(history.returns)} whole episodes are in {arrow}; see {picture}")
 
 
 if __name__ == "__main__":

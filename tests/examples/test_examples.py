@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import collector
+from collector.feed.rollout import Rollout
 from collector.formats.folder.listing import is_folder
 from examples.cartpole import ppo
 from examples.tokens import group_advantages
@@ -52,9 +53,9 @@ def test_the_endless_actor_ends_on_sigterm_with_whole_groups(serve, tmp_path):
 
 def test_cartpole_improves_through_a_killed_collector(tmp_path):
     said = output("examples.cartpole.train", tmp_path, "--target", 80, "--crash-at", 1)
-    episodes = list(collector.read(tmp_path / "arrow"))
+    episodes = [each for each in collector.read(tmp_path / "arrow") if not each.interrupted]
     assert "killing the collector" in said
-    assert f"{len(episodes)} episodes are in" in said
+    assert f"{len(episodes)} whole episodes are in" in said
     lengths = {}
     for episode in episodes:
         lengths.setdefault(episode.policy_version, []).append(len(episode))
@@ -63,14 +64,27 @@ def test_cartpole_improves_through_a_killed_collector(tmp_path):
     assert (tmp_path / "returns.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("terminated", "last_value"), [(True, 0), (False, 3)])
-def test_only_a_terminated_episode_is_not_bootstrapped(terminated, last_value):
-    steps = {"reward": np.ones(2), "terminated": np.array([False, terminated])}
-    episode = collector.Trajectory(id="e", actor_id="a", steps=steps)
-    second = 0.05 + 0.99 * last_value - 2
+@pytest.mark.parametrize(("terminated", "final_value"), [(True, 0), (False, 3)])
+def test_only_a_terminated_episode_is_not_bootstrapped(terminated, final_value):
+    """An episode of two steps, a reset, and one step of the next. A value is its observation."""
+    done = np.array([[False], [True], [False], [False]])
+    rollout = Rollout(
+        steps={
+            "obs": np.c_[[1.0, 2, 0, 5]],
+            "reward": np.ones((4, 1)),
+            "terminated": done & terminated,
+        },
+        done=done,
+        active=~np.roll(done, 1),
+        final={"obs": np.array([3.0])},
+        next={"obs": np.array([7.0])},
+        policy_version=0,
+        actor_id="a",
+    )
+    second = 0.05 + 0.99 * final_value - 2
     first = 0.05 + 0.99 * 2 - 1 + 0.99 * 0.95 * second
-    got = ppo.advantages(episode, np.array([1, 2, 3], np.float32))
-    assert got.tolist() == pytest.approx([first, second])
+    got = ppo.advantages(rollout, lambda obs: obs)[rollout.active]
+    assert got.tolist() == pytest.approx([first, second, 0.05 + 0.99 * 7 - 5])
 
 
 def test_a_clone_balances_the_pole(tmp_path):
