@@ -9,6 +9,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Generic, TypeAlias, TypeVar
 
 from collector.transport.base import Arrival, Inlet
@@ -96,4 +97,4 @@ class Handover(ABC, Generic[T]):
 
 
 def drain(news: deque[T]) -> list[T]:
-    return [news.popleft() for _ in range(len(news))]
+    return list(map(deque.popleft, repeat(news, len(news))))

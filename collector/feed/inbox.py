@@ -81,14 +81,16 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
         part, record, place, ticket = waiting
         self._taken.append(ticket)
         part.held = True
-        self._plan_report()
+        if self._sleep:  # saves the call, for each part
+            self._plan_report()
         return part.key, record, place
 
     def ack(self, which: PartKey | PartName) -> int:
         """Ack that part, or all of that name, if `take` has given them. Returns how many."""
         parts = self._release(which)
         self._acked.extend(parts)
-        self._plan_report()
+        if self._sleep:
+            self._plan_report()
         return len(parts)
 
     def refuse(self, which: PartKey | PartName, reason: str) -> None:
@@ -99,7 +101,10 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
     def _release(self, which: PartKey | PartName) -> list[_UnackedPart]:
         """The held parts that `which` means, which are then no longer held."""
         parts = named = self._unacked.get(which[:2], ())
-        if len(which) > 2 and not (len(named) == 1 and named[0].key == which):
+        if len(named) == 1 and (part := named[0]).key == which and part.held:  # nearly always
+            part.held = False
+            return [part]
+        if len(which) > 2:
             parts = tuple([part for part in named if part.key == which])
             if not parts and len(named) == 1 and which not in self._done:
                 parts = named  # the learner has cropped or padded it, and no other can be meant
@@ -133,7 +138,7 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
         for part in acked_parts:
             self._done[part.key] = None
             acked += self._remove(part)
-        while len(self._done) > REMEMBERED_PARTS:
+        for _ in range(len(self._done) - REMEMBERED_PARTS):
             self._done.popitem(last=False)
         refused = [(ticket, why) for part, why in refused_parts for ticket in self._remove(part)]
         if taken or acked or refused:
