@@ -46,7 +46,8 @@ class DenseSteps(NamedTuple):
 class Encoder(Protocol):
     """The bytes of one file, in order."""
 
-    def encode(self, rows: Sequence[FileRow]) -> list[Buffer]: ...
+    def encode(self, rows: Sequence[Any]) -> list[Buffer]:
+        """One batch. Each item is a `FileRow`, or `BlockRows` if the format takes those."""
 
     def finish(self) -> list[Buffer]: ...
 
@@ -65,6 +66,7 @@ class Format(Protocol):
     """Says which parts may share a file, and makes the encoder of each file."""
 
     kind: str
+    takes_block_rows: bool  # their partition is then their `FileSchema`
 
     def partition(self, row: FileRow) -> Partition:
         """Raises `InvalidValue` if this format cannot hold the row."""

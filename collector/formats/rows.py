@@ -32,8 +32,8 @@ _NOTES = ("metadata", "ragged", "arrival", "step", "part_info", "file_info")
 _OURS = frozenset((*ATTRIBUTES, *_NOTES, "steps", "final"))
 # Our own separators, and what Polars takes for a pattern.
 _SPECIAL = re.compile(r"[%.:~\[\]*^]")
-_ROW_BYTES, _COLUMN_BYTES = 512, 128  # the Python objects around the values
-_CACHED_FIELDS = 64  # with the cache's length, this bounds its memory
+ROW_BYTES, COLUMN_BYTES = 512, 128  # the Python objects around the values
+CACHED_FIELDS = 64  # with the cache's length, this bounds its memory
 
 compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -72,7 +72,7 @@ class FileSchema:
             known = field.section in ("steps", "final") and field.type in _TYPES
             if not known or not field.path or field.rank not in range(MAX_DIMENSIONS + 1):
                 raise DamagedData(f"invalid field {quoted(field)}")
-        return _file_schema(fields)
+        return file_schema_of(fields)
 
     def trees(self, columns: Iterable[Column]) -> tuple[dict[str, Any], dict[str, Any]]:
         """`steps` and `final` from a column for each stored field."""
@@ -94,14 +94,14 @@ def _cached_schema(fields: tuple[Any, ...]) -> FileSchema:
     return FileSchema(tuple(map(FileField._make, fields)))
 
 
-def _file_schema(fields: tuple[Any, ...]) -> FileSchema:
-    return (_cached_schema if len(fields) <= _CACHED_FIELDS else _cached_schema.__wrapped__)(fields)
+def file_schema_of(fields: tuple[Any, ...]) -> FileSchema:
+    return (_cached_schema if len(fields) <= CACHED_FIELDS else _cached_schema.__wrapped__)(fields)
 
 
 @lru_cache(maxsize=256)
 def _dense_schema(schema: bytes, dimensions: tuple[int, ...]) -> FileSchema:
     pairs = zip(parse_schema(schema).fields, dimensions, strict=True)
-    return _file_schema(tuple((f.section, f.path, f.dtype, count - 1) for f, count in pairs))
+    return file_schema_of(tuple((f.section, f.path, f.dtype, count - 1) for f, count in pairs))
 
 
 def _escape(key: str | int) -> str:
@@ -137,20 +137,20 @@ class FileRow:
     def of_record(cls, record: WireRecord, index: int = 0) -> "FileRow":
         """Raises `BadMessage`."""
         part, names = decode(record, index), record.schema.names
-        if names is None or record.block or len(names) > _CACHED_FIELDS:
+        if names is None or record.block or len(names) > CACHED_FIELDS:
             return cls.of(part)
         # The usual record, of top-level arrays only: its header says all that `of` would find out.
         columns = [*part.steps.values(), *map(as_column, part.final.values())]
         ranks = tuple([column.ndim for column in columns])
-        size = _ROW_BYTES + record.raw_bytes + len(record.header.get("metadata", b""))
-        size += _COLUMN_BYTES * len(ranks) + 8 * part.length * (len(ranks) - ranks.count(1))
+        size = ROW_BYTES + record.raw_bytes + len(record.header.get("metadata", b""))
+        size += COLUMN_BYTES * len(ranks) + 8 * part.length * (len(ranks) - ranks.count(1))
         return cls(part, _dense_schema(record.header["schema"], ranks), columns, size)
 
     @classmethod
     def of(cls, part: Trajectory) -> "FileRow":
         fields: list[tuple[str, FieldPath, str, int]] = []
         columns: list[Column] = []
-        size = _ROW_BYTES + (len(compact_json(part.metadata)) if part.metadata else 0)
+        size = ROW_BYTES + (len(compact_json(part.metadata)) if part.metadata else 0)
         for section, tree, steps in (("steps", part.steps, part.length), ("final", part.final, 1)):
             for path, leaf in flatten(tree).items():
                 column = leaf if section == "steps" else as_column(leaf)
@@ -162,8 +162,8 @@ class FileRow:
                     name = quoted(path_name(path))
                     raise InvalidValue(f"field {name} has {len(column)} steps, and not {steps}")
                 columns.append(column)
-                size += _COLUMN_BYTES + column.nbytes + (8 * steps if rank else 0)
-        return cls(part, _file_schema(tuple(fields)), columns, size)
+                size += COLUMN_BYTES + column.nbytes + (8 * steps if rank else 0)
+        return cls(part, file_schema_of(tuple(fields)), columns, size)
 
 
 def _describe(path: FieldPath, leaf: Any) -> tuple[str, int]:

@@ -5,8 +5,8 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 from pydantic import Field
 
@@ -16,7 +16,7 @@ from collector.formats.arrow.file import ArrowFormat
 from collector.formats.base import Format
 from collector.formats.csv.file import FIELD_VALUES, CsvFormat
 from collector.formats.folder.commit import Committer
-from collector.formats.folder.writer import FILE_BYTES, MAX_OPEN_FILES, Partitions
+from collector.formats.folder.writer import FILE_BYTES, FILE_EFFORT, MAX_OPEN_FILES, Partitions
 from collector.host import Host, T, Ts, Worker
 from collector.limits import MIB
 from collector.sinks.base import Key, Outbox, key_of
@@ -27,11 +27,12 @@ from collector.wire.record import WireRecord
 # One call to the worker: large enough to be worth the switch of threads, and quick in a drain.
 _BATCH_RECORDS = 1024
 _BATCH_BYTES = 2 * MIB
-_MAX_UNSETTLED = 1 << 16  # records; the lane and the sink both keep a key for each
-# Each new schema starts a file, whose sync takes as long as hundreds of records do. A call ends
-# after a few new files, and each adds to its actor's burden, so that an actor whose schema keeps
-# changing slows only itself.
-_FILES_PER_CALL = 8
+# A call also ends after this much work, since a small block can stand for any amount of it.
+_CALL_EFFORT = 8 * FILE_EFFORT
+_MAX_UNSETTLED = 1 << 16  # parts; the lane and the sink both keep a key for each record
+# Each new schema starts a file, whose sync takes as long as hundreds of records do. So a call ends
+# after a few new files, and each adds to its actor's burden: an actor whose schema keeps changing
+# slows only itself.
 _FILE_BURDEN = 256
 _MAX_WARNINGS = 32
 
@@ -89,20 +90,25 @@ class _DiskWorker:
             self._worker.close()
 
 
-class _Written(NamedTuple):
-    key: Key
-    seqs: Sequence[int]  # of its parts that were new, and not refused
+@dataclass(slots=True)
+class _OpenRecord:
+    """A record whose parts are being written. A block may take several calls to the worker."""
+
+    record: WireRecord
+    places: Sequence[int]  # of the new parts that are still to write
+    has_rows: bool = False  # in the next commit
 
 
 @dataclass
 class _WriteResult:
     """What became of the records of one call to the worker."""
 
-    written: list[_Written] = field(default_factory=list)
-    began_files: list[Key] = field(default_factory=list)  # some of the written
+    written: list[Key] = field(default_factory=list)
+    began_files: list[Key] = field(default_factory=list)
     repeats: list[Key] = field(default_factory=list)  # the folder has no need of them
     refused: list[tuple[Key, str, range]] = field(default_factory=list)
-    not_reached: list[Key] = field(default_factory=list)  # the call ended before these
+    unfinished: _OpenRecord | None = None  # the call ended within this one
+    not_reached: list[Key] = field(default_factory=list)  # and before these
 
 
 async def _settle_unwritten(outbox: Outbox, result: _WriteResult) -> None:
@@ -113,7 +119,8 @@ async def _settle_unwritten(outbox: Outbox, result: _WriteResult) -> None:
             outbox.charge(key, _FILE_BURDEN)
     for key, reason, parts in result.refused:
         await outbox.reject(key, reason, parts)
-    outbox.delivered(result.repeats)  # last, as this settles all that is left of a record
+    if result.repeats:  # last, as this settles all that is left of a record
+        outbox.delivered(result.repeats)
 
 
 class FileSink:
@@ -151,16 +158,20 @@ class FileSink:
             outbox.count("damaged_commit_records")
         outbox.report(None)
         while not outbox.finished:
-            if written := await self._fill(outbox, stored):
-                left_out = self._partitions.left_out
+            written, unfinished = await self._fill(outbox, stored)
+            left_out = self._partitions.left_out
+            if self._partitions.rows:
                 # If the commit fails, the next run reads what is stored from the folder again.
-                stored.add((key[0], seqs) for key, seqs in written)
                 stored.forget_old(outbox.may_come_again)
                 await self._disk.run(self._commit, stored)
-                outbox.delivered([key for key, _ in written])
-                if left_out:
-                    outbox.count("fields_left_out", left_out.total())
-                    self._warn_of_left_out(left_out)
+                outbox.delivered(written)
+            if unfinished:  # its other parts go back, so that other actors get their turn
+                key = key_of(unfinished.record)
+                outbox.delivered_parts([(key, range(unfinished.places[0]))])
+                outbox.give_back([key])
+            if left_out:
+                outbox.count("fields_left_out", left_out.total())
+                self._warn_of_left_out(left_out)
 
     def _warn_of_left_out(self, left_out: Iterable[str]) -> None:
         for name in left_out:
@@ -172,18 +183,23 @@ class FileSink:
                     quoted(name),
                 )
 
-    async def _fill(self, outbox: Outbox, stored: StoredRecords) -> list[_Written]:
-        """Write records until it is time to commit them."""
-        written: list[_Written] = []
+    async def _fill(
+        self, outbox: Outbox, stored: StoredRecords
+    ) -> tuple[list[Key], _OpenRecord | None]:
+        """Write until it is time to commit. Returns the records written whole, and one in part."""
+        now = asyncio.get_running_loop().time
+        written: list[Key] = []
+        unfinished = None
         records = await outbox.take(_BATCH_RECORDS, self._batch_bytes)
-        deadline = asyncio.get_running_loop().time() + self._options.roll_seconds
+        deadline = now() + self._options.roll_seconds
         while True:
-            due = await self._gather(outbox, records, deadline)
-            result = await self._disk.run(self._write, records, stored)
+            due = now() >= deadline if unfinished else await self._gather(outbox, records, deadline)
+            result = await self._disk.run(self._write, unfinished, records, stored)
             written += result.written
+            unfinished = result.unfinished
             await _settle_unwritten(outbox, result)
             if due or self._is_full():
-                return written
+                return written, unfinished
             records = []
 
     async def _gather(self, outbox: Outbox, records: list[WireRecord], deadline: float) -> bool:
@@ -218,30 +234,43 @@ class FileSink:
             self._committer.recover(forget_damaged=True)
         return StoredRecords(self._committer.last.state), damage
 
-    def _write(self, records: list[WireRecord], stored: StoredRecords) -> _WriteResult:
-        result = _WriteResult()
+    def _write(
+        self, unfinished: _OpenRecord | None, records: list[WireRecord], stored: StoredRecords
+    ) -> _WriteResult:
+        result, effort = _WriteResult(), _CALL_EFFORT
+        if unfinished:
+            effort -= self._write_parts(unfinished, effort, stored, result)
         for record in records:
-            key, files = key_of(record), self._committer.pending_files
-            if len(result.began_files) == _FILES_PER_CALL:
-                result.not_reached.append(key)
-            elif record.is_mark or not (places := stored.new_parts(record.writer, record.seqs)):
-                result.repeats.append(key)
+            if effort <= 0 or result.unfinished:
+                result.not_reached.append(key_of(record))
+            elif record.is_mark or not (runs := stored.new_parts(record.writer, record.seqs)):
+                result.repeats.append(key_of(record))
             else:
-                self._write_parts(record, places, result)
-                if self._committer.pending_files > files:
-                    result.began_files.append(key)
+                writing = _OpenRecord(record, list(chain.from_iterable(runs)))
+                effort -= self._write_parts(writing, effort, stored, result)
         return result
 
-    def _write_parts(self, record: WireRecord, places: list[range], result: _WriteResult) -> None:
+    def _write_parts(
+        self, writing: _OpenRecord, effort: int, stored: StoredRecords, result: _WriteResult
+    ) -> int:
+        """Returns the effort that it took."""
+        record, files = writing.record, self._committer.pending_files
         key, seqs = key_of(record), record.seqs
-        refused = self._partitions.add(record, places)
-        result.refused += [(key, why, range(place, place + 1)) for place, why in refused.items()]
-        if refused or places != [range(record.count)]:
-            seqs = [seqs[place] for run in places for place in run if place not in refused]
+        count, spent, refused = self._partitions.add(record, writing.places, effort)
+        if refused or count < record.count:
+            seqs = [seqs[place] for place in writing.places[:count] if place not in refused]
+            result.refused += [(key, why, range(at, at + 1)) for at, why in refused.items()]
         if seqs:
-            result.written.append(_Written(key, seqs))
+            stored.add(record.writer, seqs)
+            writing.has_rows = True
+        if self._committer.pending_files > files:
+            result.began_files.append(key)
+        writing.places = writing.places[count:]
+        if writing.places:
+            result.unfinished = writing
         else:
-            result.repeats.append(key)
+            (result.written if writing.has_rows else result.repeats).append(key)
+        return spent
 
     def _commit(self, stored: StoredRecords) -> None:
         self._partitions.commit(stored.state())

@@ -5,7 +5,7 @@ when another collector has taken over the folder, or a spool was restored from a
 writers are remembered even when this collector has no more need of them.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -16,7 +16,7 @@ MAX_RUNS = 200_000
 
 
 class StoredRecords:
-    """For each writer, the numbers of its parts that are in the folder."""
+    """For each writer, the numbers of its parts that are in the folder, or in its open files."""
 
     def __init__(self, state: object) -> None:
         """From a commit's `state`. A `FolderWriter` may have left one of another kind."""
@@ -32,11 +32,10 @@ class StoredRecords:
         numbers = self._writers.get(writer)
         return [range(len(seqs))] if numbers is None else numbers.places_missing(seqs)
 
-    def add(self, written: Iterable[tuple[bytes, Sequence[int]]]) -> None:
+    def add(self, writer: bytes, seqs: Sequence[int]) -> None:
         writers = self._writers
-        for writer, seqs in written:
-            numbers = writers[writer] = writers.pop(writer) if writer in writers else Ranges()
-            numbers.add_all(seqs)
+        numbers = writers[writer] = writers.pop(writer) if writer in writers else Ranges()
+        numbers.add_all(seqs)
 
     def forget_old(self, is_needed: Callable[[bytes], bool]) -> None:
         old = islice(self._writers, max(0, len(self._writers) - REMEMBERED_WRITERS))

@@ -136,7 +136,8 @@ class MemoryOutbox:
         self._left[key] -= set(places)
         if not self._left[key]:
             del self.taken[key]
-        return [(record.writer, record.seqs[place]) for place in places]
+        seqs = record.seqs
+        return [(record.writer, seqs[place]) for place in places]
 
     def may_come_again(self, writer):
         return True

@@ -18,6 +18,7 @@ from collector.errors import DamagedData, UsageError
 from collector.formats.arrow.parts import TableParts
 from collector.formats.arrow.table import file_schema_in, to_batch
 from collector.formats.base import ByteRange, Head, ReadAt
+from collector.formats.block_rows import BlockRows
 from collector.formats.checksums import (
     ChecksumTable,
     check_size,
@@ -44,6 +45,7 @@ class ArrowFormat:
     """Parts share a file if they have the same `FileSchema`. Every field is kept."""
 
     kind = "arrow"
+    takes_block_rows = True
 
     def __init__(self, compression: str = "auto") -> None:
         if compression not in COMPRESSIONS:
@@ -75,11 +77,15 @@ class _Capture:
         return pieces
 
 
-def _compresses(row: FileRow) -> bool:
-    """Judges a part by a sample of its largest field."""
-    arrays = [c.values if isinstance(c, Ragged) else c for c in row.columns]
+def _compresses(row: FileRow | BlockRows) -> bool:
+    """Judges parts by a sample of their largest field."""
+    if isinstance(row, FileRow):
+        arrays, parts = [c.values if isinstance(c, Ragged) else c for c in row.columns], 1
+    else:
+        arrays = [np.frombuffer(b"".join(c.pieces), c.dtype) for c in row.columns]
+        parts = len(row.arrivals)
     largest = max(arrays, key=lambda array: array.nbytes, default=np.zeros(0))
-    if largest.nbytes < 2 * KIB:
+    if largest.nbytes < 2 * KIB * parts:
         return False
     count = _PROBE_BYTES // largest.itemsize
     start = max(0, (largest.size - count) // 2)
@@ -94,7 +100,7 @@ class ArrowEncoder:
         self._writer: pa.RecordBatchFileWriter = None
         self._checksums = ChecksumTable()
 
-    def encode(self, rows: Sequence[FileRow]) -> list[Buffer]:
+    def encode(self, rows: Sequence[FileRow | BlockRows]) -> list[Buffer]:
         batch = to_batch(rows)
         first = self._writer is None
         if first:
@@ -110,7 +116,7 @@ class ArrowEncoder:
         self._checksums.add(pieces[cut:])
         return pieces
 
-    def _codec(self, rows: Sequence[FileRow]) -> pa.Codec | None:
+    def _codec(self, rows: Sequence[FileRow | BlockRows]) -> pa.Codec | None:
         name = self._compression
         if name == "auto":
             name = "zstd" if _compresses(max(rows, key=lambda row: row.size)) else "none"

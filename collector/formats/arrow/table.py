@@ -7,13 +7,14 @@ field is a list of cells, and a final field is one cell. It is written a column 
 import json
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.arrow import elements
+from collector.formats.block_rows import BlockRows, JoinedColumn
 from collector.formats.rows import (
     STRINGS,
     FileField,
@@ -22,7 +23,7 @@ from collector.formats.rows import (
     compact_json,
 )
 from collector.trajectory import Array, Column, Ragged
-from collector.trajectory.dtypes import BY_NAME, INT64
+from collector.trajectory.dtypes import BY_NAME, INT64, DType
 from collector.trajectory.labels import ATTRIBUTE_TYPES, ATTRIBUTES
 
 VERSION = 1
@@ -33,53 +34,92 @@ _COLUMN_TYPES = {name: _ARROW_TYPES[type_] for name, type_ in ATTRIBUTE_TYPES.it
 _attributes_of = attrgetter(*ATTRIBUTES)
 
 
-def to_batch(rows: Sequence[FileRow]) -> pa.RecordBatch:
+def to_batch(rows: Sequence[FileRow | BlockRows]) -> pa.RecordBatch:
     file_schema = rows[0].file_schema
-    by_attribute = zip(*(_attributes_of(row.part) for row in rows), strict=True)
-    values = dict(zip(ATTRIBUTES, by_attribute, strict=True))
+    attributes, metadata, arrivals = _descriptions(rows)
+    values = dict(zip(ATTRIBUTES, zip(*attributes, strict=True), strict=True))
     arrays = {name: pa.array(values[name], type_) for name, type_ in _COLUMN_TYPES.items()}
-    metadata = [compact_json(row.part.metadata) if row.part.metadata else "{}" for row in rows]
     arrays["metadata"] = pa.array(metadata, _TEXT)
     lengths = np.array(values["length"], np.int64)
     starts = elements.offsets(lengths)
-    ragged: list[list[str]] = [[] for _ in rows]
+    ragged: list[tuple[str, ...]] = [()] * len(lengths)
     by_field = zip(*(row.columns for row in rows), strict=True)
     for field, name, columns in zip(file_schema.stored, file_schema.names, by_field, strict=True):
-        dense = Ragged not in map(type, columns)
-        if dense:
-            counts = lengths if field.section == "steps" else 1
+        counts = lengths if field.section == "steps" else np.ones_like(lengths)
+        if Ragged not in map(type, columns):
             cells, shapes = _dense_cells(field, columns, counts)
         else:
-            cells, shapes = _ragged_cells(field, columns)
+            of_parts = _column_of_each(rows, columns, counts)
+            cells, shapes = _ragged_cells(field, of_parts)
+            for place, column in enumerate(of_parts if field.type in BY_NAME else ()):
+                if isinstance(column, Ragged):
+                    ragged[place] += (name,)
         arrays[name] = elements.lists(starts, cells) if field.section == "steps" else cells
         if field.rank:
             arrays[f"{name}:shape"] = shapes
-        if not dense and field.type in BY_NAME:
-            for names, column in zip(ragged, columns, strict=True):
-                if isinstance(column, Ragged):
-                    names.append(name)
     arrays["ragged"] = pa.array(ragged, pa.large_list(_TEXT))
-    arrays["arrival"] = pa.array([row.arrival for row in rows], pa.int64())
+    arrays["arrival"] = pa.array(arrivals, pa.int64())
     stamp = {_VERSION_KEY: str(VERSION), _FIELDS_KEY: file_schema.json}
     return pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays), metadata=stamp)
 
 
+def _descriptions(
+    rows: Sequence[FileRow | BlockRows],
+) -> tuple[list[tuple[Any, ...]], list[str], list[int]]:
+    """Each part's attributes, its metadata as JSON, and its arrival."""
+    attributes, metadata, arrivals = [], [], []
+    for row in rows:
+        if isinstance(row, FileRow):
+            attributes.append(_attributes_of(row.part))
+            metadata.append(compact_json(row.part.metadata) if row.part.metadata else "{}")
+            arrivals.append(row.arrival)
+        else:
+            attributes += row.attributes
+            metadata += row.metadata
+            arrivals += row.arrivals
+    return attributes, metadata, arrivals
+
+
+def _column_of_each(
+    rows: Sequence[FileRow | BlockRows], columns: Sequence[Any], counts: Array
+) -> list[Column]:
+    of_parts: list[Column] = []
+    for row, column in zip(rows, columns, strict=True):
+        if isinstance(row, FileRow):
+            of_parts.append(column)
+        else:
+            of_parts += column.divide(counts[len(of_parts) :][: len(row.arrivals)])
+    return of_parts
+
+
 def _joined(arrays: Sequence[Array]) -> Array:
-    if len(arrays) == 1:
-        return arrays[0].ravel()
-    try:  # numpy would give up the GIL for each array, and wait each time to get it back
-        return np.frombuffer(b"".join(cast(Sequence[bytes], arrays)), arrays[0].dtype)
-    except TypeError:  # one is not contiguous
-        return np.concatenate(arrays, axis=None)
+    return _joined_pieces(list(map(np.ascontiguousarray, arrays)), arrays[0].dtype)
 
 
-def _dense_cells(field: FileField, columns: Sequence[Array], counts: Any) -> tuple[pa.Array, Any]:
-    values = elements.to_arrow(_joined(columns))
+def _joined_pieces(pieces: Sequence[Any], dtype: DType) -> Array:
+    """Contiguous arrays and plain bytes, as one flat array."""
+    # `concatenate` would give up the GIL for each piece, and wait each time to get it back.
+    return np.frombuffer(pieces[0] if len(pieces) == 1 else b"".join(pieces), dtype)
+
+
+def _dense_cells(
+    field: FileField, columns: Sequence[Array | JoinedColumn], counts: Array
+) -> tuple[pa.Array, Any]:
+    pieces: list[Any] = []
+    sizes: list[int] = []
+    for column in columns:
+        if isinstance(column, JoinedColumn):
+            pieces += column.pieces
+            sizes += column.shapes
+        else:
+            pieces.append(np.ascontiguousarray(column))
+            sizes += column.shape[1:]
+    values = elements.to_arrow(_joined_pieces(pieces, columns[0].dtype))
     if not field.rank:
         return values, None
-    shapes = np.array([column.shape for column in columns], np.int64)[:, 1:]
+    shapes = np.array(sizes, np.int64).reshape(-1, field.rank)
     cells = elements.lists(elements.offsets(np.repeat(shapes.prod(axis=1), counts)), values)
-    starts = np.arange(len(columns) + 1, dtype=np.int64) * field.rank
+    starts = np.arange(len(counts) + 1, dtype=np.int64) * field.rank
     return cells, elements.lists(starts, elements.to_arrow(shapes.ravel()))
 
 

@@ -55,6 +55,7 @@ class CsvFormat:
     """Decides how each field of a part is laid out in columns. Parts that agree share a file."""
 
     kind = "csv"
+    takes_block_rows = False
 
     def __init__(self, field_values: int = FIELD_VALUES) -> None:
         self._field_values = field_values

@@ -3,21 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from collector.display import quoted
 from collector.errors import BadMessage, InvalidValue, UsageError
 from collector.formats.arrow.file import ArrowFormat
 from collector.formats.base import Encoder, Format, Partition
+from collector.formats.block_rows import BlockRows, DenseBlock, is_dense
 from collector.formats.csv.file import CsvFormat
 from collector.formats.folder.commit import Committer
 from collector.formats.rows import FileRow
-from collector.limits import MAX_RAW_BYTES, MIB
+from collector.limits import KIB, MAX_RAW_BYTES, MIB
 from collector.storage.filesystem import LOCAL, Buffer, File, FileSystem
-from collector.trajectory import Trajectory, split
+from collector.trajectory import Array, Trajectory, split
 from collector.wire.codec import checked_copy
 from collector.wire.record import WireRecord
 
@@ -28,6 +30,24 @@ BATCH_BYTES = MIB
 # Steps of no bytes still take an offset each, so a tiny record can ask for a huge row.
 MAX_ROW_BYTES = 2 * MAX_RAW_BYTES
 
+# *Effort* stands for time. It counts the bytes of rows, and other work as the bytes that could be
+# written meanwhile.
+_ROW_EFFORT = 16 * KIB  # for a part that is decoded by itself
+FILE_EFFORT = 4 * MIB  # for a new file, which needs a sync
+
+
+class Added(NamedTuple):
+    """What one call of `Partitions.add` has done."""
+
+    parts: int  # that it has dealt with, which is at least one
+    effort: int
+    refused: dict[int, str]  # the places of those that cannot be stored, and why
+
+
+def _count_that_reaches(sizes: Array, total: int) -> int:
+    """How many sizes, from the first on, add up to `total`; or all, if they do not."""
+    return min(len(sizes), int(np.cumsum(sizes).searchsorted(total)) + 1)
+
 
 class _OpenFile:
     def __init__(self, file: File, encoder: Encoder) -> None:
@@ -35,15 +55,17 @@ class _OpenFile:
         self.written = 0
         self.waiting = 0
         self._encoder = encoder
-        self._rows: list[FileRow] = []
+        self._rows: list[FileRow | BlockRows] = []
 
-    def add(self, row: FileRow) -> None:
-        if row.size >= BATCH_BYTES:
+    def add(self, row: FileRow | BlockRows) -> None:
+        if row.size >= BATCH_BYTES and isinstance(row, FileRow):
             self._flush()  # alone in its batch, a large row needs no copy
         self._rows.append(row)
         self.waiting += row.size
         if self.waiting >= BATCH_BYTES:
             self._flush()
+        elif isinstance(row, BlockRows):
+            row.copy_values()
 
     def _flush(self) -> None:
         rows, self._rows, self.waiting = self._rows, [], 0
@@ -73,6 +95,7 @@ class Partitions:
         self._file_bytes = file_bytes
         self._open: dict[Partition, _OpenFile] = {}  # least recently used first
         self._finished_bytes = 0
+        self._effort = 0  # spent so far
         self.rows = 0
         self.left_out: Counter[str] = Counter()  # parts, by the column that they lack
 
@@ -80,34 +103,70 @@ class Partitions:
     def size(self) -> int:
         return self._finished_bytes + sum(f.written + f.waiting for f in self._open.values())
 
-    def add(self, record: WireRecord, places: Sequence[range]) -> dict[int, str]:
-        """Add a record's parts at these places. Returns those that cannot be stored, and why."""
-        refused = {}
-        for place in chain.from_iterable(places):
+    def add(self, record: WireRecord, places: Sequence[int], effort: int) -> Added:
+        """Add a record's parts at these places, in order, until about `effort` is spent."""
+        block = record.block
+        if block and self._format.takes_block_rows and is_dense(block):
+            dense = DenseBlock(block)
+            # A large row is alone in its batch, and may be too large for any.
+            if dense.sizes.max() < BATCH_BYTES:
+                return self._add_columns(dense, np.array(places), effort)
+        return self._add_one_by_one(record, places, effort)
+
+    def _add_one_by_one(self, record: WireRecord, places: Sequence[int], effort: int) -> Added:
+        count, start, refused = 0, self._effort, {}
+        for place in places:
             try:
                 self.add_row(FileRow.of_record(record, place))
             except (BadMessage, InvalidValue) as error:
                 refused[place] = str(error)
-        return refused
+                self._effort += _ROW_EFFORT + record.raw_bytes // record.count
+            count += 1
+            if self._effort - start >= effort:
+                break
+        return Added(count, self._effort - start, refused)
+
+    def _add_columns(self, block: DenseBlock, places: Array, effort: int) -> Added:
+        start = self._effort
+        places = places[: _count_that_reaches(block.sizes[places], effort)]
+        for form, chosen in block.forms(places):
+            while len(chosen):
+                file = self._file_of(form.file_schema)
+                count = _count_that_reaches(block.sizes[places[chosen]], BATCH_BYTES - file.waiting)
+                rows = block.rows(form, places[chosen[:count]], chosen[:count] + self.rows)
+                self._put(form.file_schema, rows)
+                chosen = chosen[count:]
+        self.rows += len(places)
+        return Added(len(places), self._effort - start, {})
 
     def add_row(self, row: FileRow) -> None:
         """Raises `InvalidValue`, with no effect. Nothing may change the row's arrays afterwards."""
         if row.size > MAX_ROW_BYTES:
             raise InvalidValue(f"as a row this part takes over {MAX_ROW_BYTES} bytes")
         partition = self._format.partition(row)
-        file = self._open.pop(partition, None)
-        file = self._open[partition] = file or self._start(partition)
         row.arrival = self.rows
         self.rows += 1
+        self._effort += _ROW_EFFORT
         if partition.left_out:
             self.left_out.update(partition.left_out)
-        file.add(row)
+        self._put(partition, row)
+
+    def _put(self, partition: Partition, rows: FileRow | BlockRows) -> None:
+        file = self._file_of(partition)
+        file.add(rows)
+        self._effort += rows.size
         if file.written >= self._file_bytes:
             self._finish(partition)
+
+    def _file_of(self, partition: Partition) -> _OpenFile:
+        file = self._open.pop(partition, None)
+        file = self._open[partition] = file or self._start(partition)
+        return file
 
     def _start(self, partition: Partition) -> _OpenFile:
         if len(self._open) >= MAX_OPEN_FILES:
             self._finish(next(iter(self._open)))
+        self._effort += FILE_EFFORT
         encoder = self._format.encoder(partition)
         return _OpenFile(self._committer.create(partition.digest), encoder)
 
