@@ -26,7 +26,9 @@ def render(status: Status, width: int, height: int | None = None) -> Text:
         lines += _sink(sink, width)
     lines += [Text(), _heading("ACTOR", _ACTOR_COLUMNS, width)]
     # By name among equals, so that rows keep their places from one refresh to the next.
-    actors = sorted(status["actors"], key=lambda a: (-a["backlog_bytes"], a["actor_id"]))
+    actors = sorted(
+        status["actors"], key=lambda a: (-a["backlog_bytes"], -a["backlog"], a["actor_id"])
+    )
     if height is not None and len(lines) + status["actor_count"] > height:
         actors = actors[: max(height - len(lines) - 1, 0)]
     lines += (_actor(actor, width) for actor in actors)
