@@ -12,7 +12,6 @@ from collector.dataset.packing import BatchKey, Place
 from collector.dataset.places import fuller_first, scan
 from collector.dataset.taken import Taken, scratch_database
 from collector.dataset.waiting import OpenEpisode, PartRun, Waiting
-from collector.formats.base import Head
 from collector.trajectory.coverage import Coverage, JoinPlan, is_episode
 
 
@@ -47,8 +46,8 @@ class StoredEpisode(NamedTuple):
 def episodes(paths: Iterable[Path], unfinished: bool) -> Iterator[StoredEpisode]:
     """Each episode as soon as all its steps are found. Those that lack some come last."""
     with closing(scratch_database()) as db:
-        planner = _Planner(Taken(db), Waiting(db))
-        yield from filter(None, map(planner.add, fuller_first(scan(paths))))
+        planner = _Planner(Taken(db), waiting := Waiting(db))
+        yield from filter(None, map(planner.add, waiting.extend_runs(fuller_first(scan(paths)))))
         yield from planner.incomplete(unfinished)
 
 
@@ -60,22 +59,18 @@ class _Planner:
         """The episode that this part completes, if any."""
         head = place.head
         if (episode := self._waiting.episodes.get(head.id)) is None:
-            coverage = self._taken.get(head.id)
+            was_taken = (coverage := self._taken.get(head.id)).known
             if not (plan := coverage.add([head])).pieces:
                 return None
             if is_episode(head):
                 return self._take([place], coverage, plan)
-            episode = self._waiting.episodes[head.id] = OpenEpisode()
-        elif head.last and self._ends_run(episode, head):  # nearly always
+            episode = self._waiting.episodes[head.id] = OpenEpisode(is_run=not was_taken)
+        elif head.last and episode.is_run and head.first_step == episode.steps:  # nearly always
             return self._take_if_complete([self._waiting.run(head.id), place])
         self._waiting.add(episode, place)
         if episode.end is not None and episode.steps >= episode.end:  # else it cannot be complete
             return self._take_if_complete(list(self._waiting.places(head.id)))
         return None
-
-    def _ends_run(self, episode: OpenEpisode, ending: Head) -> bool:
-        follows = episode.is_run and ending.first_step == episode.steps
-        return follows and not self._taken.get(ending.id).known
 
     def incomplete(self, unfinished: bool) -> Iterator[StoredEpisode]:
         for id_, episode in self._waiting.episodes.items():

@@ -71,18 +71,23 @@ class Fetcher:
 
     def _decoded(self, place: Place) -> Trajectory:
         part = self._batches.part(place)
-        if batch := self._spilled.get(key := place.key):
-            self._note_read(key, batch, place.row)
+        if not place.head.last and (batch := self._spilled.get(place.key)):
+            self._take(batch, place)  # or its batch would wait for it
         return part
 
     def _unlabelled(self, place: Place) -> Trajectory:
         """The part, perhaps with no more than its steps and what its `Head` says."""
-        key = place.key
-        batch = None if place.head.last else self._spilled.get(key) or self._spill_batch(place)
-        if not batch or not (data := batch.read(place.row)):
-            return self._batches.part(place)
-        self._note_read(key, batch, place.row)
-        return _part(place.head, batch.steps(data))
+        if not place.head.last:
+            batch = self._spilled.get(place.key) or self._spill_batch(place)
+            if batch and (data := self._take(batch, place)):
+                return _part(place.head, batch.steps(data))
+        return self._batches.part(place)
+
+    def _take(self, batch: SpilledBatch, place: Place) -> bytes:
+        data = batch.take(place.row)
+        if not batch.unread:
+            self._remove(place.key)
+        return data
 
     def _run(self, run: PartRun) -> Iterator[Trajectory]:
         """Its parts, as `_unlabelled` gives them. Dense neighbours of one form come as one."""
@@ -90,18 +95,18 @@ class Fetcher:
         form = None
         for n, (key, row) in enumerate(run.places.rows()):
             batch = self._spilled.get(key) or self._spill_batch(run.places[n])
-            data = batch.read(row) if batch and batch.form else b""
-            if form and not (data and batch and batch.form is form):
-                yield _as_one(run, n, form, rows)
-                rows, form = [], None
-            if batch and data:
+            if batch and batch.form and (data := batch.take(row)):
+                if batch.form is not form:
+                    yield from _as_one(run, n, form, rows)
+                    form, rows = batch.form, []
                 rows.append(data)
-                form = batch.form
-                self._note_read(key, batch, row)
+                if not batch.unread:
+                    self._remove(key)
             else:
+                yield from _as_one(run, n, form, rows)
+                form, rows = None, []
                 yield self._unlabelled(run.places[n])
-        if form:
-            yield _as_one(run, len(run.places), form, rows)
+        yield from _as_one(run, len(run.places), form, rows)
 
     def _spill_batch(self, place: Place) -> SpilledBatch | None:
         key = place.key
@@ -116,16 +121,16 @@ class Fetcher:
         self._spilled[key] = batch
         return batch
 
-    def _note_read(self, key: BatchKey, batch: SpilledBatch, row: int) -> None:
-        batch.unread &= ~(1 << row)
-        if not batch.unread:
-            self._spill.remove(self._spilled.pop(key))
+    def _remove(self, key: BatchKey) -> None:
+        self._spill.remove(self._spilled.pop(key))
 
 
-def _as_one(run: PartRun, stop: int, form: StepForm, rows: list[bytes]) -> Trajectory:
-    """The parts of a run that come before its part `stop`, and whose steps are in `rows`."""
+def _as_one(run: PartRun, stop: int, form: StepForm | None, rows: list[bytes]) -> list[Trajectory]:
+    """The parts of a run just before its part `stop`, whose steps are in `rows`, if any."""
+    if form is None:
+        return []
     head, data = run.places[stop - len(rows)].head, b"".join(rows)
-    return _part(head._replace(length=len(data) // form.dtype.itemsize), form.steps(data))
+    return [_part(head._replace(length=len(data) // form.dtype.itemsize), form.steps(data))]
 
 
 def _part(head: Head, steps: dict[str, Any]) -> Trajectory:

@@ -3,17 +3,18 @@
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from collector.formats.base import ByteRange, Head
 
 T = TypeVar("T")
-BatchKey: TypeAlias = tuple[Path, int]  # the file, and the batch's offset in it
+BatchKey: TypeAlias = tuple[str, int]  # the file, and the batch's offset in it
 
 # The file's number, the batch's offset and the row; the batch's size and checksum; the head without
 # its id, in which the actor is a number, and a flag says whether there is a `policy_version`.
 _PLACE = struct.Struct("=IqI qQ qqq?qI?q?")
-_ROW = struct.Struct(f"=IqI {_PLACE.size - 16}x")
+PLACE_BYTES = _PLACE.size
+_ROW = struct.Struct(f"=IqI {PLACE_BYTES - 16}x")
 
 
 class Place(NamedTuple):
@@ -26,7 +27,7 @@ class Place(NamedTuple):
 
     @property
     def key(self) -> BatchKey:
-        return self.path, self.batch[0]
+        return str(self.path), self.batch[0]
 
 
 class _Numbers(dict[T, int], Generic[T]):
@@ -42,12 +43,13 @@ class _Numbers(dict[T, int], Generic[T]):
 
 
 class PlacePacker:
-    """Packs places, without their ids. Those end to end are the `data` of a `PackedPlaces`."""
+    """Packs places, without their ids. It numbers the files and the actors, so keep it."""
 
     def __init__(self) -> None:
+        self.names: list[str] = []  # of the files, since a `Path` is slow to look up
         self._paths: _Numbers[Path] = _Numbers()
         self._actors: _Numbers[str] = _Numbers()
-        self._path: Path | None = None  # the latest, as a path is slow to look up
+        self._path: Path | None = None  # the latest
         self._file = 0
 
     def pack(self, place: Place) -> bytes:
@@ -55,46 +57,42 @@ class PlacePacker:
         arrival, _, part, first_step, last, length, actor, interrupted, version = head
         if path is not self._path:
             self._path, self._file = path, self._paths[path]
+            if self._file == len(self.names):
+                self.names.append(str(path))
         return _PLACE.pack(
             self._file, offset, row, size, checksum, arrival, part, first_step, last, length,
             self._actors[actor], interrupted, version or 0, version is not None,
         )  # fmt: skip
 
-    def places(self, id: str, data: bytes) -> "PackedPlaces":
-        return PackedPlaces(id, data, self._paths.by_number, self._actors.by_number)
-
-    def unpack(self, ids: list[str], data: bytes) -> Iterator[Place]:
-        """Places of any episodes."""
-        paths, actors = self._paths.by_number, self._actors.by_number
-        for id_, values in zip(ids, _PLACE.iter_unpack(data), strict=True):
-            yield _place(id_, values, paths, actors)
+    def unpack(self, id: str, data: bytes, n: int) -> Place:
+        """One of the packed places that lie end to end in `data`."""
+        (
+            file, offset, row, size, checksum, arrival, part, first_step, last, length,
+            actor, interrupted, version, has_version,
+        ) = _PLACE.unpack_from(data, n * PLACE_BYTES)  # fmt: skip
+        actor, version = self._actors.by_number[actor], version if has_version else None
+        head = Head(arrival, id, part, first_step, last, length, actor, interrupted, version)
+        return Place(head, self._paths.by_number[file], (offset, size, checksum), row)
 
 
 class PackedPlaces:
     """Places of one episode."""
 
-    __slots__ = ("_actors", "_data", "_id", "_paths")
+    __slots__ = ("_data", "_id", "_packer")
 
-    def __init__(self, id: str, data: bytes, paths: list[Path], actors: list[str]) -> None:
-        self._id, self._data, self._paths, self._actors = id, data, paths, actors
+    def __init__(self, packer: PlacePacker, id: str, data: bytes) -> None:
+        self._packer, self._id, self._data = packer, id, data
 
     def __len__(self) -> int:
-        return len(self._data) // _PLACE.size
+        return len(self._data) // PLACE_BYTES
 
     def __getitem__(self, n: int) -> Place:
-        values = _PLACE.unpack_from(self._data, n * _PLACE.size)
-        return _place(self._id, values, self._paths, self._actors)
+        return self._packer.unpack(self._id, self._data, n)
 
     def __iter__(self) -> Iterator[Place]:
         return map(self.__getitem__, range(len(self)))
 
     def rows(self) -> list[tuple[BatchKey, int]]:
         """Quicker than the places: the `key` and the `row` of each."""
-        paths = self._paths
-        return [((paths[file], at), row) for file, at, row in _ROW.iter_unpack(self._data)]
-
-
-def _place(id: str, values: tuple[Any, ...], paths: list[Path], actors: list[str]) -> Place:
-    file, offset, row, size, checksum, arrival, *span, actor, interrupted, version, known = values
-    head = Head._make((arrival, id, *span, actors[actor], interrupted, version if known else None))
-    return Place(head, paths[file], (offset, size, checksum), row)
+        names = self._packer.names
+        return [((names[file], at), row) for file, at, row in _ROW.iter_unpack(self._data)]

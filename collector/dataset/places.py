@@ -4,13 +4,14 @@ import heapq
 import logging
 import marshal
 import sqlite3
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import count, groupby, islice, repeat
+from itertools import chain, count, groupby, islice, repeat
 from operator import attrgetter
 from pathlib import Path
 
-from collector.dataset.packing import Place, PlacePacker
+from collector.dataset.packing import PackedPlaces, Place, PlacePacker
 from collector.dataset.taken import scratch_database
 from collector.errors import CollectorError, UsageError
 from collector.formats.base import Head
@@ -28,6 +29,7 @@ _LOOKAHEAD_SCHEMA = """
     CREATE INDEX by_id ON later (id);
     CREATE TABLE rest (ids, places);
 """
+_arrival = attrgetter("head.arrival")
 _as_place = partial(tuple.__new__, Place)  # with no Python call for each part
 
 
@@ -51,7 +53,25 @@ def files_of(path: Path) -> list[Path]:
 def scan(paths: Iterable[Path]) -> Iterator[Place]:
     """Every part in these files, in the order in which their writer got them."""
     for _, commit in groupby(paths, commit_of):
-        yield from heapq.merge(*map(_scan_file, commit), key=attrgetter("head.arrival"))
+        yield from chain.from_iterable(_merge(map(_scan_file, commit)))
+
+
+def _merge(files: Iterable[Iterator[list[Place]]]) -> Iterator[list[Place]]:
+    """The batches of one commit's files, cut and ordered so that their parts are by arrival."""
+    heap = [
+        (_arrival(batch[0]), number, 0, batch, file)
+        for number, file in enumerate(files)
+        if (batch := next(file, []))
+    ]
+    heapq.heapify(heap)
+    while heap:
+        _, number, start, batch, file = heapq.heappop(heap)
+        stop = bisect_left(batch, heap[0][0], start + 1, key=_arrival) if heap else len(batch)
+        yield batch[start:stop]
+        if stop == len(batch):
+            stop, batch = 0, next(file, [])
+        if batch:
+            heapq.heappush(heap, (_arrival(batch[stop]), number, stop, batch, file))
 
 
 def commit_of(path: Path) -> object:
@@ -59,10 +79,11 @@ def commit_of(path: Path) -> object:
     return (path.parent, name.commit) if name else path
 
 
-def _scan_file(path: Path) -> Iterator[Place]:
+def _scan_file(path: Path) -> Iterator[list[Place]]:
     try:
         for batch, heads in StoredFile(path).scan():
-            yield from map(_as_place, zip(heads, repeat(path), repeat(batch), count()))
+            if heads:
+                yield list(map(_as_place, zip(heads, repeat(path), repeat(batch), count())))
     except FileNotFoundError:
         warn_deleted(path)
 
@@ -91,7 +112,7 @@ class Lookahead:
             yield from self._places
             if self._db:
                 for ids, packed in self._db.execute("SELECT * FROM rest ORDER BY rowid"):
-                    yield from self._packer.unpack(marshal.loads(ids), packed)
+                    yield from map(self._packer.unpack, marshal.loads(ids), repeat(packed), count())
         finally:
             if self._db:
                 self._db.close()
@@ -104,7 +125,7 @@ class Lookahead:
             return [place]
         db = self._db = self._db or self._scan_rest(place.head.id)
         rows = db.execute("SELECT place FROM later WHERE id = ? ORDER BY rowid", (place.head.id,))
-        later = self._packer.places(place.head.id, b"".join(packed for (packed,) in rows))
+        later = PackedPlaces(self._packer, place.head.id, b"".join(packed for (packed,) in rows))
         return sorted([place, *later], key=_interrupted_last)
 
     def _scan_rest(self, interrupted_id: str) -> sqlite3.Connection:

@@ -61,8 +61,9 @@ class SpilledBatch:
     descriptor: int = -1
     offset: int = 0
 
-    def read(self, row: int) -> bytes:
-        """Nothing, if that row was left out."""
+    def take(self, row: int) -> bytes:
+        """Reads a row, and notes that. There is nothing if the row was left out."""
+        self.unread &= ~(1 << row)
         if starts := self.starts:
             start, stop = starts[row], starts[row + 1]
         else:

@@ -1,11 +1,11 @@
 """The places of the parts whose episodes are not complete yet."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from collector.dataset.packing import PackedPlaces, Place, PlacePacker
+from collector.dataset.packing import PLACE_BYTES, PackedPlaces, Place, PlacePacker
 from collector.formats.base import Head
 from collector.limits import MIB
 from collector.trajectory.coverage import follows_on
@@ -45,17 +45,33 @@ class Waiting:
         self._has_moved = False
         self.episodes: dict[str, OpenEpisode] = {}  # in the order of their first parts
 
+    def extend_runs(self, places: Iterable[Place]) -> Iterator[Place]:
+        """Adds the places that go on with an open episode's run, and gives the others.
+
+        Most parts of a vector of environments are seen by nothing else.
+        """
+        episodes, pack = self.episodes, self._packer.pack
+        for place in places:
+            head = place.head
+            episode = episodes.get(head.id)
+            if episode and episode.is_run and episode.held and follows_on(head, episode.steps):
+                episode.steps += head.length
+                episode.held += pack(place)
+                self._held_bytes += PLACE_BYTES
+                if self._held_bytes > _HELD_BYTES:
+                    self._move()
+            else:
+                yield place
+
     def add(self, episode: OpenEpisode, place: Place) -> None:
         head = place.head
-        if head.last or not follows_on(head, episode.steps):
-            episode.is_run = False
+        episode.is_run = episode.is_run and follows_on(head, episode.steps)
         if head.last and episode.end is None:
             episode.end = head.first_step + head.length
         episode.steps += head.length
-        if not episode.held:
-            self._holding[head.id] = episode
-        episode.held += (packed := self._packer.pack(place))
-        self._held_bytes += len(packed)
+        self._holding[head.id] = episode
+        episode.held += self._packer.pack(place)
+        self._held_bytes += PLACE_BYTES
         if self._held_bytes > _HELD_BYTES:
             self._move()
 
@@ -66,7 +82,7 @@ class Waiting:
         self._holding, self._held_bytes, self._has_moved = {}, 0, True
 
     def places(self, id: str) -> PackedPlaces:
-        return self._packer.places(id, b"".join(self._packed(id)))
+        return PackedPlaces(self._packer, id, b"".join(self._packed(id)))
 
     def run(self, id: str) -> PartRun:
         """Only for an episode that `is_run`."""

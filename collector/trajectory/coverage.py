@@ -97,12 +97,12 @@ def is_episode(part: Part) -> bool:
 
 
 def follows_on(part: Part, stop: int) -> bool:
-    """Whether it plainly continues the steps from 0 up to `stop`.
+    """Whether it plainly continues the steps from 0 up to `stop`, and does not end them.
 
     If no other part has any of their steps, such parts join just as one part with them all would.
     """
-    plain = part.length > 0 and not part.interrupted and (stop > 0 or not part.part)
-    return plain and part.first_step == stop
+    plain = part.length > 0 and not part.last and not part.interrupted
+    return plain and part.first_step == stop and (stop > 0 or not part.part)
 
 
 def _is_unplaced(part: Part) -> bool:

@@ -109,6 +109,7 @@ def test_steps_past_a_complete_episode_are_kept_under_another_id(tmp_path):
 def test_an_interrupted_episode_keeps_its_turn_and_comes_before_later_damage(tmp_path):
     write(tmp_path, [simple(0), simple(1, interrupted=True), simple(2)])
     flip_bit(committed_files(write(tmp_path, [simple(3)]))[1], 20)
+    write(tmp_path, [simple(4)])
     reader = collector.read(tmp_path)
     assert [next(reader).id for _ in range(3)] == ["actor-0", "actor-1", "actor-2"]
     with pytest.raises(collector.DamagedData):
