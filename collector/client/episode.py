@@ -8,8 +8,9 @@ from operator import delitem, ne
 from types import MethodType
 from typing import Any, Self
 
-from collector.client.layout import Row, Slabs
-from collector.client.lockfree import Call
+from collector.client.large import LargeArrays
+from collector.client.layout import Row
+from collector.client.lockfree import Call, apply_at_once
 from collector.client.session import Session
 from collector.client.shortcut import NO_PATTERN, Pattern
 from collector.client.whole import Leaves, check_totals, final_columns, size_of
@@ -55,7 +56,7 @@ class Episode:
         self._part = OpenPart(session.first_pattern)  # a guess, until a step has been recorded
         self.step = self._step_for(self._part.pattern)  # type: ignore[method-assign]
         self._rows: list[Row] = []
-        self._slabs = Slabs(session.slab_bytes())
+        self._large = LargeArrays(session.slab_bytes(), session.compress)
         self._due = 0  # the steps before this one are to leave now
         session.add_episode(self)
 
@@ -116,6 +117,14 @@ class Episode:
             return *calls, (setattr, self, "step", self._step_for(new.pattern))
         return calls
 
+    def _replacing_all(self, old: OpenPart, rows: list[Row], new: OpenPart) -> tuple[Call, ...]:
+        """As `_replacing`, and takes the rows out, unless one has come in since this copy of them.
+
+        One that is left behind would be lost, or be parted from the row that it depends on.
+        """
+        condition, *changes = self._replacing(old, new)
+        return condition, (ne, self._rows, rows), *changes, (self._rows.clear,)
+
     # ---- steps ----
 
     def _step_slowly(self, fields: dict[str, Any]) -> None:
@@ -145,6 +154,23 @@ class Episode:
                 return
             uniform = part.uniform and shortcut
             if self._try_append(part, part.pattern, row, size, uniform=uniform, lease=usual):
+                return
+
+    def _record_large(self, given: Row, places: tuple[int, ...]) -> None:
+        """For the shortcut. At these places, the row still has the caller's own arrays.
+
+        Their cells may depend on the row before, so they are made anew if that has left.
+        """
+        while True:
+            part, rows, cells = self._open_part(), self._rows, list(given)
+            size = part.pattern.step_bytes
+            for place in places:
+                cells[place] = self._large.keep(place, given[place], rows, size)
+            row = tuple(cells)
+            if len(rows) < part.paid:
+                if apply_at_once(((getattr, part, "replaced"), (rows.append, row))):
+                    return
+            elif self._try_append(part, part.pattern, row, size, uniform=part.uniform, lease=True):
                 return
 
     def _try_append(
@@ -223,16 +249,14 @@ class Episode:
             if part.dropped:
                 final, size, interrupted = {}, 0, True
             new = OpenPart(part.pattern, part.number + 1, length, 0, 0, 0, False, False, reason)
-            # A row that came in since the copy must not be left behind.
-            condition, *changes = self._replacing(part, new)
-            calls = condition, (ne, self._rows, rows), *changes
+            calls = self._replacing_all(part, rows, new)
             if length or final or not interrupted:
                 marks = {"interrupted": True} if interrupted else {}
                 done = self._try_send(part, rows, final, size, marks, calls)
             else:  # nothing was ever recorded
                 done = self._session.budget.add(calls, 0, -part.charge, -part.charge)
             if done:
-                self._slabs.clear()
+                self._large.clear()
                 return True
         return False
 
@@ -249,8 +273,9 @@ class Episode:
             pattern = part.pattern if layout is part.pattern.layout else Pattern(layout)
             new = OpenPart(pattern, part.number + 1, part.first_step + len(rows))
             new.uniform, new.dropped = part.uniform, part.dropped
-            if self._try_send(part, rows, {}, 0, {"last": False}, self._replacing(part, new)):
-                self._slabs = Slabs(self._session.slab_bytes())
+            calls = self._replacing_all(part, rows, new)
+            if self._try_send(part, rows, {}, 0, {"last": False}, calls):
+                self._large = LargeArrays(self._session.slab_bytes(), self._session.compress)
 
     def _try_send(
         self,
@@ -274,8 +299,6 @@ class Episode:
         size, charge = part.without_lease(len(rows))
         session.usual_part_bytes = max(size, session.usual_part_bytes * 7 // 8)
         raw = header, partial(_columns, steps, final), charge + final_size
-        # Not all the rows: the episode's own thread may add one before they go.
-        calls += ((delitem, self._rows, slice(len(rows))),)
         return session.courier.submit([raw], calls, part.charge)
 
     def _disown(self, reason: str) -> None:

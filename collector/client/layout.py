@@ -2,7 +2,8 @@
 
 A step is kept as a row: a tuple with a cell for each field known so far. A cell is None, a scalar
 as it was given, `bytes` (text, bytes, or an array in its field's first dtype and shape), or a
-private copy of any other array. That is the actor's only work; `columns` runs on another thread.
+private copy of any other array; `large.py` may keep only what has changed in a large one. That is
+the actor's only work; `columns` runs on another thread.
 
 A `RowLayout` never changes. A step that needs another gets a new one, so a refused step leaves no
 trace, and the rows that have left keep the layout that they left with.
@@ -15,6 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from collector.client.large import (
+    LARGE_BYTES,
+    StepChanges,
+    adjoining,
+    is_whole,
+    join_changes,
+    without_changes,
+)
 from collector.client.values import as_array, invalid, leaves
 from collector.errors import DamagedData, InvalidValue
 from collector.limits import MAX_FIELDS, MAX_INTEGER, MAX_RAW_BYTES
@@ -22,6 +31,7 @@ from collector.trajectory import Array, Column, FieldPath, Ragged, nest
 from collector.trajectory.dtypes import INT64, UINT8, DType, common_dtype, holds, is_wide_integer
 from collector.trajectory.ragged import Kind
 from collector.trajectory.tree import branches
+from collector.wire.codec import ChangedColumn
 
 Row = tuple[Any, ...]
 
@@ -38,6 +48,10 @@ class RowField(NamedTuple):
     first_shape: tuple[int, ...]
     scalar_type: type | None  # of the value that decided `dtype`, if that was a scalar
     extremes: tuple[int, ...] = ()  # of the 64-bit integers in parts that have left
+
+    @property
+    def first_bytes(self) -> int:
+        return prod(self.first_shape) * self.first_dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -120,11 +134,12 @@ class RowLayout:
         """`uniform` promises that every row has every field, with the same types and shapes."""
         if uniform:
             by_field = zip(self.fields.values(), zip(*rows, strict=True), strict=True)
-            return {item.path: _dense(item, cells) for item, cells in by_field}
+            return {item.path: _uniform_column(item, cells) for item, cells in by_field}
         built: dict[FieldPath, Any] = {}
         for path, leaf in self.paths().items():
             if isinstance(leaf, RowField):
-                built[path] = _column(leaf, rows)
+                cells = _cells(leaf, rows)
+                built[path] = _changed_column(leaf, cells) or _column(leaf, cells)
             else:
                 built[path] = Ragged.absent(len(rows)) if leaf is None else leaf
         return built
@@ -189,7 +204,7 @@ def _widened(known: RowField, array: Array, rows: Sequence[Row]) -> DType:
 
 def _extremes(item: RowField, rows: Sequence[Row]) -> tuple[int, ...]:
     """A few integers that fit a dtype only if all of the field's do."""
-    values = Ragged.of(_column(item, rows[:])).values  # a flush may take rows meanwhile
+    values = Ragged.of(_column(item, _cells(item, rows[:]))).values  # a flush may take the rows
     seen = [*item.extremes, *((int(values.min()), int(values.max())) if values.size else ())]
     if not seen:
         return ()
@@ -197,14 +212,40 @@ def _extremes(item: RowField, rows: Sequence[Row]) -> tuple[int, ...]:
     return (min(seen), max(seen)) if exact else (min(seen), max(seen), _NOT_A_FLOAT)
 
 
-def _column(item: RowField, rows: Sequence[Row]) -> Column:
+def _cells(item: RowField, rows: Sequence[Row]) -> list[Any]:
     place = item.place
     try:
-        cells = [row[place] for row in rows]
+        return [row[place] for row in rows]
     except IndexError:  # some rows are from before this field
-        cells = [row[place] if place < len(row) else None for row in rows]
+        return [row[place] if place < len(row) else None for row in rows]
+
+
+def _uniform_column(item: RowField, cells: Sequence[Any]) -> Column | ChangedColumn:
+    if _has_changes(item, cells):
+        return _changed_column(item, cells) or _column(item, cells)
+    return _dense(item, cells)
+
+
+def _has_changes(item: RowField, cells: Sequence[Any]) -> bool:
+    return item.first_bytes >= LARGE_BYTES and StepChanges in map(type, cells)
+
+
+def _changed_column(item: RowField, cells: Sequence[Any]) -> ChangedColumn | None:
+    """None unless some cells are changes, and the steps need never be put together again."""
+    dtype, shape = item.first_dtype, item.first_shape
+    if not _has_changes(item, cells) or item.dtype != dtype:
+        return None
+    if not all(type(cell) is StepChanges or is_whole(cell, dtype, shape) for cell in cells):
+        return None
+    changes = join_changes(cells, item.first_bytes)
+    return changes and ChangedColumn(dtype, (len(cells), *shape), changes)
+
+
+def _column(item: RowField, cells: Sequence[Any]) -> Column:
     if item.kind != "array":
         return Ragged.of_strings(item.kind, cells)
+    if _has_changes(item, cells):
+        cells = list(without_changes(cells, item.first_bytes))
     forms = set(map(type, cells))
     if forms == {bytes} or forms.isdisjoint((bytes, np.ndarray, type(None))):
         return _dense(item, cells)
@@ -223,7 +264,7 @@ def _dense(item: RowField, cells: Sequence[Any]) -> Array:
     """From cells that are all scalars, or all in the field's first dtype and shape."""
     if cells and type(cells[0]) not in (bytes, np.ndarray):
         return np.fromiter(cells, item.dtype, len(cells))
-    data = (cells and _adjoining(cells)) or b"".join(cells)
+    data = (cells and adjoining(cells)) or b"".join(cells)
     joined = np.ndarray((len(cells), *item.first_shape), item.first_dtype, data)
     return joined.astype(item.dtype, copy=False)
 
@@ -232,43 +273,3 @@ def _cell_array(item: RowField, cell: Any) -> Array:
     if type(cell) is bytes:
         cell = np.frombuffer(cell, item.first_dtype).reshape(item.first_shape)
     return np.asarray(cell).astype(item.dtype, copy=False)
-
-
-class Slabs:
-    """One episode's copies of large arrays, laid side by side so that they already are a column.
-
-    Copying each into memory of its own, and joining those later, would move every byte twice.
-    `room` is the bytes to set aside at a time, for each field.
-    """
-
-    def __init__(self, room: int) -> None:
-        self._room = room
-        self._free: dict[int, Array] = {}
-
-    def keep(self, place: int, array: Array, step_bytes: int) -> Array:
-        free = self._free.get(place)
-        if (
-            free is None
-            or not len(free)
-            or (free.dtype, free.shape[1:]) != (array.dtype, array.shape)
-        ):
-            free = np.empty((max(1, self._room // step_bytes), *array.shape), array.dtype)
-        cell: Array = free[0]
-        cell[...] = array
-        self._free[place] = free[1:]
-        return cell
-
-    def clear(self) -> None:
-        self._free.clear()
-
-
-def _adjoining(cells: Sequence[Any]) -> memoryview | None:
-    """The cells' bytes without a copy, if they are one run of one slab."""
-    first, last = cells[0], cells[-1]
-    if type(first) is not np.ndarray or type(last) is not np.ndarray or first.base is not last.base:
-        return None
-    slab: Any = first.base
-    start, stop = (cell.ctypes.data - slab.ctypes.data for cell in (first, last))
-    if stop - start != (len(cells) - 1) * first.nbytes:  # a refused step has left a hole
-        return None
-    return memoryview(slab).cast("B")[start : stop + first.nbytes]

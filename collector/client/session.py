@@ -85,7 +85,8 @@ class Session:
         header: dict[str, Any],
     ) -> str:
         """`header` has the labels, and for a stored trajectory also its identity and place."""
-        copies = whole.copy_parts(steps, final, self.part_bytes, header.get("length", 0))
+        length = header.get("length", 0)
+        copies = whole.copy_parts(steps, final, self.part_bytes, length, self.compress)
         if "id" not in header:
             header["id"], header["actor_id"] = next(self._ids), self.actor_id
         header["created_ns"] = header.get("created_ns") or time.time_ns()

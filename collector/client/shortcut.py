@@ -13,18 +13,17 @@ No text of the user's reaches the source: the parameters get their real names af
 import sys
 from collections.abc import Callable
 from functools import lru_cache
-from math import prod
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
+from collector.client.large import LARGE_BYTES
 from collector.client.layout import RowField, RowLayout
 from collector.trajectory.dtypes import INT64
 
 _MOST_FIELDS = 64
 _ROW_BYTES, _CELL_BYTES = 64, 40  # what a row costs in memory, beyond its values' bytes
-_LARGE_BYTES = 16 * 1024
 _ABSENT = object()
 _SAME_ARRAY = "type(v{n}) is t{n} and v{n}.dtype is d{n} and v{n}.shape == s{n}"
 
@@ -33,13 +32,18 @@ _FORMS = {
     "scalar": ("type(v{n}) is t{n}", "v{n}"),
     "integer": ("type(v{n}) is t{n} and v{n}.bit_length() < 64", "v{n}"),
     "array": (_SAME_ARRAY, "v{n}.tobytes()"),
-    "large": (_SAME_ARRAY, "episode._slabs.keep({n}, v{n}, pattern.step_bytes)"),
+    "large": (_SAME_ARRAY, "v{n}"),  # `_record_large` makes its cell
 }
 _SOURCE = """
 def step(episode, /, *, {parameters}, **others):
     part = episode._part
     if {tests} and not others and part.pattern is pattern:
         row = ({cells},)
+        {record}
+    else:
+        episode._step_slowly(given({values}) | others)
+"""
+_RECORD = """
         rows = episode._rows
         if len(rows) < part.paid:
             rows.append(row)
@@ -47,8 +51,6 @@ def step(episode, /, *, {parameters}, **others):
                 episode._open_part()  # raises if the episode was closed before the row went in
         else:
             episode._record(row, pattern.step_bytes, True)
-    else:
-        episode._step_slowly(given({values}) | others)
 """
 
 
@@ -99,13 +101,14 @@ def _form(field: RowField) -> str | None:
         return "scalar"
     if field.first_dtype != field.dtype:
         return None
-    large = prod(field.first_shape) * field.dtype.itemsize >= _LARGE_BYTES
-    return "large" if large and field.dtype.isbuiltin == 1 else "array"
+    return "large" if field.first_bytes >= LARGE_BYTES and field.dtype.isbuiltin == 1 else "array"
 
 
 @lru_cache(maxsize=64)
 def _compile(forms: tuple[str, ...]) -> CodeType:
+    large = tuple(n for n, form in enumerate(forms) if form == "large")
     source = _SOURCE.format(
+        record=f"episode._record_large(row, {large})" if large else _RECORD,
         parameters=", ".join(f"v{n}=ABSENT" for n in range(len(forms))),
         values=", ".join(f"v{n}" for n in range(len(forms))),
         tests=" and ".join(_FORMS[form][0].format(n=n) for n, form in enumerate(forms)),

@@ -14,7 +14,8 @@ from collector.limits import MAX_DIMENSIONS, MAX_FIELDS, MAX_RAW_BYTES, MAX_STEP
 from collector.trajectory import FieldPath, Ragged, nest, path_name
 from collector.trajectory.dtypes import DType, name_of
 from collector.trajectory.parts import cuts, is_column
-from collector.wire.codec import Columns, as_column
+from collector.wire import changed_words, compression
+from collector.wire.codec import ChangedColumn, Columns, as_column
 from collector.wire.schema import Field
 
 Leaves = dict[FieldPath, Any]
@@ -133,7 +134,19 @@ def _from_list(path: FieldPath, values: list[Any]) -> Leaves:
     return {path + inner[len(path) :]: column for inner, column in layout.columns(rows).items()}
 
 
-def copy_parts(steps: Any, final: Any, part_bytes: int, length: int) -> list[tuple[int, Columns]]:
+def _changes_of(leaf: Any) -> ChangedColumn | None:
+    """What to keep in place of a copy, if that pays."""
+    if not isinstance(leaf, np.ndarray) or leaf.nbytes < compression.MIN_BYTES:
+        return None
+    if not leaf[:1].flags.c_contiguous:  # a step's bytes can be had only by copying them
+        return None
+    changes = changed_words.find(leaf.reshape(len(leaf), -1).view(np.uint8))
+    return changes and ChangedColumn(leaf.dtype, leaf.shape, changes)
+
+
+def copy_parts(
+    steps: Any, final: Any, part_bytes: int, length: int, compress: bool
+) -> list[tuple[int, Columns]]:
     """The episode's parts, each a private copy, with its length. `length` is for no columns."""
     if plain := _copy_plain(steps, final, part_bytes):
         return [plain]
@@ -143,7 +156,10 @@ def copy_parts(steps: Any, final: Any, part_bytes: int, length: int) -> list[tup
     parts = []
     for cut in cuts([leaf for leaf in found.values() if is_column(leaf)], length, part_bytes):
         part = Columns()
-        part.add("steps", {p: c[cut] if is_column(c) else c for p, c in found.items()}, copy=True)
+        own = {path: leaf[cut] if is_column(leaf) else leaf for path, leaf in found.items()}
+        if compress:
+            own = {path: _changes_of(leaf) or leaf for path, leaf in own.items()}
+        part.add("steps", own, copy=True)
         if cut.stop == length:
             part.add("final", finals)
         check_totals(len(part.fields), part.size)

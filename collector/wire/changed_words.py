@@ -19,7 +19,9 @@ WORD = np.dtype("<u8")
 _GAP = np.dtype("<u4")
 _MOST_CHANGED = 1 / 8  # of the words; beyond this, zstd alone is quicker
 _SAMPLED_STEPS, _SAMPLED_WORDS = 4, 61  # a prime, so as not to follow one column of an image
-_BATCH_BYTES = 512 * KIB  # compared at a time, so that the changes are read from the cache
+# For more items than this, numpy lets go of the GIL. Beside a busy thread, getting it back takes
+# 5 ms, which is too long to pay for each step. For that reason, steps are copied as memoryviews.
+_MOST_UNDER_GIL = 500
 
 
 class ChangedWords(NamedTuple):
@@ -74,19 +76,22 @@ def find(steps: Array) -> ChangedWords | None:
     """From bytes with a row for each step, which it does not refer to. None if it does not pay."""
     if not may_pay(steps):
         return None
+    words = as_words(steps)
+    differs = words[1:] != words[:-1]
+    if not are_few(int(np.count_nonzero(differs)), differs.size):
+        return None
+    positions = np.flatnonzero(differs)
     count, step_bytes = steps.shape
-    first = as_words(steps[0]).copy()
-    batch = max(1, _BATCH_BYTES // step_bytes)
-    positions, words, found = [], [], 0
-    for start in range(0, count - 1, batch):
-        rows = as_words(steps[start : start + batch + 1])
-        changed = np.flatnonzero(rows[1:] != rows[:-1])
-        found += len(changed)
-        if not are_few(found, (count - 1) * len(first)):
-            return None
-        words.append(rows[1:].reshape(-1)[changed])
-        positions.append(changed + start * len(first))
-    return ChangedWords(count, step_bytes, first, np.concatenate(positions), np.concatenate(words))
+    return ChangedWords(count, step_bytes, words[0].copy(), positions, words[1:].flat[positions])
+
+
+def put(step: Array, places: Array, words: Array) -> None:
+    """Change these words of a step."""
+    if len(places) <= _MOST_UNDER_GIL:
+        step[places] = words
+        return
+    for start in range(0, len(places), _MOST_UNDER_GIL):
+        step[places[start : start + _MOST_UNDER_GIL]] = words[start : start + _MOST_UNDER_GIL]
 
 
 def parse(data: Buffer, step_bytes: int, size: int) -> ChangedWords:
@@ -111,10 +116,10 @@ def restore(changes: ChangedWords) -> Array:
     step_starts = np.arange(count) * len(first)
     bounds = positions.searchsorted(step_starts)
     places = positions - step_starts[:-1].repeat(np.diff(bounds))
-    steps = np.empty((count, step_bytes), np.uint8)
+    steps = np.empty(count * step_bytes, np.uint8)
     current = first.copy()  # it stays in the cache, so `steps` is only written
-    unpadded = current.view(np.uint8)[:step_bytes]
+    source, target = current.view(np.uint8)[:step_bytes].data, steps.data
     for step, (start, stop) in enumerate(pairwise([0, *bounds.tolist()])):
-        current[places[start:stop]] = words[start:stop]
-        steps[step] = unpadded
-    return steps.reshape(-1)
+        put(current, places[start:stop], words[start:stop])
+        target[step * step_bytes : (step + 1) * step_bytes] = source
+    return steps

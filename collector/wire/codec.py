@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain, pairwise
 from math import prod
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from collector.errors import BadMessage, InvalidValue
 from collector.limits import MAX_DIMENSIONS, MAX_RAW_BYTES, MIB
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Array, FieldPath, Ragged, Trajectory, flatten, nest, path_name
-from collector.trajectory.dtypes import name_of
+from collector.trajectory.dtypes import DType, name_of
 from collector.trajectory.labels import LABEL_NAMES
 from collector.trajectory.ragged import Kind
 from collector.wire import compression
 from collector.wire.block_header import DEFAULTS, WRITER_BYTES, each, shortest, total
+from collector.wire.changed_words import ChangedWords
 from collector.wire.metadata import pack_metadata, unpack_metadata
 from collector.wire.record import (
     PADDING,
@@ -34,29 +35,47 @@ _DEFAULTS = {
 }
 
 
+class ChangedColumn(NamedTuple):
+    """A dense column of which only the changes were kept."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    changes: ChangedWords
+
+
 class Columns:
     """A part's fields and buffers on their way into a record. Add the steps before the finals."""
 
-    __slots__ = ("buffers", "fields", "size")
+    __slots__ = ("_changes", "buffers", "fields", "needs_block", "size")
 
     def __init__(self) -> None:
         self.fields: list[Any] = []  # each has the items of a `Field`
         self.buffers: list[tuple[tuple[int, ...], Buffer]] = []
         self.size = 0
+        self.needs_block = False  # a buffer is changed words, which version 1 does not have
+        self._changes: dict[int, ChangedWords] = {}  # by the place of its buffer, until `compress`
 
     def add(self, section: str, leaves: Mapping[FieldPath, Any], *, copy: bool = False) -> None:
-        """Add columns, and empty dicts and tuples. A final column has one step."""
+        """Add columns, and empty dicts and tuples. A final column has one step.
+
+        After a `ChangedColumn`, the buffers are not complete until `compress` has been called.
+        """
         for path, leaf in leaves.items():
             if isinstance(leaf, np.ndarray):
-                self.fields.append((section, path, "dense", _dtype_name(path, leaf)))
+                self.fields.append((section, path, "dense", _dtype_name(path, leaf.dtype)))
                 self._add_buffer(leaf, copy)
             elif isinstance(leaf, Ragged):
-                typed = ("ragged", _dtype_name(path, leaf.values))
+                typed = ("ragged", _dtype_name(path, leaf.values.dtype))
                 form = typed if leaf.kind == "array" else (leaf.kind, None)
                 self.fields.append((section, path, *form))
                 shapes = leaf.shapes * leaf.present[:, None]
                 self._add_buffer(np.column_stack([leaf.present, shapes]).astype(np.int64), False)
                 self._add_buffer(leaf.values, copy)
+            elif isinstance(leaf, ChangedColumn):
+                self.fields.append((section, path, "dense", _dtype_name(path, leaf.dtype)))
+                self._changes[len(self.buffers)] = leaf.changes
+                self.buffers.append((leaf.shape, b""))
+                self.size += leaf.changes.steps * leaf.changes.step_bytes
             elif isinstance(leaf, dict | tuple):
                 self.fields.append((section, path, "dict" if leaf == {} else "tuple", None))
             else:
@@ -72,13 +91,21 @@ class Columns:
         self.buffers.append((array.shape, data))
         self.size += len(data)
 
-    def compress(self) -> None:
+    def compress(self, *, only_zstd: bool = False) -> None:
         """Replace each buffer that gains from it by its smaller form. `size` stays as it is."""
-        if self.size >= compression.MIN_BYTES:
-            self.buffers = [
-                (shape, compression.shrink(data) if len(data) >= compression.MIN_BYTES else data)
-                for shape, data in self.buffers
-            ]
+        if self.size < compression.MIN_BYTES and not self._changes:
+            return
+        for place, (shape, data) in enumerate(self.buffers):
+            if changes := self._changes.pop(place, None):
+                piece: Buffer = compression.pack_changes(changes)
+                self.needs_block = True
+            elif len(data) >= compression.MIN_BYTES:
+                step_bytes = len(data) if only_zstd else len(data) // shape[0]
+                piece = compression.pack_piece(data, step_bytes)
+                self.needs_block |= compression.is_changed_words(piece, len(data))
+            else:
+                continue
+            self.buffers[place] = shape, piece
 
     def can_join(self, other: "Columns") -> bool:
         """Whether the two parts may share a block."""
@@ -107,7 +134,7 @@ def pack_parts(
     writer: bytes, seq: int, headers: Sequence[dict[str, Any]], parts: Sequence[Columns]
 ) -> bytes:
     """One record of parts that can join, and have one actor. They are numbered from `seq` on."""
-    if len(parts) == 1:
+    if len(parts) == 1 and not parts[0].needs_block:
         return parts[0].pack(headers[0] | {"writer": writer, "seq": seq})
     keys = dict.fromkeys(chain.from_iterable(headers))
     header: dict[str, Any] = {key: [each.get(key) for each in headers] for key in keys}
@@ -131,10 +158,10 @@ def pack_parts(
     return assemble_block(header, buffers)
 
 
-def _dtype_name(path: FieldPath, array: Array) -> str:
-    if name := name_of(array.dtype):
+def _dtype_name(path: FieldPath, dtype: DType) -> str:
+    if name := name_of(dtype):
         return name
-    raise InvalidValue(f"field {quoted(path_name(path))} has unsupported dtype {array.dtype}")
+    raise InvalidValue(f"field {quoted(path_name(path))} has unsupported dtype {dtype}")
 
 
 def as_column(value: Any) -> Any:
@@ -170,7 +197,7 @@ def encode(
     header = {"writer": writer, "seq": seq} | header_of(trajectory)
     columns = columns_of(trajectory)
     if compress:
-        columns.compress()
+        columns.compress(only_zstd=True)
     return columns.pack(header)
 
 

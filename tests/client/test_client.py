@@ -109,7 +109,8 @@ def test_a_full_budget_blocks_until_the_collector_comes(serve):
 def test_raise_keeps_nothing_of_the_call_that_raised(serve):
     url = free_url()
     with Client(url, budget_bytes=50 * KIB, on_full="raise") as client:
-        client.publish({"x": NOISE.repeat(10, 0)})  # an empty budget admits anything
+        noise = np.random.default_rng(0).integers(0, 256, (10, 10 * KIB), np.uint8)
+        client.publish({"x": noise})  # an empty budget admits anything
         episode = client.episode()
         with pytest.raises(BudgetFull, match=r"50\.0 KiB"):
             episode.step(t=0)

@@ -32,6 +32,13 @@ def large(t):
     return {"t": t, "obs": np.full(4096, t, np.float32)}
 
 
+def screen(t):
+    """Of which only the changes are kept."""
+    obs = np.zeros(4096, np.float32)
+    obs[[0, t % 2000 * 2]] = t
+    return {"t": t, "obs": obs}
+
+
 def wider(t):
     return flat(t) | ({"extra": 0.5} if t == 2 else {})
 
@@ -78,6 +85,9 @@ CALLS = {
     "nested step": (nested, 2, Actor.step),
     "step with a new field": (wider, 2, Actor.step),
     "large step": (large, 2, Actor.step),
+    "first changes": (screen, 1, Actor.step),
+    "changes on a lease": (screen, 3, Actor.step),
+    "changes that fill a part": (screen, 6, Actor.step),
     "begin": (flat, 2, Actor.begin),
     "end": (flat, 2, Actor.end),
     "publish": (flat, 2, Actor.publish),
@@ -100,6 +110,9 @@ def steps_of(parts):
 def check(actor, stepped, published):
     for parts in filter(None, (stepped, published)):
         assert [part.last for part in parts] == [False] * (len(parts) - 1) + [True]
+    for part in stepped if actor.fields is screen else ():
+        for t in range(len(part)):
+            assert (part.steps["obs"][t] == screen(part.first_step + t)["obs"]).all()
     assert steps_of(stepped) - actor.returned in (0, 1)  # the interrupted call may have counted
     assert steps_of(published) in ((12,) if actor.published else (0, 12))
     if actor.ended:
@@ -108,10 +121,10 @@ def check(actor, stepped, published):
     assert (stats.held_bytes, stats.acknowledged) == (0, stats.sent)
 
 
-def sweep(receiver, name, handler):
+def sweep(receiver, name, handler, calls=CALLS):
     """A round for each instruction, in which `handler` is given the actor."""
-    fields, before, call = CALLS[name]
-    options = {"part_bytes": 1 << 20 if fields is large else 4 * ROW_BYTES}
+    fields, before, call = calls[name]
+    options = {"part_bytes": {large: 1 << 20, screen: 100_000}.get(fields, 4 * ROW_BYTES)}
     client, actors, reached = Client(receiver.url, **options), [], True
     while reached:
         actors.append(actor := Actor(client, fields, before))
@@ -126,6 +139,9 @@ def sweep(receiver, name, handler):
             actor.close()
             client = Client(receiver.url, **options)
         else:
+            if fields is screen:  # the next step builds on what the interrupted one left
+                actor.returned = len(actor.episode)
+                actor.step()
             actor.episode.interrupt()
             if call is Actor.flush:  # each round must find as little to wait for
                 actor.flush()
@@ -162,6 +178,10 @@ def test_a_handler_may_flush(receiver, name):
 @pytest.mark.parametrize("name", ["step on a lease", "step on a new lease", "end", "flush"])
 def test_a_handler_may_interrupt_the_episode_that_is_being_changed(receiver, name):
     sweep(receiver, name, lambda actor: actor.episode.interrupt())
+
+
+def test_a_step_may_come_in_while_another_thread_flushes(receiver):
+    sweep(receiver, "flush", Actor.step, {"flush": (screen, 3, Actor.flush)})
 
 
 def test_with_no_collector_a_flush_in_a_handler_fails_on_time():
@@ -215,6 +235,22 @@ def test_another_thread_may_flush_and_close_under_actors_that_never_pause(receiv
     for actor, future in zip(actors, acting, strict=True):
         future.result()
         check(actor, [part for part in receiver.parts if part.id == actor.episode.id], [])
+
+
+def test_another_thread_may_cut_parts_under_an_actor_that_keeps_only_changes(receiver):
+    interval, actor = sys.getswitchinterval(), Actor(receiver.client, screen, 0)
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor() as pool:
+        acting = pool.submit(lambda: [actor.step() for _ in range(3000)])
+        try:
+            while not acting.done():
+                actor.flush()
+        finally:
+            sys.setswitchinterval(interval)
+    acting.result()
+    actor.end()
+    actor.close()
+    check(actor, [part for part in receiver.parts if part.id == actor.episode.id], [])
 
 
 async def test_a_close_that_is_cancelled_leaves_the_data_for_the_next(wire):

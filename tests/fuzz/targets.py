@@ -14,6 +14,7 @@ from pathlib import Path
 from random import Random
 
 import msgpack
+import zstandard
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_hexdigest
 
 from collector.errors import CollectorError
@@ -26,7 +27,7 @@ from collector.formats.shards import jsonl, manifest
 from collector.formats.spreadsheet import Sheet, read_table_text
 from collector.spool import checkpoint, segment
 from collector.spool.recovery import recover
-from collector.wire import chunks, frame, record
+from collector.wire import chunks, compression, frame, record
 from collector.wire.codec import decode, encode
 from collector.wire.link import Outgoing, ReceivingEnd, SendingEnd, refusal
 from collector.wire.subsets import as_version_1, subset
@@ -118,6 +119,30 @@ class Wire:
             size = record.SIZES.unpack_from(message, record.ENVELOPE.size)[0]
             rest = message[record.PREFIX_BYTES :]
             yield rest[:size] + _CUT + rest[size + 7 & ~7 :]
+
+
+class Changes:
+    """Changed words: the size of a step, a count of steps, and what follows the first step."""
+
+    @staticmethod
+    def run(data):
+        step_bytes = int.from_bytes(data[:2], "little")
+        size = step_bytes * (sum(data[2:3]) % 8)
+        prefix = b"RLCW" + step_bytes.to_bytes(4, "little")
+        packed = zstandard.compress(bytes(step_bytes + 7 & ~7) + data[3:])
+        for piece in (prefix + packed, prefix + data[3:], b"RLCW" + data):
+            with suppress(CollectorError):
+                if len(piece) < size:
+                    raw = compression.inflate(piece, size).tobytes()
+                    assert len(raw) == size
+                    old = compression.without_changed_words(piece, size)
+                    assert old == raw or compression.inflate_zstd(old, size).tobytes() == raw
+
+    @staticmethod
+    def examples():
+        changes = b"one word" * 3 + b"".join(n.to_bytes(4, "little") for n in (0, 510, 700))
+        yield from (b"\x00\x10\x04" + changes, b"\x03\x10\x07" + changes)
+        yield b"\x00\x10\x04" + zstandard.compress(bytes(4096) + changes)
 
 
 class Spool:
@@ -239,4 +264,6 @@ class Csv:
         yield from (table.encode("utf-8-sig"), table.encode("utf-16"), b"reward,done\n1.0,true\n")
 
 
-TARGETS = {target.__name__.lower(): target for target in (Wire, Spool, Chunks, Manifests, Csv)}
+TARGETS = {
+    target.__name__.lower(): target for target in (Wire, Changes, Spool, Chunks, Manifests, Csv)
+}
