@@ -66,7 +66,7 @@ class Courier:
     """Numbers a writer's parts, encodes them, and sends them in that order until each is settled.
 
     Parts that wait together, and have the same fields, become one block. None waits for others.
-    Any thread may call `submit`, `submit_batch` and `wake`; all else runs on `loop`.
+    Any thread may call `submit`, `submit_batch`, `wake` and `call_later`; all else runs on `loop`.
     """
 
     def __init__(
@@ -133,6 +133,10 @@ class Courier:
         if sleep := self._sleep:
             self._loop.call_soon_threadsafe(self._start_work)
             sleep.clear()
+
+    def call_later(self, seconds: float, function: Callable[[], object]) -> None:
+        """On the I/O thread."""
+        self._loop.call_soon_threadsafe(self._loop.call_later, seconds, function)
 
     def _start_work(self) -> None:
         if not self._working:

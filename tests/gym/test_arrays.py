@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import collector
 from collector.gym import RecordVector
 from tests.support.environments import Dice, every_space
+from tests.support.processes import wait_for
 from tests.support.trajectories import assert_same
 
 MISFITS = {
@@ -122,3 +123,13 @@ def test_an_ended_environment_that_is_not_reset_is_not_recorded(receiver):
         envs.step([0])
     envs.close()
     assert [len(episode) for episode in receiver.episodes()] == [2]
+
+
+def test_a_live_learner_gets_each_episode_whole_with_no_flush(receiver):
+    envs, ended = RecordVector(gymnasium.make_vec("CartPole-v1", 4), receiver.client), 0
+    envs.reset(seed=0)
+    for _ in range(30):
+        ended += envs.step(np.zeros(4, int))[2].sum()
+        wait_for(lambda count=ended: len(receiver.parts) == count)
+    assert ended > 4
+    assert all(part.last and not part.first_step for part in receiver.parts)

@@ -85,7 +85,6 @@ class World(logging.Handler):
         with ExitStack() as stack:
             for module in ("session", "episode", "vector.recorder"):
                 stack.enter_context(patch(f"collector.client.{module}.time", clock))
-            stack.enter_context(patch("collector.transport.background.loop", lambda: self.loop))
             if self.random.random() < 0.5:
                 stack.enter_context(patch.multiple("collector.service.memory", **_SMALL_POOLS))
             if self.has_one_way:  # then a folder needs only the writers that a crash can bring back

@@ -17,11 +17,11 @@ from collector.client.vector.steps import (
     Forms,
     JoinedSteps,
     cell_bytes,
-    copy_steps,
+    interruption,
     join_masks,
 )
 from collector.client.whole import Leaves
-from collector.limits import MAX_BLOCK_PARTS, MAX_BLOCK_PIECES, MAX_RAW_BYTES
+from collector.limits import MAX_BLOCK_PARTS, MAX_BLOCK_PIECES, MAX_RAW_BYTES, MAX_STEPS
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Array
 from collector.trajectory.dtypes import name_of
@@ -41,6 +41,7 @@ class VectorBatch(NamedTuple):
     final_forms: Forms
     policy_version: int | None
     created_ns: int
+    may_hold_back: bool = False  # the steps of open episodes need not leave yet
     dropped: bool = False  # the calls have only their masks
     closes: bool = False
     ends_rollout: bool = False
@@ -68,11 +69,17 @@ class _Output:
 
 
 class VectorEncoder:
-    """The I/O thread's side of a vector. It alone knows where episodes begin and end."""
+    """The I/O thread's side of a vector. It alone knows where episodes begin and end.
+
+    While the open episodes take at most a quarter of the budget, it holds their steps back from
+    one batch to the next, so that each leaves as one part. Larger ones leave with every batch.
+    """
 
     def __init__(self, session: Session, num_envs: int) -> None:
         self.episodes = OpenEpisodes(num_envs, session.new_id())
         self.batches = 0  # encoded so far
+        self.open_bytes = 0  # of the open episodes, from their first steps on
+        self._held_bytes = 0  # of those, the ones that are held back, and charged to the budget
         self._session, self._num_envs = session, num_envs
         self._rollout = OpenRollout(num_envs)
         self._has_rollouts = False
@@ -84,8 +91,9 @@ class VectorEncoder:
         try:
             if batch.dropped:
                 self._drop(batch, out)
-            elif batch.calls:
-                self._pack_calls(batch.calls_in_order(), batch, out)
+            elif batch.calls or self.episodes.held_steps.any():
+                calls = batch.calls_in_order() or [interruption(np.zeros(self._num_envs, bool))]
+                self._pack_calls(calls, batch, out)
             self._end_rollout_if_due(batch, out)
         except Exception:  # the courier reports it; no episode may go on as if it were whole
             self.episodes.lose_all()
@@ -93,24 +101,36 @@ class VectorEncoder:
             raise
         finally:
             self.batches += 1
+            held = int(self.episodes.held_steps.sum()) * cell_bytes(batch.forms)
+            self._session.budget.add((), 0, held - self._held_bytes, held - self._held_bytes)
+            self._held_bytes = held
         return out.records
 
     def _drop(self, batch: VectorBatch, out: _Output) -> None:
         done, active = join_masks(batch.calls_in_order(), self._num_envs)
         cut_short = active.any(axis=0) & (self.episodes.steps > 0)
-        self._pack_calls([copy_steps(1, cut_short, None, None, None, {})], batch, out)
+        self._pack_calls([interruption(cut_short)], batch, out)
         episodes = self.episodes.lose(done, active)
         self._session.budget.add((), dropped=episodes, dropped_steps=int(active.sum()))
         self._rollout.add_rows(np.zeros_like(done), np.zeros_like(done), batch.policy_version)
 
     def _pack_calls(self, calls: list[CopiedSteps], batch: VectorBatch, out: _Output) -> None:
-        joined, first_seq = JoinedSteps(calls, self._num_envs), out.seq
-        if lost := self.episodes.skip_broken(joined):
+        episodes = self.episodes
+        joined, first_seq = JoinedSteps(calls, self._num_envs, episodes.held), out.seq
+        if lost := episodes.skip_broken(joined):
             self._session.budget.add((), dropped_steps=lost)
         packer = _BlockPacker(self._session, batch, joined, out)
-        rows = max(1, min(packer.longest_part, _CELLS_AT_ONCE // self._num_envs))
-        for start in range(0, len(joined.ends), rows):
-            packer.pack(self.episodes.cut(joined, start, start + rows))
+        stop = 0
+        while (start := stop) < len(joined.ends):
+            room = packer.longest_part - int(episodes.held_steps.max())
+            stop += max(1, min(room, _CELLS_AT_ONCE // self._num_envs))
+            parts = episodes.cut(joined, start, stop)
+            cells = int(episodes.steps.sum())
+            self.open_bytes = cells * cell_bytes(batch.forms)
+            is_small = self.open_bytes <= self._session.budget.limit // 4 and cells <= _CELLS_AT_ONCE
+            if batch.may_hold_back and is_small and stop > len(joined.ends):
+                parts = episodes.hold_back(parts, joined)
+            packer.pack(parts)
         steps = ~joined.interrupts
         self._rollout.add_rows(joined.ends[steps], joined.active[steps], batch.policy_version)
         if out.seq > first_seq:
@@ -148,7 +168,7 @@ class _BlockPacker:
         self._compress, self._block_bytes = session.compress, session.part_bytes
         self._step_bytes, self._final_bytes = cell_bytes(batch.forms), cell_bytes(batch.final_forms)
         room = min(session.part_bytes, MAX_RAW_BYTES - self._final_bytes)
-        self.longest_part = room // max(self._step_bytes, 1)
+        self.longest_part = min(room // max(self._step_bytes, 1), MAX_STEPS)
 
     def pack(self, parts: VectorParts) -> None:
         starts = np.concatenate([[0], np.cumsum(parts.header["length"])])

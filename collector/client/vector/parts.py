@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from collector.client.vector.steps import JoinedSteps
-from collector.trajectory import Array
+from collector.trajectory import Array, FieldPath
 
 
 class VectorParts(NamedTuple):
@@ -14,6 +14,14 @@ class VectorParts(NamedTuple):
     header: dict[str, Array]  # what each part has for these keys
     cells: Array  # the place in `JoinedSteps.fields` of each step, part after part
     finals: Array  # each part's place in `JoinedSteps.final`, if the header says that it has one
+
+
+def _spread(starts: Array, lengths: Array) -> Array:
+    """The numbers of these ranges, one range after another."""
+    starts, lengths = starts.ravel(), lengths.ravel()
+    numbers = np.arange(lengths.sum())
+    numbers += np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    return numbers
 
 
 class OpenEpisodes:
@@ -27,11 +35,14 @@ class OpenEpisodes:
         self.parts = np.zeros(num_envs, np.int64)
         self.ids = np.empty(num_envs, object)
         self.labels: dict[str, Array] = {}
+        # An episode's latest steps may be held back, so that it can leave as one part.
+        self.held_steps = np.zeros(num_envs, np.int64)
+        self.held: dict[FieldPath, Array] = {}  # their cells, environment by environment
         self.broken = np.zeros(num_envs, bool)  # a step was lost, so the rest may not be kept
         self._id_of, self._begun = f"{id}-{{}}".format, 0
 
     def cut(self, joined: JoinedSteps, start: int, stop: int) -> VectorParts:
-        """The parts that those rows make. Rows must come in order."""
+        """The parts that the held steps make with those rows. Rows must come in order."""
         ends, active = joined.ends[start:stop], joined.active[start:stop]
         rows, num_envs = ends.shape
         # Environment by environment: a part runs up to each end, and another up to the last row.
@@ -40,26 +51,43 @@ class OpenEpisodes:
         after = np.searchsorted(step_env * (rows + 1) + step_row, env * (rows + 1) + end, "right")
         length = np.diff(after, prepend=0)
         goes_on = (np.diff(env, prepend=-1) > 0) & (self.steps[env] > 0)
-        kept = np.flatnonzero((length > 0) | goes_on & (end < rows))
+        held = self.held_steps[env] * goes_on
+        kept = np.flatnonzero((held + length > 0) | goes_on & (end < rows))
         kept = kept[np.argsort(end[kept], kind="stable")]
-        env, end, length, goes_on = env[kept], end[kept], length[kept], goes_on[kept]
+        env, end, goes_on = env[kept], end[kept], goes_on[kept]
+        held, length = held[kept], length[kept]
         first, last = after[kept] - length, end < rows
         end_row, step_row = start + np.minimum(end, rows - 1), start + step_row
         header = {
             "env_index": env,
-            "length": length,
+            "length": held + length,
             "part": self.parts[env] * goes_on,
-            "first_step": self.steps[env] * goes_on,
+            "first_step": self.steps[env] * goes_on - held,
             "last": last,
             "interrupted": last & joined.interrupts[end_row],
             "final": last & joined.has_final[end_row],
             **self._names(joined, env, ~goes_on, step_row[first[~goes_on]]),
         }
+        held_count, held_first = self.held_steps.sum(), np.cumsum(self.held_steps)[env] - held
+        cells = np.concatenate(
+            [np.arange(held_count), joined.first_cell_of_row[step_row] + step_env]
+        )
+        order = _spread(np.stack([held_first, held_count + first], 1), np.stack([held, length], 1))
         self._advance(header)
-        order = np.repeat(first - (np.cumsum(length) - length), length) + np.arange(len(step_row))
-        cells = (joined.row_in_fields[step_row] * num_envs + step_env)[order]
         finals = np.searchsorted(joined.final_cells, end_row * num_envs + env)
-        return VectorParts(header, cells, finals)
+        return VectorParts(header, cells[order], finals)
+
+    def hold_back(self, parts: VectorParts, joined: JoinedSteps) -> VectorParts:
+        """After `cut`: keep the steps of the episodes that go on. Returns the other parts."""
+        header = parts.header
+        ended = np.count_nonzero(header["last"])
+        env, split = header["env_index"][ended:], header["length"][:ended].sum()
+        self.parts[env] -= 1
+        self.held_steps[env] = header["length"][ended:]
+        if len(env):
+            self.held = {p: a.take(parts.cells[split:], axis=0) for p, a in joined.fields.items()}
+        header = {key: values[:ended] for key, values in header.items()}
+        return VectorParts(header, parts.cells[:split], parts.finals[:ended])
 
     def _names(
         self, joined: JoinedSteps, env: Array, is_new: Array, first_rows: Array
@@ -81,6 +109,7 @@ class OpenEpisodes:
 
     def _advance(self, header: dict[str, Array]) -> None:
         self.steps[header["env_index"]] = 0
+        self.held_steps[:], self.held = 0, {}
         still_open = ~header["last"]
         env = header["env_index"][still_open]
         self.steps[env] = (header["first_step"] + header["length"])[still_open]
@@ -101,7 +130,7 @@ class OpenEpisodes:
 
     def lose_all(self) -> None:
         """For when it is not even known which steps were lost."""
-        self.steps[:], self.broken[:] = 0, True
+        self.steps[:], self.held_steps[:], self.held, self.broken[:] = 0, 0, {}, True
 
     def skip_broken(self, joined: JoinedSteps) -> int:
         """Take the rest of each episode that has lost a step out of `joined`. Returns its steps."""

@@ -24,17 +24,21 @@ from collector.client.vector.steps import (
     cell_bytes,
     check_unchanged,
     copy_steps,
+    interruption,
     read_mask,
     read_tree,
 )
 from collector.client.whole import Leaves, check_totals
 from collector.display import quoted
 from collector.errors import UsageError
+from collector.limits import MIB
 from collector.trajectory import Array
-from collector.transport import background
 
 MAX_ENVS = 1 << 20
-ENDED_SECONDS = 1.0  # the longest that an episode which has ended waits for its batch to fill
+# An episode that has ended waits only so long for its batch to fill. A batch costs a copy of the
+# open episodes, or else cuts them short, so the wait grows with their size.
+_SHORTEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.05, 1.0
+_WAIT_SECONDS_A_BYTE = 1 / (32 * MIB)
 
 
 @dataclass(slots=True, eq=False)
@@ -45,12 +49,17 @@ class OpenBatch:
     calls: tuple[Any, ...] = ()  # a chain: the latest `CopiedSteps`, and the chain before it
     charge: int = 0
     has_timer: bool = False
+    follows_held: bool = False  # the encoder may be holding earlier steps back
     policy_version: int | None = None  # of the latest step
     forms: Forms | None = None  # set for good by the first call that has them
     final_forms: Forms | None = None
     rollout_rows: int = 0
     closed: str | None = None  # why the vector takes no more steps
     replaced: bool = False
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.calls) or self.follows_held
 
 
 class Vector(WithLabels):
@@ -60,8 +69,9 @@ class Vector(WithLabels):
             envs.policy_version = 7
             envs.step({"obs": obs, "action": action}, done=done, final={"obs": final_obs})
 
-    A call only checks and copies. The copies leave as a batch when they fill `part_bytes`, and the
-    I/O thread cuts that into each environment's parts. A batch has one `policy_version`.
+    A call only checks and copies. The copies leave as a batch when they fill `part_bytes`, or soon
+    after an episode has ended, and the I/O thread cuts that into each environment's parts. A batch
+    has one `policy_version`.
 
     Every change replaces `_batch`, all at once. A method named `_try_...` returns False if that has
     failed, and its caller starts over.
@@ -164,16 +174,17 @@ class Vector(WithLabels):
     def _interrupt(self, where: Array, final: Mapping[str, Any] | None) -> None:
         """Interrupt the open episodes of some environments. Their next steps begin new ones."""
         forms, finals = (None, None) if final is None else read_tree("final", final, where.shape)
-        steps = copy_steps(1, where, None, None, finals or None, {})
-        self._add(steps, None, forms or None, self._batch.policy_version)
+        self._add(
+            interruption(where, finals or None), None, forms or None, self._batch.policy_version
+        )
 
     def _add(
         self, steps: CopiedSteps, forms: Forms | None, final: Forms | None, version: int | None
     ) -> None:
         while not self._try_add(steps, forms, final, version):
             pass
-        if self._batch.charge + steps.charge > self._session.part_bytes:
-            self._send_early()  # now, since the next call would not fit
+        if (batch := self._batch).charge + steps.charge > self._session.part_bytes:
+            self._send_if_due(batch.number)  # now, since the next call would not fit
         self._session.after_step(steps.charge)
 
     def _try_add(
@@ -181,10 +192,11 @@ class Vector(WithLabels):
     ) -> bool:
         session, batch = self._session, self._open_batch()
         new = self._with_forms(batch, forms, final)
-        if batch.calls and (
-            version != batch.policy_version or batch.charge + steps.charge > session.part_bytes
-        ):
+        if version != batch.policy_version and batch.has_steps:
             self._send_early()
+            return False
+        if batch.calls and batch.charge + steps.charge > session.part_bytes:
+            self._send_if_due(batch.number)
             return False
         new.policy_version = version
         if steps.fields is not None:
@@ -192,8 +204,9 @@ class Vector(WithLabels):
             if not session.admits(steps.charge):
                 return self._try_drop(batch, new, steps)
         if steps.may_end and not batch.has_timer:
-            loop, new.has_timer = background.loop(), True
-            loop.call_soon_threadsafe(loop.call_later, ENDED_SECONDS, self._send, batch.number)
+            wait = max(_SHORTEST_WAIT_SECONDS, self._encoder.open_bytes * _WAIT_SECONDS_A_BYTE)
+            send, new.has_timer = partial(self._send_if_due, batch.number), True
+            session.courier.call_later(min(wait, _LONGEST_WAIT_SECONDS), send)
         new.calls, new.charge = (steps, batch.calls), batch.charge + steps.charge
         return session.budget.add(self._replacing(batch, new), 0, steps.charge, steps.charge)
 
@@ -213,7 +226,7 @@ class Vector(WithLabels):
 
     def _try_drop(self, batch: OpenBatch, new: OpenBatch, steps: CopiedSteps) -> bool:
         """Only the masks leave, since they say which episodes are cut short, and until when."""
-        if batch.calls:
+        if batch.has_steps:
             self._send_early()
             return False
         new.calls = replace(steps, fields={}, final=None), ()
@@ -238,17 +251,18 @@ class Vector(WithLabels):
 
     def _send_early(self) -> None:
         """Send every step so far."""
-        self._send(self._batch.number)
+        while (batch := self._batch).has_steps and not self._try_send(batch, batch):
+            pass
 
-    def _send(self, number: int) -> None:
-        """Send that batch, unless it has left."""
-        while (batch := self._batch).number == number and batch.calls and not batch.closed:
-            self._try_send(batch, batch)
+    def _send_if_due(self, number: int) -> None:
+        """Send that batch, unless it has left. The steps of open episodes may be held back."""
+        while (batch := self._batch).number == number and batch.calls:
+            self._try_send(batch, batch, may_hold_back=True)
 
     def _close(self, final: Leaves, size: int, interrupted: bool, reason: str) -> bool:
         """Interrupt every episode, with no `final`. False if the vector was closed already."""
         while not (batch := self._batch).closed:
-            ending = copy_steps(1, np.ones(self.num_envs, bool), None, None, None, {})
+            ending = interruption(np.ones(self.num_envs, bool))
             if self._try_send(batch, replace(batch, calls=(ending, batch.calls), closed=reason)):
                 return True
         return False
@@ -264,9 +278,8 @@ class Vector(WithLabels):
             closes=bool(batch.closed),
             **what,
         )
-        new = replace(
-            batch, number=old.number + 1, calls=(), charge=0, has_timer=False, replaced=False
-        )
+        new = replace(batch, number=old.number + 1, calls=(), charge=0, replaced=False)
+        new.has_timer, new.follows_held = False, leaving.may_hold_back
         charge = old.charge + extra + PART_COST_BYTES * self.num_envs
         raw = RawBatch(partial(self._encoder.encode, leaving), charge)
         return self._session.courier.submit_batch(raw, self._replacing(old, new), old.charge)

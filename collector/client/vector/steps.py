@@ -144,6 +144,11 @@ def copy_steps(
     return steps
 
 
+def interruption(where: Array, final: dict[FieldPath, Any] | None = None) -> CopiedSteps:
+    """A row that has no steps, and interrupts the open episodes of those environments."""
+    return copy_steps(1, where, None, None, final, {})
+
+
 def join_masks(calls: Sequence[CopiedSteps], num_envs: int) -> tuple[Array, Array]:
     """`done` and `active`, as [rows, N], on the host. A cell that is not active is not done."""
     done = join_on_host([call.done for call in calls]).reshape(-1, num_envs)
@@ -159,14 +164,17 @@ def _by_row(calls: Sequence[CopiedSteps], values: Sequence[int]) -> Array:
 
 
 class JoinedSteps:
-    """A batch's calls, end to end, on the host."""
+    """A batch's calls, end to end, on the host. `fields` begin with the cells of `held`."""
 
-    def __init__(self, calls: Sequence[CopiedSteps], num_envs: int) -> None:
+    def __init__(
+        self, calls: Sequence[CopiedSteps], num_envs: int, held: dict[FieldPath, Array]
+    ) -> None:
         self.ends, self.active = join_masks(calls, num_envs)
         self.interrupts = _by_row(calls, [call.fields is None for call in calls])
         self.active[self.interrupts] = False
-        self.row_in_fields = np.cumsum(~self.interrupts) - 1
-        self.fields = _join_trees([call.fields for call in calls])
+        held_cells = len(next(iter(held.values()), ()))
+        self.first_cell_of_row = held_cells + (np.cumsum(~self.interrupts) - 1) * num_envs
+        self.fields = _join_trees([held, *(call.fields for call in calls)])
         self.labels = list({id(call.labels): call.labels for call in calls}.values())
         places = {id(labels): place for place, labels in enumerate(self.labels)}
         self.labels_of_row = _by_row(calls, [places[id(call.labels)] for call in calls])

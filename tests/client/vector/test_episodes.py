@@ -15,6 +15,7 @@ from collector.client.vector import device
 from collector.trajectory import join
 from tests.support.trajectories import assert_same
 
+STEP_BYTES = 11
 LABELS = {
     "policy_version": [None, 0, 7],
     "group_id": [None, "a", "b" * 200],
@@ -98,7 +99,9 @@ def by_env(parts):
 @given(
     num_envs=st.integers(1, 5),
     part_bytes=st.sampled_from([1, 40, 5000, 1 << 24]),
-    calls=st.lists(st.sampled_from([*"ssssee", "flush", "rollout", *LABELS]), max_size=30),
+    calls=st.lists(
+        st.sampled_from([*"ssssee", "flush", "due", "due", "rollout", *LABELS]), max_size=30
+    ),
     seed=st.integers(0, 1 << 32),
 )
 def test_episodes_equal_those_of_one_episode_for_each_environment(
@@ -126,6 +129,8 @@ def test_episodes_equal_those_of_one_episode_for_each_environment(
                     plain.step(at(fields, t), **at(rest, t))
             elif call == "flush":
                 client.flush(60)
+            elif call == "due":  # as the timer does
+                vector._send_if_due(vector._batch.number)
             elif call == "rollout":
                 vector.end_rollout(obs=np.zeros(num_envs))
             else:
@@ -141,6 +146,7 @@ def test_episodes_equal_those_of_one_episode_for_each_environment(
     for env in wanted:
         for parts, (whole,) in zip(got[env], wanted[env], strict=True):
             assert [part.part for part in parts] == list(range(len(parts)))
+            assert max(map(len, parts)) <= max(1, part_bytes // STEP_BYTES)
             versions = [part.policy_version for part in parts for _ in range(len(part))]
             assert versions == plain.versions[whole.id]
             episode = join(parts)

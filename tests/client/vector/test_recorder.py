@@ -12,7 +12,7 @@ import torch
 import collector
 from collector import AsyncClient, BudgetFull, Client, InvalidValue, Refused, UsageError
 from collector.client.courier import Courier
-from collector.client.vector import blocks, device, marks, recorder
+from collector.client.vector import blocks, device, marks
 from collector.limits import KIB, MAX_BLOCK_PARTS, MAX_METADATA_BYTES
 from collector.wire.record import parse
 from tests.support.processes import free_url, wait_for
@@ -39,6 +39,7 @@ def stored(served):
 def records(monkeypatch):
     """What the clients have encoded, parsed."""
     seen, hold = [], Courier._hold
+    monkeypatch.setattr(Courier, "call_later", lambda *_: None)  # batches end where a test says
     monkeypatch.setattr(
         Courier, "_hold", lambda self, r: (seen.append(parse(r.data)), hold(self, r))
     )
@@ -143,10 +144,9 @@ def test_a_step_reads_no_value_of_a_tensor_on_a_device(receiver, monkeypatch):
 
 def test_a_block_has_many_steps_of_each_and_its_finals_side_by_side(receiver, records):
     rng = np.random.default_rng(0)
+    obs = {"obs": rng.random((50, 100, 48), np.float32)}
     with receiver.client.vector(100, metadata={"spaces": "x" * 5000}) as envs:
-        for _ in range(50):
-            obs = {"obs": rng.random((100, 48), np.float32)}
-            envs.step(obs, done=rng.random(100) < 0.01, final=obs)
+        envs.extend(obs, done=rng.random((50, 100)) < 0.01, final=obs)
     receiver.client.flush(60)
     (block,) = records
     assert (block.steps, block.data.count(b"x" * 5000)) == (5000, 1)
@@ -181,10 +181,26 @@ def test_a_batch_past_the_limits_of_a_block_makes_several(serve, records, count)
     assert served.status()["acknowledged"]["steps"] == count
 
 
-def test_an_episode_that_has_ended_leaves_without_a_flush(wire, monkeypatch):
-    monkeypatch.setattr(recorder, "ENDED_SECONDS", 0.01)
-    wire.client().vector(2).step(row(0), done=[False, True])
-    assert summary([wire.part()]) == [(1, [0], False)]
+def test_an_episode_leaves_as_one_part_when_it_ends_with_no_flush(wire):
+    client = wire.client()
+    envs = client.vector(2)
+    for t in range(3):
+        envs.step(row(t), done=[False, True])
+        assert summary([wire.part()]) == [(1, [t], False)]
+    wait_for(lambda: client.stats.held_bytes == 3 * 8)
+    envs.step(row(3), done=[True, False])
+    assert summary([wire.part()]) == [(0, [0, 1, 2, 3], False)]
+    envs.close()
+    assert summary([wire.part()]) == [(1, [3], True)]
+
+
+def test_open_episodes_over_a_quarter_of_the_budget_leave_with_each_batch(wire):
+    envs = wire.client(budget_bytes=100 * KIB).vector(2)
+    done = np.zeros((15, 2))
+    done[0, 0] = 1
+    envs.extend({"x": np.zeros((15, 2, KIB), np.uint8)}, done=done)
+    parts = [wire.part() for _ in range(3)]
+    assert [(len(part), part.last) for part in parts] == [(1, True), (14, False), (15, False)]
 
 
 def test_a_batch_that_cannot_be_encoded_is_reported_and_joins_no_episodes(receiver, monkeypatch):
