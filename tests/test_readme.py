@@ -59,3 +59,10 @@ def test_the_gymnasium_page_records_with_both_wrappers(run_page):
         for episode in stored
         if "log_prob" in episode.steps
     } == {("left", 7, 0), ("right", 7, 1)}
+
+
+def test_the_vector_page_records_every_environment(run_page):
+    stored = run_page("docs/vector.md")
+    assert sum(map(len, stored)) == 256 * 32
+    assert {episode.metadata["env_index"] for episode in stored} == set(range(256))
+    assert all(np.abs(e.final["obs"]).max() > 4 for e in stored if not e.interrupted)

@@ -127,7 +127,9 @@ class VectorEncoder:
             parts = episodes.cut(joined, start, stop)
             cells = int(episodes.steps.sum())
             self.open_bytes = cells * cell_bytes(batch.forms)
-            is_small = self.open_bytes <= self._session.budget.limit // 4 and cells <= _CELLS_AT_ONCE
+            is_small = (
+                self.open_bytes <= self._session.budget.limit // 4 and cells <= _CELLS_AT_ONCE
+            )
             if batch.may_hold_back and is_small and stop > len(joined.ends):
                 parts = episodes.hold_back(parts, joined)
             packer.pack(parts)
