@@ -135,7 +135,7 @@ def run(case: Case, sink: str, pause: float = 0.0) -> Result:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         url = {"zmq": free_url(), "arrow": "arrow:out", "null": "null"}.get(sink)
-        url = url or stack.enter_context(Broker(folder / "broker")).url
+        url = url or stack.enter_context(Broker(folder / "broker")).url + "?format=2"
         service = Collector(folder, url)
         stack.callback(service.kill)
         processes = {"actor": stack.enter_context(child(act, service.start().url, case, pause))}

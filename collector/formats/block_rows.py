@@ -25,7 +25,7 @@ from collector.trajectory import Array, flatten, nest
 from collector.trajectory.dtypes import DType
 from collector.trajectory.labels import ATTRIBUTES
 from collector.wire.block import Block
-from collector.wire.block_header import PerPart
+from collector.wire.block_header import PerPart, each, shortest
 from collector.wire.metadata import unpack_metadata
 from collector.wire.schema import Field
 
@@ -51,7 +51,7 @@ class BlockRows:
     """Some parts of a block on their way into one file."""
 
     file_schema: FileSchema
-    attributes: list[tuple[Any, ...]]  # of each part, in the order of `ATTRIBUTES`
+    attributes: list[list[Any]]  # the values of each of `ATTRIBUTES`
     metadata: list[str]  # as JSON
     arrivals: list[int]
     columns: list[JoinedColumn]  # for each stored field
@@ -82,7 +82,7 @@ class DenseBlock:
     def __init__(self, block: Block) -> None:
         self._block = block
         self._starts = np.array(block.starts, np.int64).reshape(-1, block.count + 1)
-        self._attributes = list(zip(*map(block.values, ATTRIBUTES), strict=True))
+        self._attributes = [shortest(block.values(key)) for key in ATTRIBUTES]
         self.sizes = self._row_sizes()
 
     def _row_sizes(self) -> Array:
@@ -92,8 +92,8 @@ class DenseBlock:
         with_offsets = sum(len(b.shape) > 1 for b in block.buffers[: block.schema.step_buffers])
         sizes += 8 * with_offsets * np.asarray(block.header["length"])
         for key in ("metadata", "own_metadata"):
-            if key in block.header:
-                sizes += np.fromiter(map(length_hint, block.values(key)), np.int64)
+            if key in block.header:  # the hint is 0 for None
+                sizes += np.fromiter(map(length_hint, each(block.header[key], 1)), np.int64)
         return sizes
 
     def forms(self, places: Array) -> list[tuple[RowForm, Array]]:
@@ -119,11 +119,10 @@ class DenseBlock:
         for number in form.buffers:
             buffer = block.buffers[number]
             pieces = map(block.body.__getitem__, map(slice, starts[number], stops[number]))
-            shapes = zip(*[_select(size, chosen) for size in buffer.shape[1:]], strict=True)
-            columns.append(JoinedColumn(buffer.dtype, [*pieces], [*chain.from_iterable(shapes)]))
+            columns.append(JoinedColumn(buffer.dtype, [*pieces], _shapes(buffer.shape[1:], chosen)))
         return BlockRows(
             form.file_schema,
-            _select(self._attributes, chosen),
+            [_select(value, chosen) for value in self._attributes],
             _metadata(block, chosen),
             arrivals.tolist(),
             columns,
@@ -163,13 +162,19 @@ def _select(value: PerPart, places: list[int]) -> list[Any]:
     return list(map(value.__getitem__, places)) if type(value) is list else [value] * len(places)
 
 
+def _shapes(shape: list[PerPart], places: list[int]) -> list[int]:
+    if list not in map(type, shape):
+        return shape * len(places)
+    return list(chain.from_iterable(zip(*[_select(size, places) for size in shape], strict=True)))
+
+
 def _metadata(block: Block, places: list[int]) -> list[str]:
     """The JSON of each part. Documents that parts share are converted once."""
     shared, own, indexes = (
         _select(block.header.get(key), places) for key in ("metadata", "own_metadata", "env_index")
     )
     layers = list(zip(shared, own, map(is_not, indexes, repeat(None)), strict=True))
-    templates = {each: _json_template(each[:2], each[2]) for each in set(layers)}
+    templates = {layer: _json_template(layer[:2], layer[2]) for layer in set(layers)}
     return list(map(mod, map(templates.__getitem__, layers), indexes))
 
 

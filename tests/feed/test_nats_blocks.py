@@ -153,3 +153,13 @@ def test_a_position_whose_sizes_do_not_add_up_is_damaged(cut):
     body = pack_position(7, ranges_of([(1, 5)]), KIB, {9: 0x101})[16:-cut]
     with pytest.raises(DamagedData):
         parse_position(Envelope(b"RLPO").prefix(2, body) + body, "it")
+
+
+@given(st.integers(0, 3), st.lists(st.sampled_from([bytes(4), b"\1\0\0\0", b"\xff" * 4, b"\7"])))
+def test_any_position_with_a_right_checksum_is_read_or_called_damaged(spans, words):
+    body = bytes(8) + spans.to_bytes(4, "little") + b"".join(words)
+    try:
+        stored = parse_position(Envelope(b"RLPO").prefix(2, body) + body, "it")
+    except DamagedData:
+        return
+    assert len(pack_position(7, stored.done, MIB, stored.parts_done)) <= 16 + len(body)

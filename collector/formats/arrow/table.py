@@ -6,8 +6,9 @@ field is a list of cells, and a final field is one cell. It is written a column 
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -36,10 +37,9 @@ _attributes_of = attrgetter(*ATTRIBUTES)
 
 def to_batch(rows: Sequence[FileRow | BlockRows]) -> pa.RecordBatch:
     file_schema = rows[0].file_schema
-    attributes, metadata, arrivals = _descriptions(rows)
-    values = dict(zip(ATTRIBUTES, zip(*attributes, strict=True), strict=True))
+    values = _descriptions(rows)
     arrays = {name: pa.array(values[name], type_) for name, type_ in _COLUMN_TYPES.items()}
-    arrays["metadata"] = pa.array(metadata, _TEXT)
+    arrays["metadata"] = pa.array(values["metadata"], _TEXT)
     lengths = np.array(values["length"], np.int64)
     starts = elements.offsets(lengths)
     ragged: list[tuple[str, ...]] = [()] * len(lengths)
@@ -58,26 +58,30 @@ def to_batch(rows: Sequence[FileRow | BlockRows]) -> pa.RecordBatch:
         if field.rank:
             arrays[f"{name}:shape"] = shapes
     arrays["ragged"] = pa.array(ragged, pa.large_list(_TEXT))
-    arrays["arrival"] = pa.array(arrivals, pa.int64())
+    arrays["arrival"] = pa.array(values["arrival"], pa.int64())
     stamp = {_VERSION_KEY: str(VERSION), _FIELDS_KEY: file_schema.json}
     return pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays), metadata=stamp)
 
 
-def _descriptions(
-    rows: Sequence[FileRow | BlockRows],
-) -> tuple[list[tuple[Any, ...]], list[str], list[int]]:
-    """Each part's attributes, its metadata as JSON, and its arrival."""
-    attributes, metadata, arrivals = [], [], []
-    for row in rows:
-        if isinstance(row, FileRow):
-            attributes.append(_attributes_of(row.part))
-            metadata.append(compact_json(row.part.metadata) if row.part.metadata else "{}")
-            arrivals.append(row.arrival)
+def _descriptions(rows: Sequence[FileRow | BlockRows]) -> dict[str, list[Any]]:
+    """The values of each attribute, the metadata as JSON, and the arrivals."""
+    names = (*ATTRIBUTES, "metadata", "arrival")
+    columns: list[list[Any]] = [[] for _ in names]
+    groups: list[Sequence[Sequence[Any]]]
+    for kind, run in groupby(cast(Sequence[Any], rows), type):
+        if kind is FileRow:
+            groups = [list(zip(*map(_description, run), strict=True))]
         else:
-            attributes += row.attributes
-            metadata += row.metadata
-            arrivals += row.arrivals
-    return attributes, metadata, arrivals
+            groups = [[*each.attributes, each.metadata, each.arrivals] for each in run]
+        for group in groups:
+            for column, values in zip(columns, group, strict=True):
+                column += values
+    return dict(zip(names, columns, strict=True))
+
+
+def _description(row: FileRow) -> tuple[Any, ...]:
+    metadata = compact_json(row.part.metadata) if row.part.metadata else "{}"
+    return (*_attributes_of(row.part), metadata, row.arrival)
 
 
 def _column_of_each(
