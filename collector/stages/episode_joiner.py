@@ -26,6 +26,8 @@ _SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS unfinished (id TEXT PRIMARY KEY, touched REAL);
     CREATE INDEX IF NOT EXISTS unfinished_by_age ON unfinished (touched);
 """
+# Left to itself, SQLite would look through all the episode's parts, each time that one is added.
+_WAITING_ENDING = "waiting INDEXED BY endings WHERE id = ? AND last"
 
 
 class Remainder(Trajectory):
@@ -88,7 +90,7 @@ class EpisodeJoiner:
         if not self._hold(part):
             return None
         self._db.execute("REPLACE INTO unfinished VALUES (?, ?)", (id_, now))
-        if has_ending or self._exists("waiting WHERE id = ? AND last", id_):
+        if has_ending or self._exists(_WAITING_ENDING, id_):
             return self._take(id_, only_complete=True)
         return None
 
@@ -108,7 +110,7 @@ class EpisodeJoiner:
         """Give up on the episodes that have had their last part, and lack some steps."""
         for (id_,) in self._db.execute("SELECT id FROM unfinished ORDER BY touched").fetchall():
             ended = self._taken.get(id_).end is not None
-            if ended or self._exists("waiting WHERE id = ? AND last", id_):
+            if ended or self._exists(_WAITING_ENDING, id_):
                 yield from self._give_up(id_)
 
     def _give_up(self, id: str) -> Iterator[Trajectory]:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, tee
 from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
@@ -139,10 +139,9 @@ class _SlicedDataset(EpochDataset[DatasetItem]):
     def _items(
         self, runs: Iterator[ItemRun], random: np.random.Generator | None
     ) -> Iterator[DatasetItem]:
-        listed = list(runs)
-        episodes = self._episodes.read([run.unit for run in listed], self._even)
-        pairs = zip(episodes, listed, strict=True)
-        while held := self._take(pairs, 0 if random is None else self._shuffle_bytes):
+        ahead, runs = tee(runs)
+        episodes = self._episodes.read([run.unit for run in ahead], self._even)
+        while held := self._take(runs, episodes, 0 if random is None else self._shuffle_bytes):
             owners = np.repeat(np.arange(len(held)), [len(items) for _, items in held])
             numbers = np.concatenate([np.arange(items.start, items.stop) for _, items in held])
             labels = [replace(episode, steps={}, final={}) for episode, _ in held]
@@ -152,11 +151,11 @@ class _SlicedDataset(EpochDataset[DatasetItem]):
             del held  # before the next are read
 
     def _take(
-        self, pairs: Iterator[tuple[Trajectory | None, ItemRun]], budget: int
+        self, runs: Iterator[ItemRun], episodes: Iterator[Trajectory | None], budget: int
     ) -> list[tuple[Trajectory, range]]:
         held = []
-        for episode, (_, items) in pairs:
-            if episode is None:
+        for _, items in runs:
+            if (episode := next(episodes)) is None:
                 continue
             # A copy, as the original's arrays keep its neighbours on disk in memory too.
             held.append((deepcopy(episode) if budget else episode, items))

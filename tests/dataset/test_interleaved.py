@@ -5,9 +5,11 @@ import os
 import pickle
 import random
 import shutil
+import sqlite3
 import tempfile
 import tracemalloc
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -24,6 +26,7 @@ from collector.formats.folder import writer
 from collector.formats.folder.listing import committed_files
 from collector.formats.folder.reader import StoredFile
 from collector.limits import KIB, MIB
+from collector.stages.episode_joiner import EpisodeJoiner
 from collector.stages.episode_reader import read_episodes
 from collector.stages.source import Source
 from collector.trajectory import join, split
@@ -121,6 +124,19 @@ def test_parts_are_read_in_two_passes(vector, counted, reader):
     assert size_of(vector.folder) <= counted["read"] < 2.5 * size_of(vector.folder)
 
 
+def test_a_shuffled_epoch_of_a_torch_dataset_reads_each_file_once(vector, counted):
+    from collector.torch import EpisodeDataset, GroupDataset, WindowDataset
+
+    for dataset in (
+        EpisodeDataset(vector.folder, shuffle=True),
+        GroupDataset(vector.folder, shuffle=True),
+        WindowDataset(vector.folder, LENGTH, shuffle=True, shuffle_bytes=MIB),
+    ):
+        counted.clear()
+        assert len(list(dataset)) == len(vector.episodes)
+        assert counted["read"] < 3 * size_of(vector.folder)  # the batches, and the spill
+
+
 @pytest.mark.parametrize(
     ("kind", "change"),
     [
@@ -138,6 +154,18 @@ def test_other_episodes_are_read_in_a_few_passes_too(tmp_path, counted, kind, ch
     counted.clear()
     assert_same(list(collector.read(tmp_path)), joined(parts))
     assert counted["read"] < 4 * size_of(tmp_path)
+
+
+def test_a_stages_work_for_a_part_does_not_grow_with_the_parts_that_wait():
+    def instructions(parts):
+        with closing(sqlite3.connect(":memory:")) as db:
+            joiner, ticks = EpisodeJoiner(db, 0), []
+            db.set_progress_handler(lambda: ticks.append(1), 10)
+            for number in range(parts):
+                joiner.add(cut(number, number + 1, part=number), 0)
+        return len(ticks)
+
+    assert instructions(400) < 11 * instructions(40)
 
 
 def test_the_temporary_file_holds_only_the_open_episodes(tmp_path, counted):
