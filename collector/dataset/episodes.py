@@ -11,7 +11,7 @@ from typing import NamedTuple
 from collector.dataset.packing import BatchKey, Place
 from collector.dataset.places import fuller_first, scan
 from collector.dataset.taken import Taken, scratch_database
-from collector.dataset.waiting import OpenEpisode, PartRun, Waiting
+from collector.dataset.waiting import PartRun, Waiting, WaitingParts
 from collector.trajectory.coverage import Coverage, JoinPlan, is_episode
 
 
@@ -64,7 +64,7 @@ class _Planner:
                 return None
             if is_episode(head):
                 return self._take([place], coverage, plan)
-            episode = self._waiting.episodes[head.id] = OpenEpisode(is_run=not was_taken)
+            episode = self._waiting.episodes[head.id] = WaitingParts(is_run=not was_taken)
         elif head.last and episode.is_run and head.first_step == episode.steps:  # nearly always
             return self._take_if_complete([self._waiting.run(head.id), place])
         self._waiting.add(episode, place)

@@ -24,7 +24,7 @@ class PartRun(NamedTuple):
 
 
 @dataclass(slots=True)
-class OpenEpisode:
+class WaitingParts:
     """What is known of the parts that wait, without looking at each."""
 
     steps: int = 0
@@ -40,10 +40,10 @@ class Waiting:
         db.executescript("CREATE TABLE waiting (id, places); CREATE INDEX by_id ON waiting (id);")
         self._db = db
         self._packer = PlacePacker()
-        self._holding: dict[str, OpenEpisode] = {}
+        self._holding: dict[str, WaitingParts] = {}
         self._held_bytes = 0
         self._has_moved = False
-        self.episodes: dict[str, OpenEpisode] = {}  # in the order of their first parts
+        self.episodes: dict[str, WaitingParts] = {}  # in the order of their first parts
 
     def extend_runs(self, places: Iterable[Place]) -> Iterator[Place]:
         """Adds the places that go on with an open episode's run, and gives the others.
@@ -63,7 +63,7 @@ class Waiting:
             else:
                 yield place
 
-    def add(self, episode: OpenEpisode, place: Place) -> None:
+    def add(self, episode: WaitingParts, place: Place) -> None:
         head = place.head
         episode.is_run = episode.is_run and follows_on(head, episode.steps)
         if head.last and episode.end is None:
