@@ -16,7 +16,7 @@ from collector.trajectory.dtypes import DType
 from collector.wire.changed_words import WORD, ChangedWords, are_few, as_words, look_alike, put
 
 LARGE_BYTES = 16 * KIB  # of one step
-_SAMPLE_EVERY = 8  # steps, while they are kept whole
+_SAMPLE_EVERY = 16  # steps, while they are kept whole
 
 
 class StepChanges(NamedTuple):
@@ -109,21 +109,26 @@ def _advance(words: Array, step: Any) -> StepChanges:
 
 def join_changes(cells: Sequence[Any], step_bytes: int) -> ChangedWords | None:
     """From cells that are changes, or whole steps of that size. None if it does not pay."""
-    first = _words_of(cells[0])
-    words, steps, found = first.copy(), [], 0
-    for cell in cells[1:]:
-        if type(cell) is StepChanges:
-            put(words, *cell)
-        else:
-            cell = _advance(words, cell)
-        steps.append(cell)
-        found += len(cell.places)
-        if not are_few(found, (len(cells) - 1) * len(first)):
-            return None
+    first, steps = _words_of(cells[0]), cells[1:]
+    if set(map(type, steps)) != {StepChanges} and not (steps := _as_changes(first, steps)):
+        return None
     places, changed = zip(*steps, strict=True)
     step_starts = np.arange(len(steps)) * len(first)
     positions = _joined(places, np.intp) + step_starts.repeat(list(map(len, places)))
     return ChangedWords(len(cells), step_bytes, first, positions, _joined(changed, WORD))
+
+
+def _as_changes(first: Array, cells: Sequence[Any]) -> list[StepChanges]:
+    """For the steps after `first`, of which some are whole. Empty if too much has changed."""
+    words, steps, found = first.copy(), [], 0
+    for cell in cells:
+        if type(cell) is StepChanges:
+            put(words, *cell)
+        steps.append(cell if type(cell) is StepChanges else _advance(words, cell))
+        found += len(steps[-1].places)
+        if not are_few(found, len(cells) * len(first)):
+            return []
+    return steps
 
 
 def _joined(arrays: Sequence[Any], dtype: Any) -> Array:
