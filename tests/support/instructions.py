@@ -6,6 +6,7 @@ import sys
 # These only compute values, and they are most of the instructions.
 _PURE = ("/numpy/", "/gymnasium/", "/wire/", "/trajectory/", "/shortcut.py")
 _PURE += ("/layout.py", "/values.py", "/whole.py", "/vector/steps.py", "/dataclasses.py")
+_PURE += ("/hypothesis/", "/jax/")  # their callbacks, which any garbage collection runs
 # These touch only their own frame, so a handler does the same just before one and just after it.
 _LOCAL = ("LOAD_FAST", "STORE_FAST", "LOAD_CONST", "LOAD_GLOBAL", "LOAD_METHOD", "BUILD_", "POP_")
 _LOCAL += ("JUMP", "PRECALL", "KW_NAMES", "PUSH_NULL", "COPY", "SWAP", "BINARY_OP", "UNPACK_")

@@ -48,7 +48,7 @@ class OpenBatch:
     number: int = 0  # of batches that have left
     calls: tuple[Any, ...] = ()  # a chain: the latest `CopiedSteps`, and the chain before it
     charge: int = 0
-    has_timer: bool = False
+    may_end: bool = False  # an episode
     follows_held: bool = False  # the encoder may be holding earlier steps back
     policy_version: int | None = None  # of the latest step
     forms: Forms | None = None  # set for good by the first call that has them
@@ -84,6 +84,7 @@ class Vector(WithLabels):
         self._labels = labels
         self._session, self._batch = session, OpenBatch()
         self._encoder = VectorEncoder(session, self.num_envs)
+        self._timed_batch: int | None = None  # the number of the latest that has a timer
         session.add_episode(self)
 
     def __enter__(self) -> Self:
@@ -185,6 +186,11 @@ class Vector(WithLabels):
             pass
         if (batch := self._batch).charge + steps.charge > self._session.part_bytes:
             self._send_if_due(batch.number)  # now, since the next call would not fit
+        elif batch.may_end and batch.number != self._timed_batch:
+            wait = max(_SHORTEST_WAIT_SECONDS, self._encoder.open_bytes * _WAIT_SECONDS_A_BYTE)
+            send = partial(self._send_if_due, batch.number)
+            self._session.courier.call_later(min(wait, _LONGEST_WAIT_SECONDS), send)
+            self._timed_batch = batch.number
         self._session.after_step(steps.charge)
 
     def _try_add(
@@ -203,10 +209,7 @@ class Vector(WithLabels):
             new.rollout_rows += steps.rows
             if not session.admits(steps.charge):
                 return self._try_drop(batch, new, steps)
-        if steps.may_end and not batch.has_timer:
-            wait = max(_SHORTEST_WAIT_SECONDS, self._encoder.open_bytes * _WAIT_SECONDS_A_BYTE)
-            send, new.has_timer = partial(self._send_if_due, batch.number), True
-            session.courier.call_later(min(wait, _LONGEST_WAIT_SECONDS), send)
+        new.may_end |= steps.may_end
         new.calls, new.charge = (steps, batch.calls), batch.charge + steps.charge
         return session.budget.add(self._replacing(batch, new), 0, steps.charge, steps.charge)
 
@@ -279,7 +282,7 @@ class Vector(WithLabels):
             **what,
         )
         new = replace(batch, number=old.number + 1, calls=(), charge=0, replaced=False)
-        new.has_timer, new.follows_held = False, leaving.may_hold_back
+        new.may_end, new.follows_held = False, leaving.may_hold_back
         charge = old.charge + extra + PART_COST_BYTES * self.num_envs
         raw = RawBatch(partial(self._encoder.encode, leaving), charge)
         return self._session.courier.submit_batch(raw, self._replacing(old, new), old.charge)

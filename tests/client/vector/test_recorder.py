@@ -61,7 +61,6 @@ def records(monkeypatch):
         ({"t": ["a", "b"]}, {}, "'t' is of type list"),
         ({"t": None}, {}, "'t' is of type NoneType"),
         ({"t": torch.zeros(2, device="meta")}, {}, "'t' is a tensor on the meta device"),
-        ({"t": jax.random.split(jax.random.key(0))}, {}, "'t' is a JAX array that is"),
         ([1], {}, "fields must be a dict"),
         (row(9), {"done": True}, r"done has shape \[\]; it must have \[2\]"),
         (row(9), {"done": np.ones((2, 1))}, r"done has shape \[2, 1\]"),
@@ -94,6 +93,8 @@ def test_other_mistakes_are_refused_by_name(receiver):
         envs.extend({"t": np.zeros((4, 2))}, done=np.zeros((3, 2)))
     with pytest.raises(InvalidValue, match=r"'next.obs' has shape \[3\]"):
         envs.end_rollout(obs=np.zeros(3))
+    with pytest.raises(InvalidValue, match="'t' is a JAX array that is traced"):
+        jax.jit(lambda t: envs.step({"t": t}, done=NO))(NO)
     with pytest.raises(InvalidValue, match="5000 fields; the limit is 4096"):
         envs.step({str(n): NO for n in range(5000)}, done=NO)
     with pytest.raises(InvalidValue, match="task_id must be non-empty text"):
