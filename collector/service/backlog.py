@@ -102,7 +102,8 @@ class Backlog:
             return 0
         before, places = self._parts, portion.places
         self._settle_places(portion.entry, places[parts.start : parts.stop] if parts else places)
-        if not (parts and self._unsettled(portion)):
+        settled = self._settled.get(portion.entry)
+        if not settled or settled.next_gap(places.start + 1) > places.stop:
             del self.taken[key]
         return before - self._parts
 
