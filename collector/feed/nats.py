@@ -94,7 +94,7 @@ class _Reader:
 
 
 @dataclass(eq=False, slots=True)
-class _Delivery:
+class _GivenRecord:
     """A record that was given to the feed. The tickets of its parts share this."""
 
     position: Position  # once that is replaced, an ack changes nothing
@@ -105,7 +105,7 @@ class _Delivery:
     unsettled: int  # a bit for each part
 
 
-_Ticket: TypeAlias = tuple[_Delivery, int]  # with the part's place in the stream's record
+_Ticket: TypeAlias = tuple[_GivenRecord, int]  # with the part's place in the stream's record
 
 
 class NatsFeedOptions(StreamOptions):
@@ -380,7 +380,7 @@ class NatsInlet:
             return []
         if done:
             record = subset(record, runs_of(places))
-        delivery = _Delivery(position, pieces, seq, message.size, len(places), unsettled)
+        delivery = _GivenRecord(position, pieces, seq, message.size, len(places), unsettled)
         self._waiting_bytes += delivery.size + len(places) * _PART_OVERHEAD
         return [(record, list(zip(repeat(delivery), places)))]
 
@@ -390,7 +390,7 @@ class NatsInlet:
         if self._waiting_bytes >= _WAITING_BYTES or self._closing:
             self._room.clear()
 
-    def _settle(self, delivery: _Delivery, place: int) -> None:
+    def _settle(self, delivery: _GivenRecord, place: int) -> None:
         position = delivery.position
         delivery.unsettled &= ~(1 << place)
         if delivery.unsettled:
