@@ -6,6 +6,7 @@ are staggered, and 1,000 steps long. In the interleaved folder every environment
 """
 
 import argparse
+import os
 import resource
 import statistics
 import sys
@@ -30,6 +31,7 @@ PART_STEPS = 16
 
 class Reading(NamedTuple):
     cpu_seconds: float
+    kernel_seconds: float  # of those: reading the files, and the temporary file
     bytes_read: int
     memory_bytes: int  # the process's peak, above what it had at the start
     digest: str
@@ -98,10 +100,11 @@ def measure(folder: Path) -> Reading:
 
     StoredFile._read = counted  # type: ignore[method-assign]
     digest, memory, started = xxh3_64(), peak_memory(), time.process_time()
+    kernel_started = os.times().system
     for episode in read(folder):
         digest.update(episode.steps["reward"].data)
-    seconds = time.process_time() - started
-    return Reading(seconds, bytes_read, peak_memory() - memory, digest.hexdigest())
+    seconds, kernel = time.process_time() - started, os.times().system - kernel_started
+    return Reading(seconds, kernel, bytes_read, peak_memory() - memory, digest.hexdigest())
 
 
 def in_own_process(function: Callable[..., Any], *arguments: object) -> Any:
@@ -116,13 +119,15 @@ def report(root: Path, runs: int) -> None:
             done.append(in_own_process(measure, root / name))
     if len({reading.digest for done in readings.values() for reading in done}) > 1:
         sys.exit("the two folders gave different episodes")
-    print("| stored | size | CPU | bytes read | peak memory |\n| --- | --- | --- | --- | --- |")
+    print("| stored | size | CPU | of that, in the kernel | bytes read | peak memory |")
+    print("| --- " * 6 + "|")
     seconds = {}
     for name, done in readings.items():
         size = sum(file.stat().st_size for file in (root / name).iterdir())
         seconds[name] = statistics.median(reading.cpu_seconds for reading in done)
         print(
             f"| {name} | {size / MIB:,.0f} MiB | {seconds[name]:.2f} s "
+            f"| {statistics.median(reading.kernel_seconds for reading in done):.2f} s "
             f"| {done[0].bytes_read / size:.2f} times its size "
             f"| {max(reading.memory_bytes for reading in done) / MIB:.0f} MiB |"
         )
