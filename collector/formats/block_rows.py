@@ -73,7 +73,7 @@ class RowForm(NamedTuple):
 def is_dense(block: Block) -> bool:
     """Whether every buffer is an array that can be stored without a look inside."""
     roles = [role for _, role in block.schema.buffers]
-    return "values" not in roles and all(buffer.stored is None for buffer in block.buffers)
+    return "values" not in roles and block.is_plain
 
 
 class DenseBlock:

@@ -9,12 +9,16 @@ from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, repeat
+from math import prod
 from operator import le, mul
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from collector.display import quoted
 from collector.errors import BadMessage
 from collector.limits import MAX_BLOCK_PIECES, MAX_RAW_BYTES
+from collector.trajectory import Array
 from collector.trajectory.dtypes import DType
 from collector.wire.block_header import (
     DEFAULTS,
@@ -43,6 +47,9 @@ class BlockBuffer(NamedTuple):
     stored: list[int] | None  # the size of each piece, unless all are plain
 
 
+_Pieces = tuple[DType, list[tuple[int, ...]], Sequence[int]]  # of a buffer: their shapes and starts
+
+
 class Block:
     """The parts of a record of version 2, whose header has been checked.
 
@@ -56,6 +63,7 @@ class Block:
         self.buffers: list[BlockBuffer] = []
         self.raw_bytes = 0
         self._place_buffers()
+        self.is_plain = all(buffer.stored is None for buffer in self.buffers)  # none is compressed
 
     def values(self, key: str) -> list[Any]:
         """What each part has for a key of the header. The list may be the header's own."""
@@ -90,13 +98,21 @@ class Block:
 
     def pieces(self, index: int) -> list[tuple[tuple[int, ...], memoryview]]:
         """The shape and the stored bytes of each buffer that a part has."""
-        body, places = self.body, self._places
         return [
-            (shapes[index], body[starts[index] : starts[index + 1]])
-            for shapes, starts in (
-                places if self._has_final[index] else places[: self.schema.step_buffers]
-            )
+            (shapes[index], self.body[starts[index] : starts[index + 1]])
+            for _, shapes, starts in self._places_of(index)
         ]
+
+    def copy_arrays(self, index: int) -> list[Array]:
+        """The buffers that a part has, from a block that `is_plain`."""
+        body = self.body
+        return [
+            np.ndarray(shapes[index], dtype, body, starts[index]).copy()
+            for dtype, shapes, starts in self._places_of(index)
+        ]
+
+    def _places_of(self, index: int) -> list[_Pieces]:
+        return self._places if self._has_final[index] else self._places[: self.schema.step_buffers]
 
     @cached_property
     def starts(self) -> list[Sequence[int]]:
@@ -107,10 +123,10 @@ class Block:
         ]
 
     @cached_property
-    def _places(self) -> list[tuple[list[tuple[int, ...]], Sequence[int]]]:
+    def _places(self) -> list[_Pieces]:
         return [
-            (list(zip(*(each(size, self.count) for size in buffer.shape), strict=True)), starts)
-            for buffer, starts in zip(self.buffers, self.starts, strict=True)
+            (b.dtype, list(zip(*(each(size, self.count) for size in b.shape), strict=True)), starts)
+            for b, starts in zip(self.buffers, self.starts, strict=True)
         ]
 
     @cached_property
@@ -142,7 +158,7 @@ class Block:
         if count * len(entries) > MAX_BLOCK_PIECES:
             raise BadMessage(f"a block has over {MAX_BLOCK_PIECES} pieces", "too_large")
         finals = self.header.get("final", True)
-        finals = shortest(list(map(int, self._has_final))) if type(finals) is list else int(finals)
+        finals = list(bytes(self._has_final)) if type(finals) is list else int(finals)
         time_axis = {"steps": [self.header["length"]], "final": [finals], "values": []}
         start = 0
         for place, (entry, (dtype, role)) in enumerate(zip(entries, wanted, strict=True)):
@@ -170,20 +186,24 @@ class Block:
         )
 
     def _stored_size(self, buffer: BlockBuffer) -> int:
-        count, sizes = self.count, _raw_size(buffer)
-        self.raw_bytes += (raw := total(sizes, count))
-        if self.raw_bytes > MAX_RAW_BYTES or self._has_huge_empty_piece(buffer, sizes):
+        count, (rows, *step_shape) = self.count, buffer.shape
+        if list in map(type, step_shape):
+            raw = total(_raw_size(buffer), count)
+        else:
+            raw = total(rows, count) * prod(step_shape) * buffer.dtype.itemsize
+        self.raw_bytes += raw
+        if self.raw_bytes > MAX_RAW_BYTES or self._has_huge_empty_piece(buffer):
             raise BadMessage(f"a block declares more than {MAX_RAW_BYTES} bytes", "too_large")
         if (stored := buffer.stored) is None:
             return raw
-        sizes = each(sizes, count)
+        sizes = each(_raw_size(buffer), count)
         if not all(map(le, stored, sizes)) or stored.count(0) != sizes.count(0):
             raise BadMessage(f"pieces of {quoted(stored)} bytes do not fit their shapes")
         return sum(stored)
 
-    def _has_huge_empty_piece(self, buffer: BlockBuffer, sizes: PerPart) -> bool:
-        if 0 not in each(sizes, 1):
-            return False
+    def _has_huge_empty_piece(self, buffer: BlockBuffer) -> bool:
+        if prod([max(1, *set(each(size, 1))) for size in buffer.shape]) <= MAX_EMPTY_SPAN:
+            return False  # nearly always
         spans = [list(map(max, each(size, self.count), repeat(1))) for size in buffer.shape]
         return bool(max(each(_product(spans, self.count), 1)) > MAX_EMPTY_SPAN)
 

@@ -101,7 +101,7 @@ def check_block_header(header: Any) -> None:
     for key, value in list(header.items()):
         if value is None:
             del header[key]
-        elif key in _TYPES and not _is_valid(key, value if type(value) is list else [value]):
+        elif key not in OF_THE_BLOCK and not _is_valid(key, each(value, 1)):
             raise _invalid(key, value)
     _check_places(header, count)
     _check_metadata(header)
@@ -138,9 +138,7 @@ def _read(key: str, value: Any, count: int) -> PerPart:
         return value
     if len(value) != count:
         raise BadMessage(f"a block of {count} parts has {len(value)} values of {quoted(key)}")
-    if not {list, dict}.isdisjoint(map(type, value)):
-        raise _invalid(key, value)
-    return value if count > 1 else value[0]
+    return value[0] if count == 1 and type(value[0]) not in (list, dict) else value
 
 
 def are_counts(values: Any, most: int = MAX_INTEGER) -> bool:
@@ -151,17 +149,18 @@ def are_counts(values: Any, most: int = MAX_INTEGER) -> bool:
 
 
 def _is_valid(key: str, values: list[Any]) -> bool:
-    types, wanted = set(map(type, values)), _TYPES[key]
-    if type(None) in types and key not in _REQUIRED:
-        types.remove(type(None))
-        values = list(set(values) - {None})
-    if not types <= {wanted}:
+    types = set(map(type, values))
+    if (wanted := _TYPES.get(key)) is None:
+        return types.isdisjoint((list, dict))
+    if not types <= ({wanted} if key in _REQUIRED else {wanted, type(None)}):
         return False
-    if wanted is int and values:
-        return bool(_LEAST[key] <= min(values) and max(values) <= MAX_INTEGER)
-    if wanted is str and values:
-        lengths = set(map(len, values))
-        return min(lengths) > 0 and max(lengths) <= MAX_NAME_CHARS
+    if wanted is int and (numbers := set(values) - {None}):  # mostly few, and quicker to compare
+        return bool(_LEAST[key] <= min(numbers) and max(numbers) <= MAX_INTEGER)
+    if wanted is str:
+        lengths = set(
+            map(len, values if len(types) == 1 and str in types else set(values) - {None})
+        )
+        return 0 not in lengths and max(lengths, default=0) <= MAX_NAME_CHARS
     return True
 
 
@@ -171,7 +170,7 @@ def _check_places(header: dict[str, Any], count: int) -> None:
         raise BadMessage(f"a block of {count} parts does not list an id for each")
     if not (all(map(lt, seq, seq[1:])) if type(seq) is list else seq + count - 1 <= MAX_INTEGER):
         raise BadMessage(f"a block's values of seq do not rise: {quoted(seq)}")
-    if (longest := max(length) if type(length) is list else length) > MAX_STEPS:
+    if (longest := max(set(each(length, 1)))) > MAX_STEPS:
         raise BadMessage(f"a part has {longest} steps; the limit is {MAX_STEPS}", "too_large")
 
 

@@ -16,6 +16,7 @@ from collector.trajectory.dtypes import DType, name_of
 from collector.trajectory.labels import LABEL_NAMES
 from collector.trajectory.ragged import Kind
 from collector.wire import compression
+from collector.wire.block import Block
 from collector.wire.block_header import DEFAULTS, WRITER_BYTES, each, shortest, total
 from collector.wire.changed_words import ChangedWords
 from collector.wire.metadata import pack_metadata, unpack_metadata
@@ -240,16 +241,20 @@ def decode(record: WireRecord, index: int = 0) -> Trajectory:
     """
     if (block := record.block) is None:
         return _trajectory(record.header, record.schema, _arrays(record))
-    schema, arrays = block.schema, []
-    for (shape, piece), (dtype, _) in zip(block.pieces(index), schema.buffers):  # noqa: B905
-        size = prod(shape) * dtype.itemsize
-        raw = bytearray(piece) if len(piece) == size else compression.inflate(piece, size)
-        arrays.append(np.ndarray(shape, dtype, raw))
-    if "final" in block.header:
-        schema = parse_schema(block.schema_bytes(index))
+    arrays = block.copy_arrays(index) if block.is_plain else _inflated_arrays(block, index)
+    schema = parse_schema(block.schema_bytes(index)) if "final" in block.header else block.schema
     trajectory = _trajectory(block.labels(index), schema, arrays)
     trajectory.metadata = block.metadata(index)
     return trajectory
+
+
+def _inflated_arrays(block: Block, index: int) -> list[Array]:
+    arrays: list[Array] = []
+    for (shape, piece), (dtype, _) in zip(block.pieces(index), block.schema.buffers, strict=False):
+        size = prod(shape) * dtype.itemsize
+        raw = bytearray(piece) if len(piece) == size else compression.inflate(piece, size)
+        arrays.append(np.ndarray(shape, dtype, raw))
+    return arrays
 
 
 def decode_buffers(record: WireRecord) -> list[Array]:
@@ -282,8 +287,10 @@ def decode_buffers(record: WireRecord) -> list[Array]:
 def _trajectory(header: dict[str, Any], schema: Schema, arrays: list[Array]) -> Trajectory:
     if schema.names is not None:
         count = schema.step_fields
-        steps = dict(zip(schema.names[:count], arrays, strict=False))
-        final = {schema.names[i]: arrays[i][0] for i in range(count, len(arrays))}
+        steps = dict(zip(schema.names[:count], arrays))  # noqa: B905 (it costs a call)
+        final = {}
+        for place in range(count, len(arrays)):
+            final[schema.names[place]] = arrays[place][0]
     else:
         steps, final = _nested(schema.fields, arrays)
     get = header.get
