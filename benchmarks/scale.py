@@ -36,7 +36,7 @@ def serving(*sinks: str) -> Iterator[Collector]:
             service.kill()
 
 
-def _wire_bytes(case: Case) -> list[bytes]:
+def wire_bytes(case: Case) -> list[bytes]:
     pool = [encode(Trajectory(id="i", actor_id="a", steps=steps)) for steps in load(case.workload)]
     return [pool[number % len(pool)] for number in range(case.episodes)]
 
@@ -85,7 +85,7 @@ def disk(scale: float) -> Figures:
         if scale < 1 and case.workload == "Breakout":
             continue
         case = Case(case.workload, case.by_step, max(2, int(case.episodes * scale)))
-        blobs, steps = _wire_bytes(case), case.episodes * length(load(case.workload)[0])
+        blobs, steps = wire_bytes(case), case.episodes * length(load(case.workload)[0])
         seconds = {
             "write, fdatasync each": write_seconds(blobs, 0),
             "write, fdatasync each 8 MiB": write_seconds(blobs, 8 << 20),

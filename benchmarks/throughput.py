@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmarks import pipeline
 from benchmarks.peers import REQUIREMENTS, Peer
+from benchmarks.scale import wire_bytes, write_seconds
 from benchmarks.workloads import Case, length, load
 
 CASES = [
@@ -30,6 +31,7 @@ CASES = [
     Case("noise", False, 24),
 ]
 OURS = {"ZMQ learner": "zmq", "Arrow files": "arrow", "NATS learner": "nats"}
+_DISK_BOUND = ("small, whole", "tokens, whole")  # these also get the disk as a yardstick
 _SECONDS = 1.2  # a peer gets no more episodes than fill this, at its own pace
 
 Rates = dict[str, dict[str, list[float]]]  # case -> contender -> steps a second, by round
@@ -49,6 +51,7 @@ def _sized(case: Case, peer: Peer) -> Case:
 
 def measure(cases: list[Case], ours: list[str], peers: list[Peer], rounds: int) -> dict[str, Any]:
     rates: Rates = {}
+    disk: dict[str, list[float]] = {}
     details: dict[str, dict[str, Any]] = {}
     for case in cases:
         row, steps = rates.setdefault(str(case), {}), _steps(case)
@@ -62,8 +65,11 @@ def measure(cases: list[Case], ours: list[str], peers: list[Peer], rounds: int) 
             for peer, its in sized.items():
                 os.sync()
                 row.setdefault(peer.name, []).append(_steps(its) / peer.seconds(its))
+            if str(case) in _DISK_BOUND:
+                seconds = write_seconds(wire_bytes(case), 8 << 20)
+                disk.setdefault(str(case), []).append(steps / seconds)
         print(case, {name: round(statistics.median(r)) for name, r in row.items()}, flush=True)
-    return {"steps_per_second": rates, "details": details}
+    return {"steps_per_second": rates, "disk": disk, "details": details}
 
 
 def _rate(value: float) -> str:
@@ -84,6 +90,25 @@ def _best(rates: Rates) -> dict[str, dict[str, float]]:
     return best
 
 
+def _ratio_table(best: dict[str, dict[str, float]], names: list[str]) -> str:
+    pairs = {
+        "ZMQ learner / Reverb": ("ZMQ learner", "Reverb"),
+        "Arrow files / the faster of TorchRL and Minari": ("Arrow files", "TorchRL", "Minari"),
+    }
+    pairs = {title: pair for title, pair in pairs.items() if set(pair) <= set(names)}
+    rows = [
+        [
+            case,
+            *(
+                f"{row[ours] / max(row[peer] for peer in peers):.2f}"
+                for ours, *peers in pairs.values()
+            ),
+        ]
+        for case, row in best.items()
+    ]
+    return "\n" + _markdown(["ratio", *pairs], rows) if pairs else ""
+
+
 def tables(report: dict[str, Any]) -> str:
     rates: Rates = report["steps_per_second"]
     names = list(next(iter(rates.values())))
@@ -93,17 +118,14 @@ def tables(report: dict[str, Any]) -> str:
         for case, row in rates.items()
     ]
     text = _markdown(["steps/s: median (range)", *names], cells)
-    if {"ZMQ learner", "Arrow files", *REQUIREMENTS} <= set(names):
-        ratios = [
-            [
-                case,
-                f"{row['ZMQ learner'] / row['Reverb']:.2f}",
-                f"{row['Arrow files'] / max(row['TorchRL'], row['Minari']):.2f}",
-            ]
-            for case, row in _best(rates).items()
+    text += _ratio_table(_best(rates), names)
+    if report["disk"] and "ZMQ learner" in names:
+        disk = {case: statistics.median(values) for case, values in report["disk"].items()}
+        rows = [
+            [case, _rate(rate), f"{statistics.median(rates[case]['ZMQ learner']) / rate:.2f}"]
+            for case, rate in disk.items()
         ]
-        header = ["ratio", "ZMQ learner / Reverb", "Arrow files / the faster of TorchRL and Minari"]
-        text += "\n" + _markdown(header, ratios)
+        text += "\n" + _markdown(["steps/s", "write + fdatasync", "ZMQ learner / that"], rows)
     roles = ("actor", "collector", "learner")
     costs = [
         [
