@@ -101,9 +101,12 @@ class Backlog:
         if (portion := self.taken.get(key)) is None:
             return 0
         before, places = self._parts, portion.places
-        self._settle_places(portion.entry, places[parts.start : parts.stop] if parts else places)
+        if chosen := places if parts is None else places[parts.start : parts.stop]:
+            self._settle_places(portion.entry, chosen)
         settled = self._settled.get(portion.entry)
-        if not settled or settled.next_gap(places.start + 1) > places.stop:
+        if portion.entry not in self._pending or (
+            settled and settled.next_gap(places.start + 1) > places.stop
+        ):
             del self.taken[key]
         return before - self._parts
 

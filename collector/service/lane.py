@@ -338,7 +338,7 @@ class Lane:
         if (portion := self.backlog.taken.get(key)) is None:
             return
         whole = (await self._spool.load([portion.entry]))[0]
-        for place in parts or range(portion.count):
+        for place in range(portion.count) if parts is None else parts:
             if not self.backlog.is_taken(portion):
                 break
             if whole:
