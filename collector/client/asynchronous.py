@@ -74,9 +74,14 @@ class AsyncEpisode:
 class AsyncVector(WithLabels):
     """`Vector`, awaited. A call that is cancelled while it waits has recorded its data."""
 
+    __slots__ = ("_vector",)
+
     def __init__(self, vector: Vector) -> None:
-        self.num_envs = vector.num_envs
         self._vector, self._labels = vector, vector._labels
+
+    @property
+    def num_envs(self) -> int:
+        return self._vector.num_envs
 
     async def step(
         self,

@@ -151,6 +151,10 @@ class Matcher:
             if self._records[mark.record].since < before:
                 self._give_up(self._marks.pop(seq).record, why)
 
+    @property
+    def waiting_actor(self) -> str:
+        return next(iter(self._records)).actor_id
+
     def has_waited_since(self, before: float) -> bool:
         return bool(self._records) and next(iter(self._records.values())).since < before
 
@@ -171,7 +175,7 @@ class Matcher:
         if None in envs:
             env_of = dict(zip(record.seqs, envs, strict=True))
             ordinary = [seq for seq in new if env_of[seq] is None]
-            self._tally.count_unused(record, len(ordinary), "no vector recorded them")
+            self._tally.count_unused(record, len(ordinary), "they were not recorded for a rollout")
             self.settle(ordinary)
             new = [seq for seq in new if env_of[seq] is not None]
         if new:

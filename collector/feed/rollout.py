@@ -61,7 +61,9 @@ _RowTypes: TypeAlias = dict[FieldPath, _RowType | dict[Any, Any] | tuple[()]]
 
 
 def env_indexes(record: WireRecord) -> list[int | None]:
-    """Each part's environment, or None for a part that no vector recorded."""
+    """Each part's environment, or None for a part that no mark will name."""
+    if record.header.get("for_rollout") is not True:
+        return [None] * record.count
     if record.block is not None:
         return record.values("env_index")
     metadata = record.header.get("metadata")

@@ -11,7 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from typing import Any
 
-from collector.display import format_size
+from collector.display import format_size, quoted
 from collector.feed.handover import Handover, Waker, drain
 from collector.feed.matching import MAX_WAITING_PARTS, Matcher, Tally, WholeRollout
 from collector.feed.rollout import MarkKey
@@ -26,6 +26,7 @@ MAX_HELD_PARTS = 2_000_000
 # These count only the time in which the missing records could have come.
 PART_SECONDS = 3600.0  # for a part to get its mark, which is as long as a rollout may take to play
 MARK_SECONDS = 300.0  # for a mark to get its parts, which were sent before it
+_STALL_SECONDS = 30.0  # without any record, while parts wait
 _SWEEP_SECONDS = 5.0
 _REMEMBERED_WRITERS = 16_384
 _REMEMBERED_RUNS = 200_000
@@ -43,7 +44,7 @@ class RolloutInbox(Handover[WholeRollout]):
         self._held: dict[MarkKey, list[int]] = {}  # the `seq` of each one's parts; oldest first
         self._given: dict[MarkKey, None] = {}  # those that the learner has, and has not yet acked
         self._verdicts: deque[tuple[MarkKey, tuple[WireRecord, str] | None]] = deque()
-        self._clock = 0.0
+        self._clock = self._last_arrival = 0.0
         self._sweeper: asyncio.TimerHandle | None = None
 
     # ---- on any thread ----
@@ -97,6 +98,7 @@ class RolloutInbox(Handover[WholeRollout]):
         matcher = matchers[record.writer] = matchers.get(record.writer) or Matcher(tally)
         matchers.move_to_end(record.writer)
         matcher.add(record, tickets, self._clock)
+        self._last_arrival = self._clock
         for whole in tally.whole:
             self._held[record.writer, whole.mark.seq] = list(whole.sources)
             self._waiting.append(whole)
@@ -151,6 +153,8 @@ class RolloutInbox(Handover[WholeRollout]):
             self._clock += _SWEEP_SECONDS
         matchers = self._matchers
         for matcher in matchers.values():
+            if matcher.waiting_parts and self._clock - self._last_arrival >= _STALL_SECONDS:
+                self._warn_of_stall(matcher)
             matcher.give_up_marks(
                 self._clock - MARK_SECONDS, f"its parts did not come in {MARK_SECONDS:g} s"
             )
@@ -162,6 +166,15 @@ class RolloutInbox(Handover[WholeRollout]):
         remembered = [runs for each in matchers.values() for runs in (each.settled, each.unwanted)]
         limit_runs(remembered, _REMEMBERED_RUNS)
         self.report()
+
+    def _warn_of_stall(self, matcher: Matcher) -> None:
+        size, actor = format_size(matcher.waiting_bytes), quoted(matcher.waiting_actor)
+        self._tally.warn_once(
+            "stall",
+            f"{size} of actor {actor} wait for the rest of their rollout, and nothing has come "
+            f"for {_STALL_SECONDS:g} s. If `collector status` shows actors held back, their "
+            "rollouts need a higher --spool-limit",
+        )
 
     def _let_go(self) -> None:
         if self._sweeper:

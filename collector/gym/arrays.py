@@ -51,7 +51,9 @@ class ArrayRecorder:
             return False
         observed, resets = {"obs": obs}, {i: r for i, r in resets.items() if r != AUTORESET}
         if (now := self._now()) is None:
-            now = _Moment(self._recorder.client.vector(self._count), 0, observed, mask, mask, {})
+            vector = self._recorder.client.vector(self._count)
+            vector._encoder.makes_rollouts = False
+            now = _Moment(vector, 0, observed, mask, mask, {})
         try:
             observed = _merged(mask, observed, now.observed)
             self._interrupt(now, mask)

@@ -59,7 +59,9 @@ class Activity:
         held_back = {link.actor_id for link in waiting}
         rows = []
         for name in heapq.nlargest(
-            _LISTED_ACTORS, names, lambda n: holdings[n].cost if n in holdings else 0
+            _LISTED_ACTORS,
+            names,
+            lambda n: (holdings[n].cost, holdings[n].parts) if n in holdings else (0, 0),
         ):
             actor, holding = seen.get(name), holdings.get(name)
             rows.append(

@@ -104,6 +104,7 @@ class _Publisher:
         self._outbox = outbox
         self._subjects = stream.subjects
         self._sends_blocks = settings.format >= BLOCK_VERSION
+        self._has_rollouts = False
         self._turn_ends = 0.0
         self._chunk_bytes = connection.chunk_bytes(stream.config.get("max_msg_size", -1))
         self._inbox = connection.new_inbox()
@@ -129,11 +130,20 @@ class _Publisher:
             count = self._window - len(self._in_flight)
             size = _WINDOW_BYTES - self._in_flight_bytes
             for record in await self._outbox.take(count, size, cut=not self._sends_blocks):
+                if record.is_mark and not self._needs_mark(record):
+                    self._outbox.delivered([key_of(record)])
+                    continue
                 if record.is_mark:  # or a part that failed, and is sent again, would follow it
                     await self._wait_for_all_answers()
                 for places in self._slices(record):
                     await self._send_slice(record, places)
         await self._wait_for_all_answers()
+
+    def _needs_mark(self, mark: WireRecord) -> bool:
+        """A mark with no steps only says that parts are in no rollout. It is kept out of a stream
+        of plain records that has no rollouts, since readers of release 0.1.0 cannot get past it."""
+        self._has_rollouts |= bool(mark.steps)
+        return self._sends_blocks or self._has_rollouts
 
     def _slices(self, record: WireRecord) -> list[range]:
         fitting = record.count * _SLICE_BYTES // len(record.data) if self._sends_blocks else 1

@@ -3,8 +3,9 @@
 The checks of a record's header, the codec, and the columns of Arrow files, CSV files and shards all
 follow from these lists. Their order is the order of those columns.
 
-A new label is a line in `LABELS`, an attribute of `Trajectory`, and a keyword of the clients. It is
-also a new column, so the readers in `formats/` must then allow for older files, which lack it.
+A new label is a line in `LABELS`, an attribute of `Trajectory`, a keyword of the clients, and an
+attribute in `client/vector/labels.py` and `gym/recorder.py`. It is also a new column, so the
+readers in `formats/` must then allow for older files, which lack it.
 """
 
 from typing import NamedTuple

@@ -143,7 +143,9 @@ class Sender(Generic[T]):
             except BadMessage as error:
                 unsent.refused.append((token, parts[:1], str(error)))
             else:
-                unsent.skipped += [] if record else [(token, parts[:1])]
+                if record is None:  # a mark; one with no steps ends no rollout, so is no loss
+                    ends_rollout = self._opened and self._opened.steps
+                    (unsent.skipped if ends_rollout else unsent.accepted).append((token, parts))
             count = len(record.parts) if record else 1
         if count < len(parts):
             self._queue[0] = parcel._replace(parts=parts[count:])

@@ -5,8 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import collector
 from tests.support.processes import free_url, wait_for
 
 COMMIT = "12a23a9"
@@ -59,3 +61,20 @@ def test_todays_relay_feeds_a_hub_of_the_release(release, serve):
     relay = serve(hub.url)
     finish(start("act", relay.url, ROOT), ROOT)
     finish(start("learn", url, ROOT), ROOT)
+
+
+def test_a_collector_of_the_release_gets_a_vectors_episodes_and_no_mark(release, serve, caplog):
+    served = serve("arrow:out", env={"PYTHONPATH": str(release)})
+    with collector.Client(served.url) as client, client.vector(3) as envs:
+        for t in range(4):
+            envs.step({"t": np.full(3, t)}, done=np.arange(3) == t)
+            envs.end_rollout()
+    assert (client.stats.skipped, client.stats.refused) == (4, 0)
+    assert caplog.text.count("gets no rollouts") == 1
+    assert served.stop() == 0
+    stored = collector.read(served.folder / "out")
+    assert sorted((e.metadata["env_index"], e.steps["t"].tolist()) for e in stored) == [
+        *((0, [0]), (0, [1, 2, 3])),
+        *((1, [0, 1]), (1, [2, 3])),
+        *((2, [0, 1, 2]), (2, [3])),
+    ]

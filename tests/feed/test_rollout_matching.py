@@ -236,7 +236,7 @@ def test_parts_in_no_rollout_are_acked_counted_and_the_first_logged(inlet, rng, 
     assert inlet.counts()["taken"] == kept.parts + 1
     stats = inlet.feed.stats
     assert (stats.unused, stats.duplicates) == (3 + early.parts + late.parts, 3)
-    assert caplog.text.count("unused: no vector recorded them") == 1
+    assert caplog.text.count("unused: they were not recorded for a rollout") == 1
 
 
 @pytest.mark.parametrize(

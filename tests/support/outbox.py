@@ -29,8 +29,8 @@ def block(trajectories, writer=WRITER, first=1):
 
 
 def mark(seq, writer=WRITER):
-    """A rollout mark with no steps, which names all earlier parts of its writer."""
-    labels = {"id": f"mark-{seq}", "actor_id": "actor", "created_ns": 1, "length": 0}
+    """A rollout mark with no fields, which names all earlier parts of its writer."""
+    labels = {"id": f"mark-{seq}", "actor_id": "actor", "created_ns": 1, "length": 1}
     runs = struct.pack("<qq", 1, seq - 1)
     header = {"writer": writer, "seq": seq, "count": 1, "schema": pack_schema(()), "rollout": runs}
     return parse(assemble_block(header | labels, []))

@@ -119,6 +119,7 @@ class HandWriter:
             buffers.append(_buffer([played.final_obs[own[-1:], e][:has] for (e, own), has in ends]))
         header = self._header(len(parts), columns) | {
             "length": [len(own) for _, own in parts],
+            "for_rollout": True,
             "env_index": [env for env, _ in parts],
             "last": last,
             "final": final,

@@ -82,11 +82,13 @@ class VectorEncoder:
         self._held_bytes = 0  # of those, the ones that are held back, and charged to the budget
         self._session, self._num_envs = session, num_envs
         self._rollout = OpenRollout(num_envs)
-        self._has_rollouts = False
+        self.makes_rollouts = True  # unless its owner knows that it will end none
         self._rollout_is_lost = False  # its mark will say that its parts are in none
 
     def encode(self, batch: VectorBatch, writer: bytes, seq: int) -> list[Encoded]:
-        shared = {"writer": writer, "actor_id": self._session.actor_id}
+        shared: dict[str, Any] = {"writer": writer, "actor_id": self._session.actor_id}
+        if self.makes_rollouts:
+            shared["for_rollout"] = True
         out = _Output(shared | {"created_ns": batch.created_ns}, seq, [])
         try:
             if batch.dropped:
@@ -143,14 +145,13 @@ class VectorEncoder:
         is_too_long = rollout.rows > longest_rollout(self._num_envs)
         if not (batch.ends_rollout or batch.closes or is_too_long):
             return
-        self._has_rollouts |= batch.ends_rollout
         following = None
         if batch.ends_rollout and rollout.rows:
             if batch.following is None:
                 self._session.budget.skipped += 1
             elif not (is_too_long or self._rollout_is_lost):
                 following = {path: _as_column(leaf) for path, leaf in batch.following.items()}
-        if following is not None or (self._has_rollouts and rollout.runs):
+        if following is not None or (self.makes_rollouts and rollout.runs):
             header = out.shared | {"seq": out.seq, "id": (id := self._session.new_id())}
             out.add(rollout.pack(header, following, compress=self._session.compress), [id])
         self._rollout, self._rollout_is_lost = OpenRollout(self._num_envs), not batch.ends_rollout

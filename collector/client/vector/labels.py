@@ -1,5 +1,6 @@
 """A vector's labels, which are attributes that may be set at any time."""
 
+from types import MappingProxyType
 from typing import Any
 
 from collector.client.values import labels
@@ -8,6 +9,7 @@ from collector.errors import InvalidValue
 from collector.limits import MAX_METADATA_BYTES
 from collector.trajectory.labels import LABEL_NAMES
 from collector.wire.block_header import ENV_INDEX_BYTES
+from collector.wire.metadata import unpack_metadata
 
 _NONE = dict.fromkeys((*LABEL_NAMES, "metadata"))
 
@@ -41,7 +43,9 @@ class LabelValues:
             self.current = checked, rest
         elif checked != rest.get(name):
             self.current = version, {**rest, name: checked}
-        self.given[name] = value
+        # Read-only, since a change in place would not be stored.
+        is_metadata = name == "metadata" and checked
+        self.given[name] = MappingProxyType(unpack_metadata(checked)) if is_metadata else value
 
 
 def _label(name: str) -> Any:
@@ -53,6 +57,7 @@ def _label(name: str) -> Any:
 class WithLabels:
     """`policy_version` applies from the next step, and the rest from each next episode."""
 
+    __slots__ = ("_labels",)  # so that a misspelt label is an error
     _labels: LabelValues
 
     policy_version = _label("policy_version")

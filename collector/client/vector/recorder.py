@@ -77,15 +77,22 @@ class Vector(WithLabels):
     failed, and its caller starts over.
     """
 
+    __slots__ = ("_batch", "_encoder", "_num_envs", "_session", "_timed_batch")
+
     def __init__(self, session: Session, num_envs: int, labels: LabelValues) -> None:
-        if not isinstance(num_envs, int | np.integer) or not 0 < num_envs <= MAX_ENVS:
+        is_integer = type(num_envs) is int or isinstance(num_envs, np.integer)
+        if not (is_integer and 0 < num_envs <= MAX_ENVS):
             raise UsageError(f"num_envs must be from 1 to {MAX_ENVS}, not {quoted(num_envs)}")
-        self.num_envs = int(num_envs)
+        self._num_envs = int(num_envs)
         self._labels = labels
         self._session, self._batch = session, OpenBatch()
         self._encoder = VectorEncoder(session, self.num_envs)
         self._timed_batch: int | None = None  # the number of the latest that has a timer
         session.add_episode(self)
+
+    @property
+    def num_envs(self) -> int:
+        return self._num_envs
 
     def __enter__(self) -> Self:
         return self

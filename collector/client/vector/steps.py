@@ -64,6 +64,8 @@ def read_tree(what: str, tree: Any, axes: tuple[int, ...]) -> tuple[Forms, dict[
             forms[path] = value
             continue
         named = path if what == "fields" else (what, *path)
+        if isinstance(value, list):
+            raise invalid(named, "is a list; make it an array")
         if stays_on_device(value):
             dtype = tensor_dtype(named, value)
         else:
@@ -95,8 +97,8 @@ def read_mask(name: str, mask: Any, shape: tuple[int | None, ...]) -> Any:
     """As bools. None in `shape` allows any number of steps. A mask on a device is not read."""
     if not (on_device := stays_on_device(mask)):
         try:
-            mask = as_array((name,), np.asarray(mask) if type(mask) is list else mask)
-        except (InvalidValue, ValueError):
+            mask = as_array((name,), np.asarray(mask) if type(mask) in (list, tuple) else mask)
+        except (ValueError, TypeError, RuntimeError):
             raise InvalidValue(f"{name} must be an array of bools, not {quoted(mask)}") from None
     given = tuple(mask.shape)
     if given != shape and not (shape[0] is None and given[1:] == shape[1:]):

@@ -58,7 +58,7 @@ def records(monkeypatch):
         ({"t": np.zeros(2)}, {}, r"'t' is float64\[\] here, but was int64\[\]"),
         ({}, {}, "'t' is absent here"),
         (row(9) | {"new": {"x": NO}}, {}, r"'new.x' is bool\[\] here, but was absent"),
-        ({"t": ["a", "b"]}, {}, "'t' is of type list"),
+        ({"t": ["a", "b"]}, {}, "'t' is a list"),
         ({"t": None}, {}, "'t' is of type NoneType"),
         ({"t": torch.zeros(2, device="meta")}, {}, "'t' is a tensor on the meta device"),
         ([1], {}, "fields must be a dict"),
@@ -149,7 +149,7 @@ def test_a_block_has_many_steps_of_each_and_its_finals_side_by_side(receiver, re
     with receiver.client.vector(100, metadata={"spaces": "x" * 5000}) as envs:
         envs.extend(obs, done=rng.random((50, 100)) < 0.01, final=obs)
     receiver.client.flush(60)
-    (block,) = records
+    (block,) = [record for record in records if not record.is_mark]
     assert (block.steps, block.data.count(b"x" * 5000)) == (5000, 1)
     assert block.values("final") == sorted(block.values("final"), reverse=True)
     assert block.header["buffers"][0][0] is None  # floats are not compressed
@@ -232,7 +232,7 @@ def test_a_rollout_past_the_limit_is_refused_and_its_steps_are_kept(receiver, re
         envs.step(row(5), done=YES)
         envs.end_rollout()
     assert summary(receiver.episodes()) == [(env, list(range(6)), False) for env in range(2)]
-    assert [record.steps for record in records if record.is_mark] == [0, 1]
+    assert [record.steps for record in records if record.is_mark] == [0, 0, 1]
 
 
 # ---- the budget ----
