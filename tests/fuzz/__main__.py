@@ -9,7 +9,7 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
 _ATHERIS, _WORK = _ROOT / ".tools/atheris", _ROOT / ".tools/fuzz"
-_NAMES = ("wire", "spool", "chunks", "manifests", "csv")
+_NAMES = ("wire", "changes", "spool", "chunks", "manifests", "csv")
 # An input fails if it takes this long, or the process this much memory.
 _BOUNDS = ("-timeout=20", "-rss_limit_mb=2048", "-max_len=16384")
 
