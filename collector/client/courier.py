@@ -112,7 +112,7 @@ class Courier:
         """
         total = -open_bytes
         for header, columns, charge in parts:
-            charge += len(header.get("metadata", b"")) + PART_OVERHEAD_BYTES
+            charge += _overhead(header)
             total += charge
             calls += ((self._raw.append, (header, columns, charge)),)
         return self._queue(calls, len(parts), total, open_bytes)
@@ -157,7 +157,7 @@ class Courier:
             if isinstance(raw, RawBatch):
                 self._encode_batch(raw)
             else:
-                self._add_to_block(*raw)
+                self._add_to_block(raw[0], raw[1])
         self._end_block()
         ready, self._ready = self._ready, []
         self._budget.release(before - sum([record.charge for record in ready]))
@@ -167,7 +167,7 @@ class Courier:
         else:
             self._loop.call_later(_POLL_SECONDS, self._work)
 
-    def _add_to_block(self, header: dict[str, Any], raw: RawColumns, charge: int) -> None:
+    def _add_to_block(self, header: dict[str, Any], raw: RawColumns) -> None:
         try:
             columns = raw if isinstance(raw, Columns) else raw()
             if self._compress:
@@ -176,8 +176,9 @@ class Courier:
             self._end_block()
             self._give_up([header["id"]], error)
             return
+        size = columns.size + _overhead(header)
         if self._parts and not (
-            self._block_bytes + charge <= _BLOCK_BYTES
+            self._block_bytes + size <= _BLOCK_BYTES
             and header["actor_id"] == self._headers[0]["actor_id"]
             and columns.can_join(self._parts[0])
             and (len(self._parts) + 1) * len(columns.buffers) <= MAX_BLOCK_PIECES
@@ -185,7 +186,7 @@ class Courier:
             self._end_block()
         self._headers.append(header)
         self._parts.append(columns)
-        self._block_bytes += charge
+        self._block_bytes += size
 
     def _end_block(self) -> None:
         headers, parts = self._headers, self._parts
@@ -261,6 +262,10 @@ class Courier:
         log.warning(
             "cannot reach %s, and keeps trying: %s", self._destination, self._budget.problem
         )
+
+
+def _overhead(header: dict[str, Any]) -> int:
+    return len(header.get("metadata", b"")) + PART_OVERHEAD_BYTES
 
 
 def _settle(shares: list[tuple[_HeldRecord, range]]) -> tuple[list[range], int]:

@@ -15,7 +15,7 @@ from collector.limits import MAX_BLOCK_PARTS, MAX_RECORD_BYTES, MIB
 from collector.storage.envelope import Envelope
 from collector.storage.filesystem import Buffer
 from collector.wire.block_header import WRITER_BYTES, are_counts
-from collector.wire.record import PADDING, PREFIX_BYTES, SIZES, is_count
+from collector.wire.record import PADDING, PREFIX_BYTES, SIZES, is_count, join_bytes
 from collector.wire.schema import unpack
 
 VERSION = 1
@@ -91,7 +91,7 @@ _KEYS: dict[str, dict[str, _Check]] = {
 def pack_frame(head: FrameHead, records: Sequence[Buffer] = ()) -> bytes:
     packed = msgpack.packb(head)
     checked = SIZES.pack(len(packed), sum(map(len, records))) + packed + PADDING[len(packed) & 7]
-    return b"".join((ENVELOPE.prefix(VERSION, checked), checked, *records))
+    return join_bytes(ENVELOPE.prefix(VERSION, checked), checked, *records)
 
 
 def parse_frame(frame: Buffer) -> tuple[FrameHead, memoryview]:

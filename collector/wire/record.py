@@ -27,6 +27,7 @@ from collector.limits import (
     MAX_NAME_CHARS,
     MAX_RAW_BYTES,
     MAX_STEPS,
+    MIB,
 )
 from collector.storage.envelope import Envelope
 from collector.storage.filesystem import Buffer
@@ -58,6 +59,7 @@ ENVELOPE = Envelope(b"RLTR")
 SIZES = struct.Struct("<II")  # of the header and the body; they follow the envelope
 PREFIX_BYTES = ENVELOPE.size + SIZES.size
 PADDING = [bytes(-size % 8) for size in range(8)]  # by size modulo 8
+_LONG_COPY_BYTES = 4 * MIB
 
 
 def is_count(value: object, least: int = 0) -> bool:
@@ -152,7 +154,17 @@ def assemble(header: dict[str, Any], body: Sequence[Buffer], version: int = PLAI
     """A record from its header and its body's pieces, which are already padded."""
     packed = msgpack.packb(header)
     head = SIZES.pack(len(packed), sum(map(len, body))) + packed + PADDING[len(packed) & 7]
-    return b"".join((ENVELOPE.prefix(version, head, *body), head, *body))
+    return join_bytes(ENVELOPE.prefix(version, head, *body), head, *body)
+
+
+def join_bytes(first: bytes, *rest: Buffer) -> bytes:
+    """The bytes of a record or a frame.
+
+    From 1 MiB on, a join of plain `bytes` lets go of the GIL, and getting it back from a busy actor
+    takes 5 ms. That pays only for a much longer copy, and one view among the pieces prevents it.
+    """
+    is_long = sum(map(len, rest)) > _LONG_COPY_BYTES
+    return b"".join((first if is_long else memoryview(first), *rest))
 
 
 def assemble_block(header: dict[str, Any], buffers: Sequence[PackedBuffer]) -> bytes:
