@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from gymnasium import Space
@@ -30,6 +30,26 @@ class EpisodeLabels:
     group_id: Any = None
     group_size: Any = None
     task_id: Any = None
+
+
+class RecordingWrapper(EpisodeLabels):
+    """A deep copy or a pickle of such a wrapper leaves the recording behind.
+
+    Planners copy an environment to look ahead, and those steps belong to no episode.
+    """
+
+    _RECORDING_STATE: ClassVar[tuple[str, ...]]  # the attributes that a copy lacks
+    _is_copy = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {k: v for k, v in vars(self).items() if k not in self._RECORDING_STATE}
+        return kept | {"_is_copy": True}
+
+    def __copy__(self) -> Self:
+        """A shallow copy steps the same environment, so it must go on with the same episodes."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
 
 def environment_metadata(

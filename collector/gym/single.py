@@ -10,8 +10,8 @@ from collector.client.blocking import Client
 from collector.errors import UsageError
 from collector.gym.recorder import (
     AUTORESET,
-    EpisodeLabels,
     Recorder,
+    RecordingWrapper,
     check_attached,
     environment_metadata,
     reset_metadata,
@@ -19,7 +19,7 @@ from collector.gym.recorder import (
 from collector.gym.values import copier, copy_value
 
 
-class Record(gymnasium.Wrapper[Any, Any, Any, Any], EpisodeLabels):
+class Record(gymnasium.Wrapper[Any, Any, Any, Any], RecordingWrapper):
     """Records each episode of `env`.
 
         env = collector.gym.Record(gymnasium.make("CartPole-v1"), client)
@@ -31,6 +31,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], EpisodeLabels):
     Given a URL or nothing in place of a client, it makes its own, and closes that one in `close`.
     `infos` is true to record every info, or the keys to record. `metadata` goes on each episode.
     """
+
+    _RECORDING_STATE = ("_recorder", "_env_recorder", "_copy_obs", "_copy_action")
 
     def __init__(
         self,
@@ -67,6 +69,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], EpisodeLabels):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        if self._is_copy:
+            return self.env.reset(seed=seed, options=options)
         self._env_recorder.interrupt()
         self._attached, self._resets_next = {}, False
         reset = reset_metadata(seed, options)
@@ -75,6 +79,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], EpisodeLabels):
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        if self._is_copy:
+            return self.env.step(action)
         attached, self._attached = self._attached, {}
         acted = self._copy_action(action)
         obs, reward, terminated, truncated, info = result = self.env.step(action)
@@ -95,7 +101,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], EpisodeLabels):
 
     def close(self) -> None:
         try:
-            self._recorder.close()
+            if not self._is_copy:
+                self._recorder.close()
         finally:
             self.env.close()
 

@@ -116,14 +116,9 @@ def copy_batch(batch: Any, name: str, count: int) -> Any:
     return entries
 
 
-def info_of(infos: Any, index: int) -> dict[str, Any]:
-    """One environment's share of a vector's infos, where `_key` says which of them have `key`."""
-    if isinstance(infos, list):  # from `DictInfoToList`
-        return dict(infos[index])
-    share = {}
-    for key, batch in infos.items():
-        mask = infos.get(f"_{key}")
-        is_mask = mask is None and str(key).startswith("_") and key[1:] in infos
-        if not is_mask and (mask is None or mask[index]):
-            share[key] = info_of(batch, index) if isinstance(batch, Mapping) else batch[index]
-    return share
+def entries_of(batch: Any, count: int) -> Any:
+    """An entry for each environment. A value that has no such entries is shared by them all."""
+    if isinstance(batch, list | tuple):
+        return batch if len(batch) == count else [batch] * count
+    shape = getattr(batch, "shape", None)
+    return batch if isinstance(shape, tuple) and shape[:1] == (count,) else [batch] * count

@@ -16,10 +16,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from collector.client.blocking import Client
 from collector.errors import CollectorError, UsageError
 from collector.gym.arrays import ArrayRecorder
+from collector.gym.infos import final_obs_of, split_infos, take_final_info
 from collector.gym.recorder import (
     AUTORESET,
-    EpisodeLabels,
     Recorder,
+    RecordingWrapper,
     check_attached,
     environment_metadata,
     reset_metadata,
@@ -30,7 +31,6 @@ from collector.gym.values import (
     copy_array,
     copy_batch,
     has_text,
-    info_of,
     split,
 )
 from collector.trajectory import Array
@@ -38,11 +38,13 @@ from collector.trajectory import Array
 _FINAL_KEYS = ("final_obs", "final_info")
 
 
-class RecordVector(VectorWrapper, EpisodeLabels):
+class RecordVector(VectorWrapper, RecordingWrapper):
     """Records each episode of each environment in `envs`. The arguments are those of `Record`.
 
     A label, such as `group_id`, is one value for all the environments, or a list of one for each.
     """
+
+    _RECORDING_STATE = ("_recorder", "_arrays", "_copy_obs", "_copy_actions", "_copy_final")
 
     def __init__(
         self,
@@ -59,6 +61,7 @@ class RecordVector(VectorWrapper, EpisodeLabels):
             )
         super().__init__(envs)
         count, base = envs.num_envs, envs.unwrapped
+        _check_steps_all(base)
         obs_space, action_space = envs.single_observation_space, envs.single_action_space
         # Some releases share one `metadata` dict among vectors, so the attribute comes first.
         stated = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -86,6 +89,8 @@ class RecordVector(VectorWrapper, EpisodeLabels):
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        if self._is_copy:
+            return self.env.reset(seed=seed, options=options)
         rest = dict(options or {})  # Gymnasium takes the mask out of the caller's dict
         mask = rest.pop("reset_mask", np.ones(self.num_envs, bool))
         batch, infos = self.env.reset(seed=seed, options=options)
@@ -93,9 +98,9 @@ class RecordVector(VectorWrapper, EpisodeLabels):
             obs, indexes = self._copy_obs(batch), np.flatnonzero(mask).tolist()
             resets = {index: self._reset_metadata(seed, rest, index) for index in indexes}
             if not self._arrays.begin(obs, resets):
-                observations = split(obs, self.num_envs)
+                observations, shares = split(obs, self.num_envs), self._shares(infos)
                 for index, reset in resets.items():
-                    observed = self._observed(observations[index], infos, index)
+                    observed = self._observed(observations[index], shares[index])
                     self._recorder.env_recorders[index].begin(observed, reset)
         except BaseException:
             self._interrupt_all()
@@ -114,6 +119,8 @@ class RecordVector(VectorWrapper, EpisodeLabels):
         return {**reset_metadata(None, options), "vector_seed": np.asarray(seed).tolist()}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        if self._is_copy:
+            return self.env.step(actions)
         attached, self._attached = self._attached, {}
         acted = self._copy_actions(actions)
         result = self.env.step(actions)
@@ -155,26 +162,29 @@ class RecordVector(VectorWrapper, EpisodeLabels):
         finals: dict[int, dict[str, Any]],
     ) -> None:
         rows = split((obs, attached, *fields.values()), self.num_envs)
+        shares = self._shares(infos)
         for index, (own_obs, own, action, reward, terminated, truncated) in enumerate(rows):
             env_recorder = self._recorder.env_recorders[index]
-            observed = self._observed(own_obs, infos, index)
+            info, restarted = shares[index], index in finals
             if not was_reset[index]:
-                led_to = finals.get(index, observed)
+                if restarted:
+                    led_to = self._observed(finals[index]["obs"], take_final_info(info))
+                else:
+                    led_to = self._observed(own_obs, info)
                 env_recorder.step(action, reward, bool(terminated), bool(truncated), led_to, own)
-            if was_reset[index] or index in finals:
-                env_recorder.begin(observed, AUTORESET)
+            if was_reset[index] or restarted:
+                env_recorder.begin(self._observed(own_obs, info), AUTORESET)
 
-    def _observed(self, obs: Any, infos: Any, index: int) -> dict[str, Any]:
-        info = info_of(infos, index) if self._recorder.infos else {}
+    def _shares(self, infos: Any) -> list[dict[Any, Any]]:
+        return split_infos(infos if self._recorder.infos and infos else {}, self.num_envs)
+
+    def _observed(self, obs: Any, info: dict[Any, Any]) -> dict[str, Any]:
         return self._recorder.observed(obs, {k: v for k, v in info.items() if k not in _FINAL_KEYS})
 
     def _final(self, infos: Any, index: int) -> dict[str, Any]:
-        info = info_of(infos, index)
-        if "final_obs" not in info:
+        if (obs := final_obs_of(infos, index)) is None:
             raise UsageError("the environment resets in the same step, and gave no 'final_obs'")
-        return self._recorder.observed(
-            self._copy_final(info["final_obs"]), info.get("final_info", {})
-        )
+        return {"obs": self._copy_final(obs)}
 
     def _interrupt_all(self) -> None:
         with suppress(CollectorError):  # the error that led here says more
@@ -184,8 +194,21 @@ class RecordVector(VectorWrapper, EpisodeLabels):
     def close(self, **options: Any) -> None:
         with ExitStack() as stack:
             stack.callback(self.env.close, **options)
-            stack.callback(self._recorder.close)
-            self._arrays.interrupt()
+            if not self._is_copy:
+                stack.callback(self._recorder.close)
+                self._arrays.interrupt()
+
+
+def _check_steps_all(envs: VectorEnv[Any, Any, Any]) -> None:
+    """ALE can return only the environments that are ready first, which differ from call to call."""
+    size = getattr(envs, "batch_size", None)
+    if isinstance(size, int | np.integer) and size < envs.num_envs:
+        shape = getattr(getattr(envs, "observation_space", None), "shape", None) or ()
+        if shape[:1] == (size,):
+            raise UsageError(
+                f"RecordVector needs all {envs.num_envs} environments in each step, and this "
+                f"vector returns {size} at a time: make it without batch_size"
+            )
 
 
 def _env_id(envs: VectorEnv[Any, Any, Any]) -> str | None:

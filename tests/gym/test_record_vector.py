@@ -1,14 +1,14 @@
 from functools import partial
 
+import ale_py
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import iterate
 
 import collector
 from collector.gym import RecordVector
-from tests.support.environments import Dice, assert_recorded, every_space, play
+from tests.support.environments import Dice, assert_recorded, drive, every_space, of, play
 from tests.support.trajectories import assert_same
 
 # The workers fork beside the threads of the client, which they never use.
@@ -20,29 +20,6 @@ KINDS = {
     "async-no-copy": partial(AsyncVectorEnv, copy=False),
     "async-pipes": partial(AsyncVectorEnv, shared_memory=False),
 }
-
-
-def drive(envs, mode, seed, steps):
-    """Random actions. Returns those that each environment really took."""
-    taken = [[] for _ in range(envs.num_envs)]
-    envs.action_space.seed(0)
-    envs.reset(seed=seed)
-    ended = np.zeros(envs.num_envs, bool)
-    for _ in range(steps):
-        actions = envs.action_space.sample()
-        for index, action in enumerate(iterate(envs.action_space, actions)):
-            if not (mode is AutoresetMode.NEXT_STEP and ended[index]):
-                taken[index].append(action)
-        _, _, terminated, truncated, _ = envs.step(actions)
-        ended = terminated | truncated
-        if mode is AutoresetMode.DISABLED and ended.any():
-            envs.reset(options={"reset_mask": ended})
-    envs.close()
-    return taken
-
-
-def of(episodes, index):
-    return [episode for episode in episodes if episode.metadata["env_index"] == index]
 
 
 @pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.value)
@@ -140,3 +117,13 @@ def test_the_id_is_found_in_environments_that_cannot_be_pickled(receiver, kind):
     for maker in (make, lambda: gymnasium.Wrapper(Dice())):
         drive(RecordVector(KINDS[kind]([maker]), receiver.client), AutoresetMode.NEXT_STEP, 0, 1)
     assert [e.metadata["env_id"] for e in receiver.episodes()] == ["CartPole-v1", None]
+
+
+def test_a_vector_that_steps_only_some_environments_is_refused_when_wrapping(receiver):
+    some = ale_py.AtariVectorEnv("breakout", 3, batch_size=2, num_threads=1)
+    with pytest.raises(collector.UsageError, match=r"all 3 .* 2 at a time: make it without batch"):
+        RecordVector(gymnasium.vector.VectorWrapper(some), receiver.client)
+    other = SyncVectorEnv([Dice] * 3)
+    other.batch_size = 2  # which means something else
+    drive(RecordVector(other, receiver.client), AutoresetMode.NEXT_STEP, 0, 1)
+    assert len(receiver.episodes()) == 3

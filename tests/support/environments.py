@@ -5,6 +5,8 @@ from copy import deepcopy
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import iterate
 
 from collector.trajectory import flatten, nest
 from tests.support.trajectories import assert_same
@@ -63,6 +65,29 @@ def play(env, seed, actions):
             rows = []
             obs, info = deepcopy(env.reset())
     return episodes + ([(rows, {"obs": obs, "info": info})] if rows else [])
+
+
+def drive(envs, mode, seed, steps):
+    """Random actions. Returns those that each environment really took."""
+    taken = [[] for _ in range(envs.num_envs)]
+    envs.action_space.seed(0)
+    envs.reset(seed=seed)
+    ended = np.zeros(envs.num_envs, bool)
+    for _ in range(steps):
+        actions = envs.action_space.sample()
+        for index, action in enumerate(iterate(envs.action_space, actions)):
+            if not (mode is AutoresetMode.NEXT_STEP and ended[index]):
+                taken[index].append(action)
+        _, _, terminated, truncated, _ = envs.step(actions)
+        ended = terminated | truncated
+        if mode is AutoresetMode.DISABLED and ended.any():
+            envs.reset(options={"reset_mask": ended})
+    envs.close()
+    return taken
+
+
+def of(episodes, index):
+    return [episode for episode in episodes if episode.metadata["env_index"] == index]
 
 
 def assert_recorded(got, played, infos=False):
