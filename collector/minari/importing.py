@@ -1,28 +1,52 @@
-"""A Minari dataset as episodes, read by Minari itself, one at a time."""
+"""A dataset of Minari 0.4 or 0.5 as episodes, one at a time.
 
+The files are read here, not by Minari, whose reader refuses or misreads those of its own earlier
+releases, cuts a long Arrow episode short, and may run code that a dataset names.
+"""
+
+import json
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from contextlib import closing
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from collector.display import quoted
-from collector.errors import CollectorError, DamagedData, MissingExtra, UsageError, needs_extra
+from collector.errors import CollectorError, DamagedData, UsageError, needs_extra
+from collector.minari.arrow_files import ArrowEpisodes, read_json
 from collector.minari.remainder import ATTRIBUTE, with_remainder
 from collector.stages.importing.episodes import content_id
-from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
-from collector.trajectory.dtypes import name_of
+from collector.trajectory import FieldPath, Trajectory, flatten, nest, path_name
 
 with needs_extra("minari"):
-    from minari import MinariDataset
-    from minari.dataset.minari_storage import MinariStorage
+    from gymnasium.envs.registration import EnvSpec
+    from minari.serialization import deserialize_space
     from minari.storage import get_dataset_path
 
-    from collector.gym.recorder import environment_metadata
+    from collector.gym.recorder import environment_metadata, reset_metadata
+    from collector.minari.hdf5_files import FILE_NAME, Hdf5Episodes
+    from collector.minari.values import in_space, to_column
 
+_DESCRIPTION = "metadata.json"
+_SPACES = ("observation_space", "action_space")
 _DERIVED = ("id", "seed", "options", "total_steps", ATTRIBUTE)
+_OUTCOMES = {"reward": "rewards", "terminated": "terminations", "truncated": "truncations"}
+_STANDARD = ("observations", "actions", "infos", *_OUTCOMES.values())
+
+
+class EpisodeFiles(Protocol):
+    """One of Minari's formats."""
+
+    def numbers(self) -> list[int]:
+        """Of the episodes that are there."""
+
+    def read(self, number: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The episode's fields under Minari's names, as dicts of arrays, and its attributes."""
+
+    def close(self) -> None: ...
 
 
 class MinariSource:
@@ -33,67 +57,79 @@ class MinariSource:
         self._warn = warn
         self._left_out: set[FieldPath] = set()
         try:
-            stated = MinariStorage.read_raw_metadata(self._path)
-            # Minari would run the code that the dataset names, to ask the environment for them.
-            if "observation_space" not in stated or "action_space" not in stated:
-                raise ValueError("its metadata.json states no spaces")
-            self._dataset = dataset = MinariDataset(self._path)
-            self.total = len(dataset)
-            self._metadata = environment_metadata(
-                dataset.env_spec, dataset.observation_space, dataset.action_space
-            )
-        except ImportError as error:  # Minari is there, without the reader for this format
-            raise MissingExtra(
-                f"{self._path} needs more of Minari: run pip install 'rl-collector[minari]'"
-            ) from error
-        except Exception as error:  # Minari raises errors of any type for bad input
+            stated = _description(self._path)
+            self._id, self.total = str(stated["dataset_id"]), int(stated["total_episodes"])
+            self._format = stated["data_format"]
+            self._observation_space, self._action_space, self._metadata = _environment(stated)
+            with closing(self._open()) as files:
+                # An episode past the stated total is one that its writer never finished.
+                self._numbers = sorted(n for n in files.numbers() if n < self.total)
+        except Exception as error:  # h5py and Gymnasium raise errors of any type for bad input
             raise DamagedData(
                 f"{self._path} is not a sound Minari dataset: {_why(error)}"
             ) from error
 
+    def _open(self) -> EpisodeFiles:
+        if self._format == "hdf5":
+            return Hdf5Episodes(self._path)
+        if self._format in ("arrow", "parquet"):
+            return ArrowEpisodes(self._path, self._format, self._warn)
+        raise ValueError(f"its format {quoted(self._format)} is not hdf5, arrow or parquet")
+
     def __iter__(self) -> Iterator[Trajectory | CollectorError]:
         """Each episode, or an error in its place."""
-        for index in range(self.total):
-            try:
-                episode = self._episode(index)
-            except Exception as error:
-                yield DamagedData(
-                    f"{self._path}, episode {index}: {_why(error)}; it is not imported"
-                )
-            else:
-                yield episode
+        with closing(self._open()) as files:
+            for number in self._numbers:
+                try:
+                    episode = self._episode(number, *files.read(number))
+                except Exception as error:
+                    yield DamagedData(
+                        f"{self._path}, episode {number}: {_why(error)}; it is not imported"
+                    )
+                else:
+                    yield episode
+        if missing := self.total - len(self._numbers):
+            first = min(set(range(len(self._numbers) + 1)).difference(self._numbers))
+            yield DamagedData(
+                f"{self._path} lacks {missing:,} of its {self.total:,} episodes, "
+                f"of which the first is episode {first}"
+            )
 
-    def _episode(self, index: int) -> Trajectory:
-        data = self._dataset[index]
-        (attributes,) = self._dataset.storage.get_episode_metadata([index])
-        length = len(data.rewards)
-        if length != attributes.get("total_steps", length):
-            raise ValueError(f"Minari reads {length} of its {attributes['total_steps']} steps")
-        observations = _columns({"obs": data.observations}, length + 1)
-        others = {"action": data.actions, "reward": data.rewards}
-        others |= {"terminated": data.terminations, "truncated": data.truncations}
+    def _episode(
+        self, number: int, stored: dict[str, Any], attributes: dict[str, Any]
+    ) -> Trajectory:
+        length = len(stored["rewards"])
+        # More is no damage: for an episode written in pieces, Minari states only the last one's.
+        if length < attributes.get("total_steps", length):
+            raise ValueError(f"it has {length} of its {attributes['total_steps']} steps")
+        observations = in_space(stored["observations"], self._observation_space, length + 1)
+        observations = _columns({"obs": observations}, length + 1)
+        others = {"action": in_space(stored["actions"], self._action_space, length)}
+        others |= {ours: stored[theirs] for ours, theirs in _OUTCOMES.items()}
         episode = Trajectory(
             id="",
-            actor_id=self._dataset.id,
+            actor_id=self._id,
             steps=nest(_each(observations, slice(-1)) | _columns(others, length)),
             final=nest(_each(observations, -1)),
         )
         if ATTRIBUTE in attributes:
             return with_remainder(episode, attributes[ATTRIBUTE])
-        self._add_infos(episode, data.infos)
+        # A `StepDataCallback` of Minari 0.4 could store fields of its own.
+        own = {name: values for name, values in stored.items() if name not in _STANDARD}
+        self._add_infos(episode, own | stored.get("infos", {}))
         return replace(
             episode,
-            id=content_id(f"{self._dataset.id}-{index}", episode),
-            metadata=self._episode_metadata(index, _plain(attributes)),
+            id=content_id(f"{self._id}-{number}", episode),
+            metadata=self._episode_metadata(number, _plain(attributes)),
             created_ns=time.time_ns(),
         )
 
-    def _add_infos(self, episode: Trajectory, infos: dict[str, Any] | None) -> None:
+    def _add_infos(self, episode: Trajectory, infos: dict[str, Any]) -> None:
         steps, final = {}, {}
-        for path, values in flatten({"info": _unpacked(infos or {})}).items():
+        for path, values in flatten({"info": infos}).items():
             if isinstance(values, dict):
                 continue
-            column = _column(values)
+            column = to_column(values)
             if column is None or len(column) - len(episode) not in (0, 1):
                 if path not in self._left_out:
                     self._warn(f"{quoted(path_name(path))} is left out: it is not one value a step")
@@ -105,19 +141,24 @@ class MinariSource:
         episode.steps |= nest(steps)
         episode.final |= nest(final)
 
-    def _episode_metadata(self, index: int, attributes: dict[str, Any]) -> dict[str, Any]:
+    def _episode_metadata(self, number: int, attributes: dict[str, Any]) -> dict[str, Any]:
         own = {key: value for key, value in attributes.items() if key not in _DERIVED}
+        seed = attributes.get("seed")
         return {
-            "seed": attributes.get("seed"),
-            **({"options": attributes["options"]} if attributes.get("options") else {}),
+            # Minari 0.4 wrote the text "None" where there was no seed.
+            **reset_metadata(None if seed == "None" else seed, attributes.get("options")),
             **self._metadata,
-            "minari": {**own, "dataset_id": self._dataset.id, "episode": index},
+            "minari": {**own, "dataset_id": self._id, "episode": number},
         }
 
 
 def _find(name: str) -> Path:
-    for folder in (Path(name) / "data", Path(name)):
-        if (folder / "metadata.json").is_file():
+    """The dataset's `data` folder."""
+    given = Path(name)
+    if given.name in (_DESCRIPTION, FILE_NAME) and given.is_file():
+        return given.parent
+    for folder in (given / "data", given):
+        if (folder / _DESCRIPTION).is_file() or (folder / FILE_NAME).is_file():
             return folder
     if (by_id := get_dataset_path(name) / "data").is_dir():
         return Path(by_id)
@@ -127,15 +168,46 @@ def _find(name: str) -> Path:
     )
 
 
+def _description(folder: Path) -> dict[str, Any]:
+    if (folder / _DESCRIPTION).exists() or not (folder / FILE_NAME).exists():
+        stated = read_json(folder / _DESCRIPTION)
+        if not stated.keys() >= {*_SPACES}:  # they alone tell JPEG from bytes, and give shapes
+            raise ValueError(f"its {_DESCRIPTION} states no spaces")
+        return stated
+    with closing(Hdf5Episodes(folder)) as file:  # of Minari 0.4
+        if not (stated := file.description()):
+            raise ValueError(f"{_DESCRIPTION} is missing")
+        return stated | {"data_format": "hdf5"}
+
+
+def _environment(stated: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The two spaces, and the metadata that all episodes share."""
+    spec = _env_spec(stated.get("env_spec"))
+    if not stated.keys() >= {*_SPACES}:  # Minari 0.4 left them out when it combined datasets
+        return None, None, {"env_id": spec.id, "env_spec": spec.to_json()} if spec else {}
+    observations, actions = (deserialize_space(stated[name]) for name in _SPACES)
+    return observations, actions, environment_metadata(spec, observations, actions)
+
+
+def _env_spec(text: str | None) -> EnvSpec | None:
+    """Without the settings that only another release of Gymnasium has, such as `autoreset`."""
+    if text is None:
+        return None
+    known = {field.name for field in fields(EnvSpec) if field.init}
+    return EnvSpec.from_json(json.dumps({k: v for k, v in json.loads(text).items() if k in known}))
+
+
 def _why(error: Exception) -> str:
-    return f"{error} is missing" if isinstance(error, KeyError) else str(error) or repr(error)
+    if isinstance(error, KeyError):
+        return f"{error} is missing"
+    return " ".join(str(error).split()) or repr(error)
 
 
-def _columns(fields: dict[str, Any], length: int) -> dict[FieldPath, Any]:
-    columns = flatten(fields)
+def _columns(tree: dict[str, Any], length: int) -> dict[FieldPath, Any]:
+    columns = flatten(tree)
     for path, values in columns.items():
         if not isinstance(values, dict | tuple):
-            column = columns[path] = _column(values)
+            column = columns[path] = to_column(values)
             if column is None or len(column) != length:
                 raise ValueError(f"{quoted(path_name(path))} is not {length} numbers or texts")
     return columns
@@ -143,28 +215,6 @@ def _columns(fields: dict[str, Any], length: int) -> dict[FieldPath, Any]:
 
 def _each(columns: dict[FieldPath, Any], index: int | slice) -> dict[FieldPath, Any]:
     return {p: c if isinstance(c, dict | tuple) else c[index] for p, c in columns.items()}
-
-
-def _column(values: Any) -> Column | None:
-    if isinstance(values, np.ndarray) and values.dtype.kind not in "OSU":
-        native = values.astype(values.dtype.newbyteorder("="), copy=False)
-        return native if native.ndim and name_of(native.dtype) else None
-    if np.iterable(values) and all(isinstance(item, str | bytes) for item in values):
-        try:  # HDF5 gives the text of an info as bytes
-            texts = [item if isinstance(item, str) else item.decode() for item in values]
-        except UnicodeDecodeError:
-            return Ragged.of_strings("bytes", list(values))
-        return Ragged.of_strings("text", [text.encode() for text in texts])
-    return None
-
-
-def _unpacked(infos: Any) -> Any:
-    """Minari's Arrow reader gives a nested info as one dict for each step: turn it into columns."""
-    if isinstance(infos, dict):
-        return {key: _unpacked(item) for key, item in infos.items()}
-    if isinstance(infos, np.ndarray) and infos.ndim == 1 and len(infos) and type(infos[0]) is dict:
-        return {key: _unpacked(np.array([step[key] for step in infos])) for key in infos[0]}
-    return infos
 
 
 def _plain(value: Any) -> Any:

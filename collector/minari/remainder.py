@@ -1,8 +1,9 @@
 """What a Minari dataset has no place for, kept so that an export imports again exactly.
 
 That is an episode's id, labels and metadata, and every field but `obs`, `action` and `reward`. It
-is one record in the wire format, so it has a version and a checksum, as base64 in an attribute of
-the episode: HDF5 bounds the size of a binary attribute, and not of a text.
+is a record in the wire format, so it has a version and a checksum, as base64 in an attribute of
+the episode: HDF5 bounds the size of a binary attribute, and not of a text. A remainder that is too
+large for one record takes several, with commas between them.
 """
 
 import base64
@@ -11,27 +12,32 @@ from dataclasses import replace
 from typing import Any
 
 from collector.errors import DamagedData
-from collector.trajectory import Trajectory
+from collector.limits import MAX_RAW_BYTES
+from collector.trajectory import Trajectory, split
+from collector.trajectory.parts import concatenate
 from collector.wire.codec import decode, encode
 from collector.wire.record import parse
 
 ATTRIBUTE = "collector_record"
 _IN_MINARI = ("obs", "action", "reward")
+_RECORD_BYTES = MAX_RAW_BYTES // 2
 
 
 def pack_remainder(episode: Trajectory) -> str:
     # An empty dict holds each field's place, and so the order of the fields.
     steps: dict[str, Any] = episode.steps | {name: {} for name in _IN_MINARI}
     rest = replace(episode, steps=steps, final=episode.final | {"obs": {}})
-    return base64.b64encode(encode(rest)).decode()
+    return ",".join(base64.b64encode(encode(part)).decode() for part in split(rest, _RECORD_BYTES))
 
 
 def with_remainder(episode: Trajectory, packed: str) -> Trajectory:
     """The episode that was exported, given what Minari holds of it."""
     try:
-        rest = decode(parse(base64.b64decode(packed, validate=True)))
-    except (binascii.Error, TypeError, ValueError) as error:
+        records = (base64.b64decode(text, validate=True) for text in packed.split(","))
+        parts = [decode(parse(record)) for record in records]
+    except (binascii.Error, AttributeError, TypeError, ValueError) as error:
         raise DamagedData(f"its attribute {ATTRIBUTE} is damaged") from error
+    rest = concatenate(parts)
     if len(rest) != len(episode):
         raise DamagedData(f"it has {len(episode)} steps, and was exported with {len(rest)}")
     return replace(

@@ -1,3 +1,4 @@
+import importlib
 import json
 import sys
 from dataclasses import replace
@@ -213,11 +214,11 @@ def test_a_dataset_cannot_make_the_import_run_code(tmp_path):
 
 
 def test_a_missing_reader_is_not_blamed_on_the_dataset(monkeypatch):
-    export_minari([simple()], "sound-v0")
     monkeypatch.setitem(sys.modules, "h5py", None)
-    monkeypatch.delitem(sys.modules, "minari.dataset._storages.hdf5_storage")
+    monkeypatch.delitem(sys.modules, "collector.minari.hdf5_files")
+    monkeypatch.delitem(sys.modules, "collector.minari.importing")
     with pytest.raises(MissingExtra, match=r"rl-collector\[minari\]"):
-        MinariSource("sound-v0")
+        importlib.import_module("collector.minari.importing")
 
 
 def test_what_is_no_dataset_is_named(tmp_path):
