@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from collector.formats.folder.listing import KINDS
 from collector.host import Host
 from collector.limits import GIB
 from collector.ranking import Weights
@@ -70,7 +71,7 @@ class Collector:
         self.running = asyncio.Event()
         self._upkeep = Upkeep(self.spool, self.lanes.snapshot, policy.forget_seconds)
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
-        self._changing = asyncio.Lock()
+        self._changing, self._committing = asyncio.Lock(), asyncio.Lock()
         self._checkpoint_lost = False
         self.spool.on_durable, self.spool.on_room = self._on_durable, self.ingest.on_room
 
@@ -110,6 +111,16 @@ class Collector:
             self.spool.set_limit(policy.spool_limit)
             self._upkeep.forget_seconds = policy.forget_seconds
             await self._upkeep.checkpoint()
+
+    async def commit(self) -> None:
+        """Return once each file sink has committed all that is acknowledged by now.
+
+        Raises `Unavailable` if one of them fails first. Other sinks are not waited for: a learner
+        settles when it likes, and may be the very caller.
+        """
+        async with self._committing:
+            for lane in [lane for lane in self.lanes if lane.kind in KINDS and lane.has_sink]:
+                await lane.flush()
 
     async def _drain_unless_hurried(self, tasks: asyncio.TaskGroup) -> None:
         self.state = "draining"

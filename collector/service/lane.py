@@ -81,6 +81,8 @@ class Lane:
         self._last_serial = 0  # of the records that a removed sink is still owed
         self._backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, spool.host.random)
         self._arrival, self._state_changed, self._emptied = Wakeup(), Wakeup(), Wakeup()
+        self._flush_through = 0  # the last serial that `flush` waits for, while it waits
+        self._flush_progress = Wakeup()
         self._last_error: str | None = None
         self._totals: Counter[str] = Counter()
         self._events: Counter[str] = Counter()  # the sink's own
@@ -203,6 +205,7 @@ class Lane:
         self.health = "retrying" if _is_transient(error) else "broken"
         self.problem = self._last_error = reason
         self._totals["retries"] += 1
+        self._flush_progress.set()
 
     # ---- its backlog ----
 
@@ -213,6 +216,25 @@ class Lane:
                 if not entry.route or entry.route == route:
                     self.backlog.add(entry)
             self._arrival.set()
+
+    async def flush(self) -> None:
+        """Have the sink settle all that is here now, without gathering more first.
+
+        Raises `Unavailable` if the sink fails meanwhile. One call at a time.
+        """
+        self._flush_through, failures = self._spool.durable, self._totals["retries"]
+        self._arrival.set()
+        try:
+            while self._owes_flush():
+                if self._totals["retries"] > failures:
+                    raise Unavailable(f"the sink {self.name} fails: {self._last_error}")
+                await self._flush_progress.wait()
+        finally:
+            self._flush_through = 0
+
+    def _owes_flush(self) -> bool:
+        oldest = self.backlog.oldest
+        return oldest is not None and oldest.serial <= self._flush_through
 
     def skip_if_behind(self) -> None:
         """If this lane may skip, skip enough that it holds no actor back."""
@@ -232,6 +254,7 @@ class Lane:
     def _skip_down_to(self, cost: int, keep: int) -> None:
         if skipped := self.backlog.skip_down_to(cost, keep):
             self._totals["skipped"] += skipped
+            self._flush_progress.set()
             self._warn("is too far behind, and has skipped %d so far", self._totals["skipped"])
 
     def snapshot(self) -> tuple[SavedLane, Callable[[], None]]:
@@ -282,16 +305,17 @@ class Lane:
         await asyncio.sleep(0)  # a sink that never waits must not keep the loop from the others
         while not self.finished:
             if not self.backlog.ranking:
-                if deadline is not None and (loop.time() >= deadline or self._holds_too_much()):
+                if deadline is not None and (loop.time() >= deadline or self._must_settle()):
                     break
                 await self._arrival.wait(None if deadline is None else deadline - loop.time())
             elif records := await self._load(max(count, 1), size, cut):
                 return records
         return []
 
-    def _holds_too_much(self) -> bool:
-        """A sink that gathers for a commit must not be why actors wait for room."""
-        return bool(self.backlog.taken) and self.backlog.cost >= self._spool.quota.limit // 4
+    def _must_settle(self) -> bool:
+        """A sink that gathers for a commit must not keep actors waiting for room, or a flush."""
+        holds_much = self.backlog.cost >= self._spool.quota.limit // 4
+        return bool(self.backlog.taken) and (holds_much or self._owes_flush())
 
     async def _load(self, count: int, size: int, cut: bool) -> list[WireRecord]:
         backlog, give_backs = self.backlog, self._give_backs
@@ -353,6 +377,8 @@ class Lane:
         count = self.backlog.settle(key, parts)
         if not self.backlog:
             self._emptied.set()
+        if self._flush_through:
+            self._flush_progress.set()
         return count
 
     def give_back(self, keys: Iterable[Key] | None = None) -> None:

@@ -35,7 +35,7 @@ class Outbox(Protocol):
 
         Gives at most `count`, and stops after the one that reaches `size` bytes on the wire. It
         waits for the first, and gives none once `finished`, or after `timeout` seconds; or sooner,
-        if the spool needs the sink to settle what it holds. Cancelling it loses nothing.
+        if the sink must settle what it holds now. Cancelling it loses nothing.
 
         With `cut`, it is parts that `count` limits, and a block is cut to fit.
         """

@@ -209,7 +209,7 @@ class FileSink:
         while room > 0 and len(records) < _BATCH_RECORDS:
             if (timeout := deadline - now()) <= 0:
                 return True
-            # An empty list may come early: the lane has finished, or the spool needs the space.
+            # An empty list may come early: the lane has finished, or needs the commit now.
             if not (more := await outbox.take(_BATCH_RECORDS - len(records), room, timeout)):
                 return True
             records += more
