@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from collector.errors import UsageError
+from collector.formats.folder.listing import sink_folder
 
 
 class Check(Protocol):
@@ -49,7 +50,7 @@ def examine(path: Path) -> tuple[list[str], dict[str, Any]]:
     """The damage and, if these are a sink's files, the report of their `Survey`."""
     from collector.dataset import check as sink_files
 
-    check = check_for(path)
+    check, path = check_for(path)
     if check is not sink_files:
         return check.verify(path), {}
     from collector.dataset.survey import Survey
@@ -62,11 +63,14 @@ def examine(path: Path) -> tuple[list[str], dict[str, Any]]:
         return damage, survey.report()
 
 
-def check_for(path: Path) -> Check:
+def check_for(path: Path) -> tuple[Check, Path]:
+    """The module, and the path to give it: for a run's folder, that is its sink's folder."""
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     if check := _find(path):
-        return check
+        return check, path
+    if (inner := sink_folder(path)) != path:
+        return check_for(inner)
     inside = sorted(path.iterdir())[:100] if path.is_dir() else []
     known = [str(child) for child in inside if child.is_dir() and _find(child)]
     hint = f": did you mean {' or '.join(known[:4])}?" if known else ""

@@ -15,7 +15,7 @@ from collector.dataset.packing import PackedPlaces, Place, PlacePacker
 from collector.dataset.taken import scratch_database
 from collector.errors import CollectorError, UsageError
 from collector.formats.base import Head
-from collector.formats.folder.listing import FileName, committed_files, is_folder
+from collector.formats.folder.listing import FileName, committed_files, is_folder, sink_folder
 from collector.formats.folder.reader import StoredFile, is_data_file
 
 log = logging.getLogger("collector")
@@ -37,7 +37,7 @@ def files_of(path: Path) -> list[Path]:
     """The data files that a user means by `path`. They are opened later, so they are absolute."""
     if is_data_file(path):
         return [path.absolute()]
-    if is_folder(path):
+    if is_folder(path := sink_folder(path)):
         return committed_files(path.absolute())
     if str(path).startswith(("tcp:/", "ipc:/", "nats:/")):  # not shown: it may hold a secret
         raise UsageError("this needs a folder, and not a URL: collector.subscribe takes those")

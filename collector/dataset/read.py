@@ -24,7 +24,9 @@ def read(path: str | PathLike[str], *, unfinished: bool = False) -> Iterator[Tra
         for trajectory in collector.read("data/arrow"):
             print(trajectory.id, len(trajectory), trajectory.steps["reward"].sum())
 
-    They come in the order in which they were completed. An episode with no last part yet is left
+    A folder with a sink's `arrow` or `csv` folder in it, as `collector.serve` makes, means that.
+
+    Episodes come in the order in which they were completed. One with no last part yet is left
     out, unless `unfinished`: then it comes at the end, with `last` false. Raises `DamagedData` on
     reaching bytes that are not what was written. Files that are deleted meanwhile are skipped.
     """

@@ -13,6 +13,7 @@ from typing import Protocol
 from collector.dataset import shards
 from collector.dataset.batches import BatchCache
 from collector.dataset.places import Lookahead, commit_of, files_of, scan
+from collector.formats.folder.listing import sink_folder
 from collector.stages.source import Source
 from collector.stages.state import has_table
 from collector.trajectory import Trajectory
@@ -89,12 +90,12 @@ class FolderPartReader:
 
     def _new_parts(self) -> Iterator[Trajectory]:
         started = time.monotonic()
-        if self._source.follow and not self._path.exists():
-            return
         if shards.is_dataset(self._path):
             listed = shards.open_shards(self._path)[1]
             unread = self.finished.unread({shard.checksum for shard in listed})
             parts = self._from_shards([shard for shard in listed if shard.checksum in unread])
+        elif self._source.follow and not sink_folder(self._path).exists():
+            return
         else:
             keys = _keys_of(files_of(self._path))
             unread = self.finished.unread(set(keys.values()))

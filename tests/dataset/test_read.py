@@ -162,8 +162,8 @@ def test_a_wrong_path_is_refused_at_the_call(tmp_path):
         collector.read(tmp_path / "notes.txt")
     with pytest.raises(UsageError, match=r"^[^@]*collector\.subscribe[^@]*$"):
         collector.read("nats://user:secret@127.0.0.1")
-    write(tmp_path / "arrow", [simple()])
-    with pytest.raises(UsageError, match=r"not a folder of trajectories: did you mean .*/arrow"):
+    write(tmp_path / "mine", [simple()])
+    with pytest.raises(UsageError, match=r"not a folder of trajectories: did you mean .*/mine"):
         collector.read(tmp_path)
 
 

@@ -33,7 +33,7 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Summarise stored data: episodes, steps, actors, fields and sizes."""
-    check = check_for(path)
+    check, path = check_for(path)
     report = check.inspect(path)
     if contact_sheet is not None:
         _draw_contact_sheet(path, contact_sheet)
@@ -76,6 +76,7 @@ def verify(
 
     Repeats, overlaps and gaps among a sink's parts are reported too. They are not damage.
     """
+    _, path = check_for(path)
     damage, findings = examine(path)
     if as_json:
         show({"path": str(path), "ok": not damage, "damage": damage, **findings}, as_json)

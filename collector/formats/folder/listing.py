@@ -22,6 +22,7 @@ VERSION = 1
 KINDS = ("arrow", "csv")
 RECORD = "_commit"
 LOCK = ".lock"
+RUN_LOCK = ".run.lock"  # one level up, in a folder that was given to `collector.serve`
 
 _ENVELOPE = FileEnvelope(b"RLCM")
 _DATA = re.compile(r"([0-9]{10})-([0-9]{1,9})of([0-9]{1,9})-([0-9a-f]{8})\.(arrow|csv)")
@@ -101,6 +102,18 @@ def is_folder(path: Path) -> bool:
         or all(n == LOCK or is_temporary(n) for n in names)
         or (any(map(FileName.parse, names)))
     )
+
+
+def sink_folder(path: Path) -> Path:
+    """The sink's folder that a user means by `path`: itself, or else its `arrow` or its `csv`.
+
+    In a run's folder that has neither yet, it is the `arrow` that is about to be made.
+    """
+    inner = [path / kind for kind in KINDS if (path / kind).is_dir()]
+    if not (inner or (path / RUN_LOCK).exists()) or is_folder(path):
+        return path
+    expected = path / KINDS[0] if (path / RUN_LOCK).exists() else path
+    return next(filter(is_folder, inner), expected)
 
 
 def committed_files(directory: Path, after: str = "", fs: FileSystem = LOCAL) -> list[Path]:

@@ -11,6 +11,7 @@ from collector.dataset import shards
 from collector.dataset.places import files_of
 from collector.display import quoted
 from collector.errors import InvalidValue, Unavailable, UsageError
+from collector.formats.folder.listing import sink_folder
 from collector.formats.shards.index import group_key
 from collector.stages.episode_joiner import EpisodeJoiner, is_remainder
 from collector.stages.episode_reader import EpisodeReader
@@ -74,11 +75,11 @@ def _check_source(source: Source, out: Path) -> None:
     if source.is_live:
         return
     path = Path(source.location)
-    if out.resolve() in (path.resolve(), *path.resolve().parents) and (
-        path.resolve() == out.resolve() or shards.is_dataset(path)
+    if out.resolve() in (path.resolve(), sink_folder(path).resolve()) or (
+        out.resolve() in path.resolve().parents and shards.is_dataset(path)
     ):
         raise UsageError(f"SOURCE {path} is part of --out {out}: choose another folder")
-    if path.exists() or not source.follow:
+    if sink_folder(path).exists() or not source.follow:
         (shards.open_shards if shards.is_dataset(path) else files_of)(path)
 
 
