@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from collector.app.embedded import serve as serve
     from collector.client.asynchronous import AsyncClient as AsyncClient
     from collector.client.blocking import Client as Client
     from collector.dataset.read import read as read
@@ -47,6 +48,7 @@ _HOMES = {
     "Trajectory": "trajectory",
     "UsageError": "errors",
     "read": "dataset.read",
+    "serve": "app.embedded",
     "shard": "stages.shard",
     "subscribe": "feed.feed",
     "tensorize": "stages.tensorize",

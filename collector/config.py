@@ -129,7 +129,17 @@ def load(flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | 
     if file is None and environment.get(f"{_PREFIX}CONFIG"):
         file = Path(environment[f"{_PREFIX}CONFIG"])
     in_file = _from_file(Path(os.path.expanduser(file))) if file else _SettingsSource({})
-    sources = _from_flags(flags), _from_environment(environment), in_file  # the first wins
+    return _check(_from_flags(flags), _from_environment(environment), in_file)
+
+
+def from_keywords(keywords: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
+    """The settings of `collector.serve`, which reads no variable or file. Raises `UsageError`."""
+    given = {key: value for key, value in keywords.items() if value is not None}
+    return _check(_from_keys(given, "collector.serve"), _from_keys(defaults, "collector.serve"))
+
+
+def _check(*sources: _SettingsSource) -> Settings:
+    """The first source that has a setting wins."""
     try:
         return Settings(sources=sources)  # type: ignore[call-arg]
     except ValidationError as error:
@@ -172,18 +182,25 @@ def _from_environment(environment: Mapping[str, str]) -> _SettingsSource:
 
 
 def _from_file(path: Path) -> _SettingsSource:
+    values = _read_toml(path)
+    for key, value in values.items():
+        if isinstance(value, dict) and _canonical(key) not in Settings.model_fields:
+            hint = "settings go at the top of the file, under no [table]"
+            raise UsageError(f"{path}: {quoted(key)} is not a setting: {hint}")
+    return _from_keys(values, path)
+
+
+def _from_keys(values: Mapping[str, Any], origin: object) -> _SettingsSource:
     given: dict[str, tuple[str, Any]] = {}
-    for key, value in _read_toml(path).items():
+    for key, value in values.items():
         name = _canonical(key)
         if name not in Settings.model_fields:
             meant = _nearest(name, Settings.model_fields, 0.6)
             hint = f": did you mean {meant}?" if meant else ""
-            if isinstance(value, dict):
-                hint = ": settings go at the top of the file, under no [table]"
-            raise UsageError(f"{path}: {quoted(key)} is not a setting{hint}")
+            raise UsageError(f"{origin}: {quoted(key)} is not a setting{hint}")
         if name in given:
-            raise UsageError(f"{path}: {name} is set twice")
-        given[name] = (f"{path}: {key}", value)
+            raise UsageError(f"{origin}: {name} is set twice")
+        given[name] = (f"{origin}: {key}", value)
     return _SettingsSource(given)
 
 

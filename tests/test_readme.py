@@ -1,7 +1,10 @@
-"""The Python blocks that a newcomer pastes first, against `collector serve` with no sink given."""
+"""The Python blocks that a newcomer pastes first, against real collectors with no sink given."""
 
 import ast
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +19,10 @@ ROOT = Path(__file__).parents[1]
 ARROW = Path("data/arrow")
 
 
+def blocks_of(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
 @pytest.fixture
 def run_page(serve, monkeypatch):
     """Runs a page's blocks in order, with `names` defined, and returns the stored episodes."""
@@ -23,9 +30,8 @@ def run_page(serve, monkeypatch):
     monkeypatch.chdir(service.folder)
     monkeypatch.setenv("COLLECTOR_URL", service.url)
 
-    def run(page, **names):
-        blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-        for statement in ast.parse("\n".join(blocks)).body:
+    def run(page, first=0, **names):
+        for statement in ast.parse("\n".join(blocks_of(page)[first:])).body:
             if "collector.read(" in ast.unparse(statement):  # the files follow within seconds
                 wait_for(lambda: is_folder(ARROW) and list(collector.read(ARROW)))
             exec(compile(ast.Module([statement], []), page, "exec"), names)
@@ -35,15 +41,26 @@ def run_page(serve, monkeypatch):
     return run
 
 
-def test_the_readme_records_and_reads_back(run_page, capsys):
-    obs, last_obs = np.arange(3.0), np.ones(3)
-    stored = run_page("README.md", obs=obs, action=1, reward=0.5, last_obs=last_obs)
-    played, walked = sorted(stored, key=lambda episode: episode.actor_id == "walker-3")
-
+def test_the_first_example_is_one_script_that_records_reads_back_and_prints(tmp_path):
+    (tmp_path / "first.py").write_text(blocks_of("README.md")[0])
+    result = subprocess.run(
+        [sys.executable, "first.py"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    (played,) = collector.read(tmp_path / "runs/a")
     assert (played.metadata["env_id"], played.metadata["seed"]) == ("CartPole-v1", 0)
     assert played.steps["terminated"].tolist() == [False] * (len(played) - 1) + [True]
-    assert f"{len(played)} ({len(played)}, 4) {played.final['obs']}\n" in capsys.readouterr().out
+    assert result.stdout == f"{len(played)} ({len(played)}, 4) {played.final['obs']}\n"
 
+
+def test_the_readme_records_without_gymnasium(run_page):
+    obs, last_obs = np.arange(3.0), np.ones(3)
+    names = {"obs": obs, "action": 1, "reward": 0.5, "last_obs": last_obs}
+    (walked,) = run_page("README.md", first=1, collector=collector, **names)
     assert (walked.actor_id, walked.policy_version) == ("walker-3", 7)
     assert_same(
         walked.steps, {"obs": obs[None], "action": np.array([1]), "reward": np.array([0.5])}
@@ -66,3 +83,9 @@ def test_the_vector_page_records_every_environment(run_page):
     assert sum(map(len, stored)) == 256 * 32
     assert {episode.metadata["env_index"] for episode in stored} == set(range(256))
     assert all(np.abs(e.final["obs"]).max() > 4 for e in stored if not e.interrupted)
+
+
+def test_the_serve_page_reads_while_it_records(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks_of("docs/serve.md")[0], {})
+    assert capsys.readouterr().out == "1\n"

@@ -6,7 +6,8 @@ import os
 import resource
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -31,6 +32,8 @@ _GC_ALLOCATIONS = 50_000  # between collections: records make many containers, a
 _MAX_OPEN_FILES = 1 << 20  # asked for where there is no hard limit
 _WATCHDOG_SECONDS = 15.0  # past the drain's own deadline
 
+_Job = Callable[[], Coroutine[Any, Any, None]]
+
 log = logging.getLogger("collector")
 
 
@@ -42,29 +45,39 @@ class Server:
     at a time, and a failed reload never stops the collector.
     """
 
-    def __init__(self, load: Callable[[], Settings], held_signals: list[int]) -> None:
+    def __init__(
+        self, load: Callable[[], Settings], held_signals: list[int], sink_root: Path = Path()
+    ) -> None:
         """The caller adds each signal to `held_signals` until `run` takes over."""
-        self._load, self._held_signals = load, held_signals
+        self._load, self._held_signals, self._sink_root = load, held_signals, sink_root
         self.settings = settings = load()
         logs.configure(settings.log_level, settings.log_format)
         self._host = Host()
         self._listeners = make_listeners(settings)
-        policy = make_policy(settings, self._host)
-        self._collector = Collector(settings.spool, self._listeners, policy, self._host)
+        policy = make_policy(settings, self._host, sink_root)
+        self.collector = Collector(settings.spool, self._listeners, policy, self._host)
         self._reload: dict[str, Any] = {"successes": 0, "failures": 0, "last_error": None}
         self._reload_wanted = Wakeup()
         self._metrics = metrics.Metrics(lambda: self._status(actors=False))
-        self._collector.on_sync = self._metrics.sync_seconds.observe
-        self._collector.on_ack = self._metrics.ack_seconds.observe
+        self.collector.on_sync = self._metrics.sync_seconds.observe
+        self.collector.on_ack = self._metrics.ack_seconds.observe
 
-    def run(self) -> dict[str, Any]:
-        """Serve until a signal has drained it. Returns the report."""
+    def run(self, *jobs: _Job) -> dict[str, Any]:
+        """Serve until it has drained, with `jobs` running beside it. Returns the report."""
         _allow_many_connections()
         keep_freed_memory()
         with raising_first_error():
-            return anyio.run(self._serve, backend="asyncio")  # `Collector` needs asyncio
+            return anyio.run(self._serve, *jobs, backend="asyncio")  # `Collector` needs asyncio
 
-    async def _serve(self) -> dict[str, Any]:
+    def stop(self) -> None:
+        """Drain; or, the second time, stop at once."""
+        self.collector.stop()
+        seconds = self.settings.drain_timeout + _WATCHDOG_SECONDS
+        watchdog = threading.Timer(seconds, _exit_stuck_drain)
+        watchdog.daemon = True
+        watchdog.start()
+
+    async def _serve(self, *jobs: _Job) -> dict[str, Any]:
         self._started = anyio.current_time()
         with anyio.open_signal_receiver(*_SIGNALS) as signals:
             for held in self._held_signals:
@@ -73,8 +86,9 @@ class Server:
                 tasks.start_soon(self._receive_signals, signals)
                 if address := self.settings.http_address:
                     await tasks.start(HttpServer(self._routes()).serve, *address)
-                tasks.start_soon(self._announce_then_reload)
-                await self._collector.run()
+                for job in (self._announce_then_reload, *jobs):
+                    tasks.start_soon(job)
+                await self.collector.run()
                 tasks.cancel_scope.cancel()
         for number in _SIGNALS:  # a late one must not cost the report or the exit status
             signal.signal(number, signal.SIG_IGN)
@@ -87,15 +101,11 @@ class Server:
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGHUP:
             self._reload_wanted.set()
-            return
-        self._collector.stop()
-        seconds = self.settings.drain_timeout + _WATCHDOG_SECONDS
-        watchdog = threading.Timer(seconds, _exit_stuck_drain)
-        watchdog.daemon = True
-        watchdog.start()
+        else:
+            self.stop()
 
     async def _announce_then_reload(self) -> None:
-        await self._collector.running.wait()
+        await self.collector.running.wait()
         gc.freeze()  # what is loaded by now stays for good, so the garbage collector can skip it
         gc.set_threshold(_GC_ALLOCATIONS)
         settings = self.settings
@@ -103,8 +113,8 @@ class Server:
             "listening on %s; spool %s with %d pending; sinks %s; HTTP %s",
             ", ".join(self._addresses()),
             settings.spool,
-            self._collector.spool.quota.parts,
-            ", ".join(plan.name for plan in self._collector.policy.sinks),
+            self.collector.spool.quota.parts,
+            ", ".join(plan.name for plan in self.collector.policy.sinks),
             settings.http,
         )
         while True:
@@ -123,7 +133,7 @@ class Server:
                     raise UsageError(f"a change of {name} needs a restart")
             with_keys = [each for each in self._listeners if isinstance(each, ZmqListener)]
             keys = [listener.read_keys() for listener in with_keys]
-            await self._collector.reconfigure(make_policy(settings, self._host))
+            await self.collector.reconfigure(make_policy(settings, self._host, self._sink_root))
             outcome = "with the other settings applied"
             logs.configure(settings.log_level, settings.log_format)
             self.settings = settings
@@ -146,21 +156,21 @@ class Server:
             "version": collector.__version__,
             "name": self.settings.name,
             "uptime": anyio.current_time() - self._started,
-            "ready": self._collector.unready() is None,
+            "ready": self.collector.unready() is None,
             "listen": self._addresses(),
             "reload": self._reload,
-        } | self._collector.status(actors=actors)
+        } | self.collector.status(actors=actors)
 
     def _routes(self) -> dict[str, Callable[[], Response]]:
         def health() -> Response:
             """Always 200: a restart would not fix a sink, so only the body lists the problems."""
-            problems = self._collector.problems()
+            problems = self.collector.problems()
             return json_response(
                 200, {"status": "degraded" if problems else "ok", "problems": problems}
             )
 
         def readiness() -> Response:
-            reason = self._collector.unready()
+            reason = self.collector.unready()
             return json_response(503 if reason else 200, {"ready": not reason, "reason": reason})
 
         return {
@@ -171,7 +181,7 @@ class Server:
         }
 
     def _report(self) -> dict[str, Any]:
-        status = self._collector.status(actors=False)
+        status = self.collector.status(actors=False)
         counts = ("delivered", "backlog", "skipped", "dead_letters")
         return {
             "acknowledged": status["acknowledged"],
@@ -181,7 +191,7 @@ class Server:
             "sinks": {
                 s["name"]: {key: s[key] for key in counts} | s["events"] for s in status["sinks"]
             },
-            "left_in_spool": self._collector.undelivered,
+            "left_in_spool": self.collector.undelivered,
         }
 
 

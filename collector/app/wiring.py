@@ -45,8 +45,9 @@ def make_listeners(settings: Settings) -> list[Listener]:
     return listeners
 
 
-def make_policy(settings: Settings, host: Host) -> Policy:
-    plans = [_plan(text, settings, host) for text in settings.sink]
+def make_policy(settings: Settings, host: Host, sink_root: Path) -> Policy:
+    """A file sink's relative path starts at `sink_root`."""
+    plans = [_plan(text, settings, host, sink_root) for text in settings.sink]
     for index, plan in enumerate(plans):
         if plan.name in (earlier.name for earlier in plans[:index]):
             raise UsageError(f"the sink {plan.name} is given twice")
@@ -56,7 +57,7 @@ def make_policy(settings: Settings, host: Host) -> Policy:
     )
 
 
-def _plan(text: str, settings: Settings, host: Host) -> SinkPlan:
+def _plan(text: str, settings: Settings, host: Host, sink_root: Path) -> SinkPlan:
     base, all_options = split_options(text)
     lane, options = _split_off_lane_options(base, all_options)
     kind, _, place = base.partition(":")
@@ -67,7 +68,7 @@ def _plan(text: str, settings: Settings, host: Host) -> SinkPlan:
     elif kind in ("arrow", "csv") and place and "\0" not in place:
         from collector.sinks.files import FileSink
 
-        folder = Path(os.path.abspath(os.path.expanduser(place)))
+        folder = Path(os.path.abspath(sink_root / os.path.expanduser(place)))
         if folder == Path(os.path.abspath(settings.spool)):
             raise UsageError(f"the sink {base} and the spool need folders of their own")
         name, make = f"{kind}:{folder}", partial(FileSink, kind, folder, options, host)

@@ -151,6 +151,10 @@ class BaseClient(ABC):
     def _stop_for_good(self) -> None:
         if session := self._session:
             session.process_is_ending = True
+        self._stop_recording()
+
+    def _stop_recording(self) -> None:
+        if session := self._session:
             session.stop_recording()
             session.courier.wake()
 
@@ -159,6 +163,18 @@ class BaseClient(ABC):
             self._close_blocking(timeout)
         except CollectorError as error:
             report_loss(error)
+
+
+def open_clients(url: str) -> list[BaseClient]:
+    """The clients that send from this process to `url`."""
+    # `copy` is one step, in which no other thread can add a client.
+    clients = [reference() for reference in _clients.data.copy()]  # type: ignore[attr-defined]
+    return [
+        client
+        for client in clients
+        if client and client._session and not client._session.budget.closed
+        if client._options.destination == url
+    ]
 
 
 @cache

@@ -12,7 +12,7 @@ from collector.client.budget import Budget
 from collector.client.lockfree import Call
 from collector.display import quoted
 from collector.limits import MAX_BLOCK_PIECES, MIB
-from collector.transport.base import Channel, Denied
+from collector.transport.base import Channel, Denied, Ended
 from collector.transport.sender import Parcel, Sender
 from collector.wire.block_header import WRITER_BYTES
 from collector.wire.codec import Columns, pack_parts
@@ -23,7 +23,12 @@ PART_OVERHEAD_BYTES = 512  # what a part costs in memory beyond its bytes
 _ENCODE_BYTES = 16 * MIB  # between looks at the socket, and at the process's other clients
 _POLL_SECONDS = 0.001
 _IDLE_PROBES = 15
-_PATIENCE_SECONDS = 10.0
+# Before a warning. A collector that was there is probably restarting, and so gets longer.
+_FIRST_PATIENCE_SECONDS, _PATIENCE_SECONDS = 3.0, 10.0
+_HOW_TO_START = (
+    "To start one, run `collector serve` in another terminal, "
+    'or call `collector.serve("runs/a")` in this program before it makes a client'
+)
 _BLOCK_BYTES = MIB  # of parts before compression, with their overhead
 _PACKED_OVERHEAD_BYTES = 128  # of each further part in a block
 
@@ -93,13 +98,13 @@ class Courier:
         self._working = False
         self._sleep = [True]  # a new list for each sleep, emptied by whoever ends that sleep
         self._warning: asyncio.TimerHandle | None = None
+        self._has_connected = False
 
     def open(self) -> None:
         self._sender.open()
 
     async def close(self) -> None:
-        if self._warning:
-            self._warning.cancel()
+        self._cancel_warning()
         self._raw.clear()
         await self._sender.close(None if self._budget.unsettled else self.writer)
 
@@ -250,18 +255,31 @@ class Courier:
         if problem != budget.problem:
             was_denied, budget.problem = isinstance(budget.problem, Denied), problem
             budget.notify()
-            if isinstance(problem, Denied) and not was_denied:
-                self._warn_of_problem()
-            elif problem and not self._warning:
-                self._warning = self._loop.call_later(_PATIENCE_SECONDS, self._warn_of_problem)
-            elif not problem and self._warning:
-                self._warning.cancel()
-                self._warning = None
+            if not problem:
+                self._has_connected = True
+                self._cancel_warning()
+            elif isinstance(problem, Denied):
+                if not was_denied:
+                    self._cancel_warning()
+                    self._warn_of_problem()
+            elif not self._warning:
+                patience = _PATIENCE_SECONDS if self._has_connected else _FIRST_PATIENCE_SECONDS
+                self._warning = self._loop.call_later(patience, self._warn_of_problem)
+
+    def _cancel_warning(self) -> None:
+        if self._warning:
+            self._warning.cancel()
+            self._warning = None
 
     def _warn_of_problem(self) -> None:
-        log.warning(
-            "cannot reach %s, and keeps trying: %s", self._destination, self._budget.problem
-        )
+        where, problem = self._destination, self._budget.problem
+        if isinstance(problem, Ended):
+            log.warning("cannot reach %s: %s", where, problem)
+        elif self._has_connected or isinstance(problem, Denied):
+            log.warning("cannot reach %s, and keeps trying: %s", where, problem)
+        else:
+            message = "no collector answers at %s (%s), and the client keeps trying. %s"
+            log.warning(message, where, problem, _HOW_TO_START)
 
 
 def _overhead(header: dict[str, Any]) -> int:

@@ -21,7 +21,7 @@ from collector.client.lockfree import apply_at_once
 from collector.client.shortcut import NO_PATTERN
 from collector.display import format_size, quoted
 from collector.errors import BudgetFull, FlushTimeout, Refused, UsageError
-from collector.transport.base import Denied
+from collector.transport.base import Denied, Ended
 
 MAX_OPEN_EPISODES = 65_536
 
@@ -122,6 +122,8 @@ class Session:
 
     def admits(self, size: int) -> bool:
         """Whether to keep `size` more bytes. Raises if they do not fit and `on_full="raise"`."""
+        if isinstance(self.budget.problem, Ended):
+            raise Refused(f"actor {quoted(self.actor_id)} cannot record; {self._whereabouts()}")
         if self._options.on_full == "block" or self.budget.fits(size):
             return True
         self.courier.wake()
@@ -137,10 +139,11 @@ class Session:
         budget = self.budget
         if budget.free_bytes() < 0 and size and self._options.on_full == "block":
             self.courier.wake()
-            self._wait(budget.when(lambda: budget.fits(0) or self._is_alone(size)))
+            self._wait(budget.when(lambda: budget.fits(0) or self._waits_in_vain(size)))
 
-    def _is_alone(self, size: int) -> bool:
-        return self.budget.unsettled <= 1 + 2 * (size // self.part_bytes)
+    def _waits_in_vain(self, size: int) -> bool:
+        is_alone = self.budget.unsettled <= 1 + 2 * (size // self.part_bytes)
+        return is_alone or isinstance(self.budget.problem, Ended)
 
     def spare_bytes(self) -> int:
         """What one episode may set aside for steps that it has yet to take."""

@@ -11,12 +11,14 @@ from collector.display import quoted
 from collector.errors import UsageError
 
 DEFAULT_URL = "tcp://127.0.0.1:7776"
+URL_VARIABLE = "COLLECTOR_URL"
+PRIVATE_PREFIX = "collector-serve-"  # of the folder in which `collector.serve` has its socket
 SCHEMES = ("tcp", "ipc", "nats")
 _NATS_PORT = 4222
 
 
 def default_url() -> str:
-    return os.environ.get("COLLECTOR_URL") or DEFAULT_URL
+    return os.environ.get(URL_VARIABLE) or DEFAULT_URL
 
 
 def redact(url: str) -> str:
@@ -64,6 +66,12 @@ class Address:
     def is_local(self) -> bool:
         """Whether only this machine can reach it."""
         return all(is_loopback(host) for host, _ in self.servers)
+
+    @property
+    def private_folder(self) -> str | None:
+        """For an address of `collector.serve`, a folder that exists until its collector ends."""
+        folder = os.path.dirname(self.path)
+        return folder if os.path.basename(folder).startswith(PRIVATE_PREFIX) else None
 
     def __str__(self) -> str:
         hosts = (f"[{h}]:{port}" if ":" in h else f"{h}:{port}" for h, port in self.servers)

@@ -60,12 +60,13 @@ def call(function: Callable[[], T]) -> T:
     return result  # type: ignore[no-any-return]
 
 
-def at_exit(function: Callable[[], None]) -> Callable[[], None]:
+def at_exit(function: Callable[[], None], *, last: bool = False) -> Callable[[], None]:
     """Call `function` when this process exits. Returns a function that cancels that.
 
     Unlike `atexit`, this also runs in a child of `multiprocessing`, and never in a fork.
+    With `last`, it runs after the others, and after the children of `multiprocessing` have ended.
     """
-    return Finalize(None, function, exitpriority=20).cancel
+    return Finalize(None, function, exitpriority=-20 if last else 20).cancel
 
 
 def _after_fork() -> None:

@@ -17,6 +17,10 @@ class Denied(str):
     """A reason for having no connection that waiting will not mend: a wrong key or password."""
 
 
+class Ended(Denied):
+    """The receiver has ended, and no other will ever have its address."""
+
+
 class Channel(Protocol):
     """The sending end: a client's way to its collector, or a collector's way to a learner."""
 

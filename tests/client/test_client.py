@@ -215,6 +215,18 @@ episode.step(x=os.urandom(100_000))
     assert [(len(t), t.interrupted) for t in stored(served)] == [(2, True)]
 
 
+def test_a_client_that_finds_no_collector_warns_once_and_says_how_to_start_one(serve, caplog):
+    url = free_url()
+    with Client(url) as client:
+        client.publish({})
+        wait_for(lambda: url in caplog.text)
+        serve("null", url=url)
+    (warning,) = [record for record in caplog.records if url in record.getMessage()]
+    assert warning.levelname == "WARNING"
+    assert "`collector serve`" in warning.getMessage()
+    assert "`collector.serve(" in warning.getMessage()
+
+
 def test_a_client_that_exits_with_data_unacknowledged_says_so():
     code = (
         "import collector, sys; collector.Client(sys.argv[1], 'a', close_timeout=0.1).publish({})"

@@ -7,6 +7,7 @@ from pathlib import Path
 import typer.main
 
 import collector
+from collector.app.embedded import EmbeddedCollector
 from collector.cli.main import build
 from collector.client.budget import ClientStats
 from collector.client.episode import Episode
@@ -19,7 +20,7 @@ from collector.stages.shard.settings import ShardOptions
 
 PINNED = Path(__file__).with_name("interface.txt")
 # Users get these, and make none.
-_RETURNED = (Episode, Vector, ClientStats, Feed, AsyncFeed, FeedStats, Rollout)
+_RETURNED = (Episode, Vector, ClientStats, Feed, AsyncFeed, FeedStats, Rollout, EmbeddedCollector)
 _PROTOCOLS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitem__"}
 
 

@@ -16,7 +16,7 @@ from collector.host import ThreadWorker
 from collector.limits import MIB
 from collector.storage.filesystem import Buffer
 from collector.transport.address import Address, is_host_name
-from collector.transport.base import Denied
+from collector.transport.base import Denied, Ended
 from collector.transport.zmq.keyring import Keyring
 from collector.transport.zmq.sockets import Pump, endpoint, look_up, make_socket, payload
 
@@ -31,6 +31,7 @@ _FAILED = (
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
 _ABSENT = "nothing is listening there"
+_ENDED = Ended("the collector that collector.serve started there has ended")
 
 
 @cache
@@ -83,6 +84,10 @@ class ZmqChannel:
         self._disconnect(None)
 
     def _connect(self) -> None:
+        private_folder = self._address.private_folder
+        if private_folder and not os.path.exists(private_folder):
+            self._on_state(_ENDED)
+            return
         socket = make_socket(_context(os.getpid()), zmq.DEALER, self._target)
         # Not IMMEDIATE: with it, a disconnect discards the peer's last acks before we read them.
         socket.reconnect_ivl = _RECONNECT_MS
@@ -95,6 +100,8 @@ class ZmqChannel:
         self._pumps = [Pump(socket, lambda parts: self._on_frame(payload(parts[-1])))]
         try:
             events = _FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+            if private_folder:  # each failed try then starts over, and looks for the folder again
+                events |= zmq.EVENT_CONNECT_RETRIED
             monitor = socket.get_monitor_socket(events, f"inproc://{os.urandom(8).hex()}")
             self._pumps.append(Pump(monitor, self._on_event))
             socket.connect(endpoint(self._target))
