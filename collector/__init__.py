@@ -1,7 +1,7 @@
 """Carries reinforcement-learning trajectories from actors to learners and to disk.
 
-The names below are the public interface, with `collector.gym` and `collector.torch`. They load on
-first use, so an actor pays for none of the libraries that only readers need.
+The names below are the public interface, with the modules `gym`, `pettingzoo`, `sb3` and `torch`.
+They load on first use, so an actor pays for none of the libraries that only readers need.
 """
 
 from importlib import import_module
@@ -53,11 +53,12 @@ _HOMES = {
     "subscribe": "feed.feed",
     "tensorize": "stages.tensorize",
 }
+_MODULES = ("gym", "pettingzoo", "sb3", "torch")
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("gym", "torch"):
+    if name in _MODULES:
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -66,4 +67,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "gym", "torch"]
+    return [*__all__, "__version__", *_MODULES]

@@ -6,7 +6,8 @@
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
-# Extras, by commas: torch, video, rerun, gym, minari, nkeys. The `video` wheel has GPL encoders.
+# Extras, by commas: torch, video, rerun, gym, sb3, pettingzoo, minari, nkeys.
+# The `video` wheel has GPL encoders.
 ARG EXTRAS=""
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./

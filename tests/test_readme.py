@@ -89,3 +89,24 @@ def test_the_serve_page_reads_while_it_records(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(blocks_of("docs/serve.md")[0], {})
     assert capsys.readouterr().out == "1\n"
+
+
+def test_the_sb3_page_labels_each_episode_with_the_policy_that_began_it(run_page):
+    stored = sorted(run_page("docs/sb3.md"), key=lambda episode: episode.created_ns)
+    for index in range(2):
+        own = [episode for episode in stored if episode.metadata["env_index"] == index]
+        starts = np.cumsum([0, *map(len, own)])
+        assert starts[-1] == 256
+        assert [episode.policy_version for episode in own] == list(starts[:-1] // 128 * 256)
+
+
+def test_the_pettingzoo_page_records_a_match(run_page):
+    stored = run_page("docs/pettingzoo.md")
+    assert {episode.metadata["agent"]: episode.policy_version for episode in stored} == {
+        "archer_0": 7,
+        "archer_1": 7,
+        "knight_0": 3,
+        "knight_1": 3,
+    }
+    assert len({episode.group_id for episode in stored}) == 1
+    assert all(set(e.steps["log_prob"]) == {-1.79} and not e.interrupted for e in stored)

@@ -21,7 +21,7 @@ del signal.SIGHUP, os.fork
 """
 EVERY_NAME = """
 import collector
-for name in [*collector.__all__, "gym", "torch"]:
+for name in [*collector.__all__, "gym", "pettingzoo", "sb3", "torch"]:
     try:
         getattr(collector, name)
     except ImportError as error:

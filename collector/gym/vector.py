@@ -217,5 +217,10 @@ def _env_id(envs: VectorEnv[Any, Any, Any]) -> str | None:
     if not isinstance(envs, AsyncVectorEnv):
         return None
     # Asking a worker for its spec would kill it if that holds a lambda, as many wrappers' do.
-    named = re.search(r"<\w+<([^<> ]+)>>+$", envs.call("__str__")[0])
+    return env_id_in(envs.call("__str__")[0])
+
+
+def env_id_in(text: str) -> str | None:
+    """From an environment's `str`, such as `<TimeLimit<CartPoleEnv<CartPole-v1>>>`."""
+    named = re.search(r"<\w+<([^<> ]+)>>+$", text)
     return named[1] if named else None

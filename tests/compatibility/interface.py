@@ -68,7 +68,7 @@ def _commands(path, command):
 
 
 def describe():
-    for module in (collector, collector.gym, collector.torch):
+    for module in (collector, collector.gym, collector.sb3, collector.pettingzoo, collector.torch):
         yield from _names(module)
     for kind in _RETURNED:
         yield from _members(kind.__name__, kind)

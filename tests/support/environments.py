@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
 from collector.trajectory import flatten, nest
+from collector.trajectory.parts import is_column
 from tests.support.trajectories import assert_same
 
 
@@ -90,6 +91,13 @@ def of(episodes, index):
     return [episode for episode in episodes if episode.metadata["env_index"] == index]
 
 
+def row_at(fields, index):
+    """One entry of every column. An empty dict has no column, and stays as it is."""
+    return nest(
+        {p: leaf[index] if is_column(leaf) else leaf for p, leaf in flatten(fields).items()}
+    )
+
+
 def assert_recorded(got, played, infos=False):
     def wanted(fields):
         return {name: value for name, value in fields.items() if infos or name != "info"}
@@ -97,7 +105,6 @@ def assert_recorded(got, played, infos=False):
     assert [len(episode) for episode in got] == [len(rows) for rows, _ in played]
     for episode, (rows, final) in zip(got, played, strict=True):
         for step, row in enumerate(rows):
-            stored = {path: column[step] for path, column in flatten(episode.steps).items()}
-            assert_same(nest(stored), wanted(row), f"step {step}")
+            assert_same(row_at(episode.steps, step), wanted(row), f"step {step}")
         assert_same(episode.final, wanted(final), "final")
         assert episode.interrupted == (not (rows[-1]["terminated"] or rows[-1]["truncated"]))

@@ -1,0 +1,106 @@
+"""The recorder for a `VecEnv` of Stable-Baselines3."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from collector.client.blocking import Client
+from collector.errors import UsageError
+from collector.gym.recorder import RecordingWrapper
+from collector.sb3.same_step import SameStepRecorder
+from collector.trajectory.labels import LABEL_NAMES
+
+
+class RecordVecEnv(VecEnvWrapper, RecordingWrapper):
+    """Records each episode of each environment in `venv`.
+
+        venv = collector.sb3.RecordVecEnv(make_vec_env("CartPole-v1", 4), client)
+        venv.set_attr("policy_version", 0)
+        PPO("MlpPolicy", venv).learn(10_000)
+
+    The arguments are those of `collector.gym.Record`. A label is one value for all the
+    environments, or a list of one for each. `set_attr` sets it through any wrappers around this.
+    """
+
+    _RECORDING_STATE = ("_vector", "_recorder", "class_attributes")
+
+    def __init__(
+        self,
+        venv: VecEnv,
+        client: Client | str | None = None,
+        *,
+        infos: bool | Collection[str] = False,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(venv, VecEnv):
+            raise UsageError(
+                f"RecordVecEnv takes a VecEnv of Stable-Baselines3, not {type(venv).__name__}; "
+                "Gymnasium's environments take collector.gym.Record or RecordVector"
+            )
+        super().__init__(venv)
+        self._vector = SameStepRecorder(venv, client, infos, metadata)
+        self._recorder = self._vector._recorder
+        self._recorder.labels = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`VecEnvWrapper` looks up every attribute in a table that cannot be pickled."""
+        vars(self).update(state, class_attributes=dict(inspect.getmembers(type(self))))
+
+    def attach(self, **values: Any) -> None:
+        """Add fields of your own to the next step. Each has one entry for each environment."""
+        if not self._is_copy:
+            self._vector.attach(**values)
+
+    def reset(self) -> VecEnvObs:
+        if self._is_copy:
+            return self.venv.reset()
+        obs: VecEnvObs = self._vector.reset()[0]
+        return obs
+
+    def step_async(self, actions: Any) -> None:
+        if not self._is_copy:
+            self._vector.step_async(actions)
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        return self.venv.step_wait() if self._is_copy else self._vector.step_wait()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            stack.callback(self.venv.close)
+            if not self._is_copy:
+                self._vector.close()
+
+    # ---- labels ----
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        if attr_name in LABEL_NAMES:
+            labels = self._each_label(attr_name)
+            for index in self._get_indices(indices):
+                labels[index] = value
+            setattr(self, attr_name, value if indices is None else labels)
+        if not self._is_only_a_label(attr_name):
+            self.venv.set_attr(attr_name, value, indices)
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if not self._is_only_a_label(attr_name):
+            return self.venv.get_attr(attr_name, indices)
+        labels = self._each_label(attr_name)
+        return [labels[index] for index in self._get_indices(indices)]
+
+    def has_attr(self, attr_name: str) -> bool:
+        return attr_name in LABEL_NAMES or self.venv.has_attr(attr_name)
+
+    def _is_only_a_label(self, name: str) -> bool:
+        """Environments may have a `task_id` of their own, which must stay within reach."""
+        return name in LABEL_NAMES and not self.venv.has_attr(name)
+
+    def _each_label(self, name: str) -> list[Any]:
+        label = getattr(self, name)
+        is_list = isinstance(label, list | tuple | np.ndarray)
+        return list(label) if is_list else [label] * self.num_envs
