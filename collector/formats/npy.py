@@ -65,10 +65,14 @@ def fingerprint(path: Path, known: Mapping[str, str] | None = None) -> dict[str,
 
 def fingerprints(paths: Iterable[Path], known: Mapping[str, Any]) -> dict[str, Any]:
     """The `fingerprint` of each file by its name, without those that have been deleted."""
+    return named_fingerprints({path.name: path for path in paths}, known)
+
+
+def named_fingerprints(paths: Mapping[str, Path], known: Mapping[str, Any]) -> dict[str, Any]:
     found = {}
-    for path in paths:
+    for name, path in paths.items():
         with suppress(FileNotFoundError):
-            found[path.name] = fingerprint(path, known.get(path.name))
+            found[name] = fingerprint(path, known.get(name))
     return found
 
 

@@ -59,7 +59,7 @@ def tensorize(
 ) -> None:
     """Pad ragged data into fixed-size tensors, with masks.
 
-    SOURCE may also be a folder of Parquet files: a file per object, a list column per feature.
+    SOURCE may also be Parquet: a file, a folder of parts, or a folder with a table per object.
     """
     from collector.stages.tensorize.build import build, layout_of
     from collector.stages.tensorize.check import inspect

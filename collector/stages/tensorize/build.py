@@ -17,15 +17,22 @@ from collector.dataset.read import episodes_in
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
 from collector.formats.folder.listing import is_folder
-from collector.formats.npy import ArrayWriter, digest_json, fingerprints, open_array
+from collector.formats.npy import (
+    ArrayWriter,
+    digest_json,
+    fingerprints,
+    named_fingerprints,
+    open_array,
+)
 from collector.stages import received
 from collector.stages.source import Source
 from collector.stages.tensorize.check import ACCEPT, DATA, FEATURE_MAP, FORMAT, MASK
 from collector.stages.tensorize.events import Events
 from collector.stages.tensorize.fill import ArrayFiller, EventProgress
 from collector.stages.tensorize.from_episodes import StepEvents
-from collector.stages.tensorize.from_parquet import ParquetEvents, parquet_files
+from collector.stages.tensorize.from_parquet import ParquetEvents
 from collector.stages.tensorize.layout import TensorLayout, TensorSettings, plan
+from collector.stages.tensorize.parquet_folders import ParquetInput, find_parquet
 from collector.storage.atomic import Replacement, current
 from collector.trajectory import Array, Trajectory
 
@@ -38,20 +45,26 @@ class TensorInput:
 
     path: Path
     files: list[Path]
-    episodes: Callable[[], Iterator[Trajectory]] | None = None  # None for Parquet objects
+    content: Callable[[], Iterator[Trajectory]] | ParquetInput
 
     def events(self, accept: str | None, workers: int) -> Events:
-        if self.episodes is None:
-            return ParquetEvents(self.files, accept, threads=workers > 1)
-        return StepEvents(self.path, self.episodes, accept)
+        if isinstance(self.content, ParquetInput):
+            return ParquetEvents(self.content, accept, threads=workers > 1)
+        return StepEvents(self.path, self.content, accept)
+
+    def fingerprints(self, known: Mapping[str, Any]) -> dict[str, Any]:
+        if isinstance(self.content, ParquetInput):  # where parts of one name lie in many folders
+            return named_fingerprints(self.content.files, known)
+        return fingerprints(self.files, known)
 
 
 def find_input(path: Path) -> TensorInput:
     if shards.is_dataset(path):
         reader = shards.ShardReader(path)
         return TensorInput(path, list(reader.files), reader.iterate_records)
-    if path.exists() and not is_folder(path) and (files := parquet_files(path)):
-        return TensorInput(path, files)
+    is_ours = is_folder(path) or (is_folder(path / "arrow") and not any(path.glob("*.parquet")))
+    if not is_ours and (parquet := find_parquet(path)):
+        return TensorInput(path, list(parquet.files.values()), parquet)
     try:
         files = files_of(path)
     except UsageError as error:
@@ -114,7 +127,7 @@ def _reusable(
 ) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """The description if `out` holds this very build, and the input's fingerprints."""
     description = FORMAT.intact(out)
-    inputs = fingerprints(tensor_input.files, known or (description or {}).get("inputs", {}))
+    inputs = tensor_input.fingerprints(known or (description or {}).get("inputs", {}))
     same = description is not None and description["key"] == _key(inputs, settings)
     return description if same else None, inputs
 
@@ -186,7 +199,7 @@ def _write(
             for name, (dtype, shape) in filler.arrays.items():
                 files[name] = stack.enter_context(closing(ArrayWriter(draft / name, dtype, shape)))
             report = filler.run(files, workers, progress)
-            if _key(fingerprints(tensor_input.files, inputs), settings) != key:
+            if _key(tensor_input.fingerprints(inputs), settings) != key:
                 raise CollectorError(
                     f"{tensor_input.path} changed while it was read: run this again"
                 )

@@ -5,7 +5,7 @@ list of constituents (each enemy), which all have the same features (`x`, `healt
 verdict says whether it is accepted.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -51,6 +51,10 @@ class Events(Protocol):
     @property
     def extras(self) -> Mapping[str, str]:
         """The file name and dtype of each array in `EventBatch.extras`."""
+
+    @property
+    def aliases(self) -> Mapping[str, Collection[Feature]]:
+        """Further names that `--exclude` takes, each with those of the `features` that it means."""
 
     def objects(self) -> list[str]:
         """Those to stack when the user names none."""

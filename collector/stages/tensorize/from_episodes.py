@@ -104,6 +104,7 @@ class StepEvents:
             if path in self._fields and not self._fields[path].lengths:
                 del self._fields[path]
         self.extras: Mapping[str, str] = {IDS: f"U{id_chars}", STEPS: "int64"}
+        self.aliases: Mapping[str, set[Feature]] = {}
         self.verdict = None if accept is None else self._take_verdict(accept)
 
     def _take_verdict(self, name: str) -> Feature:

@@ -134,10 +134,11 @@ def _plan_from_input(events: Events, settings: TensorSettings, source: object) -
         for feature in sorted(features):
             spellings = {name, feature.name, str(feature)}
             unused -= spellings
-            if spellings.isdisjoint(settings.exclude):
+            is_aliased = any(feature in events.aliases.get(word, ()) for word in settings.exclude)
+            if spellings.isdisjoint(settings.exclude) and not is_aliased:
                 _check(events, feature)
                 chosen.setdefault(name, []).append(feature)
-    if unused:
+    if unused := unused.difference(events.aliases):
         raise UsageError(f"--exclude {quoted(min(unused))} is no object or feature of {source}")
     if not chosen:
         raise UsageError(f"{source} has no object to stack: name one with --object")

@@ -15,8 +15,8 @@ from collector.errors import DamagedData, UsageError
 from collector.stages.source import Source
 from collector.stages.tensorize import fill
 from collector.stages.tensorize.build import build, layout_of
-from collector.stages.tensorize.from_parquet import to_lists
 from collector.stages.tensorize.layout import TensorSettings
+from collector.stages.tensorize.parquet_columns import to_lists
 
 ELEMENTS = {
     pa.float32(): st.floats(width=32),
@@ -224,7 +224,7 @@ JET = {"jet": {"pt": [[1.0], [2.0]]}}
         (JET | {"mu": {"q": [1]}}, {}, r"mu.parquet: column 'q' has 1 events.*jet.parquet.* 2"),
         ({"jet": {"tag": [["b"]]}}, {}, r"jet.parquet: column 'tag' holds text"),
         ({"jet": {"hits": [[[1]]]}}, {}, r"jet.parquet: column 'hits' holds list"),
-        ({"jet": {"p": [{"x": 1}]}}, {}, r"jet.parquet: column 'p' holds struct"),
+        ({"jet": {"p": [[{"x": [1]}]]}}, {}, r"jet.parquet: column 'p.x' holds list"),
         (JET, {"sizes": {"jets": 2}}, r"--size 'jets' is not among the objects of .*: jet"),
         (JET, {"sizes": {"jet": 0}}, r"--size of 'jet' must be 1 or more"),
         (JET, {"sizes": {"jet": 10**12}}, r"over the limit"),
