@@ -42,11 +42,10 @@ class AgentRecorder(EnvRecorder):
 
     def _open(self) -> Episode:
         recorder, agent = self._recorder, self._agent
-        metadata = {**self._reset, **self.spaces.metadata, "agent": _name_in_metadata(agent)}
         return recorder.client.episode(
             policy_version=share_of(recorder.labels.policy_version, agent),
             task_id=share_of(recorder.labels.task_id, agent),
-            metadata=metadata | recorder.metadata,
+            metadata={**self._reset, **recorder.metadata},
             **self._group,
         )
 
@@ -56,7 +55,8 @@ def share_of(value: Any, agent: Hashable) -> Any:
     return value.get(agent) if isinstance(value, Mapping) else value
 
 
-def _name_in_metadata(agent: Hashable) -> Any:
+def id_in_metadata(agent: Hashable) -> Any:
+    """The id itself if it is JSON-like, and otherwise its text."""
     try:
         pack_metadata({"agent": agent})
     except InvalidValue:

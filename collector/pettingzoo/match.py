@@ -17,7 +17,7 @@ import numpy as np
 
 from collector.gym.recorder import Recorder
 from collector.gym.values import copy_array
-from collector.pettingzoo.agent import AgentRecorder, AgentSpaces, share_of
+from collector.pettingzoo.agent import AgentRecorder, AgentSpaces, id_in_metadata, share_of
 
 ByAgent: TypeAlias = Mapping[Hashable, Any]
 
@@ -68,12 +68,14 @@ class Match:
         for agent in outcome.agents:
             if agent in self._players:
                 continue
-            metadata = {**self._metadata, "match_step": self._steps}
+            spaces = self._spaces_of(agent)
+            metadata = {**self._metadata, **spaces.metadata}
+            metadata |= {"agent": id_in_metadata(agent), "match_step": self._steps}
             if not outcome.goes_on(agent):
                 self._just_ended.add(agent)
             elif agent in outcome.rewards and np.any(reward := copy_array(outcome.rewards[agent])):
                 metadata["join_reward"] = reward.astype(np.float64).tolist()  # no step can hold it
-            player = AgentRecorder(self._recorder, agent, self._spaces_of(agent), self._group)
+            player = AgentRecorder(self._recorder, agent, spaces, self._group)
             player.begin(self._observed(player, agent, outcome), metadata)
             self._players[agent] = player
 
@@ -133,4 +135,4 @@ class Match:
     ) -> dict[str, Any]:
         if (obs := outcome.obs.get(agent)) is not None:
             obs = player.spaces.copy_obs(obs)
-        return self._recorder.observed(obs, outcome.infos.get(agent) or {})
+        return self._recorder.observed(obs, outcome.infos.get(agent, {}))

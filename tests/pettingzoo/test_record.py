@@ -20,6 +20,7 @@ from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 import collector
 from collector import InvalidValue, UsageError
+from collector.gym.spaces import restore
 from collector.pettingzoo import Record
 from tests.support.environments import assert_recorded
 from tests.support.instructions import ctrl_c, run_with_handler
@@ -138,6 +139,9 @@ def test_a_real_environment_equals_a_plain_replay(receiver, make):
     assert_recorded(episodes, [(rows[agent], finals[agent]) for agent in agents], infos=True)
     assert [e.metadata["match_step"] for e in episodes] == [joined[agent] for agent in agents]
     assert {(e.metadata["env_id"], e.metadata["seed"]) for e in episodes} == {(str(env), 1)}
+    assert [restore(e.metadata["action_space"]) for e in episodes] == [
+        env.action_space(agent) for agent in agents
+    ]
     assert len({e.group_id for e in episodes}) == 1
     assert {e.group_size for e in episodes} == {None, len(rows)}
 
