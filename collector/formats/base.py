@@ -15,6 +15,7 @@ import pyarrow as pa
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.rows import FileRow, FileSchema
 from collector.storage.filesystem import Buffer
+from collector.storage.text import ChangedLineEnds
 from collector.trajectory import Array, Trajectory
 
 ReadAt: TypeAlias = Callable[[int, int], bytes]  # offset and size
@@ -106,6 +107,8 @@ def errors_naming(name: object) -> Iterator[None]:
         yield
     except NewerFormat as error:
         raise NewerFormat(f"{name}: {error}") from None
+    except ChangedLineEnds as error:
+        raise ChangedLineEnds(f"{name}: {error}") from None
     except DamagedData as error:
         raise DamagedData(f"{name} is damaged: {error}") from None
     except (OSError, pa.ArrowException, *_MALFORMED) as error:

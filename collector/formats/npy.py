@@ -26,6 +26,7 @@ from collector.errors import DamagedData, NewerFormat, UsageError
 from collector.limits import MIB
 from collector.storage.atomic import Replacement, current, replace_file, sync_file
 from collector.storage.filesystem import LOCAL, lock_folder
+from collector.storage.text import check_line_ends
 from collector.trajectory import Array
 
 _MAGIC = b"\x93NUMPY\x01\x00"
@@ -216,6 +217,7 @@ class FolderFormat:
             raise DamagedData(f"{path} is damaged: it is not a description") from None
         if newer:
             raise NewerFormat(path, description["version"], self.version)
+        check_line_ends(raw, path)
         match = _CHECKSUM.search(raw)
         if not match or match[1].decode() != xxhash.xxh3_128_hexdigest(raw[: match.start()]):
             raise DamagedData(f"{path} is damaged: its checksum does not match")

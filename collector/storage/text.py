@@ -2,7 +2,7 @@
 
 import math
 
-from collector.errors import UsageError
+from collector.errors import DamagedData, UsageError
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # UTF-16 and UTF-32 by their byte-order mark
 _WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
@@ -33,3 +33,16 @@ def decode_text(data: bytes, name: object) -> str:
             f"{name} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252: save it as UTF-8"
         )
     return str(match)
+
+
+class ChangedLineEnds(DamagedData):
+    """One of our text files was converted for Windows, so its checksums and offsets are off."""
+
+
+def check_line_ends(end: bytes, name: object = None) -> None:
+    """`end` is the end of a file, or of a line, that we wrote. We end each with a bare LF."""
+    if end.endswith(b"\r\n"):
+        raise ChangedLineEnds(
+            f"{'' if name is None else f'{name}: '}its line ends were changed to CRLF, as Git and "
+            "editors do on Windows: restore the original, or change them back with dos2unix"
+        )

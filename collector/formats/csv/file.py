@@ -33,6 +33,7 @@ from collector.formats.csv.columns import (
 from collector.formats.rows import FileField, FileRow, FileSchema, compact_json
 from collector.limits import GIB, KIB
 from collector.storage.filesystem import Buffer
+from collector.storage.text import check_line_ends
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
 from collector.trajectory.labels import ATTRIBUTE_TYPES
@@ -213,6 +214,7 @@ class CsvDecoder:
         cell = _last_cell(read, size)
         if not cell.startswith(_FILE_INFO_PREFIX):
             raise DamagedData(_FOREIGN)
+        check_line_ends(cell)
         packed = base64.urlsafe_b64decode(cell[len(_FILE_INFO_PREFIX) :])
         if _file_info_cell(packed) != cell:  # decoding forgives stray characters
             raise DamagedData(_FOREIGN)

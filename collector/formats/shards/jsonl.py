@@ -18,6 +18,7 @@ from xxhash import xxh3_64_hexdigest
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.rows import FileField, FileRow, FileSchema
 from collector.formats.shards import SCHEMA_VERSION
+from collector.storage.text import check_line_ends
 from collector.trajectory import Array, Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
 from collector.trajectory.labels import ATTRIBUTES
@@ -153,6 +154,7 @@ class JsonlShard:
         offset, whole = 0, False
         with open(self._path, "rb") as file:
             for data in file:
+                check_line_ends(data)
                 line = unpack_line(data)
                 yield _unpack_record(line), offset
                 offset, whole = offset + len(data), line["last_row"]

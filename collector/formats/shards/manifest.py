@@ -11,6 +11,7 @@ from xxhash import xxh3_64
 from collector.display import quoted
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.shards import SCHEMA_VERSION, jsonl
+from collector.storage.text import check_line_ends
 
 Manifest: TypeAlias = dict[str, Any]
 
@@ -105,6 +106,7 @@ def read(path: Path) -> Manifest:
         raise DamagedData(f"{path} is missing: no run has finished here") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedData(f"{path} is damaged: it is not a manifest ({error!r:.100})") from None
+    check_line_ends(data, path)
     if not jsonl.is_intact(data):
         raise DamagedData(f"{path} is damaged: it does not match its checksum")
     return manifest
