@@ -182,17 +182,22 @@ def _description(folder: Path) -> dict[str, Any]:
 
 def _environment(stated: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The two spaces, and the metadata that all episodes share."""
-    spec = _env_spec(stated.get("env_spec"))
+    spec = _parsed(stated, "env_spec", _env_spec) if stated.get("env_spec") else None
     if not stated.keys() >= {*_SPACES}:  # Minari 0.4 left them out when it combined datasets
         return None, None, {"env_id": spec.id, "env_spec": spec.to_json()} if spec else {}
-    observations, actions = (deserialize_space(stated[name]) for name in _SPACES)
+    observations, actions = (_parsed(stated, name, deserialize_space) for name in _SPACES)
     return observations, actions, environment_metadata(spec, observations, actions)
 
 
-def _env_spec(text: str | None) -> EnvSpec | None:
+def _parsed(stated: Mapping[str, Any], key: str, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(stated[key])
+    except Exception as error:
+        raise ValueError(f"its {key} cannot be read: {_why(error)}") from error
+
+
+def _env_spec(text: str) -> EnvSpec:
     """Without the settings that only another release of Gymnasium has, such as `autoreset`."""
-    if text is None:
-        return None
     known = {field.name for field in fields(EnvSpec) if field.init}
     return EnvSpec.from_json(json.dumps({k: v for k, v in json.loads(text).items() if k in known}))
 

@@ -338,6 +338,8 @@ def test_a_description_that_an_editor_saved_is_read(tmp_path):
         (lambda folder: (folder / "data/metadata.json").unlink(), "metadata.json is missing"),
         (lambda folder: (folder / "data/main_data.hdf5").write_text("version 1"), "signature"),
         (lambda folder: restate(folder, data_format="zarr"), "'zarr' is not hdf5, arrow or"),
+        (lambda folder: restate(folder, action_space="{"), "its action_space cannot be read"),
+        (lambda folder: restate(folder, env_spec="{}"), "its env_spec cannot be read"),
         (lambda folder: restate(folder, without=["dataset_id"]), "'dataset_id' is missing"),
     ],
 )
