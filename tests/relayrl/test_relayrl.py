@@ -105,6 +105,14 @@ def test_a_csv_that_a_spreadsheet_saved_again_gives_the_same(tmp_path):
     assert_same(*read_file(path), original)
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_csv_in_a_windows_encoding_keeps_its_text(tmp_path, encoding):
+    path = write_csv(tmp_path / "t.csv", [row(OBS, actor="café €5")])
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    (got,) = read_file(path)
+    assert (got.actor_id, got.steps["obs"].tolist()) == ("café €5", [[1, 2]])
+
+
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
