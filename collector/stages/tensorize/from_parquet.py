@@ -124,7 +124,6 @@ class ParquetEvents:
         return first.rows
 
     def longest(self, features: Sequence[Feature]) -> int:
-        self.count(features)
         batches = self.batches(features, BATCH_BYTES)
         return max((int(x.lengths.max()) for b in batches for x in b.features.values()), default=0)
 

@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote
 
+from collector.display import quoted
 from collector.errors import UsageError
 
 _SUFFIX = re.compile(r"\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd?|br|lz4))?$", re.IGNORECASE)
@@ -24,6 +25,7 @@ _PART_NAME = re.compile(
     """,
     re.VERBOSE,
 )
+_SPLIT = re.compile(r"(.+)-\d{5}-of-\d{5}")  # Hugging Face keeps train and test in one folder
 _SUMMARIES = ("_metadata", "_common_metadata")  # of a table whose parts may have any names
 _NO_VALUE = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 _MAGIC = b"PAR1"
@@ -134,6 +136,12 @@ def check_complete(table: TableFiles) -> None:
         )
     if not table.parts:
         raise UsageError(f"{table.path} is a folder with no Parquet file")
+    splits = {match[1] for part in table.parts if (match := _SPLIT.match(part.path.name))}
+    if len(splits) > 1:
+        raise UsageError(
+            f"{table.path} holds the parts of both {quoted(min(splits))} and "
+            f"{quoted(max(splits))}: give each a folder of its own"
+        )
     # Parts are numbered. `jet.parquet` and `muon.parquet` in `split=train` are two tables.
     named = [p.path for p in table.parts if p.partition and not re.search(r"\d", p.path.name)]
     for one, other in pairwise(named):

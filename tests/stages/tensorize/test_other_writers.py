@@ -152,7 +152,9 @@ def test_parts_of_records_with_nulls_equal_a_plain_loop(tmp_path_factory, parts,
 
 
 @pytest.mark.parametrize(
-    "index", [{"episode": ["a", "b"]}, {"episode": [7, 7], "step": [0, 1]}, {"index": [4, 2]}], ids=str
+    "index",
+    [{"episode": ["a", "b"]}, {"episode": [7, 7], "step": [0, 1]}, {"index": [4, 2]}],
+    ids=str,
 )
 def test_a_data_frames_index_is_no_feature(tmp_path, stage, index):
     described = {"index_columns": [*index, {"kind": "range", "name": None}]}
@@ -313,6 +315,8 @@ def test_a_folder_that_is_not_exactly_one_table_is_refused(tmp_path, stage):
     (tmp_path / "hollow" / "t.parquet").mkdir(parents=True)
     for name in ("coins", "enemies"):
         write(tmp_path / "splits" / "split=train" / f"{name}.parquet", {"x": [1]})
+    for name in ("train", "test"):
+        write(tmp_path / "hub" / f"{name}-00000-of-00001.parquet", {"x": [1]})
     for name in ("t.parquet", "t.pq"):
         write(tmp_path / "twice" / name, {"x": [1]})
     write(tmp_path / "clash" / "t.parquet", {"x": [1], "u": [{"x": 1}]})
@@ -322,6 +326,7 @@ def test_a_folder_that_is_not_exactly_one_table_is_refused(tmp_path, stage):
         "running": "is still running, or has failed",
         "hollow": "t.parquet is a folder with no Parquet file",
         "splits": "coins.parquet and enemies.parquet look like two tables",
+        "hub": "the parts of both 'test' and 'train'",
         "twice": "differ only in their suffix",
         "clash": "are both 't.u.x'",
     }.items():
