@@ -15,6 +15,8 @@ class UsageError(CollectorError, ValueError):
 class InvalidValue(UsageError, TypeError):
     """A value that cannot be recorded. The call that passed it had no effect."""
 
+    path: tuple[str | int, ...] = ()  # the keys that lead to the field at fault, if it is a field
+
 
 class MissingExtra(UsageError, ImportError):
     """An optional dependency is not installed."""

@@ -14,6 +14,7 @@ MAX_BLOCK_PIECES = 1 << 22  # a block's parts, times its buffers
 MAX_ROLLOUT_STEPS = 1 << 26  # T x N
 MAX_FIELDS = 4096  # leaves, in `steps` and `final` together
 MAX_NESTING = 16  # of dicts and tuples
+MAX_JSON_NESTING = 64  # of one value in a JSON field
 MAX_DIMENSIONS = 16  # of one step's array
 MAX_NAME_CHARS = 1024  # an id, actor id, group id, task id or field name
 MAX_METADATA_BYTES = MIB

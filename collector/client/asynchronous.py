@@ -8,7 +8,7 @@ import anyio
 
 from collector.client.base import DISCONNECT_SECONDS, BaseClient, report_loss
 from collector.client.budget import Wait
-from collector.client.episode import Episode
+from collector.client.episode import Episode, WarnsOfNewAttributes
 from collector.client.values import labels
 from collector.client.vector.labels import LabelValues, WithLabels
 from collector.client.vector.recorder import Vector
@@ -36,12 +36,22 @@ async def _wait_for_room() -> None:
         await _until(room)
 
 
-class AsyncEpisode:
+class AsyncEpisode(WarnsOfNewAttributes):
     """`Episode`, awaited. A call that is cancelled while it waits has recorded its data."""
 
+    id: str
+    _episode: Episode
+
     def __init__(self, episode: Episode) -> None:
-        self.id = episode.id
-        self._episode = episode
+        vars(self).update(id=episode.id, _episode=episode)
+
+    @property
+    def policy_version(self) -> int | None:
+        return self._episode.policy_version
+
+    @policy_version.setter
+    def policy_version(self, version: int | None) -> None:
+        self._episode.policy_version = version
 
     def __len__(self) -> int:
         return len(self._episode)
@@ -127,9 +137,9 @@ class AsyncClient(BaseClient):
         self,
         *,
         policy_version: int | None = None,
-        group_id: str | None = None,
+        group_id: str | int | None = None,
         group_size: int | None = None,
-        task_id: str | None = None,
+        task_id: str | int | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> AsyncEpisode:
         header = labels(policy_version, group_id, group_size, task_id, metadata)
@@ -140,9 +150,9 @@ class AsyncClient(BaseClient):
         num_envs: int,
         *,
         policy_version: int | None = None,
-        group_id: str | None = None,
+        group_id: str | int | None = None,
         group_size: int | None = None,
-        task_id: str | None = None,
+        task_id: str | int | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> AsyncVector:
         given = LabelValues(policy_version, group_id, group_size, task_id, metadata)
@@ -154,9 +164,9 @@ class AsyncClient(BaseClient):
         final: Mapping[str, Any] | None = None,
         *,
         policy_version: int | None = None,
-        group_id: str | None = None,
+        group_id: str | int | None = None,
         group_size: int | None = None,
-        task_id: str | None = None,
+        task_id: str | int | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> str:
         header = labels(policy_version, group_id, group_size, task_id, metadata)

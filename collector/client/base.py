@@ -16,11 +16,12 @@ from collector.client import sigterm
 from collector.client.budget import Budget, ClientStats, Wait
 from collector.client.courier import Courier
 from collector.client.session import ClientOptions, Session
-from collector.client.values import check_name, labels
+from collector.client.values import check_name, check_version, labels
 from collector.display import quoted
 from collector.errors import CollectorError, UsageError
 from collector.limits import MAX_RAW_BYTES, MIB, PART_BYTES
 from collector.trajectory import Trajectory
+from collector.trajectory.labels import LAST_VERSION
 from collector.transport import background
 from collector.transport.address import Address, default_url
 from collector.transport.base import Channel
@@ -28,6 +29,7 @@ from collector.transport.base import Channel
 log = logging.getLogger("collector.client")
 
 DISCONNECT_SECONDS = 3.0  # at most, after the flush; it takes milliseconds on a healthy link
+_SHORTEST_FLUSH_SECONDS = 0.001
 
 _clients: "weakref.WeakSet[BaseClient]" = weakref.WeakSet()
 
@@ -47,7 +49,7 @@ class BaseClient(ABC):
     def __init__(
         self,
         url: str | None = None,
-        actor_id: str | None = None,
+        actor_id: str | int | None = None,
         *,
         budget_bytes: int = 128 * MIB,
         on_full: Literal["block", "raise", "drop"] = "block",
@@ -55,6 +57,7 @@ class BaseClient(ABC):
         close_timeout: float | None = 30.0,
         part_bytes: int = PART_BYTES,
         handle_sigterm: bool = True,
+        flush_interval: float | None = None,
     ) -> None:
         if on_full not in ("block", "raise", "drop"):
             raise UsageError(f"on_full is 'block', 'raise' or 'drop', not {quoted(on_full)}")
@@ -66,13 +69,15 @@ class BaseClient(ABC):
         _check_range("part_bytes", part_bytes, 1, MAX_RAW_BYTES)
         if close_timeout is not None:
             _check_range("close_timeout", close_timeout, 0, math.inf)
+        if flush_interval is not None:
+            _check_range("flush_interval", flush_interval, _SHORTEST_FLUSH_SECONDS, math.inf)
         self._address = Address.parse(default_url() if url is None else url)
         if actor_id is None:
             actor_id = f"{socket.gethostname()}-{os.getpid()}"
         self.actor_id = check_name("actor_id", actor_id)
         compress = compression in ("zstd", True)
         self._options = ClientOptions(
-            str(self._address), actor_id, on_full, compress, int(part_bytes)
+            str(self._address), self.actor_id, on_full, compress, int(part_bytes), flush_interval
         )
         self._budget_bytes, self._handle_sigterm = int(budget_bytes), handle_sigterm
         self._close_timeout = math.inf if close_timeout is None else float(close_timeout)
@@ -120,6 +125,8 @@ class BaseClient(ABC):
         header |= {"id": check_name("id", t.id), "actor_id": check_name("actor_id", t.actor_id)}
         place = ("created_ns", "length", "part", "first_step", "last", "interrupted")
         header |= {key: getattr(t, key) for key in place}
+        if t.last_policy_version != t.policy_version:
+            header[LAST_VERSION.name] = check_version(t.last_policy_version)
         return (self._session or self._start()).publish(t.steps, t.final, header)
 
     def _close_blocking(self, timeout: float | None) -> None:

@@ -34,9 +34,9 @@ class Client(BaseClient):
         self,
         *,
         policy_version: int | None = None,
-        group_id: str | None = None,
+        group_id: str | int | None = None,
         group_size: int | None = None,
-        task_id: str | None = None,
+        task_id: str | int | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Episode:
         """Begin an episode. Any number may be open at once."""
@@ -48,9 +48,9 @@ class Client(BaseClient):
         num_envs: int,
         *,
         policy_version: int | None = None,
-        group_id: str | None = None,
+        group_id: str | int | None = None,
         group_size: int | None = None,
-        task_id: str | None = None,
+        task_id: str | int | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Vector:
         """Begin to record that many environments, which step together."""
@@ -63,9 +63,9 @@ class Client(BaseClient):
         final: Mapping[str, Any] | None = None,
         *,
         policy_version: int | None = None,
-        group_id: str | None = None,
+        group_id: str | int | None = None,
         group_size: int | None = None,
-        task_id: str | None = None,
+        task_id: str | int | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> str:
         """Send a whole episode, and return its id. A field is time-major, or a list of steps."""

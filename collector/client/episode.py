@@ -1,20 +1,24 @@
 """An episode that is recorded step by step."""
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import delitem, ne
+from operator import delitem, ne, setitem
 from types import MethodType
 from typing import Any, Self
 
+from collector.client.columns import Row
 from collector.client.large import LargeArrays
-from collector.client.layout import Row
 from collector.client.lockfree import Call, apply_at_once
 from collector.client.session import Session
 from collector.client.shortcut import NO_PATTERN, Pattern
+from collector.client.values import check_version
 from collector.client.whole import Leaves, check_totals, final_columns, size_of
+from collector.display import quoted
 from collector.limits import KIB, MAX_RAW_BYTES, MAX_STEPS, MIB
+from collector.trajectory.labels import LAST_VERSION
 from collector.wire.codec import Columns
 
 _FIRST_LEASE_BYTES, _LONGEST_LEASE_BYTES = 128 * KIB, MIB
@@ -42,7 +46,20 @@ class OpenPart:
         return self.size - size, self.charge - size - unused * pattern.overhead
 
 
-class Episode:
+class WarnsOfNewAttributes:
+    """`episode.group_id = ...` is not recorded, and would otherwise go unnoticed."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name.startswith("_") or name in vars(self) or hasattr(type(self), name)):
+            warnings.warn(
+                f"the attribute {quoted(name)} of an episode is not recorded. Only policy_version "
+                "can be set; give other labels to client.episode(), and other values to end()",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
+
+class Episode(WarnsOfNewAttributes):
     """Made by `Client.episode`. As a context manager, it ends or interrupts itself on leaving.
 
     The budget is drawn in leases of several steps, so that most steps only check their types, copy
@@ -50,15 +67,46 @@ class Episode:
     named `_try_...` returns False if that has failed, and its caller starts over.
     """
 
+    id: str
+    _session: Session
+    _labels: dict[str, Any]
+    _part: OpenPart
+    _rows: list[Row]
+    _large: LargeArrays
+    _due = 0  # the steps before this one are to leave now
+    # Once `policy_version` has been set: some of its values, each after the step that it starts at.
+    _versions: tuple[tuple[int, int | None], ...] = ()
+
     def __init__(self, session: Session, labels: dict[str, Any]) -> None:
-        self.id = session.new_id()
-        self._session, self._labels = session, labels
-        self._part = OpenPart(session.first_pattern)  # a guess, until a step has been recorded
-        self.step = self._step_for(self._part.pattern)  # type: ignore[method-assign]
-        self._rows: list[Row] = []
-        self._large = LargeArrays(session.slab_bytes(), session.compress)
-        self._due = 0  # the steps before this one are to leave now
+        pattern = session.first_pattern  # a guess, until a step has been recorded
+        vars(self).update(  # past `__setattr__`, which is slow
+            id=session.new_id(),
+            step=self._step_for(pattern),
+            _session=session,
+            _labels=labels,
+            _part=OpenPart(pattern),
+            _rows=[],
+            _large=LargeArrays(session.slab_bytes(), session.compress),
+        )
         session.add_episode(self)
+
+    @property
+    def policy_version(self) -> int | None:
+        """The version of the policy that takes the next step. Set it when the weights change."""
+        return self._version_at(len(self))
+
+    @policy_version.setter
+    def policy_version(self, version: int | None) -> None:
+        version, length = check_version(version), len(self)
+        # A part names the versions of its first step and its last, so no others need be kept.
+        kept = (step for step in (self._part.first_step, length - 1) if 0 <= step < length)
+        self._versions = (*((step, self._version_at(step)) for step in kept), (length, version))
+
+    def _version_at(self, step: int) -> int | None:
+        for start, version in reversed(self._versions):
+            if start <= step:
+                return version
+        return self._labels.get("policy_version")
 
     def __len__(self) -> int:
         while True:
@@ -105,16 +153,17 @@ class Episode:
 
     def _replacing(self, old: OpenPart, new: OpenPart) -> tuple[Call, ...]:
         """The calls that put `new` in place. The first is their condition."""
+        attributes = vars(self)  # `setattr` would run Python code
         calls: tuple[Call, ...] = (
             (getattr, old, "replaced"),
             (setattr, old, "replaced", True),
-            (setattr, self, "_part", new),
+            (setitem, attributes, "_part", new),
         )
         if new.closed:
             forget = delitem, self._session.open_episodes, self
-            return *calls, forget, (delattr, self, "step")  # `step` refers back to this episode
+            return *calls, forget, (delitem, attributes, "step")  # which refers back to us
         if new.pattern is not old.pattern:
-            return *calls, (setattr, self, "step", self._step_for(new.pattern))
+            return *calls, (setitem, attributes, "step", self._step_for(new.pattern))
         return calls
 
     def _replacing_all(self, old: OpenPart, rows: list[Row], new: OpenPart) -> tuple[Call, ...]:
@@ -291,6 +340,8 @@ class Episode:
         header["length"] = len(rows)
         header |= self._labels
         header |= marks
+        if self._versions:
+            self._note_versions(header, part.first_step, len(rows))
         if part.number:
             header |= {"part": part.number, "first_step": part.first_step}
         pattern = part.pattern if rows or part.first_step else NO_PATTERN
@@ -300,6 +351,16 @@ class Episode:
         session.usual_part_bytes = max(size, session.usual_part_bytes * 7 // 8)
         raw = header, partial(_columns, steps, final), charge + final_size
         return session.courier.submit([raw], calls, part.charge)
+
+    def _note_versions(self, header: dict[str, Any], first_step: int, steps: int) -> None:
+        """A last part with no steps has the version of the step before it."""
+        last_step = max(0, first_step + steps - 1)
+        first, last = self._version_at(min(first_step, last_step)), self._version_at(last_step)
+        header.pop("policy_version", None)
+        if first is not None:
+            header["policy_version"] = first
+        if last not in (None, first):
+            header[LAST_VERSION.name] = last
 
     def _disown(self, reason: str) -> None:
         """In a forked child, which has one thread."""

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from operator import setitem
 from typing import Any, NoReturn, Protocol
 
@@ -24,6 +25,7 @@ from collector.errors import BudgetFull, FlushTimeout, Refused, UsageError
 from collector.transport.base import Denied, Ended
 
 MAX_OPEN_EPISODES = 65_536
+_TICKS = 4  # in a `flush_interval`; an episode that lasts under three of them is never cut
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class ClientOptions:
     on_full: str
     compress: bool
     part_bytes: int
+    flush_interval: float | None = None
 
 
 class OpenEpisode(Protocol):
@@ -68,6 +71,8 @@ class Session:
         self._options, self._wait = options, wait
         self._unless_closing = getattr, self, "closing"  # a condition for `apply_at_once`
         self._ids = map(f"{courier.writer.hex()}-{{}}".format, itertools.count(1))
+        if options.flush_interval is not None:
+            self._tick(options.flush_interval / _TICKS, {})
 
     def new_id(self) -> str:
         return next(self._ids)
@@ -211,6 +216,16 @@ class Session:
     def _send_open(self) -> None:
         for episode in list(self.open_episodes):
             episode._send_early()
+
+    def _tick(self, seconds: float, ticks: dict[OpenEpisode, int]) -> None:
+        """Send the steps of each episode that has been open for a whole `flush_interval` more."""
+        if self.closing:
+            return
+        ticks = {episode: ticks.get(episode, 0) + 1 for episode in list(self.open_episodes)}
+        self.courier.call_later(seconds, partial(self._tick, seconds, ticks))
+        for episode, count in ticks.items():
+            if count % _TICKS == 0:
+                episode._send_early()
 
     def _whereabouts(self) -> str:
         problem = self.budget.problem or "connected, but it is behind or its spool is full"

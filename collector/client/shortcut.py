@@ -18,8 +18,9 @@ from typing import Any
 
 import numpy as np
 
+from collector.client.columns import RowField
 from collector.client.large import LARGE_BYTES
-from collector.client.layout import RowField, RowLayout
+from collector.client.layout import RowLayout
 from collector.trajectory.dtypes import INT64
 
 _MOST_FIELDS = 64
@@ -66,14 +67,14 @@ class Pattern:
         self.layout = layout
         self.step = _write_step(layout, self)
         self.step_bytes = layout.step_bytes()
-        self.overhead = _ROW_BYTES + _CELL_BYTES * len(layout.fields)
+        self.overhead = _ROW_BYTES + _CELL_BYTES * layout.width
 
 
 def _write_step(layout: RowLayout, pattern: object) -> Callable[..., None] | None:
     """The function for the episodes that have this pattern, or None if the layout is not plain."""
     fields = list(layout.fields.values())
     forms = tuple(map(_form, fields))
-    if layout.blanks or not 0 < len(fields) <= _MOST_FIELDS or None in forms:
+    if layout.width > len(fields) or not 0 < len(fields) <= _MOST_FIELDS or None in forms:
         return None
     names = [sys.intern(str.__str__(field.path[0])) for field in fields]
 

@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from collector.client.layout import Row, RowLayout
-from collector.client.values import as_array, check_name, invalid, leaves
+from collector.client.columns import Row
+from collector.client.layout import RowLayout
+from collector.client.values import as_fields, check_name, leaves
 from collector.display import quoted
 from collector.errors import InvalidValue
 from collector.limits import MAX_DIMENSIONS, MAX_FIELDS, MAX_RAW_BYTES, MAX_STEPS, MIB
 from collector.trajectory import FieldPath, Ragged, nest, path_name
 from collector.trajectory.dtypes import DType, name_of
 from collector.trajectory.parts import cuts, is_column
+from collector.trajectory.ragged import as_column
+from collector.trajectory.values import as_array, invalid
 from collector.wire import changed_words, compression
-from collector.wire.codec import ChangedColumn, Columns, as_column
+from collector.wire.codec import ChangedColumn, Columns
 from collector.wire.schema import Field
 
 Leaves = dict[FieldPath, Any]
@@ -57,7 +60,7 @@ def _copy_plain(steps: Any, final: Any, part_bytes: int) -> tuple[int, Columns] 
 
 @lru_cache(maxsize=1024)
 def _plain_field(section: str, name: Any, dtype: DType, dimensions: int) -> Field | None:
-    if name_of(dtype) is None or not 0 < dimensions <= MAX_DIMENSIONS + 1:
+    if type(name) is not str or name_of(dtype) is None or not 0 < dimensions <= MAX_DIMENSIONS + 1:
         return None
     return Field(section, (check_name("a field name", name),), "dense", name_of(dtype))
 
@@ -66,13 +69,11 @@ def final_columns(final: Mapping[str, Any] | None) -> Leaves:
     """Private copies of the values of `final`, as columns of one step."""
     if final is None:
         return {}
-    if type(final) is not dict and not isinstance(final, Mapping):
-        raise InvalidValue(f"final must be a dict of fields, not {type(final).__name__}")
     columns = {}
-    for path, value in leaves(final):
-        if value is None or isinstance(value, (str, bytes, bytearray, dict, tuple)):
+    for path, value in leaves(as_fields("final", final)):
+        if value is None or isinstance(value, (str, bytes, list, dict, tuple)):
             try:
-                columns[path] = as_column(bytes(value) if type(value) is bytearray else value)
+                columns[path] = as_column(value, path)
             except UnicodeEncodeError:
                 raise invalid(path, "is text that is not valid Unicode") from None
         else:
@@ -93,17 +94,13 @@ def check_totals(fields: int, size: int) -> None:
 
 def _step_columns(steps: Mapping[str, Any]) -> tuple[Leaves, int | None]:
     """Time-major columns that may share the caller's memory, and their length if any."""
-    if not isinstance(steps, Mapping):
-        raise InvalidValue(f"steps must be a dict of fields, not {type(steps).__name__}")
     columns: Leaves = {}
     first: FieldPath = ()
     length = None
-    for path, value in leaves(steps):
-        if isinstance(value, np.ndarray) and value.dtype.kind in "UTO" and value.ndim == 1:
-            value = value.tolist()  # text, or one object for each step
+    for path, value in leaves(as_fields("steps", steps)):
         if isinstance(value, list):
             columns.update(_from_list(path, value))
-        elif type(value) in (dict, tuple):
+        elif isinstance(value, dict | tuple):
             columns[path] = value
             continue
         else:

@@ -62,6 +62,8 @@ def _fields(paths: list[Path]) -> dict[str, Any]:
         if part is not None:
             leaves = {"steps": flatten(part.steps), "final": flatten(part.final)}
             for section, field, type_, rank in file.decoder.file_schema.stored:
+                if section not in leaves:
+                    continue
                 shape = _step_shape(leaves[section].get(field), section, rank)
                 known = seen.setdefault((section, path_name(field), type_, rank), shape)
                 known[:] = [a if a == b else "?" for a, b in zip(known, shape, strict=True)]

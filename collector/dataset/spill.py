@@ -48,7 +48,7 @@ class StepForm(NamedTuple):
     def steps(self, data: bytes) -> dict[str, Any]:
         """The fields, as read-only views."""
         steps = np.frombuffer(data, self.dtype)
-        return self.file_schema.trees(steps[name] for name in self.dtype.names or ())[0]
+        return self.file_schema.contents(steps[name] for name in self.dtype.names or ())["steps"]  # type: ignore[no-any-return]
 
 
 @dataclass(slots=True)

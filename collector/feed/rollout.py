@@ -17,6 +17,7 @@ from collector.errors import BadMessage, DamagedData
 from collector.limits import GIB, MAX_ROLLOUT_STEPS
 from collector.trajectory import Array, FieldPath, Ragged, flatten, nest, path_name
 from collector.trajectory.dtypes import DType
+from collector.trajectory.tree import blank_of, is_blank_kind
 from collector.wire.block_header import shortest
 from collector.wire.codec import decode, decode_buffers
 from collector.wire.metadata import unpack_metadata
@@ -56,7 +57,7 @@ class _RowType(NamedTuple):
     shape: tuple[int, ...]
 
 
-# For each field its rows, or the empty dict or tuple that it is.
+# For each field its rows, or the blank that it is.
 _RowTypes: TypeAlias = dict[FieldPath, _RowType | dict[Any, Any] | tuple[()]]
 
 
@@ -194,8 +195,8 @@ def _row_types(records: Sequence[WireRecord]) -> tuple[_RowTypes, _RowTypes]:
         own: dict[str, _RowTypes] = {"steps": {}, "final": {}}
         buffers = zip(record.schema.buffers, _row_shapes(record), strict=True)
         for section, path, kind, _ in record.schema.fields:
-            if kind in ("dict", "tuple"):
-                own[section][path] = {} if kind == "dict" else ()
+            if is_blank_kind(kind):
+                own[section][path] = blank_of(kind)
                 continue
             (dtype, _), shape = next(buffers)
             if kind != "dense" or shape is None:

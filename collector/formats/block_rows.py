@@ -23,7 +23,8 @@ from collector.formats.rows import (
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Array, flatten, nest
 from collector.trajectory.dtypes import DType
-from collector.trajectory.labels import ATTRIBUTES
+from collector.trajectory.labels import ATTRIBUTES, LAST_VERSION
+from collector.trajectory.tree import blank_of
 from collector.wire.block import Block
 from collector.wire.block_header import PerPart, each, shortest
 from collector.wire.metadata import unpack_metadata
@@ -73,7 +74,7 @@ class RowForm(NamedTuple):
 def is_dense(block: Block) -> bool:
     """Whether every buffer is an array that can be stored without a look inside."""
     roles = [role for _, role in block.schema.buffers]
-    return "values" not in roles and block.is_plain
+    return "values" not in roles and block.is_plain and LAST_VERSION.name not in block.header
 
 
 class DenseBlock:
@@ -146,8 +147,9 @@ _cached_form = lru_cache(maxsize=256)(_row_form)
 
 def _in_tree_order(fields: Sequence[Field], section: str) -> Iterator[Field]:
     """A schema may list the fields of one dict apart, but a trajectory has them together."""
-    places = {field.path: place for place, field in enumerate(fields) if field.section == section}
-    return (fields[place] for place in flatten(nest(places)).values())
+    own = {field.path: field for field in fields if field.section == section}
+    tree = nest({path: None if f.dtype else blank_of(f.kind) for path, f in own.items()})
+    return map(own.__getitem__, flatten(tree))
 
 
 def _run_edges(places: Array) -> tuple[Array, Array]:

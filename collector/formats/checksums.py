@@ -14,10 +14,10 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.base import ByteRange, ReadAt
+from collector.formats.rows import LATEST_VERSION
 from collector.limits import MIB
 from collector.storage.filesystem import Buffer
 
-VERSION = 1
 MAX_BYTES = 256 * MIB
 
 _MAGIC = b"RLSL"
@@ -40,8 +40,8 @@ class ChecksumTable:
             size += len(piece)
         self._pairs += _PAIR.pack(size, checksum.intdigest())
 
-    def pack(self, footer: bytes) -> bytes:
-        table = bytes(self._pairs) + _SUMMARY.pack(_MAGIC, VERSION, len(self._pairs) // _PAIR.size)
+    def pack(self, footer: bytes, version: int) -> bytes:
+        table = bytes(self._pairs) + _SUMMARY.pack(_MAGIC, version, len(self._pairs) // _PAIR.size)
         return table + _CHECKSUM.pack(xxh3_64_intdigest(table + footer)) + footer
 
 
@@ -62,8 +62,8 @@ def read_checksums(read: ReadAt, end: int, footer_size: int) -> tuple[list[ByteR
     table = read_before(read, end, count * _PAIR.size + _SUMMARY.size)
     if xxh3_64_intdigest(table + footer) != checksum:
         raise DamagedData("its end does not match its checksum")
-    if version > VERSION:
-        raise NewerFormat("the file", version, VERSION)
+    if version > LATEST_VERSION:
+        raise NewerFormat("the file", version, LATEST_VERSION)
     ranges, offset = [], 0
     for size, digest in _PAIR.iter_unpack(table[: -_SUMMARY.size]):
         ranges.append((offset, size, digest))

@@ -20,14 +20,16 @@ from collector.errors import DamagedData, InvalidValue
 from collector.limits import MAX_DIMENSIONS
 from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
 from collector.trajectory.dtypes import BOOL, BY_NAME, name_of
-from collector.trajectory.labels import ATTRIBUTES
-from collector.wire.codec import as_column, decode
+from collector.trajectory.labels import ATTRIBUTES, LAST_VERSION
+from collector.trajectory.ragged import as_column
+from collector.trajectory.tree import NAMES, blank_kind, blank_of, is_blank_kind
+from collector.wire.codec import decode
 from collector.wire.record import WireRecord
 from collector.wire.schema import parse_schema
 
-STRINGS = ("text", "bytes")
-EMPTY = ("dict", "tuple")
-_TYPES = frozenset((*BY_NAME, *STRINGS, *EMPTY, "none"))
+LATEST_VERSION = 2  # of every format of files. Each has the oldest that can hold its fields.
+STRINGS = ("text", "bytes", "json")
+_TYPES = frozenset((*BY_NAME, *STRINGS, "none"))
 _NOTES = ("metadata", "ragged", "arrival", "step", "part_info", "file_info")
 _OURS = frozenset((*ATTRIBUTES, *_NOTES, "steps", "final"))
 # Our own separators, and what Polars takes for a pattern.
@@ -39,10 +41,13 @@ compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encod
 
 
 class FileField(NamedTuple):
-    section: str  # "steps" or "final"
+    section: str  # "steps" or "final"; or "labels", which are stored as final fields are
     path: FieldPath
-    type: str  # a dtype, "text", "bytes", "none" if never present, or an empty "dict" or "tuple"
+    type: str  # a dtype, one of `STRINGS`, "none" if never present, or a `blank_kind`
     rank: int  # the dimensions of one step's array
+
+
+_LAST_VERSION_FIELD = FileField("labels", (LAST_VERSION.name,), "int64", 0)
 
 
 class FileSchema:
@@ -52,11 +57,15 @@ class FileSchema:
 
     def __init__(self, fields: tuple[FileField, ...]) -> None:
         self.fields = fields
-        self.stored = tuple(field for field in fields if field.type not in EMPTY)
+        self.stored = tuple(field for field in fields if not is_blank_kind(field.type))
         self.names = _column_names(self.stored)
         self.json = json.dumps(fields, separators=(",", ":"))
         self.digest = xxh3_64_hexdigest(self.json.encode())[:8]
         self._flat = all(len(field.path) == 1 for field in fields)
+        is_new = any(
+            f.type == "json" or f.section == "labels" or f.path[-1] == NAMES for f in fields
+        )
+        self.version = 2 if is_new else 1
 
     def __hash__(self) -> int:
         return hash(self.json)
@@ -69,24 +78,30 @@ class FileSchema:
         """From the value of `json`."""
         fields = tuple(FileField(section, tuple(path), *rest) for section, path, *rest in entries)
         for field in fields:
-            known = field.section in ("steps", "final") and field.type in _TYPES
+            known = field.type in _TYPES or is_blank_kind(field.type)
+            known = known and (field.section in ("steps", "final") or field == _LAST_VERSION_FIELD)
             if not known or not field.path or field.rank not in range(MAX_DIMENSIONS + 1):
                 raise DamagedData(f"invalid field {quoted(field)}")
         return file_schema_of(fields)
 
-    def trees(self, columns: Iterable[Column]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """`steps` and `final` from a column for each stored field."""
+    def contents(self, columns: Iterable[Column]) -> dict[str, Any]:
+        """From a column for each stored field: `steps`, `final` and so on, for a `Trajectory`."""
         remaining = iter(columns)
         steps: dict[Any, Any] = {}
         final: dict[Any, Any] = {}
+        last_version = None
         for section, path, type_, _ in self.fields:
-            leaf: Any
-            if type_ in EMPTY:
-                leaf = {} if type_ == "dict" else ()
+            if section == "labels":
+                last_version = int(next(remaining)[0])
+                continue
+            if type_ not in _TYPES:
+                leaf = blank_of(type_)
             else:
                 leaf = next(remaining) if section == "steps" else next(remaining)[0]
             (steps if section == "steps" else final)[path[0] if self._flat else path] = leaf
-        return (steps, final) if self._flat else (nest(steps), nest(final))
+        if not self._flat:
+            steps, final = nest(steps), nest(final)
+        return {"steps": steps, "final": final, "_last_version": last_version}
 
 
 @lru_cache(maxsize=256)
@@ -116,7 +131,7 @@ def _column_names(fields: tuple[FileField, ...]) -> tuple[str, ...]:
         keys = [_escape(key) for key in field.path]
         # pyarrow keeps `__` for itself, and a spreadsheet runs a header that starts with a sign.
         plain = keys[0][0].isalpha() and keys[0].casefold() not in _OURS
-        name = ".".join(keys if plain and field.section == "steps" else [field.section, *keys])
+        name = ".".join(keys if plain and field.section != "final" else [field.section, *keys])
         folded = name.casefold()  # SQL does not tell `a` from `A`
         uses[folded] = uses.get(folded, 0) + 1
         names.append(name if uses[folded] == 1 else f"{name}~{uses[folded]}")
@@ -137,7 +152,8 @@ class FileRow:
     def of_record(cls, record: WireRecord, index: int = 0) -> "FileRow":
         """Raises `BadMessage`."""
         part, names = decode(record, index), record.schema.names
-        if names is None or record.block or len(names) > CACHED_FIELDS:
+        is_unusual = record.block or LAST_VERSION.name in record.header
+        if names is None or is_unusual or len(names) > CACHED_FIELDS:
             return cls.of(part)
         # The usual record, of top-level arrays only: its header says all that `of` would find out.
         columns = [*part.steps.values(), *map(as_column, part.final.values())]
@@ -153,16 +169,19 @@ class FileRow:
         size = ROW_BYTES + (len(compact_json(part.metadata)) if part.metadata else 0)
         for section, tree, steps in (("steps", part.steps, part.length), ("final", part.final, 1)):
             for path, leaf in flatten(tree).items():
-                column = leaf if section == "steps" else as_column(leaf)
+                column = leaf if section == "steps" else as_column(leaf, path)
                 type_, rank = _describe(path, column)
                 fields.append((section, path, type_, rank))
-                if type_ in EMPTY:
+                if is_blank_kind(type_):
                     continue
                 if len(column) != steps:
                     name = quoted(path_name(path))
                     raise InvalidValue(f"field {name} has {len(column)} steps, and not {steps}")
                 columns.append(column)
                 size += COLUMN_BYTES + column.nbytes + (8 * steps if rank else 0)
+        if part.last_policy_version != part.policy_version:
+            fields.append(_LAST_VERSION_FIELD)
+            columns.append(np.array([part.last_policy_version], np.int64))
         return cls(part, file_schema_of(tuple(fields)), columns, size)
 
 
@@ -176,5 +195,5 @@ def _describe(path: FieldPath, leaf: Any) -> tuple[str, int]:
         untyped = not rank and leaf.dtype == BOOL and not len(leaf.values)
         return "none" if untyped else name, rank
     if isinstance(leaf, dict | tuple):
-        return "dict" if isinstance(leaf, dict) else "tuple", 0
+        return blank_kind(leaf), 0
     raise InvalidValue(f"field {quoted(path_name(path))} is not a numeric array or a Ragged")

@@ -16,7 +16,7 @@ from collector.relayrl.rows import RelayRLStep, read_steps
 from collector.stages.importing.episodes import content_id
 from collector.trajectory import Trajectory, flatten, nest
 from collector.trajectory.parts import concatenate
-from collector.wire.codec import as_column
+from collector.trajectory.ragged import as_column
 
 SUFFIXES = (".csv", ".arrow")
 _NO_ACTOR = "relayrl"

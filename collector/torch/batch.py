@@ -9,6 +9,7 @@ import torch
 from collector.errors import UsageError
 from collector.torch.padding import Tree, pad_steps, pad_values
 from collector.trajectory import Trajectory
+from collector.trajectory.tree import tuple_like
 
 
 class Transition(Tree):
@@ -25,7 +26,7 @@ class Batch:
     `batch["obs"]` is short for `batch.steps["obs"]`.
     """
 
-    steps: Tree  # tensors [B, T, ...] nested as recorded; text and bytes are lists of lists
+    steps: Tree  # tensors [B, T, ...] nested as recorded; text, bytes and JSON are lists
     masks: Tree  # for each field a bool tensor of its shape: false for padding and absent values
     mask: torch.Tensor  # bool [B, T]: the steps that exist
     lengths: torch.Tensor  # int64 [B]
@@ -67,7 +68,7 @@ class Batch:
             if isinstance(node, dict):
                 return {key: walk(child) for key, child in node.items()}
             if isinstance(node, tuple):
-                return tuple(map(walk, node))
+                return tuple_like(node, map(walk, node))
             if not isinstance(node, torch.Tensor):
                 return node
             # An expanded mask moves small, and expands again. torch cannot pin it otherwise.
@@ -94,7 +95,7 @@ def collate(items: Sequence[Trajectory | Sequence[Trajectory] | Transition]) -> 
         )
     lengths = torch.tensor([len(row) for row in rows])
     longest = int(lengths.max())
-    steps, masks = pad_steps([row.steps for row in rows], longest)
+    steps, masks = pad_steps([row.steps for row in rows], lengths.tolist())
     final, final_masks = pad_values([row.final for row in rows])
     return Batch(
         steps=steps,

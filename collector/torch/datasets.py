@@ -22,6 +22,7 @@ from collector.stages.source import Source
 from collector.torch.batch import Transition
 from collector.torch.epochs import DatasetItem, EpochDataset, Even, ItemRun, Order, whole_number
 from collector.trajectory import Array, Ragged, Trajectory, flatten
+from collector.trajectory.tree import tuple_like
 
 SHUFFLE_BYTES = 256 * MIB
 
@@ -172,7 +173,7 @@ def _at(node: Any, where: int | slice) -> Any:
         return node[where]
     if isinstance(node, dict):
         return {key: _at(child, where) for key, child in node.items()}
-    return tuple(_at(child, where) for child in node)
+    return tuple_like(node, [_at(child, where) for child in node])
 
 
 class TransitionDataset(_SlicedDataset[Transition]):

@@ -1,7 +1,7 @@
 """One field of several trajectories as one padded tensor, with its mask."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,24 +10,26 @@ from collector.display import quoted
 from collector.errors import DamagedData, UsageError
 from collector.trajectory import Array, Column, FieldPath, Ragged, flatten, nest, path_name
 from collector.trajectory.dtypes import BOOL, DType, common_dtype
+from collector.trajectory.mixed import has_arrays, has_values, make_alike, with_empties_adapted
+from collector.trajectory.ragged import as_column
 from collector.trajectory.tensors import to_tensor
-from collector.trajectory.tree import branches
-from collector.wire.codec import as_column
+from collector.trajectory.tree import branches, clashes, common_blank
 
 Tree = dict[str, Any]
 _LeavesByPath = Mapping[FieldPath, Any]
 
 
-def pad_steps(trees: Sequence[Tree], steps: int) -> tuple[Tree, Tree]:
+def pad_steps(trees: Sequence[Tree], lengths: Sequence[int]) -> tuple[Tree, Tree]:
     """Time-major fields as tensors [batch, steps, ...], and their masks."""
-    values, masks = _pad([flatten(tree) for tree in trees], steps)
+    values, masks = _pad([flatten(tree) for tree in trees], lengths)
     return _nest(values), _nest(masks)
 
 
 def pad_values(trees: Sequence[Tree]) -> tuple[Tree, Tree]:
     """Fields with no time axis as tensors [batch, ...], and their masks."""
-    columns = [{path: as_column(leaf) for path, leaf in flatten(tree).items()} for tree in trees]
-    values, masks = ({p: _only_step(x) for p, x in leaves.items()} for leaves in _pad(columns, 1))
+    columns = [{p: as_column(leaf, p) for p, leaf in flatten(tree).items()} for tree in trees]
+    padded = _pad(columns, [1] * len(trees))
+    values, masks = ({p: _only_step(x) for p, x in leaves.items()} for leaves in padded)
     return _nest(values), _nest(masks)
 
 
@@ -44,27 +46,46 @@ def _nest(leaves: _LeavesByPath) -> Tree:
         raise UsageError(f"the items of a batch are nested differently: {error}") from None
 
 
-def _pad(items: Sequence[_LeavesByPath], steps: int) -> tuple[_LeavesByPath, _LeavesByPath]:
+def _pad(
+    items: Sequence[_LeavesByPath], lengths: Sequence[int]
+) -> tuple[_LeavesByPath, _LeavesByPath]:
+    items, steps = make_alike(items, lengths, _mixed_paths(items)), max(lengths)
     paths = dict.fromkeys(path for leaves in items for path in leaves)
     above = branches(paths)
     values: dict[FieldPath, Any] = {}
     masks: dict[FieldPath, Any] = {}
     for path in paths:
         leaves = [item.get(path) for item in items]
-        columns = {row: leaf for row, leaf in enumerate(leaves) if _has_values(leaf)}
+        columns = {row: leaf for row, leaf in enumerate(leaves) if has_values(leaf)}
         if not columns and path in above:  # one item's `None` or `{}` is another's dict of fields
             continue
         if not columns and (empty := [x for x in leaves if isinstance(x, dict | tuple)]):
-            values[path] = masks[path] = empty[0]
+            values[path] = masks[path] = common_blank(empty)
             continue
         # An episode of no steps decides the type only if there is no other.
         columns = {row: column for row, column in columns.items() if len(column)} or columns
+        columns = dict(zip(columns, with_empties_adapted(list(columns.values())), strict=True))
         values[path], masks[path] = _pad_field(path, columns, (len(items), steps))
     return values, masks
 
 
-def _has_values(leaf: object) -> TypeGuard[Column]:
-    return isinstance(leaf, np.ndarray) or (isinstance(leaf, Ragged) and bool(leaf.present.any()))
+def _mixed_paths(items: Sequence[_LeavesByPath]) -> list[FieldPath]:
+    """Where the items differ as only JSON can: a number in one, and text or a dict in another.
+
+    Not where an item has arrays, which may be large, and must not turn into lists.
+    """
+    kinds: dict[FieldPath, set[str]] = {}
+    with_arrays = set()
+    for leaves in items:
+        for path, leaf in leaves.items():
+            if has_values(leaf) and len(leaf):
+                kinds.setdefault(path, set()).add(leaf.kind if type(leaf) is Ragged else "array")
+                if has_arrays(leaf):
+                    with_arrays.add(path)
+    others = {path for leaves in items for path in leaves} - kinds.keys()
+    mixed = [path for path, found in kinds.items() if len(found - {"json"}) > 1]
+    with_arrays |= branches(with_arrays)
+    return [path for path in mixed + clashes(kinds, others) if path not in with_arrays]
 
 
 def _pad_field(
@@ -86,8 +107,7 @@ def _pad_field(
 def _dtype(path: FieldPath, arrays: Sequence[Array]) -> DType:
     if not arrays:
         return BOOL
-    # An empty list is often of numpy's default type, which must not make floats of token ids.
-    dtype = common_dtype([array for array in arrays if array.size] or arrays)
+    dtype = common_dtype(arrays)
     if dtype is None:
         found = " and ".join(sorted({array.dtype.name for array in arrays}))
         raise UsageError(f"field {quoted(path_name(path))} mixes {found}, and no dtype holds both")

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+Array: TypeAlias = NDArray[Any]
 DType = np.dtype[Any]
 
 _NUMPY = (
@@ -55,7 +56,7 @@ def is_wide_integer(dtype: DType) -> bool:
     return dtype.kind in "iu" and dtype.itemsize == 8
 
 
-def holds(dtype: DType, values: NDArray[Any]) -> bool:
+def holds(dtype: DType, values: Array) -> bool:
     """Whether 64-bit integers survive a cast to `dtype`. Promotion alone protects the others."""
     if values.dtype == dtype or not is_wide_integer(values.dtype) or not values.size:
         return True
@@ -69,7 +70,7 @@ def holds(dtype: DType, values: NDArray[Any]) -> bool:
     return bool(np.array_equal(rounded.astype(values.dtype), values))
 
 
-def common_dtype(arrays: Sequence[NDArray[Any]]) -> DType | None:
+def common_dtype(arrays: Sequence[Array]) -> DType | None:
     """A type that holds every value of every array exactly, if there is one."""
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) == 1:

@@ -28,6 +28,8 @@ LABELS = (
     Label("task_id", str),
 )
 LABEL_NAMES = tuple(label.name for label in LABELS)
+# Only the parts in which the policy changed have this key, and only their files have the column.
+LAST_VERSION = Label("last_policy_version", int)
 
 # Every attribute of `Trajectory` that is a single value, with its type.
 ATTRIBUTE_TYPES: dict[str, type] = {

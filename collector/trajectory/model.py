@@ -20,7 +20,7 @@ class Trajectory:
     steps: dict[str, Any]
     final: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
-    policy_version: int | None = None
+    policy_version: int | None = None  # of the first step
     group_id: str | None = None
     group_size: int | None = None
     task_id: str | None = None
@@ -30,6 +30,7 @@ class Trajectory:
     interrupted: bool = False  # closed without `end`
     created_ns: int = 0  # when the actor closed this part, by its own clock, since the Unix epoch
     length: int = -1  # taken from `steps` unless given
+    _last_version: int | None = None  # only if it is not `policy_version`
 
     def __post_init__(self) -> None:
         if self.length < 0:
@@ -41,6 +42,11 @@ class Trajectory:
     def __bool__(self) -> bool:
         """True even with no steps, so that `if feed.get():` drops nothing."""
         return True
+
+    @property
+    def last_policy_version(self) -> int | None:
+        """Of the last step. It differs from `policy_version` if the policy changed meanwhile."""
+        return self.policy_version if self._last_version is None else self._last_version
 
     @property
     def age(self) -> float:

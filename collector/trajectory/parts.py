@@ -11,18 +11,23 @@ from collector.errors import DamagedData
 from collector.limits import MAX_STEPS, PART_BYTES
 from collector.trajectory.coverage import Coverage, JoinPlan, Piece
 from collector.trajectory.dtypes import common_dtype
+from collector.trajectory.mixed import has_values, make_alike, with_empties_adapted
 from collector.trajectory.model import Trajectory
 from collector.trajectory.ragged import Column, Ragged
-from collector.trajectory.tree import FieldPath, branches, flatten, nest, path_name
+from collector.trajectory.tree import (
+    NAMES,
+    FieldPath,
+    branches,
+    common_blank,
+    flatten,
+    nest,
+    path_name,
+)
 
 
 def is_column(leaf: object) -> bool:
-    """False for the other kind of leaf: an empty dict or tuple."""
+    """False for the other kind of leaf: a blank."""
     return isinstance(leaf, np.ndarray | Ragged)
-
-
-def _is_typed(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) or (isinstance(leaf, Ragged) and bool(leaf.present.any()))
 
 
 def cuts(columns: Sequence[Column], steps: int, part_bytes: int) -> Iterator[slice]:
@@ -110,22 +115,26 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
     """
     if len(parts) == 1:
         return parts[0]
-    flat = [flatten(part.steps) for part in parts]
     lengths = [len(part) for part in parts]
+    flat = make_alike([flatten(part.steps) for part in parts], lengths)
     paths = dict.fromkeys(path for leaves in flat for path in leaves)
     above = branches(paths)
     joined: dict[FieldPath, Any] = {}
     for path in paths:
         pieces = [leaves.get(path) for leaves in flat]
-        if any(map(_is_typed, pieces)):
+        if any(map(has_values, pieces)):
             joined[path] = _concatenate(path, pieces, lengths)
+        elif path[-1] == NAMES and pieces[-1] is None and path[:-1] in branches(flat[-1]):
+            continue  # the tuple's names changed from step to step, so its last part has none
         elif path not in above:  # an early `None` or `{}` gives way to the fields that follow
             empty = [piece for piece in pieces if isinstance(piece, dict | tuple)]
-            joined[path] = empty[0] if empty else Ragged.absent(sum(lengths))
+            joined[path] = common_blank(empty) if empty else Ragged.absent(sum(lengths))
+    first, last = next(filter(len, parts), parts[0]).policy_version, parts[-1].last_policy_version
     return replace(
         parts[-1],
         steps=nest(joined),
-        policy_version=next(filter(len, parts), parts[0]).policy_version,
+        policy_version=first,
+        _last_version=None if last == first else last,
         part=parts[0].part,
         first_step=parts[0].first_step,
         interrupted=any(part.interrupted for part in parts),
@@ -134,8 +143,10 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
 
 
 def _concatenate(path: FieldPath, pieces: list[Any], lengths: list[int]) -> Column:
-    typed = [piece for piece in pieces if _is_typed(piece)]
-    typed = [piece for piece in typed if len(piece)] or typed[:1]
+    given = [piece for piece in pieces if has_values(piece)]
+    typed: Sequence[Any] = with_empties_adapted(
+        [piece for piece in given if len(piece)] or given[:1]
+    )
     dtype = common_dtype([p.values if isinstance(p, Ragged) else p for p in typed])
     if (
         dtype is not None
@@ -150,7 +161,7 @@ def _concatenate(path: FieldPath, pieces: list[Any], lengths: list[int]) -> Colu
     kind, dimensions = forms.pop()
     shapes = np.zeros((sum(lengths), dimensions), np.int64)
     present = np.zeros(sum(lengths), bool)
-    filled = np.repeat([_is_typed(piece) for piece in pieces], lengths)
+    filled = np.repeat([has_values(piece) for piece in pieces], lengths)
     shapes[filled] = np.concatenate([piece.shapes for piece in ragged])
     present[filled] = np.concatenate([piece.present for piece in ragged])
     values = np.concatenate([piece.values.astype(dtype, copy=False) for piece in ragged])

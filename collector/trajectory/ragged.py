@@ -4,17 +4,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
-Kind: TypeAlias = Literal["array", "text", "bytes"]
+from collector.trajectory.dtypes import Array
+from collector.trajectory.json_values import pack_json, unpack_json
+from collector.trajectory.tree import FieldPath
+from collector.trajectory.values import as_numbers
+
+Kind: TypeAlias = Literal["array", "text", "bytes", "json"]
 
 
 class Ragged(Sequence[Any]):
     """One value per step: an array of that step's own shape, a `str`, `bytes`, or `None`.
 
+    If its `kind` is "json", a step may be any value, such as a list of chat messages.
+
     Step `t` is `values[offsets[t]:offsets[t + 1]]` in the shape `shapes[t]`, or `None` where
-    `present[t]` is false; such a step has no elements. Text and bytes are uint8, of one dimension.
+    `present[t]` is false; such a step has no elements. Text, bytes and JSON are flat uint8.
     """
 
     __slots__ = ("kind", "offsets", "present", "shapes", "values")
@@ -37,7 +42,7 @@ class Ragged(Sequence[Any]):
 
     @classmethod
     def of_strings(cls, kind: Kind, items: Sequence[bytes | None]) -> Self:
-        """A bytes column, or a text column from UTF-8."""
+        """A bytes column, or a text or JSON column from UTF-8."""
         values = np.frombuffer(bytearray().join(filter(None, items)), np.uint8)
         lengths = np.array([len(item or b"") for item in items], np.int64)
         present = np.array([item is not None for item in items], bool)
@@ -70,6 +75,8 @@ class Ragged(Sequence[Any]):
         flat = self.values[self.offsets[step] : self.offsets[step + 1]]
         if self.kind == "array":
             return flat.reshape(self.shapes[step])[()]
+        if self.kind == "json":
+            return unpack_json(flat.tobytes())
         return flat.tobytes().decode() if self.kind == "text" else flat.tobytes()
 
     def _slice(self, steps: range) -> "Ragged":
@@ -94,13 +101,44 @@ class Ragged(Sequence[Any]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Ragged | list):
             return NotImplemented
-        return len(self) == len(other) and all(
-            a == b if isinstance(a, str | bytes) else np.array_equal(a, b)
-            for a, b in zip(self, other, strict=True)
-        )
+        return len(self) == len(other) and all(map(_are_equal, self, other))
 
     def __repr__(self) -> str:
         return f"Ragged({self.dtype if self.kind == 'array' else self.kind}, {len(self)} steps)"
 
 
 Column: TypeAlias = Array | Ragged
+
+
+def _are_equal(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, np.ndarray | np.generic) or isinstance(theirs, np.ndarray):
+        return np.array_equal(ours, theirs)
+    if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
+        return all(_are_equal(ours[key], theirs[key]) for key in ours)
+    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+        return len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))
+    return bool(ours == theirs)
+
+
+def json_as_text(column: Column) -> Column:
+    """A JSON column as the text that is stored for it. Any other column as it is."""
+    if isinstance(column, Ragged) and column.kind == "json":
+        return Ragged("text", column.values, column.shapes, column.present)
+    return column
+
+
+def as_column(value: Any, path: FieldPath = ()) -> Any:
+    """A value of `final` as a column of one step. A blank stays as it is."""
+    if type(value) is np.ndarray:
+        return value[None]
+    if value is None:
+        return Ragged.absent(1)
+    if isinstance(value, str):
+        return Ragged.of_strings("text", [value.encode()])
+    if isinstance(value, bytes):
+        return Ragged.of_strings("bytes", [value])
+    if isinstance(value, list):
+        if (array := as_numbers(path, value)) is not None:
+            return array[None]
+        return Ragged.of_strings("json", [pack_json(path, value)])
+    return value if isinstance(value, dict | tuple) else np.asarray(value)[None]

@@ -37,6 +37,7 @@ _NOT_IN_A_PLAIN_HEADER = OF_THE_BLOCK - {"writer", "actor_id"} | {
     "metadata",
     "own_metadata",
     "env_index",
+    "full_schema",
 }
 
 

@@ -22,7 +22,7 @@ from collector.limits import (
     MAX_NAME_CHARS,
     MAX_STEPS,
 )
-from collector.trajectory.labels import LABELS
+from collector.trajectory.labels import LABELS, LAST_VERSION
 from collector.wire.metadata import parse_metadata
 from collector.wire.schema import is_name
 
@@ -36,7 +36,7 @@ DEFAULTS = {"part": 0, "first_step": 0, "last": True, "interrupted": False, "fin
 _REQUIRED = ("seq", "id", "created_ns", "length")
 _LEAST = {  # of each integer
     **dict.fromkeys(("created_ns", "length", "part", "first_step", "env_index"), 0),
-    **{label.name: label.least for label in LABELS if label.type is int},
+    **{label.name: label.least for label in (*LABELS, LAST_VERSION) if label.type is int},
     "seq": 1,
 }
 _TYPES = {

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from collector.display import quoted
-from collector.errors import BadMessage, InvalidValue
+from collector.errors import BadMessage, DamagedData, InvalidValue
 from collector.limits import MAX_DIMENSIONS, MAX_RAW_BYTES, MIB
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Array, FieldPath, Ragged, Trajectory, flatten, nest, path_name
 from collector.trajectory.dtypes import DType, name_of
-from collector.trajectory.labels import LABEL_NAMES
-from collector.trajectory.ragged import Kind
+from collector.trajectory.labels import LABEL_NAMES, LAST_VERSION
+from collector.trajectory.ragged import Kind, as_column
+from collector.trajectory.tree import blank_kind, blank_of, is_blank_kind
 from collector.wire import compression
 from collector.wire.block import Block
 from collector.wire.block_header import DEFAULTS, WRITER_BYTES, each, shortest, total
@@ -28,7 +29,7 @@ from collector.wire.record import (
     assemble_block,
     check_unsent,
 )
-from collector.wire.schema import Field, Schema, pack_schema, parse_schema
+from collector.wire.schema import Field, Schema, pack_schema, parse_schema, plain_schema_keys
 
 # A header leaves out each of these keys that has this value.
 _DEFAULTS = {
@@ -57,7 +58,7 @@ class Columns:
         self._changes: dict[int, ChangedWords] = {}  # by the place of its buffer, until `compress`
 
     def add(self, section: str, leaves: Mapping[FieldPath, Any], *, copy: bool = False) -> None:
-        """Add columns, and empty dicts and tuples. A final column has one step.
+        """Add columns, and blanks. A final column has one step.
 
         After a `ChangedColumn`, the buffers are not complete until `compress` has been called.
         """
@@ -78,7 +79,7 @@ class Columns:
                 self.buffers.append((leaf.shape, b""))
                 self.size += leaf.changes.steps * leaf.changes.step_bytes
             elif isinstance(leaf, dict | tuple):
-                self.fields.append((section, path, "dict" if leaf == {} else "tuple", None))
+                self.fields.append((section, path, blank_kind(leaf), None))
             else:
                 raise InvalidValue(f"field {quoted(path_name(path))} is not an array or a Ragged")
 
@@ -126,7 +127,7 @@ class Columns:
             body.append(data)
             if size & 7:
                 body.append(PADDING[size & 7])
-        header["schema"] = pack_schema(tuple(self.fields))
+        header |= plain_schema_keys(pack_schema(tuple(self.fields)))
         header["buffers"] = entries
         return assemble(header, body)
 
@@ -165,23 +166,14 @@ def _dtype_name(path: FieldPath, dtype: DType) -> str:
     raise InvalidValue(f"field {quoted(path_name(path))} has unsupported dtype {dtype}")
 
 
-def as_column(value: Any) -> Any:
-    """A value of `final` as a column of one step."""
-    if value is None:
-        return Ragged.absent(1)
-    if isinstance(value, str):
-        return Ragged.of_strings("text", [value.encode()])
-    if isinstance(value, bytes):
-        return Ragged.of_strings("bytes", [value])
-    return value if isinstance(value, dict | tuple) else np.asarray(value)[None]
-
-
 def header_of(trajectory: Trajectory) -> dict[str, Any]:
     """The keys of a record's header that a trajectory decides."""
     header = {key: getattr(trajectory, key) for key in ("id", "actor_id", "created_ns", "length")}
     for key, default in _DEFAULTS.items():
         if (value := getattr(trajectory, key)) != default:
             header[key] = value
+    if trajectory.last_policy_version != trajectory.policy_version:
+        header[LAST_VERSION.name] = trajectory.last_policy_version
     if trajectory.metadata:
         header["metadata"] = pack_metadata(trajectory.metadata)
     return header
@@ -203,7 +195,7 @@ def encode(
 
 
 def columns_of(trajectory: Trajectory, *, copy: bool = False) -> Columns:
-    final = {path: as_column(value) for path, value in flatten(trajectory.final).items()}
+    final = {path: as_column(value, path) for path, value in flatten(trajectory.final).items()}
     columns = Columns()
     columns.add("steps", flatten(trajectory.steps), copy=copy)
     columns.add("final", final, copy=copy)
@@ -221,7 +213,7 @@ def checked_copy(part: Trajectory) -> tuple[Trajectory, int]:
     try:
         columns = columns_of(part, copy=True)
         header = {"writer": bytes(WRITER_BYTES), "seq": 1} | header_of(part)
-        header["schema"] = pack_schema(tuple(columns.fields))
+        header |= plain_schema_keys(pack_schema(tuple(columns.fields)))
         header["buffers"] = [(len(data), *shape) for shape, data in columns.buffers]
         body_size = sum(len(data) + 7 & ~7 for _, data in columns.buffers)
         header, schema, size = check_unsent(header, body_size)
@@ -306,6 +298,7 @@ def _trajectory(header: dict[str, Any], schema: Schema, arrays: list[Array]) -> 
         interrupted=get("interrupted", False),
         created_ns=header["created_ns"],
         length=header["length"],
+        _last_version=get(LAST_VERSION.name),
     )
     for name in LABEL_NAMES:  # quicker than passing them with `**`
         if name in header:
@@ -333,8 +326,8 @@ def _nested(fields: tuple[Field, ...], arrays: list[Array]) -> tuple[dict[str, A
     sections: dict[str, dict[FieldPath, Any]] = {"steps": {}, "final": {}}
     for field in fields:
         leaf: Any
-        if field.kind in ("dict", "tuple"):
-            leaf = {} if field.kind == "dict" else ()
+        if is_blank_kind(field.kind):
+            leaf = blank_of(field.kind)
         else:
             leaf = next(remaining)
             if field.kind != "dense":
@@ -361,7 +354,19 @@ def _ragged(field: Field, index: Array, values: Array) -> Ragged:
     column = Ragged(kind, values, shapes, present)
     if kind == "text" and not _is_text(column):
         raise BadMessage(f"field {name} is not valid UTF-8")
+    if kind == "json":
+        _check_json(name, column, field.section)
     return column
+
+
+def _check_json(name: str, column: Ragged, section: str) -> None:
+    """Now, so that no step raises when a learner reads it. In `final`, a dict would be fields."""
+    try:
+        for value in column:
+            if section == "final" and not isinstance(value, list | None):
+                raise DamagedData("in final, JSON must be a list")
+    except DamagedData as error:
+        raise BadMessage(f"field {name}: {error}") from None
 
 
 def _is_text(column: Ragged) -> bool:

@@ -9,16 +9,17 @@ import numpy as np
 from collector.display import quoted
 from collector.errors import BadMessage, InvalidValue
 from collector.limits import MAX_METADATA_BYTES, MAX_METADATA_NESTING
+from collector.trajectory.values import as_array, is_tensor, key_text, simplify
 from collector.wire.schema import unpack
 
 _PLAIN = frozenset((type(None), bool, float, str))
 
 
 def pack_metadata(metadata: Mapping[str, Any]) -> bytes:
-    if not isinstance(metadata, Mapping):
+    if type(plain := _plain(metadata, ())) is not dict:
         raise InvalidValue(f"metadata must be a dict, not {type(metadata).__name__}")
     try:
-        data = msgpack.packb(_plain(metadata, ()))
+        data = msgpack.packb(plain)
     except UnicodeEncodeError:
         raise InvalidValue("metadata holds text that is not valid Unicode") from None
     if len(data) > MAX_METADATA_BYTES:
@@ -45,25 +46,44 @@ def unpack_metadata(data: bytes) -> dict[str, Any]:
 
 
 def _plain(value: Any, where: tuple[str | int, ...]) -> Any:
-    """`value` in built-in types: msgpack refuses numpy's scalars, and admits more than JSON."""
+    """`value` in JSON's types: msgpack refuses numpy's scalars, and admits more than JSON."""
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, int):
-        if -(1 << 63) <= value < 1 << 64:
-            return int(value)
-        problem = "is an integer of more than 64 bits"
-    elif isinstance(value, np.generic) and isinstance(value.item(), int | float | str):
-        return value.item()
-    elif isinstance(value, float | str):
+    try:
+        value = _simplified(value)
+    except InvalidValue:
+        raise _invalid(where, _not_json(value)) from None
+    if isinstance(value, bool | float | str | None):
         return value
-    elif not isinstance(value, Mapping | list | tuple):
-        problem = f"is of type {type(value).__name__}, which is not JSON-like"
-    elif len(where) >= MAX_METADATA_NESTING:
-        problem = f"is nested more than {MAX_METADATA_NESTING} deep"
-    elif not isinstance(value, Mapping):
+    if isinstance(value, int):
+        if not -(1 << 63) <= value < 1 << 64:
+            raise _invalid(where, "is an integer of more than 64 bits")
+        return int(value)
+    if not isinstance(value, dict | list | tuple):
+        raise _invalid(where, _not_json(value))
+    if len(where) >= MAX_METADATA_NESTING:
+        raise _invalid(where, f"is nested more than {MAX_METADATA_NESTING} deep")
+    if not isinstance(value, dict):
         return [_plain(item, (*where, index)) for index, item in enumerate(value)]
-    elif all(isinstance(key, str) for key in value):
-        return {key: _plain(item, (*where, key)) for key, item in value.items()}
-    else:
-        problem = "has a key that is not text"
-    raise InvalidValue(f"metadata{''.join(f'[{quoted(key)}]' for key in where)} {problem}")
+    named = {key if type(key) is str else key_text(key): item for key, item in value.items()}
+    if None in named or len(named) < len(value):
+        raise _invalid(where, "has a key that is not text or an integer, or has a key twice")
+    return {key: _plain(item, (*where, str(key))) for key, item in named.items()}
+
+
+def _simplified(value: Any) -> Any:
+    value = simplify((), value)
+    if not (isinstance(value, np.ndarray | np.generic) or is_tensor(value)):
+        return value
+    array = as_array((), value)
+    return array.tolist() if array.size <= MAX_METADATA_BYTES else array
+
+
+def _not_json(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return "is too large an array, or not one of numbers"
+    return f"is of type {type(value).__name__}, which is not JSON-like"
+
+
+def _invalid(where: tuple[str | int, ...], problem: str) -> InvalidValue:
+    return InvalidValue(f"metadata{''.join(f'[{quoted(key)}]' for key in where)} {problem}")

@@ -31,7 +31,7 @@ from collector.limits import (
 )
 from collector.storage.envelope import Envelope
 from collector.storage.filesystem import Buffer
-from collector.trajectory.labels import LABELS, Label
+from collector.trajectory.labels import LABELS, LAST_VERSION, Label
 from collector.wire.block import Block
 from collector.wire.block_header import (
     DEFAULTS,
@@ -50,6 +50,7 @@ from collector.wire.schema import (
     Schema,
     is_name,
     parse_schema,
+    plain_schema,
     unpack,
 )
 
@@ -78,6 +79,8 @@ _OPTIONAL: dict[str, Callable[[Any], bool]] = {
     "last": lambda value: type(value) is bool,
     "interrupted": lambda value: type(value) is bool,
     **{label.name: _check_for(label) for label in LABELS},
+    LAST_VERSION.name: _check_for(LAST_VERSION),
+    "full_schema": lambda value: type(value) is bytes,
     "metadata": lambda value: type(value) is bytes and parse_metadata(value) is not None,
 }
 
@@ -261,7 +264,7 @@ def _parse_header(packed: Buffer, body_size: int) -> tuple[dict[str, Any], Schem
     """The header, its schema, and the bytes that the buffers take once inflated."""
     header = unpack(packed, "header", 2 * MAX_FIELDS)
     _check_header(header)
-    schema = parse_schema(header["schema"])
+    schema = plain_schema(header)
     return header, schema, _check_buffers(header["buffers"], schema, header["length"], body_size)
 
 

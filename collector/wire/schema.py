@@ -15,6 +15,7 @@ from collector.errors import BadMessage, DamagedData
 from collector.limits import MAX_DIMENSIONS, MAX_FIELDS, MAX_NAME_CHARS, MAX_NESTING
 from collector.trajectory import FieldPath, nest
 from collector.trajectory.dtypes import BY_NAME, INT64, UINT8, DType
+from collector.trajectory.tree import NAMES, TupleNames, blank_of, is_blank_kind
 
 MAX_BUFFER_ENTRY = MAX_DIMENSIONS + 2  # the stored size, the time axis and a step's dimensions
 MAX_EMPTY_SPAN = 1 << 44  # an array with a zero in its shape must still fit numpy's index
@@ -23,14 +24,13 @@ _CACHED_BYTES = 16 * 1024  # with the caches' lengths, this bounds their memory
 _CACHED_FIELDS = 64
 _SECTIONS = ("steps", "final")
 _TYPED = ("dense", "ragged")
-_STRINGS = ("text", "bytes")
-_EMPTY = ("dict", "tuple")
+_STRINGS = ("text", "bytes", "json")
 
 
 class Field(NamedTuple):
     section: str  # "steps" or "final"
     path: FieldPath
-    kind: str  # "dense", "ragged", "text", "bytes", or an empty "dict" or "tuple"
+    kind: str  # "dense", "ragged", "text", "bytes", "json", or a `blank_kind`
     dtype: str | None = None  # of dense and ragged fields
 
 
@@ -40,6 +40,7 @@ class Schema(NamedTuple):
     names: tuple[str, ...] | None  # set if all fields are dense and at the top level
     step_fields: int
     step_buffers: int
+    version_1: bytes | None  # what stands for it in version 1, if that cannot express it
 
 
 def unpack(data: Any, what: str, most_items: int) -> Any:
@@ -80,7 +81,8 @@ def _parse(data: bytes) -> Schema:
     if list(fields[: len(steps)]) != steps:
         raise BadMessage("the schema lists a final field before a step field")
     for section in (steps, fields[len(steps) :]):
-        paths = dict.fromkeys(field.path for field in section)
+        # The names are left out, so that a peer cannot have a class made for each of its lists.
+        paths = {f.path: TupleNames() if f.path[-1] == NAMES else None for f in section}
         if len(paths) < len(section):
             raise BadMessage("the schema lists a field twice")
         try:
@@ -89,7 +91,40 @@ def _parse(data: bytes) -> Schema:
             raise BadMessage(str(error)) from None
     plain = all(field.kind == "dense" and len(field.path) == 1 for field in fields)
     names = tuple(str(field.path[0]) for field in fields) if plain else None
-    return Schema(fields, _buffers_of(fields), names, len(steps), len(_buffers_of(steps)))
+    older = _in_version_1(fields)
+    return Schema(
+        fields,
+        _buffers_of(fields),
+        names,
+        len(steps),
+        len(_buffers_of(steps)),
+        None if older == fields else pack_schema(older),
+    )
+
+
+def _in_version_1(fields: tuple[Field, ...]) -> tuple[Field, ...]:
+    """JSON is text there, and a tuple has no names. The buffers are the same."""
+    kept = (field for field in fields if field.path[-1] != NAMES)
+    return tuple(field._replace(kind="text") if field.kind == "json" else field for field in kept)
+
+
+def plain_schema_keys(packed: bytes) -> dict[str, bytes]:
+    """The keys of a plain record's header for this schema. Older readers ignore `full_schema`."""
+    older = parse_schema(packed).version_1
+    return {"schema": packed} if older is None else {"schema": older, "full_schema": packed}
+
+
+def plain_schema(header: dict[str, Any]) -> Schema:
+    """The inverse of `plain_schema_keys`. Raises `BadMessage`."""
+    schema = parse_schema(header["schema"])
+    if schema.version_1 is not None:
+        raise BadMessage("the schema has a kind of field that version 1 lacks")
+    if "full_schema" not in header:
+        return schema
+    full = parse_schema(header["full_schema"])
+    if full.version_1 is None or parse_schema(full.version_1).fields != schema.fields:
+        raise BadMessage("the schema does not stand for the full_schema")
+    return full
 
 
 def _buffers_of(fields: Sequence[Field]) -> tuple[tuple[DType, str], ...]:
@@ -98,7 +133,7 @@ def _buffers_of(fields: Sequence[Field]) -> tuple[tuple[DType, str], ...]:
         dtype = BY_NAME[field.dtype] if field.dtype else UINT8
         if field.kind == "dense":
             buffers.append((dtype, field.section))
-        elif field.kind not in _EMPTY:
+        elif not is_blank_kind(field.kind):
             buffers += [(INT64, field.section), (dtype, "values")]
     return tuple(buffers)
 
@@ -112,11 +147,20 @@ def _parse_field(entry: Any) -> Field:
         typed = kind in _TYPED and type(dtype) is str and dtype in BY_NAME
         if (
             section in _SECTIONS
-            and (typed or (kind in _STRINGS + _EMPTY and dtype is None))
+            and type(kind) is str
+            and (typed or (dtype is None and (kind in _STRINGS or is_blank_kind(kind))))
             and type(path) is list
             and 0 < len(path) <= MAX_NESTING
             and is_name(path[0])
             and all(is_name(key) or type(key) is int for key in path)
+            and _has_valid_names(path, kind)
         ):
             return Field(section, tuple(path), kind, dtype)
     raise BadMessage(f"the schema has an invalid field: {quoted(entry)}")
+
+
+def _has_valid_names(path: list[Any], kind: str) -> bool:
+    blank = blank_of(kind) if is_blank_kind(kind) else None
+    if not isinstance(blank, TupleNames):
+        return bool(path[-1] != NAMES)
+    return path[-1] == NAMES and all(is_name(n) and n.isidentifier() for n in blank.names)

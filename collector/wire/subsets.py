@@ -11,6 +11,7 @@ from collector.wire.block_header import OF_THE_BLOCK, PerPart
 from collector.wire.compression import without_changed_words
 from collector.wire.metadata import pack_metadata
 from collector.wire.record import PADDING, PackedBuffer, WireRecord, assemble, assemble_block, parse
+from collector.wire.schema import plain_schema_keys
 
 
 def subset(record: WireRecord, runs: Sequence[range]) -> WireRecord:
@@ -51,7 +52,7 @@ def as_version_1(record: WireRecord, index: int) -> Buffer:
         piece = without_changed_words(stored, prod(shape) * dtype.itemsize)
         entries.append((len(piece), *shape))
         body += (piece, PADDING[len(piece) & 7])
-    own = {"schema": block.schema_bytes(index), "buffers": entries}
+    own = {**plain_schema_keys(block.schema_bytes(index)), "buffers": entries}
     header = block.labels(index) | own | _metadata_of(block, index)
     # Sorted, so that the bytes are the same however the block was cut, and a broker sees a repeat.
     return assemble(dict(sorted(header.items())), body)

@@ -11,6 +11,7 @@ from collector.trajectory.dtypes import BY_NAME
 from tests.support.trajectories import AWKWARD_NAMES, assert_same, every_kind
 
 f32 = np.float32
+Pair = namedtuple("Pair", "a b")
 
 
 def record(wire, values, **options):
@@ -48,7 +49,7 @@ def record(wire, values, **options):
         ([{}, None, {"a": 1}], {"a": [None, None, np.int64(1)]}),
         ([{}, {}], {}),
         ([(1, "a"), (2,)], (np.array([1, 2]), ["a", None])),
-        ([namedtuple("P", "a b")(1, {"c": 2})], (np.array([1]), {"c": np.array([2])})),
+        ([Pair(1, {"c": 2})], Pair(np.array([1]), {"c": np.array([2])})),
     ],
     ids=str,
 )
@@ -74,21 +75,20 @@ def test_every_dtype_keeps_its_bits(wire):
 @pytest.mark.parametrize(
     ("good", "bad"),
     [
-        (1, [1]),
-        (1, {1}),
-        (1, "text"),
-        ("text", b"bytes"),
+        (np.ones(2), "text"),
+        ("text", np.ones(2)),
+        (np.ones(2), 1),
+        (np.ones(2), [[1, 2]]),
         (1, 2**64),
         (2**53 + 1, 0.5),
         (0.5, 2**53 + 1),
         (np.array([2**53 + 1]), np.array([0.5])),
         (-1, 2**63),
         (1, np.ones(2)),
-        (1, {"a": 1}),
-        (1, {}),
-        ({"a": 1}, 1),
-        ({"a": 1}, (1,)),
-        ({"a": 1}, {2: 1}),
+        (np.ones(2), {"a": 1}),
+        (np.ones(2), {}),
+        ({"a": np.ones(2)}, 1),
+        ({"a": np.ones(2)}, (1,)),
         ({"a": 1}, {"": 1}),
         ("text", "\ud800"),
         (np.ones(2), np.array(["a", "b"])),
@@ -172,15 +172,14 @@ def test_in_publish_a_list_gives_one_value_per_step(wire):
         ({"a": np.ones(2), "b": np.ones(3)}, {}, "'b' has 3 steps, but 'a' has 2"),
         ({"a": 1.0}, {}, "'a' has no time axis"),
         ({"a": "text"}, {}, "'a' has no time axis"),
-        ({"a": {"b": [1, "x"]}}, {}, "a.b"),
-        ({"a": [[1], [2]]}, {}, "'a' is of type list"),
+        ({"a": {"b": [np.ones(2), "x"]}}, {}, "a.b"),
         ([{"a": 1}], {}, "steps must be a dict"),
         ({"x" * 1025: [1]}, {}, "over 1024 characters"),
         ({}, {"group_size": 0}, "group_size"),
         ({}, {"group_id": ""}, "group_id"),
         ({}, {"policy_version": "7"}, "policy_version"),
-        ({}, {"metadata": {"k": [np.ones(2)]}}, r"metadata\['k'\]\[0\]"),
-        ({}, {"metadata": {1: 2}}, "key that is not text"),
+        ({}, {"metadata": {"k": [b"bytes"]}}, r"metadata\['k'\]\[0\]"),
+        ({}, {"metadata": {1.5: 2}}, "key that is not text"),
     ],
 )
 def test_publish_names_what_it_refuses(wire, steps, options, named):

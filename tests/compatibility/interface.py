@@ -28,6 +28,8 @@ def _signature(function):
     """Without annotations, and with only the defaults that read the same on every Python."""
     parameters = []
     for each in inspect.signature(function).parameters.values():
+        if each.name.startswith("_"):
+            continue
         plain = each.default is each.empty or isinstance(each.default, int | float | str | None)
         default = each.default if plain else ...
         parameters.append(each.replace(annotation=each.empty, default=default))

@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import collector
-from tests.support.processes import free_url, wait_for
+from tests.support.folders import write
+from tests.support.processes import free_url, run, wait_for
 
 COMMIT = "12a23a9"
 ROOT = Path(__file__).parents[2]
@@ -78,3 +80,29 @@ def test_a_collector_of_the_release_gets_a_vectors_episodes_and_no_mark(release,
         *((1, [0, 1]), (1, [2, 3])),
         *((2, [0, 1, 2]), (2, [3])),
     ]
+
+
+def test_the_release_takes_json_as_text_and_passes_it_on_whole(release, serve):
+    served = serve("arrow:out", url := free_url(), env={"PYTHONPATH": str(release)})
+    chat, point = [{"role": "user"}], namedtuple("Point", "x y")(1, 2)
+    with collector.Client(served.url) as client:
+        ids = [client.publish({"chat": [chat], "at": [point]}) for _ in range(20)]
+    with collector.subscribe(url) as feed:
+        for _ in ids:
+            feed.ack(live := feed.get(60))
+            assert (live.steps["chat"][0], live.steps["at"].y) == (chat, 2)
+        assert served.stop() == 0
+    for stored in collector.read(served.folder / "out"):
+        assert (stored.steps["chat"][0], type(stored.steps["at"])) == ('[{"role":"user"}]', tuple)
+
+
+@pytest.mark.parametrize("kind", ["arrow", "csv"])
+def test_the_release_reads_todays_files_unless_they_have_what_it_lacks(release, tmp_path, kind):
+    def verify(value):
+        episode = collector.Trajectory(id="a", actor_id="a", steps={}, final={"x": value})
+        folder = write(tmp_path / str(len(value)), [episode], kind)
+        return run("verify", folder, env=os.environ | {"PYTHONPATH": str(release)}, cwd=tmp_path)
+
+    assert verify([1]).returncode == 0
+    refused = verify(["a", "b"])
+    assert "has format version 2" in refused.stdout + refused.stderr

@@ -8,10 +8,9 @@ import pytest
 import collector
 from collector.dataset.check import verify
 from collector.errors import DamagedData, NewerFormat
-from collector.formats import checksums
-from collector.formats.arrow import table
 from collector.formats.folder import listing as folder
 from collector.formats.folder.listing import committed_files
+from collector.formats.rows import FileRow
 from collector.trajectory import Trajectory, split
 from tests.support.folders import KINDS, flip_bit, parse_file, write
 from tests.support.processes import run
@@ -67,14 +66,16 @@ def test_missing_files_are_found(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "kind"),
-    [(checksums, "arrow"), (checksums, "csv"), (table, "arrow"), (folder, "arrow")],
+    ("newer", "kind"), [("file", "arrow"), ("file", "csv"), ("folder", "arrow")]
 )
-def test_a_newer_version_is_refused_by_name(tmp_path, monkeypatch, module, kind):
+def test_a_newer_version_is_refused_by_name(tmp_path, monkeypatch, newer, kind):
     with monkeypatch.context() as later:
-        later.setattr(module, "VERSION", 2)
+        if newer == "file":
+            later.setattr(FileRow.of(simple()).file_schema, "version", 9)
+        else:
+            later.setattr(folder, "VERSION", 9)
         write(tmp_path, [simple()], kind)
-    with pytest.raises(NewerFormat, match=f"{tmp_path}.* has format version 2"):
+    with pytest.raises(NewerFormat, match=f"{tmp_path}.* has format version 9"):
         list(collector.read(tmp_path))
 
 

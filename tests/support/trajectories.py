@@ -39,10 +39,11 @@ def assert_same(got, want, where=""):
             assert_same(got[key], want[key], f"{where}.{key}")
     elif isinstance(want, tuple | list | Ragged) or isinstance(got, Ragged):
         assert isinstance(got, tuple) == isinstance(want, tuple), where
+        assert getattr(got, "_fields", None) == getattr(want, "_fields", None), where
         assert len(got) == len(want), where
         for index in range(len(want)):
             assert_same(got[index], want[index], f"{where}[{index}]")
-    elif want is None or isinstance(want, str | bytes):
+    elif want is None or isinstance(want, str | bytes) or np.asarray(want).dtype == object:
         assert type(got) is type(want), where
         assert got == want, where
     else:

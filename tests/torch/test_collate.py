@@ -1,3 +1,5 @@
+from collections import namedtuple
+
 import numpy as np
 import pytest
 import torch
@@ -86,11 +88,33 @@ def test_moving_a_batch_moves_every_tensor_and_keeps_masks_small():
     [
         (episode(x=np.array([0.5])), "'x' mixes float64 and int64"),
         (episode(x=np.ones((1, 2), int)), "'x' mixes 0-D arrays and 1-D arrays"),
-        (episode(x=ragged(["a"])), "'x' mixes 0-D arrays and text"),
-        (episode(x={"y": np.ones(1)}), "nested differently"),
+        (episode(x={"y": np.ones((1, 2))}), "nested differently"),
         (3, "not Trajectory, int"),
     ],
 )
 def test_what_cannot_share_a_tensor_is_refused_by_name(other, message):
     with pytest.raises(UsageError, match=message):
         collate([episode(x=np.array([2**53 + 1])), other])
+
+
+def _of(**final):
+    return Trajectory(id="e", actor_id="a", steps={}, final=final)
+
+
+def test_json_and_values_that_differ_between_episodes_come_as_lists():
+    chat = [{"role": "user"}]
+    batch = collate([_of(chat=chat, arg=1, call={"n": 1}), _of(chat=[], arg="a", call=2), _of()])
+    expected = {"chat": [chat, [], None], "arg": [1, "a", None], "call": [{"n": 1}, 2, None]}
+    assert batch.final == expected
+    assert batch.final_masks["chat"].tolist() == [True, True, False]
+
+
+def test_an_episode_with_only_empty_values_decides_no_dtype_or_rank():
+    batch = collate([_of(x=[]), _of(x=np.array([])), _of(x=np.ones((1, 2), np.int32))])
+    assert (batch.final["x"].dtype, batch.final["x"].shape) == (torch.int32, (3, 1, 2))
+    assert batch.final_masks["x"].sum((1, 2)).tolist() == [0, 0, 2]
+
+
+def test_a_named_tuple_keeps_its_names():
+    batch = collate([_of(at=namedtuple("Point", "x y")(1, 2))]).to("cpu")
+    assert batch.final["at"].y.tolist() == [2]

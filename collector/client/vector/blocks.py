@@ -25,6 +25,7 @@ from collector.limits import MAX_BLOCK_PARTS, MAX_BLOCK_PIECES, MAX_RAW_BYTES, M
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Array
 from collector.trajectory.dtypes import name_of
+from collector.trajectory.tree import blank_kind, is_blank
 from collector.wire import compression
 from collector.wire.block_header import DEFAULTS, PerPart
 from collector.wire.record import PackedBuffer, assemble_block, has_legal_header_size
@@ -158,7 +159,7 @@ class VectorEncoder:
 
 
 def _as_column(leaf: Any) -> Any:
-    return leaf if type(leaf) in (dict, tuple) else join_on_host([leaf])[None]
+    return leaf if is_blank(leaf) else join_on_host([leaf])[None]
 
 
 class _BlockPacker:
@@ -232,7 +233,7 @@ def _fields(section: str, forms: Forms) -> tuple[Field, ...]:
     return tuple(
         Field(section, path, "dense", name_of(form.dtype))
         if form
-        else Field(section, path, type(form).__name__)
+        else Field(section, path, blank_kind(form))
         for path, form in forms.items()
     )
 

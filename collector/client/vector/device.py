@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector.client.values import as_array
 from collector.trajectory import Array
+from collector.trajectory.values import as_array, is_tensor
 
 # Any other tensor is read in the call. The code below runs on "cpu" too, which is how it is tested.
 DEVICE_TYPES = {"cuda"}
@@ -25,8 +25,7 @@ class DeviceCopy(NamedTuple):
 
 
 def stays_on_device(value: Any) -> bool:
-    torch = sys.modules.get("torch")  # if it is not loaded, this is no tensor
-    return bool(torch and isinstance(value, torch.Tensor) and value.device.type in DEVICE_TYPES)
+    return is_tensor(value) and value.device.type in DEVICE_TYPES
 
 
 def copy_of(value: Any) -> Array | DeviceCopy:

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector.client.values import as_array, invalid, leaves, tensor_dtype
+from collector.client.values import as_fields, leaves
 from collector.client.vector.device import copy_of, join_on_host, stays_on_device
 from collector.display import quoted
 from collector.errors import InvalidValue
 from collector.limits import MAX_DIMENSIONS
 from collector.trajectory import Array, FieldPath
 from collector.trajectory.dtypes import DType
+from collector.trajectory.tree import NAMES
+from collector.trajectory.values import as_array, invalid, simplify, tensor_dtype
 
 PART_COST_BYTES = 256  # what a part takes in memory and in a header, beyond its steps
 _COPY_COST_BYTES = 160  # and an array, beyond its values
@@ -30,7 +32,7 @@ class CellForm(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
-Forms = dict[FieldPath, Any]  # a `CellForm` for each field, or its empty dict or tuple
+Forms = dict[FieldPath, Any]  # a `CellForm` for each field, or its blank
 Labels = Mapping[str, Any]  # keys of a header: each one value, or an array of objects, [N]
 
 
@@ -55,17 +57,13 @@ class CopiedSteps:
 
 def read_tree(what: str, tree: Any, axes: tuple[int, ...]) -> tuple[Forms, dict[FieldPath, Any]]:
     """The form of each field, and its cells, which may share the caller's memory."""
-    if type(tree) is not dict and not isinstance(tree, Mapping):
-        raise InvalidValue(f"{what} must be a dict of fields, not {type(tree).__name__}")
     forms: Forms = {}
     cells = {}
-    for path, value in leaves(tree):
-        if type(value) in (dict, tuple):
+    for path, value in leaves(as_fields(what, tree)):
+        if isinstance(value, dict | tuple):
             forms[path] = value
             continue
         named = path if what == "fields" else (what, *path)
-        if isinstance(value, list):
-            raise invalid(named, "is a list; make it an array")
         if stays_on_device(value):
             dtype = tensor_dtype(named, value)
         else:
@@ -88,16 +86,18 @@ def _meaning(axes: tuple[int, ...]) -> str:
 def check_unchanged(prefix: FieldPath, forms: Forms | None, before: Forms | None) -> None:
     if forms is None or before is None or forms == before:
         return
-    path = next(path for path in forms | before if forms.get(path) != before.get(path))
-    now, then = (each.get(path, "absent") for each in (forms, before))
-    raise invalid((*prefix, *path), f"is {now} here, but was {then} on an earlier step")
+    for path in forms | before:
+        if forms.get(path) != before.get(path) and path[-1] != NAMES:  # the first names stay
+            now, then = (each.get(path, "absent") for each in (forms, before))
+            raise invalid((*prefix, *path), f"is {now} here, but was {then} on an earlier step")
 
 
 def read_mask(name: str, mask: Any, shape: tuple[int | None, ...]) -> Any:
     """As bools. None in `shape` allows any number of steps. A mask on a device is not read."""
     if not (on_device := stays_on_device(mask)):
         try:
-            mask = as_array((name,), np.asarray(mask) if type(mask) in (list, tuple) else mask)
+            plain = np.asarray(mask) if type(mask) in (list, tuple) else simplify((name,), mask)
+            mask = as_array((name,), plain)
         except (ValueError, TypeError, RuntimeError):
             raise InvalidValue(f"{name} must be an array of bools, not {quoted(mask)}") from None
     given = tuple(mask.shape)

@@ -57,7 +57,7 @@ class ArrowFormat:
         return row.file_schema
 
     def encoder(self, partition: FileSchema) -> "ArrowEncoder":
-        return ArrowEncoder(self._compression)
+        return ArrowEncoder(self._compression, partition.version)
 
 
 class _Capture:
@@ -94,8 +94,8 @@ def _compresses(row: FileRow | BlockRows) -> bool:
 
 
 class ArrowEncoder:
-    def __init__(self, compression: str) -> None:
-        self._compression = compression
+    def __init__(self, compression: str, version: int) -> None:
+        self._compression, self._version = compression, version
         self._capture = _Capture()
         self._writer: pa.RecordBatchFileWriter = None
         self._checksums = ChecksumTable()
@@ -126,7 +126,7 @@ class ArrowEncoder:
         self._writer.close()
         footer = b"".join(self._capture.take()).removeprefix(_END_OF_STREAM)
         self._checksums.add([_END_OF_STREAM])
-        return [_END_OF_STREAM, self._checksums.pack(footer)]
+        return [_END_OF_STREAM, self._checksums.pack(footer, self._version)]
 
 
 def _schema_pieces(pieces: list[Buffer]) -> int:

@@ -58,12 +58,8 @@ class TableParts(Sequence[Trajectory]):
         if isinstance(row, range):
             return [self[number] for number in row]
         ragged, metadata, *attributes = self._labels[row]
-        steps, final = self._file_schema.trees(
-            [f.column(row, f.name in ragged) for f in self._fields]
-        )
         return Trajectory(
-            steps=steps,
-            final=final,
+            **self._file_schema.contents([f.column(row, f.name in ragged) for f in self._fields]),
             metadata={} if metadata == "{}" else json.loads(metadata),
             **dict(zip(ATTRIBUTES, attributes, strict=True)),
         )

@@ -17,6 +17,7 @@ from collector.errors import DamagedData, NewerFormat
 from collector.formats.arrow import elements
 from collector.formats.block_rows import BlockRows, JoinedColumn
 from collector.formats.rows import (
+    LATEST_VERSION,
     STRINGS,
     FileField,
     FileRow,
@@ -27,7 +28,6 @@ from collector.trajectory import Array, Column, Ragged
 from collector.trajectory.dtypes import BY_NAME, INT64, DType
 from collector.trajectory.labels import ATTRIBUTE_TYPES, ATTRIBUTES
 
-VERSION = 1
 _VERSION_KEY, _FIELDS_KEY = b"collector.version", b"collector.fields"
 _TEXT = pa.large_string()
 _ARROW_TYPES = {int: pa.int64(), str: _TEXT, bool: pa.bool_()}
@@ -59,7 +59,7 @@ def to_batch(rows: Sequence[FileRow | BlockRows]) -> pa.RecordBatch:
             arrays[f"{name}:shape"] = shapes
     arrays["ragged"] = pa.array(ragged, pa.large_list(_TEXT))
     arrays["arrival"] = pa.array(values["arrival"], pa.int64())
-    stamp = {_VERSION_KEY: str(VERSION), _FIELDS_KEY: file_schema.json}
+    stamp = {_VERSION_KEY: str(file_schema.version), _FIELDS_KEY: file_schema.json}
     return pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays), metadata=stamp)
 
 
@@ -141,7 +141,7 @@ def _ragged_cells(field: FileField, columns: Sequence[Column]) -> tuple[pa.Array
         np.concatenate([column.shapes for column in ragged]).prod(axis=1) * present
     )
     if field.type in STRINGS:
-        type_ = _TEXT if field.type == "text" else pa.large_binary()
+        type_ = pa.large_binary() if field.type == "bytes" else _TEXT
         buffers = [elements.bitmap(present), pa.py_buffer(offsets), pa.py_buffer(values)]
         return pa.Array.from_buffers(type_, len(present), buffers), None
     shapes = [c.shapes if isinstance(c, Ragged) else np.array(c.shape[1:], INT64) for c in columns]
@@ -157,6 +157,6 @@ def file_schema_in(schema: pa.Schema) -> FileSchema:
     stamp = schema.metadata or {}
     if _VERSION_KEY not in stamp:
         raise DamagedData("the table does not hold trajectories")
-    if (version := int(stamp[_VERSION_KEY])) > VERSION:
-        raise NewerFormat("a table of trajectories", version, VERSION)
+    if (version := int(stamp[_VERSION_KEY])) > LATEST_VERSION:
+        raise NewerFormat("a table of trajectories", version, LATEST_VERSION)
     return FileSchema.parse(json.loads(stamp[_FIELDS_KEY]))

@@ -17,7 +17,7 @@ from collector.formats.rows import STRINGS, FileField, FileSchema
 from collector.trajectory import Array, Column, Ragged
 from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
 from collector.trajectory.labels import LABEL_NAMES
-from collector.trajectory.ragged import Kind
+from collector.trajectory.ragged import Kind, json_as_text
 
 # A shape gives each element a column; "list" puts a step's array in one cell; "out" leaves it out.
 Form: TypeAlias = tuple[int, ...] | Literal["list", "out"]
@@ -72,7 +72,8 @@ def format_field(field: FileField, form: Form, columns: Sequence[Column]) -> lis
     if form == "out":
         return []
     if field.type in (*STRINGS, "none"):
-        return [pa.array([_string(item) for column in columns for item in column], cells.TEXT)]
+        items = (item for column in columns for item in json_as_text(column))
+        return [pa.array(list(map(_string, items)), cells.TEXT)]
     values = cells.reals(np.concatenate(list(map(flat_values, columns))))
     halves = 2 if field.type.startswith("complex") else 1
     texts = cells.format_numbers(values, as_json=form == "list")

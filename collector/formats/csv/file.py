@@ -172,6 +172,7 @@ class CsvEncoder:
         owner = np.repeat(np.arange(len(rows)), counts)
         place = np.arange(len(owner)) - elements.offsets(counts)[owner]
         where = {"steps": place < lengths[owner], "final": place == counts[owner] - 1}
+        where["labels"] = where["final"]
 
         def repeated(lead: str, names: Sequence[str]) -> pa.Array:
             texts = [lead + ",".join(_label(getattr(p, name)) for name in names) for p in parts]
@@ -195,7 +196,9 @@ class CsvEncoder:
 
     def finish(self) -> list[Buffer]:
         footer = self._csv_columns.json.encode()
-        return [_file_info_cell(self._checksums.pack(footer + len(footer).to_bytes(4, "little")))]
+        footer += len(footer).to_bytes(4, "little")
+        version = self._csv_columns.file_schema.version
+        return [_file_info_cell(self._checksums.pack(footer, version))]
 
 
 def _file_info_cell(packed: bytes) -> bytes:
@@ -288,6 +291,7 @@ class _CsvParts:
         rows = {"steps": stepping, "final": np.append(starts[1:], len(table)) - 1}
         lengths = elements.offsets([part["length"] for part in self._parts]).tolist()
         spans = {"steps": lengths, "final": range(len(starts) + 1)}
+        rows["labels"], spans["labels"] = rows["final"], spans["final"]
         self._fields: list[tuple[FileField, str, Ragged, list[tuple[int, int]]]] = []
         stored = (
             csv_columns.file_schema.stored,
@@ -315,10 +319,9 @@ class _CsvParts:
     def __getitem__(self, row: int) -> Trajectory:
         part = self._parts[row]
         columns = [_column(part, f, name, c, *spans[row]) for f, name, c, spans in self._fields]
-        steps, final = self._file_schema.trees(columns)
         labels = {n: part[n] for n in (*_CELL_ATTRIBUTES, "first_step", "length", "created_ns")}
         metadata = json.loads(part["metadata"] or "{}")
-        return Trajectory(steps=steps, final=final, metadata=metadata, **labels)
+        return Trajectory(**self._file_schema.contents(columns), metadata=metadata, **labels)
 
 
 def _column(

@@ -16,19 +16,17 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from collector.errors import DamagedData, NewerFormat
-from collector.formats.rows import FileField, FileRow, FileSchema
+from collector.formats.rows import LATEST_VERSION, STRINGS, FileField, FileRow, FileSchema
 from collector.formats.shards import SCHEMA_VERSION
 from collector.storage.text import check_line_ends
-from collector.trajectory import Array, Column, Ragged, Trajectory
+from collector.trajectory import Column, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
+from collector.trajectory.json_values import pack_array, unpack_values
 from collector.trajectory.labels import ATTRIBUTES
-from collector.trajectory.ragged import Kind
+from collector.trajectory.ragged import Kind, json_as_text
 
 # ASCII alone, so that no reader finds a line break inside a string.
 dumps = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-
-
-_MOST_LISTED = 1 << 16  # elements; past this nobody reads them by eye, and lists are slow
 
 
 def strict(value: Any) -> Any:
@@ -52,8 +50,8 @@ def is_intact(data: bytes) -> bool:
     )
 
 
-def pack_line(row: Mapping[str, Any]) -> bytes:
-    body = f'{dumps(row)[:-1]},"schema_version":{SCHEMA_VERSION},'.encode()
+def pack_line(row: Mapping[str, Any], version: int = SCHEMA_VERSION) -> bytes:
+    body = f'{dumps(row)[:-1]},"schema_version":{version},'.encode()
     return body + checksum_ending(xxh3_64_hexdigest(body))
 
 
@@ -61,44 +59,29 @@ def unpack_line(line: bytes) -> dict[str, Any]:
     if not is_intact(line):
         raise DamagedData("a line does not match its checksum")
     row: dict[str, Any] = json.loads(line)
-    if row["schema_version"] > SCHEMA_VERSION:
-        raise NewerFormat("a line", row["schema_version"], SCHEMA_VERSION)
+    if row["schema_version"] > LATEST_VERSION:
+        raise NewerFormat("a line", row["schema_version"], LATEST_VERSION)
     return row
-
-
-def _pack_array(array: Array) -> dict[str, Any]:
-    if not array.size:
-        return {"shape": array.shape, "values": []}
-    if array.size <= _MOST_LISTED and array.dtype.kind != "c":
-        with np.errstate(invalid="ignore"):
-            plain = array if array.dtype.kind in "biu" else array.astype(np.float64)
-        if np.isfinite(plain).all():
-            return {"shape": array.shape, "values": plain.tolist()}
-    return {"shape": array.shape, "base64": b64encode(array.tobytes()).decode()}
 
 
 def _pack_column(field: FileField, column: Column) -> dict[str, Any]:
     if not isinstance(column, Ragged):
-        return _pack_array(column)
-    if field.type == "text":
-        return {"values": column.tolist()}
+        return pack_array(column)
+    if field.type in ("text", "json"):
+        return {"values": json_as_text(column).tolist()}
     if field.type == "bytes":
         return {"values": [None if b is None else b64encode(b).decode() for b in column]}
     steps = zip(column.shapes.tolist(), column.present, strict=True)
     shapes = [shape if present else None for shape, present in steps]
-    return _pack_array(column.values) | {"step_shapes": shapes}
+    return pack_array(column.values) | {"step_shapes": shapes}
 
 
 def _unpack_column(field: FileField, entry: Mapping[str, Any]) -> Column:
-    if field.type in ("text", "bytes"):
-        unpack = str.encode if field.type == "text" else b64decode
+    if field.type in STRINGS:
+        unpack = b64decode if field.type == "bytes" else str.encode
         items = [None if item is None else unpack(item) for item in entry["values"]]
         return Ragged.of_strings(cast(Kind, field.type), items)
-    dtype = BY_NAME["bool" if field.type == "none" else field.type]
-    if "base64" in entry:
-        values = np.frombuffer(bytearray(b64decode(entry["base64"])), dtype)
-    else:
-        values = np.array(entry["values"], dtype)
+    values = unpack_values(entry, BY_NAME["bool" if field.type == "none" else field.type])
     if (steps := entry.get("step_shapes")) is None:
         return values.reshape(entry["shape"])
     shapes = np.array([shape or [0] * field.rank for shape in steps], np.int64)
@@ -121,15 +104,15 @@ def _pack_record(record: Trajectory, last_row: bool) -> bytes:
         )
     )
     line["last_row"] = int(last_row)  # one digit, so that no line moves when the shard grows
-    return pack_line(line)
+    return pack_line(line, row.file_schema.version)
 
 
 def _unpack_record(line: Mapping[str, Any]) -> Trajectory:
     file_schema = FileSchema.parse(line["fields"])
-    steps, final = file_schema.trees(map(_unpack_column, file_schema.stored, line["data"].values()))
+    columns = map(_unpack_column, file_schema.stored, line["data"].values())
     metadata = json.loads(line["exact_metadata"]) if "exact_metadata" in line else line["metadata"]
     attributes = {name: line[name] for name in ATTRIBUTES}
-    return Trajectory(steps=steps, final=final, metadata=metadata, **attributes)
+    return Trajectory(**file_schema.contents(columns), metadata=metadata, **attributes)
 
 
 def encode(groups: Sequence[Sequence[Trajectory]]) -> Iterator[bytes]:

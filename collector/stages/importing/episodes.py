@@ -27,8 +27,8 @@ from collector.stages.importing.log import ImportLog, default_path, key_of
 from collector.trajectory import Ragged, Trajectory, flatten, split
 from collector.trajectory.coverage import Coverage
 from collector.trajectory.parts import cut
+from collector.trajectory.ragged import as_column
 from collector.transport.address import Address
-from collector.wire.codec import as_column
 
 Stretches: TypeAlias = list[Trajectory]
 ImportItem: TypeAlias = Trajectory | Stretches | CollectorError

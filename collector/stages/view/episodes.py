@@ -28,6 +28,7 @@ from collector.stages.view.recording import Recording
 from collector.stages.view.values import entity_path
 from collector.trajectory import Array, Column, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
+from collector.trajectory.ragged import as_column, json_as_text
 
 _DESCRIBED = ("id", "actor_id", "policy_version", "group_id", "task_id", "metadata")
 
@@ -146,14 +147,15 @@ def _draw(
         if not is_column(column):
             continue
         path = entity_path(["steps", actor, *field])
-        if kind := _draw_column(recording, path, column, counts.step, counts.episode):
+        if kind := _draw_column(recording, path, json_as_text(column), counts.step, counts.episode):
             layout.add(actor, path_name(field), path, kind)
         if path_name(field) == reward and (total := _total(column)) is not None:
             _draw_value(recording, entity_path(["returns", actor]), total, last)
             counts.returns += 1
     for field, value in flatten(episode.final).items():
-        if not isinstance(value, dict | tuple):
-            _draw_value(recording, entity_path(["final", actor, *field]), value, last)
+        if is_column(column := as_column(value, field)):
+            path = entity_path(["final", actor, *field])
+            _draw_value(recording, path, json_as_text(column)[0], last)
     counts.step += len(episode)
     counts.episode += 1
 

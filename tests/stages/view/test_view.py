@@ -12,7 +12,7 @@ import collector
 from collector.formats.folder.writer import FolderWriter
 from collector.stages.view import view
 from collector.stages.view.recording import Recording
-from collector.trajectory import Trajectory
+from collector.trajectory import Ragged, Trajectory
 from tests.support.processes import COMMAND, free_port, free_url, run, wait_for
 from tests.support.recordings import pixels, rows, scalars, stuck_viewer, tensor, texts, viewer
 from tests.support.trajectories import every_kind, simple, trajectories
@@ -212,3 +212,11 @@ def test_cartpole_returns_are_their_lengths(cartpole_episodes, file):
     found = draw(file, episodes)
     assert scalars(found["/returns/expert"], "episode") == list(enumerate(map(len, episodes)))
     assert len(found["/steps/expert/obs"]) == 26_964
+
+
+def test_json_is_shown_as_its_text(file):
+    calls = Ragged.of_strings("json", [b'{"tool":"add"}', None, b"5"])
+    episode = Trajectory(id="e", actor_id="a", steps={"call": calls}, final={"chat": [{"n": 1}]})
+    found = draw(file, [episode])
+    assert texts(found["/steps/a/call"], "step") == [(0, '{"tool":"add"}'), (2, "5")]
+    assert texts(found["/final/a/chat"], "step") == [(2, '[{"n":1}]')]
