@@ -16,7 +16,7 @@ from collector.dataset.places import files_of
 from collector.dataset.read import episodes_in
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
-from collector.formats.folder.listing import is_folder
+from collector.formats.folder.listing import is_folder, sink_folder
 from collector.formats.npy import (
     ArrayWriter,
     digest_json,
@@ -62,7 +62,7 @@ def find_input(path: Path) -> TensorInput:
     if shards.is_dataset(path):
         reader = shards.ShardReader(path)
         return TensorInput(path, list(reader.files), reader.iterate_records)
-    is_ours = is_folder(path) or (is_folder(path / "arrow") and not any(path.glob("*.parquet")))
+    is_ours = is_folder(path) or (sink_folder(path) != path and not any(path.glob("*.parquet")))
     if not is_ours and (parquet := find_parquet(path)):
         return TensorInput(path, list(parquet.files.values()), parquet)
     try:
