@@ -179,9 +179,15 @@ class AsyncClient(BaseClient):
         await _wait_for_room()
         return id
 
-    async def flush(self, timeout: float | None = None) -> None:
+    async def annotate(
+        self, episode: Trajectory | AsyncEpisode | str, /, *, group_id: Any = None, **values: Any
+    ) -> None:
+        self._annotate(episode, group_id, values)
+        await _wait_for_room()
+
+    async def flush(self, timeout: float | None = None, *, open_episodes: bool = True) -> None:
         if session := self._session:
-            flushed, check = session.flush()
+            flushed, check = session.flush(open_episodes)
             await _until(flushed, timeout)
             check(timeout)
 

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cache
 from random import SystemRandom
 from typing import Any, Literal
@@ -18,13 +19,14 @@ from collector.client.courier import Courier
 from collector.client.session import ClientOptions, Session
 from collector.client.values import check_name, check_version, labels
 from collector.display import quoted
-from collector.errors import CollectorError, UsageError
+from collector.errors import CollectorError, InvalidValue, UsageError
 from collector.limits import MAX_RAW_BYTES, MIB, PART_BYTES
 from collector.trajectory import Trajectory
 from collector.trajectory.labels import LAST_VERSION
 from collector.transport import background
 from collector.transport.address import Address, default_url
 from collector.transport.base import Channel
+from collector.wire.metadata import pack_metadata
 
 log = logging.getLogger("collector.client")
 
@@ -127,7 +129,15 @@ class BaseClient(ABC):
         header |= {key: getattr(t, key) for key in place}
         if t.last_policy_version != t.policy_version:
             header[LAST_VERSION.name] = check_version(t.last_policy_version)
-        return (self._session or self._start()).publish(t.steps, t.final, header)
+        note = _annotation(t, None, t.annotations) if t.annotations and t.last else None
+        session = self._session or self._start()
+        id = session.publish(t.steps, t.final, header)
+        if note:  # dated as the episode is, so that it replaces no later value
+            session.annotate(note, t.created_ns)
+        return id
+
+    def _annotate(self, episode: Any, group_id: object, values: Mapping[str, Any]) -> None:
+        (self._session or self._start()).annotate(_annotation(episode, group_id, values))
 
     def _close_blocking(self, timeout: float | None) -> None:
         """If this is interrupted, the client goes on sending, and the next close takes over."""
@@ -184,13 +194,26 @@ def open_clients(url: str) -> list[BaseClient]:
     ]
 
 
+def _annotation(episode: Any, group_id: object, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of its header. `episode` is a trajectory, an episode being recorded, or an id."""
+    if not values:
+        raise InvalidValue("annotate needs a value, as in annotate(episode, reward=1.0)")
+    if group_id is None:
+        recording = getattr(episode, "_episode", episode)  # inside an `AsyncEpisode`
+        own = getattr(recording, "_labels", None)
+        group_id = getattr(episode, "group_id", None) if own is None else own.get("group_id")
+    id = check_name("the episode's id", getattr(episode, "id", episode))
+    header = labels(None, group_id, None, None, None)
+    return header | {"id": id, "metadata": pack_metadata(values, "annotation")}
+
+
 @cache
 def _exit_began() -> float:
     return time.monotonic()
 
 
-def flush_blocking(session: Session, timeout: float | None) -> None:
-    flushed, check = session.flush()
+def flush_blocking(session: Session, timeout: float | None, open_episodes: bool = True) -> None:
+    flushed, check = session.flush(open_episodes)
     flushed.block(timeout)
     check(timeout)
 

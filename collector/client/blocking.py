@@ -76,13 +76,26 @@ class Client(BaseClient):
         """Send a trajectory from `read` or `subscribe` on, with its own id, actor and labels."""
         return self._forward(trajectory)
 
-    def flush(self, timeout: float | None = None) -> None:
-        """Return once every step recorded so far is acknowledged, those of open episodes too.
+    def annotate(
+        self, episode: Trajectory | Episode | str, /, *, group_id: Any = None, **values: Any
+    ) -> None:
+        """Add JSON-like values to an episode, from any process, before or after it arrives.
 
+            client.annotate(trajectory, reward=0.7)
+
+        They become its `annotations`, in which a later value replaces an earlier one. With an id
+        in place of the episode, give its `group_id` too, if it has one.
+        """
+        self._annotate(episode, group_id, values)
+
+    def flush(self, timeout: float | None = None, *, open_episodes: bool = True) -> None:
+        """Return once all that was recorded so far is acknowledged.
+
+        The steps of open episodes leave as early parts, unless `open_episodes` is false.
         Raises `FlushTimeout`, and keeps trying in the background; or `Refused`.
         """
         if session := self._session:
-            flush_blocking(session, timeout)
+            flush_blocking(session, timeout, open_episodes)
 
     def close(self, timeout: float | None = None) -> None:
         """Interrupt open episodes, flush for `timeout` or `close_timeout` seconds, and stop."""

@@ -185,6 +185,7 @@ class Courier:
         if self._parts and not (
             self._block_bytes + size <= _BLOCK_BYTES
             and header["actor_id"] == self._headers[0]["actor_id"]
+            and ("annotation" in header) == ("annotation" in self._headers[0])
             and columns.can_join(self._parts[0])
             and (len(self._parts) + 1) * len(columns.buffers) <= MAX_BLOCK_PIECES
         ):
@@ -243,7 +244,9 @@ class Courier:
             (numbers,), freed = _settle([(record, parts)])
             self._refuse(record.ids[parts.start], numbers, freed, reason)
         if outcome.skipped and not self._budget.skipped:
-            log.warning("%s is of an older release, and gets no rollouts", self._destination)
+            log.warning(
+                "%s is of an older release, and gets no rollouts or annotations", self._destination
+            )
         self._budget.skipped += len(outcome.skipped)
         self._budget.settle(*_settle(outcome.accepted + outcome.skipped))
 

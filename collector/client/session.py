@@ -23,6 +23,7 @@ from collector.client.shortcut import NO_PATTERN
 from collector.display import format_size, quoted
 from collector.errors import BudgetFull, FlushTimeout, Refused, UsageError
 from collector.transport.base import Denied, Ended
+from collector.wire.codec import Columns
 
 MAX_OPEN_EPISODES = 65_536
 _TICKS = 4  # in a `flush_interval`; an episode that lasts under three of them is never cut
@@ -69,6 +70,7 @@ class Session:
         self.usual_part_bytes = 0  # about the largest of those lately recorded by step
         self.closing = self.process_is_ending = False
         self._options, self._wait = options, wait
+        self._annotated_ns = 0
         self._unless_closing = getattr, self, "closing"  # a condition for `apply_at_once`
         self._ids = map(f"{courier.writer.hex()}-{{}}".format, itertools.count(1))
         if options.flush_interval is not None:
@@ -104,15 +106,25 @@ class Session:
             header["length"] = length
             parts.append((header, columns, columns.size))
             size += columns.size
+        self._submit(parts, size)
+        return id
+
+    def annotate(self, header: dict[str, Any], created_ns: int | None = None) -> None:
+        """`header` has the episode's id and group, and the values as its metadata."""
+        if created_ns is None:  # a clock that is set back must not let an earlier value win
+            created_ns = self._annotated_ns = max(self._annotated_ns, time.time_ns())
+        header |= {"actor_id": self.actor_id, "created_ns": created_ns, "length": 0}
+        self._submit([(header | {"annotation": True}, Columns(), 0)], len(header["metadata"]))
+
+    def _submit(self, parts: list[RawPart], size: int) -> None:
         if self.closing:
             self.refuse_closed()
         if not self.admits(size):
-            self.budget.add((), dropped=1, dropped_steps=sum(length for length, _ in copies))
+            self.budget.add((), dropped=1, dropped_steps=sum(p[0]["length"] for p in parts))
         elif self.courier.submit(parts, (self._unless_closing,)):
             self.wait_for_room(size)
         else:
             self.refuse_closed()
-        return id
 
     def refuse_call(self, reason: str) -> NoReturn:
         """For a call that came after its episode or its client had closed."""
@@ -168,10 +180,11 @@ class Session:
 
     # ---- flush and close ----
 
-    def flush(self) -> tuple[Wait, Callable[[float | None], None]]:
+    def flush(self, open_episodes: bool = True) -> tuple[Wait, Callable[[float | None], None]]:
         """What to wait for, and the function that then raises if anything is amiss."""
         budget = self.budget
-        self._send_open()
+        if open_episodes:
+            self._send_open()
         target = budget.totals.sent
         self.courier.wake()
 

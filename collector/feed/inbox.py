@@ -71,6 +71,7 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
         self._taken: deque[Any] = deque()
         self._acked: deque[_UnackedPart] = deque()
         self._refused: deque[tuple[_UnackedPart, str]] = deque()
+        self._unseen: deque[Any] = deque()  # tickets that are taken and acked at once
 
     # ---- on any thread ----
 
@@ -119,6 +120,10 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
         if self.closed:
             return
         for record, tickets in arrivals:
+            if record.is_annotation:  # `get` never shows one
+                self._unseen += tickets
+                self._plan_report()
+                continue
             for place, key in enumerate(_part_keys(record)):
                 self._admit(key, record, place, tickets[place])
         while self._ticket_count > MAX_UNACKED_PARTS:
@@ -127,14 +132,14 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
 
     def clear(self) -> None:
         """Forget all that has come, unreported, for a feed that is read in another way."""
-        for table in (self._waiting, self._unacked, self._taken):
+        for table in (self._waiting, self._unacked, self._taken, self._unseen):
             table.clear()
 
     def report(self) -> None:
         # Takes are read last, so that no ack is reported before its take.
         acked_parts, refused_parts = drain(self._acked), drain(self._refused)
-        taken = drain(self._taken)
-        acked: list[Any] = []
+        acked = drain(self._unseen)
+        taken = drain(self._taken) + acked
         for part in acked_parts:
             self._done[part.key] = None
             acked += self._remove(part)
@@ -145,7 +150,7 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
             self._inlet.update(taken, acked, refused)
 
     def _has_news(self) -> bool:
-        return bool(self._taken or self._acked or self._refused)
+        return bool(self._taken or self._acked or self._refused or self._unseen)
 
     def _admit(self, key: PartKey, record: WireRecord, place: int, ticket: Any) -> None:
         name = key[:2]

@@ -95,6 +95,9 @@ class RolloutInbox(Handover[WholeRollout]):
 
     def _gather(self, record: WireRecord, tickets: Sequence[Any]) -> None:
         tally, matchers = self._tally, self._matchers
+        if record.is_annotation:
+            tally.acked += tickets
+            return
         matcher = matchers[record.writer] = matchers.get(record.writer) or Matcher(tally)
         matchers.move_to_end(record.writer)
         matcher.add(record, tickets, self._clock)

@@ -38,7 +38,7 @@ class Activity:
 
     def add(self, records: Iterable[WireRecord], now: float) -> None:
         for record in records:
-            steps, ended = (0, 0) if record.is_mark else (record.steps, record.endings)
+            steps, ended = (record.steps, record.endings) if record.has_episodes else (0, 0)
             self.trajectories += ended
             self.parts += record.count
             self.steps += steps

@@ -243,7 +243,9 @@ class FileSink:
         for record in records:
             if effort <= 0 or result.unfinished:
                 result.not_reached.append(key_of(record))
-            elif record.is_mark or not (runs := stored.new_parts(record.writer, record.seqs)):
+            elif not record.has_episodes or not (
+                runs := stored.new_parts(record.writer, record.seqs)
+            ):
                 result.repeats.append(key_of(record))
             else:
                 writing = _OpenRecord(record, list(chain.from_iterable(runs)))

@@ -89,10 +89,13 @@ class _Delivery:
     def on_outcome(self, outcome: Outcome[Key]) -> None:
         self._outbox.delivered_parts(outcome.accepted + outcome.skipped)
         if outcome.skipped:
-            self._outbox.count("rollout_marks_skipped", len(outcome.skipped))
+            if marks := len(outcome.skipped) - outcome.skipped_annotations:
+                self._outbox.count("rollout_marks_skipped", marks)
+            if outcome.skipped_annotations:
+                self._outbox.count("annotations_skipped", outcome.skipped_annotations)
             if not self._has_warned:
                 self._has_warned = True
-                log.warning("a ZMQ sink's receiver is of an older release, and gets no rollouts")
+                log.warning("a ZMQ sink's receiver is too old, and gets no rollouts or annotations")
         if outcome.refused:
             self._refused.extend(outcome.refused)
             self._refusal.set()

@@ -65,7 +65,7 @@ def inspect(path: Path) -> dict[str, Any]:
                     saved.lanes[name], record.writer, serial
                 )
             totals.update(pending_bytes=len(record.data))
-            if record.is_mark:
+            if not record.has_episodes:
                 continue
             actors[record.actor_id] += record.endings
             totals.update(episodes=record.endings, steps=record.steps)

@@ -30,6 +30,7 @@ class Trajectory:
     interrupted: bool = False  # closed without `end`
     created_ns: int = 0  # when the actor closed this part, by its own clock, since the Unix epoch
     length: int = -1  # taken from `steps` unless given
+    annotations: dict[str, Any] = field(default_factory=dict)  # what `annotate` has added
     _last_version: int | None = None  # only if it is not `policy_version`
 
     def __post_init__(self) -> None:

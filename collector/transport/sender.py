@@ -143,9 +143,10 @@ class Sender(Generic[T]):
             except BadMessage as error:
                 unsent.refused.append((token, parts[:1], str(error)))
             else:
-                if record is None:  # a mark; one with no steps ends no rollout, so is no loss
-                    ends_rollout = self._opened and self._opened.steps
-                    (unsent.skipped if ends_rollout else unsent.accepted).append((token, parts))
+                if record is None and (whole := self._opened):
+                    is_loss = whole.is_annotation or whole.steps  # or the mark ends no rollout
+                    (unsent.skipped if is_loss else unsent.accepted).append((token, parts[:1]))
+                    unsent.skipped_annotations += whole.is_annotation
             count = len(record.parts) if record else 1
         if count < len(parts):
             self._queue[0] = parcel._replace(parts=parts[count:])
@@ -155,10 +156,10 @@ class Sender(Generic[T]):
         return record
 
     def _first_of(self, parcel: Parcel[T], as_block: bool) -> Outgoing[T] | None:
-        """A new record of a parcel's first parts. None for a mark that the receiver cannot take."""
+        """A new record of a parcel's first parts. None if the receiver cannot take their kind."""
         whole = self._opened = self._opened or parse(parcel.data, is_ours=True)
         if not as_block:
-            data = None if whole.is_mark else as_version_1(whole, parcel.parts[0])
+            data = as_version_1(whole, parcel.parts[0]) if whole.has_episodes else None
             return Outgoing(parcel.token, parcel.parts[:1], data) if data else None
         parts, size, most = (
             parcel.parts,

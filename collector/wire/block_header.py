@@ -29,7 +29,9 @@ from collector.wire.schema import is_name
 PerPart: TypeAlias = Any  # one value for all parts, or a list with one for each
 
 WRITER_BYTES = 16
-OF_THE_BLOCK = frozenset(("writer", "actor_id", "count", "schema", "buffers", "rollout"))
+OF_THE_BLOCK = frozenset(
+    ("writer", "actor_id", "count", "schema", "buffers", "rollout", "annotation")
+)
 # What a part has when its header leaves the key out. For any other key that is None.
 DEFAULTS = {"part": 0, "first_step": 0, "last": True, "interrupted": False, "final": True}
 
@@ -118,6 +120,8 @@ def _check_shared(header: dict[str, Any]) -> int:
         "buffers": type(header.get("buffers")) is list,
         "rollout": runs is None
         or (type(runs) is bytes and count == 1 and not len(runs) % _RUN_BYTES),
+        "annotation": "annotation" not in header
+        or (header["annotation"] is True and runs is None and header.get("buffers") == []),
     }
     for key, is_valid in valid.items():
         if not is_valid:

@@ -1,7 +1,7 @@
 """Between a trajectory's columns and a record's buffers."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 from math import prod
 from typing import Any, NamedTuple, cast
 
@@ -12,6 +12,7 @@ from collector.errors import BadMessage, DamagedData, InvalidValue
 from collector.limits import MAX_DIMENSIONS, MAX_RAW_BYTES, MIB
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Array, FieldPath, Ragged, Trajectory, flatten, nest, path_name
+from collector.trajectory.annotations import Annotation
 from collector.trajectory.dtypes import DType, name_of
 from collector.trajectory.labels import LABEL_NAMES, LAST_VERSION
 from collector.trajectory.ragged import Kind, as_column
@@ -136,7 +137,8 @@ def pack_parts(
     writer: bytes, seq: int, headers: Sequence[dict[str, Any]], parts: Sequence[Columns]
 ) -> bytes:
     """One record of parts that can join, and have one actor. They are numbered from `seq` on."""
-    if len(parts) == 1 and not parts[0].needs_block:
+    is_annotation = "annotation" in headers[0]
+    if len(parts) == 1 and not (parts[0].needs_block or is_annotation):
         return parts[0].pack(headers[0] | {"writer": writer, "seq": seq})
     keys = dict.fromkeys(chain.from_iterable(headers))
     header: dict[str, Any] = {key: [each.get(key) for each in headers] for key in keys}
@@ -146,6 +148,8 @@ def pack_parts(
         "count": len(parts),
         "actor_id": headers[0]["actor_id"],
     }
+    if is_annotation:
+        header["annotation"] = True
     header["schema"] = schema = pack_schema(tuple(parts[0].fields))
     by_buffer = zip(*[part.buffers for part in parts], strict=True)
     buffers = []
@@ -238,6 +242,14 @@ def decode(record: WireRecord, index: int = 0) -> Trajectory:
     trajectory = _trajectory(block.labels(index), schema, arrays)
     trajectory.metadata = block.metadata(index)
     return trajectory
+
+
+def decode_annotations(record: WireRecord) -> list[Annotation]:
+    """The parts of a record that `is_annotation`."""
+    assert record.block is not None
+    values = map(record.block.metadata, range(record.count))
+    columns = record.values("created_ns"), repeat(record.writer), record.seqs, record.values("id")
+    return list(map(Annotation, *columns, values))
 
 
 def _inflated_arrays(block: Block, index: int) -> list[Array]:

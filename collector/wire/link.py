@@ -48,7 +48,8 @@ class Outcome(Generic[T]):
 
     accepted: list[tuple[T, range]] = field(default_factory=list)
     refused: list[tuple[T, range, str]] = field(default_factory=list)
-    skipped: list[tuple[T, range]] = field(default_factory=list)  # marks, for an older receiver
+    skipped: list[tuple[T, range]] = field(default_factory=list)  # an older receiver lacks them
+    skipped_annotations: int = 0  # among those; the rest are rollout marks
 
     def __bool__(self) -> bool:
         return bool(self.accepted or self.refused or self.skipped)

@@ -15,15 +15,16 @@ from collector.wire.schema import unpack
 _PLAIN = frozenset((type(None), bool, float, str))
 
 
-def pack_metadata(metadata: Mapping[str, Any]) -> bytes:
-    if type(plain := _plain(metadata, ())) is not dict:
-        raise InvalidValue(f"metadata must be a dict, not {type(metadata).__name__}")
+def pack_metadata(metadata: Mapping[str, Any], what: str = "metadata") -> bytes:
+    """`what` is its name in errors."""
+    if type(plain := _plain(metadata, (what,))) is not dict:
+        raise InvalidValue(f"{what} must be a dict, not {type(metadata).__name__}")
     try:
         data = msgpack.packb(plain)
     except UnicodeEncodeError:
-        raise InvalidValue("metadata holds text that is not valid Unicode") from None
+        raise InvalidValue(f"{what} holds text that is not valid Unicode") from None
     if len(data) > MAX_METADATA_BYTES:
-        raise InvalidValue(f"metadata takes {len(data)} bytes; the limit is {MAX_METADATA_BYTES}")
+        raise InvalidValue(f"{what} takes {len(data)} bytes; the limit is {MAX_METADATA_BYTES}")
     return data
 
 
@@ -34,7 +35,7 @@ def parse_metadata(data: bytes) -> dict[str, Any]:
     if type(metadata) is not dict:
         raise BadMessage("metadata is not a map")
     try:
-        _plain(metadata, ())
+        _plain(metadata, ("metadata",))
     except InvalidValue as error:
         raise BadMessage(str(error)) from None
     return metadata
@@ -61,7 +62,7 @@ def _plain(value: Any, where: tuple[str | int, ...]) -> Any:
         return int(value)
     if not isinstance(value, dict | list | tuple):
         raise _invalid(where, _not_json(value))
-    if len(where) >= MAX_METADATA_NESTING:
+    if len(where) > MAX_METADATA_NESTING:
         raise _invalid(where, f"is nested more than {MAX_METADATA_NESTING} deep")
     if not isinstance(value, dict):
         return [_plain(item, (*where, index)) for index, item in enumerate(value)]
@@ -86,4 +87,4 @@ def _not_json(value: Any) -> str:
 
 
 def _invalid(where: tuple[str | int, ...], problem: str) -> InvalidValue:
-    return InvalidValue(f"metadata{''.join(f'[{quoted(key)}]' for key in where)} {problem}")
+    return InvalidValue(f"{where[0]}{''.join(f'[{quoted(key)}]' for key in where[1:])} {problem}")

@@ -110,6 +110,16 @@ class WireRecord:
         return self.block is not None and "rollout" in self.header
 
     @property
+    def is_annotation(self) -> bool:
+        """Whether its parts are annotations, each with its values in the place of metadata."""
+        return self.block is not None and "annotation" in self.header
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether its parts are parts of episodes. No other kind has a form in version 1."""
+        return self.block is None or not ("rollout" in self.header or "annotation" in self.header)
+
+    @property
     def id(self) -> str:
         """Of its first part, as is `part`."""
         return str(self.value("id"))

@@ -40,7 +40,7 @@ def subset(record: WireRecord, runs: Sequence[range]) -> WireRecord:
 
 
 def as_version_1(record: WireRecord, index: int) -> Buffer:
-    """The plain record that a part stands for. It must not be a rollout mark.
+    """The plain record that a part stands for. It must be a part of an episode.
 
     Raises `BadMessage` if the part has changed words that are wrong.
     """

@@ -245,7 +245,7 @@ class Csv:
         table = checksums.ChecksumTable()
         table.add([header])
         table.add([rows])
-        cell = csv._file_info_cell(table.pack(footer + len(footer).to_bytes(4, "little")))
+        cell = csv._file_info_cell(table.pack(footer + len(footer).to_bytes(4, "little"), 1))
         for content in (data, header + rows + cell):
             with suppress(CollectorError):
                 parse_file("fuzzed.csv", content)

@@ -22,6 +22,7 @@ def test_the_lists_name_every_single_value_of_a_trajectory():
         "steps",
         "final",
         "metadata",
+        "annotations",
         "_last_version",
     }
 

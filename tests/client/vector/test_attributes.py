@@ -22,8 +22,8 @@ def test_metadata_is_a_copy_that_cannot_be_changed_in_place(wire):
     assert wire.part().metadata == {"a": 1, "d": 4, "env_index": 0}
 
 
-def test_a_bool_is_no_number_of_environments_and_a_list_is_no_field(wire):
+def test_a_bool_is_no_number_of_environments_and_text_is_no_field(wire):
     with pytest.raises(collector.UsageError, match="num_envs"):
         wire.client().vector(True)
-    with pytest.raises(collector.InvalidValue, match=r"'x' is a list; make it an array$"):
-        wire.client().vector(2).step({"x": [1, 2]}, done=[False, False])
+    with pytest.raises(collector.InvalidValue, match="'x' is of type str, where only numbers"):
+        wire.client().vector(2).step({"x": "ab"}, done=[False, False])

@@ -58,7 +58,7 @@ def records(monkeypatch):
         ({"t": np.zeros(2)}, {}, r"'t' is float64\[\] here, but was int64\[\]"),
         ({}, {}, "'t' is absent here"),
         (row(9) | {"new": {"x": NO}}, {}, r"'new.x' is bool\[\] here, but was absent"),
-        ({"t": ["a", "b"]}, {}, "'t' is a list"),
+        ({"t": ["a", "b"]}, {}, "'t' is of type list"),
         ({"t": None}, {}, "'t' is of type NoneType"),
         ({"t": torch.zeros(2, device="meta")}, {}, "'t' is a tensor on the meta device"),
         ([1], {}, "fields must be a dict"),
@@ -93,7 +93,7 @@ def test_other_mistakes_are_refused_by_name(receiver):
         envs.extend({"t": np.zeros((4, 2))}, done=np.zeros((3, 2)))
     with pytest.raises(InvalidValue, match=r"'next.obs' has shape \[3\]"):
         envs.end_rollout(obs=np.zeros(3))
-    with pytest.raises(InvalidValue, match="'t' is a JAX array that is traced"):
+    with pytest.raises(InvalidValue, match="'t' is of type .*Tracer, and reading it failed"):
         jax.jit(lambda t: envs.step({"t": t}, done=NO))(NO)
     with pytest.raises(InvalidValue, match="5000 fields; the limit is 4096"):
         envs.step({str(n): NO for n in range(5000)}, done=NO)
