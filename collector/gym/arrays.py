@@ -11,7 +11,7 @@ from collector.client.vector.recorder import Vector
 from collector.errors import InvalidValue
 from collector.gym.recorder import AUTORESET, OUTSIDE_AN_EPISODE, Recorder
 from collector.gym.values import split
-from collector.trajectory import Array, flatten, nest
+from collector.trajectory import Array, FieldPath, flatten, nest
 from collector.trajectory.labels import LABEL_NAMES
 from collector.wire.metadata import pack_metadata
 
@@ -69,6 +69,7 @@ class ArrayRecorder:
     def step(
         self,
         fields: dict[str, Any],
+        attached: dict[str, Any],
         obs: Any,
         ended: Array,
         was_reset: Array,
@@ -83,6 +84,8 @@ class ArrayRecorder:
         restarted = was_reset if finals is None else was_reset | ended
         if now is None:
             return self.begin(obs, dict.fromkeys(np.flatnonzero(restarted).tolist(), AUTORESET))
+        if attached and list in map(type, flatten(attached).values()):
+            return self._hand_over(now)  # a vector would give all the entries one dtype
         active, observed = now.is_live & ~was_reset, {"obs": obs}
         after = _Moment(
             now.vector, now.rows + 1, observed, active & ~ended | restarted, restarted, {}
@@ -92,7 +95,7 @@ class ArrayRecorder:
             labels = self._labels(now, active & now.is_fresh)
             self._moments = now, after
             now.vector._record(
-                now.observed | fields, ended, final, active, (self._count,), None, labels
+                now.observed | fields | attached, ended, final, active, (self._count,), None, labels
             )
         except InvalidValue:
             return self._hand_over(now)
@@ -157,12 +160,27 @@ class ArrayRecorder:
 def _merged(mask: Array, new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
     """Rows of `new` where `mask` is true, and else of `old`. It changes the arrays of `new`."""
     if new is not old:
-        for ours, theirs in zip(flatten(new).values(), flatten(old).values(), strict=True):
-            if isinstance(ours, np.ndarray):
-                if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
-                    raise InvalidValue("a reset has changed the form of the observations")
-                ours[~mask] = theirs[~mask]
+        ours, theirs = flatten(new), flatten(old)
+        _check_alike([ours, theirs])
+        for path, array in ours.items():
+            if isinstance(array, np.ndarray):
+                array[~mask] = theirs[path][~mask]
     return new
+
+
+def _check_alike(observations: list[dict[FieldPath, Any]]) -> None:
+    """Keys outside the space may come and go, and hold anything."""
+    first = observations[0]
+    if any(other.keys() != first.keys() for other in observations):
+        raise InvalidValue("the observations differ in their keys")
+    for path, leaf in first.items():
+        if isinstance(leaf, np.ndarray):
+            form = leaf.dtype, leaf.shape
+            others = (other[path] for other in observations)
+            if not all(type(o) is np.ndarray and (o.dtype, o.shape) == form for o in others):
+                raise InvalidValue("the observations differ in their dtypes or shapes")
+        elif not isinstance(leaf, dict | tuple):
+            raise InvalidValue("the observations are not all arrays")
 
 
 def _scattered(rows: dict[int, dict[str, Any]], count: int) -> dict[str, Any] | None:
@@ -170,11 +188,10 @@ def _scattered(rows: dict[int, dict[str, Any]], count: int) -> dict[str, Any] | 
     if not rows:
         return None
     flat = list(map(flatten, rows.values()))
+    _check_alike(flat)
     arrays = flat[0].copy()
     for path, first in flat[0].items():
         if isinstance(first, np.ndarray):
-            if any(row[path].shape != first.shape for row in flat):
-                raise InvalidValue("the final observations differ in shape")
             arrays[path] = np.empty((count, *first.shape), first.dtype)
             arrays[path][list(rows)] = [row[path] for row in flat]
     return nest(arrays)

@@ -1,7 +1,7 @@
 """What the two wrappers share: the client, the labels, and each environment's open episode."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Self
 
@@ -13,8 +13,10 @@ from collector.client.blocking import Client
 from collector.client.episode import Episode
 from collector.display import quoted
 from collector.errors import CollectorError, InvalidValue, UsageError
+from collector.gym.optional import LeftOut
 from collector.gym.spaces import describe
-from collector.gym.values import copy_array, copy_value
+from collector.gym.values import copy_array, copy_tree
+from collector.trajectory import FieldPath
 from collector.trajectory.labels import LABEL_NAMES
 from collector.wire.metadata import pack_metadata, parse_metadata
 
@@ -40,6 +42,12 @@ class RecordingWrapper(EpisodeLabels):
 
     _RECORDING_STATE: ClassVar[tuple[str, ...]]  # the attributes that a copy lacks
     _is_copy = False
+    _recorder: "Recorder"
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """By field, how many infos and keys outside a space could not be recorded."""
+        return {} if self._is_copy else dict(self._recorder.left_out.counts)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {k: v for k, v in vars(self).items() if k not in self._RECORDING_STATE}
@@ -109,6 +117,7 @@ class Recorder:
         self.metadata = {**environment, **(metadata or {})}
         pack_metadata(self.metadata)  # refuse it now, and not in the middle of a run
         self.infos = [infos] if isinstance(infos, str) else infos
+        self.left_out = LeftOut()
         self._owns_client = not isinstance(client, Client)
         self.client = client if isinstance(client, Client) else Client(client)
         self.env_recorders = [EnvRecorder(self, i) for i in (range(count) if count else [None])]
@@ -118,11 +127,13 @@ class Recorder:
         if not self.infos:
             return {"obs": obs}
         if self.infos is not True:
-            info = {key: info[key] for key in self.infos if key in info}
+            given = info if isinstance(info, Mapping) else {}
+            info = {key: given[key] for key in self.infos if key in given}
         try:
-            return {"obs": obs, "info": copy_value(info, "info")}
-        except InvalidValue as error:
-            raise InvalidValue(f"{error}: name the keys to record, as in infos=['lives']") from None
+            return {"obs": obs, "info": copy_tree(("info",), info, self.left_out.note)}
+        except InvalidValue as error:  # it is no dict
+            self.left_out.note(("info",), error)
+            return {"obs": obs}
 
     def label(self, name: str) -> Any:
         """Of a vector: one value, or an array of objects with an entry for each environment."""
@@ -160,6 +171,7 @@ class EnvRecorder:
         self._reset: Mapping[str, Any] = {}
         self._steps = 0  # in the episode, when `_observed` was set
         self._next: dict[str, Any] | None = None  # what the step that is being recorded led to
+        self._info_fields: set[FieldPath] = set()  # that the episode's steps have had
 
     def begin(
         self, observed: dict[str, Any], reset: Mapping[str, Any], episode: Episode | None = None
@@ -183,24 +195,43 @@ class EnvRecorder:
             warnings.warn(OUTSIDE_AN_EPISODE, stacklevel=3)
             return
         if episode is None:
-            self._steps = 0
+            self._steps, self._info_fields = 0, set()
             episode = self._episode = self._open()
         if type(reward) is not float:  # one dtype, though many environments mix 0 with 0.5
             reward = copy_array(reward) if np.ndim(reward) else float(reward)
         self._next = observed
-        episode.step(
-            **acted_on,
-            action=action,
-            reward=reward,
-            terminated=terminated,
-            truncated=truncated,
-            **attached,
-        )
+        fields = {
+            "obs": acted_on["obs"],
+            "action": action,
+            "reward": reward,
+            "terminated": terminated,
+            "truncated": truncated,
+        }
+        if attached:
+            fields |= attached
+        if "info" in acted_on:
+            fields = acted_on | fields
+            self._recorder.left_out.limit_infos(fields, self._info_fields)
+        try:
+            episode.step(**fields)
+        except InvalidValue:
+            self._record(episode.step, fields)
         self._observed = observed
         self._steps += 1
         if terminated or truncated:
-            episode.end(**observed)
+            self._record(episode.end, observed)
             self._episode = self._observed = None
+
+    def _record(self, call: Callable[..., object], fields: dict[str, Any]) -> None:
+        """Make the call with these fields, less any optional values that it refuses."""
+        while True:
+            try:
+                call(**fields)
+                return
+            except InvalidValue as error:
+                metadata = {**self._reset, **self._recorder.metadata}
+                if not self._recorder.left_out.remove_refused(fields, error, metadata):
+                    raise
 
     def interrupt(self) -> None:
         """This may come in the middle of `step`, from a signal handler or after Ctrl-C."""
@@ -209,7 +240,8 @@ class EnvRecorder:
             if episode is not None:
                 if steps := len(episode):
                     with suppress(InvalidValue):
-                        episode.interrupt(**(self._next if steps > self._steps else observed) or {})
+                        final = self._next if steps > self._steps else observed
+                        self._record(episode.interrupt, final or {})
                 episode.interrupt()  # if it has no step, or that observation was refused
         finally:
             self._episode = self._observed = None

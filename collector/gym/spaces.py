@@ -9,12 +9,13 @@ from gymnasium import spaces
 from collector.display import quoted
 from collector.errors import DamagedData, UsageError
 from collector.limits import MAX_NAME_CHARS, MAX_NESTING
-from collector.trajectory import Array
+from collector.trajectory import Array, FieldPath
 from collector.trajectory.dtypes import name_of
+from collector.trajectory.values import key_text
 
 # Every episode carries its spaces, so a Box with more distinct bounds than this gives their hull.
 MAX_BOUNDS = 4096
-_SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple"
+_DESCRIBED_AS = {"obs": "observation_space", "action": "action_space"}
 
 
 def describe(space: spaces.Space[Any], name: str, depth: int = 1) -> dict[str, Any]:
@@ -23,17 +24,19 @@ def describe(space: spaces.Space[Any], name: str, depth: int = 1) -> dict[str, A
         raise UsageError(f"the space of {quoted(name)} is nested more than {MAX_NESTING} deep")
     match space:
         case spaces.Dict():
-            for key in space:
-                if not isinstance(key, str) or not 0 < len(key) <= MAX_NAME_CHARS:
-                    raise UsageError(
-                        f"the space of {quoted(name)} has the key {quoted(key)}; "
-                        f"a key is text of 1 to {MAX_NAME_CHARS} characters"
-                    )
-            named = {k: describe(s, f"{name}.{k}", depth + 1) for k, s in space.items()}
-            return {"type": "Dict", "spaces": named}
-        case spaces.Tuple():
-            listed = [describe(s, f"{name}.{i}", depth + 1) for i, s in enumerate(space)]
-            return {"type": "Tuple", "spaces": listed}
+            return _describe_dict(space, name, depth)
+        case spaces.Tuple() | spaces.OneOf():
+            listed = [describe(s, f"{name}.{i}", depth + 1) for i, s in enumerate(space.spaces)]
+            kind = "Tuple" if isinstance(space, spaces.Tuple) else "OneOf"
+            return {"type": kind, "spaces": listed}
+        case spaces.Sequence():
+            feature = describe(space.feature_space, name, depth + 1)
+            return {"type": "Sequence", "feature_space": feature, "stack": bool(space.stack)}
+        case spaces.Graph():
+            nodes, edges = describe(space.node_space, f"{name}.nodes", depth + 1), None
+            if space.edge_space is not None:
+                edges = describe(space.edge_space, f"{name}.edges", depth + 1)
+            return {"type": "Graph", "node_space": nodes, "edge_space": edges}
         case spaces.Text():
             lengths = {"min_length": space.min_length, "max_length": space.max_length}
             return {"type": "Text", **lengths, "charset": space.characters}
@@ -50,9 +53,44 @@ def describe(space: spaces.Space[Any], name: str, depth: int = 1) -> dict[str, A
             return {"type": "MultiDiscrete", **_form(space), **vectors}
         case spaces.Box() if space.dtype and name_of(space.dtype):
             return {"type": "Box", **_form(space), **_bounds(space)}
-    raise UsageError(
-        f"cannot record {quoted(name)}, whose space is {quoted(space)}: the spaces are {_SUPPORTED}"
-    )
+        case spaces.Box():
+            raise UsageError(f"cannot record {quoted(name)}, a Box of dtype {space.dtype}")
+        case spaces.Space():  # not its repr, which may hold an address that differs in each run
+            return {"type": "Custom", "class": f"{type(space).__module__}.{type(space).__name__}"}
+    raise UsageError(f"the space of {quoted(name)} is {quoted(space)}, not a Gymnasium space")
+
+
+def _describe_dict(space: spaces.Dict, name: str, depth: int) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    integer_keys: list[str] = []
+    for key, item in space.items():
+        text = key_text(key)
+        if not text or len(text) > MAX_NAME_CHARS or text in named:
+            raise UsageError(
+                f"the space of {quoted(name)} has the key {quoted(key)}; a key is an integer, "
+                f"or text of 1 to {MAX_NAME_CHARS} characters that no other key reads as"
+            )
+        named[text] = describe(item, f"{name}.{text}", depth + 1)
+        if isinstance(key, int | np.integer):
+            integer_keys.append(text)
+    described = {"type": "Dict", "spaces": named}
+    return described | {"integer_keys": integer_keys} if integer_keys else described
+
+
+def key_outside_space(path: FieldPath, metadata: Mapping[str, Any]) -> FieldPath:
+    """`path` up to a key of `obs` or `action` that its Dict space lacks. Empty if there is none."""
+    description = metadata.get(_DESCRIBED_AS.get(str(path[0]), ""))
+    for depth, key in enumerate(path[1:], 2):
+        match description:
+            case {"type": "Dict", "spaces": dict(named)}:
+                if key not in named:
+                    return path[:depth]
+                description = named[key]
+            case {"type": "Tuple", "spaces": list(listed)} if key in range(len(listed)):
+                description = listed[int(key)]
+            case _:
+                break
+    return ()
 
 
 def _form(space: spaces.Box | spaces.MultiDiscrete) -> dict[str, Any]:
@@ -84,7 +122,7 @@ def _listed(array: Array) -> Any:
 
 
 def restore(description: Mapping[str, Any]) -> spaces.Space[Any]:
-    """The space that `describe` was given."""
+    """The space that `describe` was given. A custom one has left too little to be made again."""
     try:
         return _restore(description)
     except (
@@ -105,8 +143,15 @@ def _restore(description: Mapping[str, Any]) -> spaces.Space[Any]:
 
     match description:
         case {"type": "Dict", "spaces": named}:
+            keys: dict[str, Any] = {key: int(key) for key in description.get("integer_keys", ())}
             # Pairs keep their order, where a dict would be sorted.
-            return spaces.Dict([(key, _restore(item)) for key, item in named.items()])
+            return spaces.Dict([(keys.get(k, k), _restore(item)) for k, item in named.items()])
+        case {"type": "OneOf", "spaces": listed}:
+            return spaces.OneOf(map(_restore, listed))
+        case {"type": "Sequence", "feature_space": feature, "stack": stack}:
+            return spaces.Sequence(_restore(feature), stack=stack)
+        case {"type": "Graph", "node_space": nodes, "edge_space": edges}:
+            return spaces.Graph(_restore(nodes), edges and _restore(edges))
         case {"type": "Tuple", "spaces": listed}:
             return spaces.Tuple(map(_restore, listed))
         case {"type": "Text", "min_length": least, "max_length": most, "charset": charset}:

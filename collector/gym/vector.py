@@ -30,8 +30,9 @@ from collector.gym.values import (
     copier,
     copy_array,
     copy_batch,
-    has_text,
+    has_only_arrays,
     split,
+    with_keys_of,
 )
 from collector.trajectory import Array
 
@@ -71,9 +72,10 @@ class RecordVector(VectorWrapper, RecordingWrapper):
         shared = environment_metadata(spec, obs_space, action_space)
         shared["env_id"] = shared["env_id"] or _env_id(base)
         self._recorder = Recorder(self, client, shared, metadata, infos, count)
-        fits_arrays = not (infos or has_text(obs_space) or has_text(action_space))
+        fits_arrays = not infos and has_only_arrays(obs_space) and has_only_arrays(action_space)
         self._arrays = ArrayRecorder(self._recorder, is_in_use=fits_arrays)
-        self._copy_obs, self._copy_actions = batch_copier(obs_space), batch_copier(action_space)
+        self._copy_obs = batch_copier(obs_space, count)
+        self._copy_actions = batch_copier(action_space, count)
         self._copy_final = copier(obs_space, cast=True)
         self._attached: dict[str, Any] = {}
         self._resets_next = np.zeros(count, bool)
@@ -142,14 +144,14 @@ class RecordVector(VectorWrapper, RecordingWrapper):
             self._resets_next = ended.copy()
         finals = None
         if self._mode is AutoresetMode.SAME_STEP:
-            finals = {index: self._final(infos, index) for index in np.flatnonzero(ended).tolist()}
+            finals = {i: self._final(obs, infos, i) for i in np.flatnonzero(ended).tolist()}
         fields = {
             "action": actions,
             "reward": rewards.astype(np.float64) if rewards.ndim == 1 else rewards,
             "terminated": terminations,
             "truncated": truncations,
         }
-        if not self._arrays.step(fields | attached, obs, ended, was_reset, finals):
+        if not self._arrays.step(fields, attached, obs, ended, was_reset, finals):
             self._record_each(fields, attached, obs, infos, was_reset, finals or {})
 
     def _record_each(
@@ -181,10 +183,10 @@ class RecordVector(VectorWrapper, RecordingWrapper):
     def _observed(self, obs: Any, info: dict[Any, Any]) -> dict[str, Any]:
         return self._recorder.observed(obs, {k: v for k, v in info.items() if k not in _FINAL_KEYS})
 
-    def _final(self, infos: Any, index: int) -> dict[str, Any]:
+    def _final(self, batch: Any, infos: Any, index: int) -> dict[str, Any]:
         if (obs := final_obs_of(infos, index)) is None:
             raise UsageError("the environment resets in the same step, and gave no 'final_obs'")
-        return {"obs": self._copy_final(obs)}
+        return {"obs": with_keys_of(batch, self._copy_final(obs))}
 
     def _interrupt_all(self) -> None:
         with suppress(CollectorError):  # the error that led here says more

@@ -4,6 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import mkdtemp
@@ -28,7 +29,7 @@ with needs_extra("minari"):
     from minari.namespace import create_namespace, list_local_namespaces
     from minari.storage import get_dataset_path
 
-    from collector.gym.spaces import describe, restore
+    from collector.gym.spaces import describe, key_outside_space, restore
 
 _STANDARD = ("obs", "action", "reward", "terminated", "truncated", "info")
 _SPACES = ("observation_space", "action_space")
@@ -154,7 +155,7 @@ class _MinariWriter:
             yield replace(buffer, id=report.episodes)
             attributes.append(
                 EpisodeMetadataCallback()({"rewards": buffer.rewards})
-                | {"interrupted": episode.interrupted, ATTRIBUTE: pack_remainder(episode)}
+                | {"interrupted": episode.interrupted, ATTRIBUTE: _remainder(episode)}
             )
             report.episodes += 1
             report.steps += len(episode)
@@ -181,8 +182,42 @@ def _environment(episode: Trajectory, buffer: Any) -> dict[str, Any]:
     for name, values in zip(_SPACES, (buffer.observations, buffer.actions), strict=True):
         recorded = episode.metadata.get(name)
         is_ours = isinstance(recorded, dict) and "type" in recorded
-        environment[name] = recorded if is_ours else describe(_widest_space(values), name)
+        environment[name] = _for_minari(recorded if is_ours else {"type": "Custom"}, values, name)
     return environment
+
+
+def _for_minari(description: Any, values: Any, name: str) -> Any:
+    """Minari has no custom spaces, such as MiniGrid's missions, and no integer keys."""
+    match description, values:
+        case {"type": "Custom"}, _:
+            return describe(_widest_space(values), name)
+        case {"type": "Dict", "spaces": dict(named)}, dict():
+            held = {k: _for_minari(s, values[k], name) for k, s in named.items() if k in values}
+            return {"type": "Dict", "spaces": held}
+        case {"type": "Tuple", "spaces": list(listed)}, tuple() if len(listed) == len(values):
+            pairs = zip(listed, values, strict=True)
+            return {"type": "Tuple", "spaces": [_for_minari(s, v, name) for s, v in pairs]}
+    return description
+
+
+def _check_space(description: Any, name: str) -> None:
+    match description:
+        case {"type": "Graph" | "OneOf" | "Sequence" as kind}:
+            raise _DoesNotFitMinari(f"its {name} has a {kind} space, which Minari cannot store")
+        case {"spaces": dict() | list() as inner}:
+            for item in inner.values() if isinstance(inner, dict) else inner:
+                _check_space(item, name)
+
+
+def _inside_spaces(fields: dict[str, Any], episode: Trajectory) -> dict[str, Any]:
+    """Minari cannot read back a key that its Dict space lacks, so the remainder has those."""
+    leaves = flatten(fields)
+    inside = {p: leaf for p, leaf in leaves.items() if not key_outside_space(p, episode.metadata)}
+    return fields if len(inside) == len(leaves) else nest(inside)
+
+
+def _remainder(episode: Trajectory) -> str:
+    return pack_remainder(episode, partial(key_outside_space, metadata=episode.metadata))
 
 
 def _widest_space(values: Any) -> Space[Any]:
@@ -200,9 +235,11 @@ def _widest_space(values: Any) -> Space[Any]:
 
 
 def _buffer(episode: Trajectory) -> Any:
-    steps, final = episode.steps, episode.final
+    steps, final = _inside_spaces(episode.steps, episode), _inside_spaces(episode.final, episode)
     if not len(episode):
         raise _DoesNotFitMinari("no steps")
+    for name in _SPACES:
+        _check_space(episode.metadata.get(name), name)
     for name in ("obs", "action", "reward"):
         if name not in steps:
             raise _DoesNotFitMinari(f"no field {name!r}")
@@ -251,6 +288,8 @@ def _leaf(path: tuple[Any, ...], column: Any, ends: dict[Any, Any]) -> Any:
         if all(isinstance(text, str) and "\0" not in text for text in texts):
             return texts
         raise _DoesNotFitMinari(f"{name} is neither text nor an array of one shape on every step")
+    if any(isinstance(value, list | dict) for value in end):
+        raise _DoesNotFitMinari(f"{name} is an array on every step, and its final value is not")
     rows = [np.asarray(value)[None] for value in end]
     if any(a.dtype.kind not in "biuf" or a.shape[1:] != column.shape[1:] for a in (column, *rows)):
         raise _DoesNotFitMinari(

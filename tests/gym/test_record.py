@@ -134,11 +134,11 @@ def test_a_bad_attachment_is_refused_at_once_and_the_episode_goes_on(receiver, n
 def test_an_episode_that_misses_a_step_is_interrupted_before_it(receiver):
     env = Record(Reuses(), receiver.client, infos=True)
     env.reset()
+    env.attach(value=np.ones(2))
     env.step(np.ones(2, np.float32))
-    env.unwrapped.info["handle"] = object()
-    with pytest.raises(collector.InvalidValue, match=r"info\.handle.*name the keys"):
+    env.attach(value="high")
+    with pytest.raises(collector.InvalidValue, match="field 'value'"):
         env.step(np.ones(2, np.float32))
-    del env.unwrapped.info["handle"]
     with pytest.warns(UserWarning, match="not recorded"):
         env.step(np.ones(2, np.float32))
     (episode,) = receiver.episodes()
@@ -163,8 +163,8 @@ def test_the_reset_of_an_autoreset_wrapper_is_not_a_step(receiver):
 
 
 def test_the_wrong_thing_is_refused_when_wrapping(receiver):
-    with pytest.raises(collector.UsageError, match="'action', whose space is Sequence"):
-        Record(Dice(action_space=spaces.Sequence(spaces.Discrete(2))), receiver.client)
+    with pytest.raises(collector.UsageError, match=r"'action' has the key 0\.5"):
+        Record(Dice(action_space=spaces.Dict({0.5: spaces.Discrete(2)})), receiver.client)
     with pytest.raises(collector.UsageError, match="takes RecordVector"):
         Record(gymnasium.vector.SyncVectorEnv([Dice]), receiver.client)
     with pytest.raises(collector.UsageError, match="takes Record"):

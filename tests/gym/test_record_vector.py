@@ -1,4 +1,5 @@
 from functools import partial
+from types import SimpleNamespace
 
 import ale_py
 import gymnasium
@@ -107,6 +108,29 @@ def test_each_environment_gets_its_own_attached_values_and_labels(receiver):
         (e.policy_version, e.group_id, e.steps["value"][0], e.steps["note"]["why"][0])
         for e in receiver.episodes()
     ] == [(3, "a", 0.5, "x"), (3, "b", 1.5, "y")]
+
+
+def test_each_entry_of_an_attached_list_keeps_its_own_dtype(receiver):
+    envs = RecordVector(gymnasium.make_vec("CartPole-v1", 2), receiver.client)
+    envs.reset()
+    envs.attach(value=[0.5, 1])
+    envs.step(np.zeros(2, int))
+    envs.close()
+    assert [e.steps["value"].dtype for e in receiver.episodes()] == [np.float64, np.int64]
+
+
+def test_attached_values_of_other_kinds_have_an_entry_for_each_environment_too(receiver):
+    envs = RecordVector(gymnasium.make_vec("CartPole-v1", 2), receiver.client)
+    envs.reset()
+    chats = [[{"role": "user"}], []]
+    envs.attach(chat=chats, out=SimpleNamespace(tool=np.array(["add", "mul"])), ids=[[1], [2, 3]])
+    chats[0][0]["role"] = "changed"
+    envs.step(np.zeros(2, int))
+    envs.close()
+    assert [
+        (list(e.steps["chat"][0]), e.steps["out"]["tool"][0], e.steps["ids"][0].tolist())
+        for e in receiver.episodes()
+    ] == [([{"role": "user"}], "add", [1]), ([], "mul", [2, 3])]
 
 
 @pytest.mark.parametrize("kind", ["sync", "async-no-copy"])

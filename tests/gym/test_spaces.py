@@ -22,6 +22,12 @@ from tests.support.environments import every_space
         spaces.MultiDiscrete([[2, 3], [2, 3]], np.int32),
         spaces.MultiBinary(4),
         spaces.Tuple([]),
+        spaces.Dict({1: spaces.Discrete(2), "2": spaces.Discrete(3)}),
+        spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(2)),
+        spaces.Graph(spaces.Discrete(2), None),
+        spaces.Sequence(spaces.Text(3)),
+        spaces.Sequence(spaces.Discrete(2), stack=True),
+        spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1)]),
     ],
     ids=lambda space: type(space).__name__,
 )
@@ -45,13 +51,12 @@ def test_very_many_distinct_bounds_give_their_hull_and_say_so():
 @pytest.mark.parametrize(
     ("inner", "message"),
     [
-        (spaces.Sequence(spaces.Discrete(2)), "'obs.0', whose space is Sequence"),
-        (spaces.OneOf([spaces.Discrete(2)]), "whose space is OneOf"),
-        (spaces.Graph(spaces.Discrete(2), None), "whose space is Graph"),
-        (spaces.Dict({1: spaces.Discrete(2)}), "'obs.0' has the key 1"),
+        (spaces.Dict({"": spaces.Discrete(2)}), "'obs.0' has the key ''"),
+        (spaces.Dict({1: spaces.Discrete(2), "1": spaces.Discrete(2)}), "'obs.0' has the key '1'"),
+        (spaces.Sequence(spaces.Dict({0.5: spaces.Discrete(2)})), "'obs.0' has the key 0.5"),
     ],
 )
-def test_other_spaces_are_refused_by_their_place(inner, message):
+def test_a_key_that_cannot_name_a_field_is_refused_by_its_place(inner, message):
     with pytest.raises(UsageError, match=message):
         describe(spaces.Tuple([inner]), "obs")
 

@@ -8,6 +8,7 @@ import h5py
 import minari
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import collector
 from collector.errors import MissingExtra
@@ -16,8 +17,7 @@ from collector.gym import Record
 from collector.gym.spaces import restore
 from collector.minari.exporting import export_minari
 from collector.minari.importing import MinariSource
-from collector.trajectory import flatten, nest
-from tests.support.environments import Dice, assert_recorded, every_space, play
+from tests.support.environments import Dice, assert_recorded, at, every_space, play
 from tests.support.processes import run
 from tests.support.trajectories import assert_same, every_kind, ragged, simple
 
@@ -25,10 +25,6 @@ pytestmark = [
     pytest.mark.usefixtures("private_folders"),
     pytest.mark.filterwarnings("ignore::UserWarning:minari"),
 ]
-
-
-def at(tree, step):
-    return nest({path: column[step] for path, column in flatten({"x": tree}).items()})["x"]
 
 
 def samples(space, count):
@@ -152,6 +148,55 @@ def test_what_minari_cannot_hold_is_counted_by_reason(tmp_path):
         "HDF5 cannot name field 'action.a/b'": 1,
     }
     assert "4 of 5 episodes are not in the dataset" in done.stderr
+
+
+def recorded(receiver, env, steps=12):
+    with Record(env, receiver.client, infos=True) as env:
+        play(env, 0, samples(env.action_space, steps))
+    return receiver.episodes()
+
+
+def test_minigrid_exports_with_its_missions_as_text(receiver):
+    episodes = recorded(receiver, gymnasium.make("minigrid:MiniGrid-Fetch-5x5-N2-v0", max_steps=5))
+    assert export_minari(episodes, "grid-v0").episodes == len(episodes) > 2
+    dataset = minari.load_dataset("grid-v0")
+    assert isinstance(dataset.observation_space["mission"], spaces.Text)
+    assert dataset[1].observations["mission"][0] == episodes[1].final["obs"]["mission"]
+    assert_same(list(MinariSource("grid-v0")), episodes)
+
+
+def test_integer_keys_keys_outside_the_space_and_json_infos_come_back(receiver):
+    class SaysMore(Dice):
+        def _info(self):
+            return {"tags": ["a"] * self.left, "none": [], "odd": [1] if self.left else ["end"]}
+
+    def add(obs):
+        return ({**obs[0], "more": "x"} if obs[0][1] else obs[0], obs[1])
+
+    space = spaces.Tuple([spaces.Dict({1: spaces.Discrete(2)}), spaces.Discrete(2)])
+    episodes = recorded(
+        receiver, gymnasium.wrappers.TransformObservation(SaysMore(space), add, None)
+    )
+    assert any("more" in episode.steps["obs"][0] for episode in episodes)
+    assert export_minari(episodes, "more-v0").episodes == len(episodes)
+    assert all(list(e.observations[0]) == ["1"] for e in minari.load_dataset("more-v0"))
+    assert_same(list(MinariSource("more-v0")), episodes)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Graph(spaces.Discrete(2), None),
+        spaces.Sequence(spaces.Discrete(2)),
+        spaces.OneOf([spaces.Discrete(2)]),
+    ],
+    ids=lambda space: type(space).__name__,
+)
+def test_a_space_that_minari_lacks_is_named(receiver, space):
+    episodes = recorded(receiver, Dice(spaces.Dict(inner=spaces.Tuple([space]))))
+    why = f"skipped: its observation_space has a {type(space).__name__} space, which Minari cannot"
+    with pytest.raises(collector.CollectorError, match=why):
+        export_minari(episodes, "none-v0")
 
 
 def test_a_failed_export_leaves_nothing(tmp_path):

@@ -98,6 +98,12 @@ def row_at(fields, index):
     )
 
 
+def at(field, index):
+    """As `row_at`, for one field. A list is a column too, as Minari gives text."""
+    leaves = flatten({"": field}).items()
+    return nest({p: c if isinstance(c, dict | tuple) else c[index] for p, c in leaves})[""]
+
+
 def assert_recorded(got, played, infos=False):
     def wanted(fields):
         return {name: value for name, value in fields.items() if infos or name != "info"}
