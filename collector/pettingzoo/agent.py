@@ -56,7 +56,9 @@ def share_of(value: Any, agent: Hashable) -> Any:
 
 
 def id_in_metadata(agent: Hashable) -> Any:
-    """The id itself if it is JSON-like, and otherwise its text."""
+    """The id itself if metadata can hold it, and otherwise its text; a tuple's item by item."""
+    if isinstance(agent, tuple):
+        return list(map(id_in_metadata, agent))
     try:
         pack_metadata({"agent": agent})
     except InvalidValue:

@@ -258,14 +258,18 @@ def test_group_labels_of_your_own_are_kept(receiver, group_id, size):
     ]
 
 
-def test_an_id_is_kept_if_it_is_json_like_and_is_otherwise_text(receiver):
-    agents = [7, np.int64(8), ("red", 1), frozenset([2]), "a.b/c"]
+def test_an_id_is_kept_if_metadata_can_hold_it_and_is_otherwise_text(receiver):
+    class Robot:
+        def __str__(self):
+            return "robot"
+
+    agents = [7, np.int64(8), ("red", Robot()), Robot(), "a.b/c"]
     env = Record(Scripted(dict.fromkeys(agents, "ox")), receiver.client)
     env.reset()
     env.attach(place={agent: place for place, agent in enumerate(agents)})
     run(env, 1)
     assert {e.steps["place"][0]: e.metadata["agent"] for e in receiver.episodes()} == dict(
-        enumerate([7, 8, ["red", 1], "frozenset({2})", "a.b/c"])
+        enumerate([7, 8, ["red", "robot"], "robot", "a.b/c"])
     )
 
 
@@ -402,3 +406,33 @@ def test_a_copy_steps_and_records_nothing(receiver, duplicate):
     run(env, 1)
     env.close()
     assert outline(receiver.episodes()) == [("a", [0, 1, 2], "terminated")]
+
+
+def test_an_info_that_cannot_be_recorded_is_left_out_with_one_warning_and_counted(receiver):
+    plain = Scripted(a="oox", b=".ox")
+    plain.info = {"engine": object(), "allies": ["a", "b"]}
+    env = Record(plain, receiver.client, infos=True)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        env.reset()
+        run(env, 2)
+    assert ["'info.engine'" in str(warning.message) for warning in caught] == [True]
+    assert env.left_out == {"info.engine": 5}
+    a, b = receiver.episodes()
+    assert (len(a), len(b), a.steps["info"].keys()) == (2, 1, {"t", "allies"})
+    assert a.final["info"] == b.final["info"] == {"t": 2, "allies": ["a", "b"]}
+
+
+def test_an_observations_key_outside_its_space_is_kept_if_it_can_be(receiver):
+    class Talks(Scripted):
+        spaces = spaces.Dict(t=Scripted.spaces[0]), Scripted.spaces[1]
+
+        def step(self, actions):
+            obs, *rest = super().step(actions)
+            return {"a": {"t": obs["a"], "say": "hello", "engine": object()}}, *rest
+
+    env = Record(Talks(a="oox"), receiver.client)
+    env.reset()
+    with pytest.warns(UserWarning, match=r"obs\.engine"):
+        run(env, 2)
+    (episode,) = receiver.episodes()
+    assert (episode.steps["obs"].keys(), episode.final["obs"]["say"]) == ({"t", "say"}, "hello")

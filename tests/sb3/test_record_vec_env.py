@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import warnings
 from copy import deepcopy
 
 import gymnasium
@@ -365,3 +366,21 @@ def test_a_recorder_in_each_environment_takes_labels_as_the_gymnasium_page_says(
     venv.reset()
     run(venv, 4)
     assert {episode.policy_version for episode in receiver.episodes()} == {5}
+
+
+def test_an_info_that_cannot_be_recorded_is_left_out_with_one_warning_and_counted(receiver):
+    class Leaky(Dice):
+        def _info(self):
+            return super()._info() | {"engine": object()}
+
+    venv = VecMonitor(RecordVecEnv(DummyVecEnv([Leaky] * COUNT), receiver.client, infos=True))
+    venv.seed(5)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        venv.reset()
+        run(venv, 12)
+    venv.close()
+    assert ["'info.engine'" in str(warning.message) for warning in caught] == [True]
+    episodes = receiver.episodes()
+    assert_replays(episodes, Dice, 12, infos=True)
+    resets = COUNT + sum(not episode.interrupted for episode in episodes)
+    assert venv.left_out == {"info.engine": 12 * COUNT + resets}
