@@ -322,6 +322,22 @@ def test_an_agent_that_is_given_no_action_has_none(receiver):
     ]
 
 
+def test_an_agent_may_be_given_no_observation_reward_or_info(receiver):
+    class Sparse(Scripted):
+        def step(self, actions):
+            result = super().step(actions)
+            return ({}, {}, *result[2:4], {}) if self.obs % 2 else result
+
+    env = Record(Sparse(a="ooox"), receiver.client, infos=True)
+    env.reset()
+    run(env, 3)
+    (episode,) = receiver.episodes()
+    assert [obs is None for obs in episode.steps["obs"]] == [False, True, False]
+    assert list(episode.steps["info"]["t"]) == [0, None, 2]
+    assert episode.steps["reward"].tolist() == [0, 2, 0]
+    assert (episode.final.get("obs"), episode.interrupted) == (None, False)
+
+
 def test_other_kinds_of_environment_are_refused(receiver):
     with pytest.raises(UsageError, match=r"'rps_v2' is an AEC one: .*aec_to_parallel"):
         Record(pettingzoo.make("aec", "classic/rps-v2"), receiver.client)
