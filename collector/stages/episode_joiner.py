@@ -1,17 +1,19 @@
-"""Whole episodes, each step once, from parts that may repeat, overlap and come in any order.
+"""Joins a stage's parts into episodes, by the rules of `trajectory/joiner.py`.
 
 All that waits is in the database, so memory holds one episode at a time. Nothing here commits.
 """
 
 import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
+from typing import NamedTuple
 
 from collector.dataset.taken import Taken
 from collector.stages.state import from_records, has_table
 from collector.trajectory import Trajectory
-from collector.trajectory.coverage import Coverage, JoinPlan, PartSpan, is_episode
+from collector.trajectory.coverage import Coverage, JoinPlan, PartSpan
+from collector.trajectory.joiner import Joiner
 from collector.trajectory.parts import assemble
 from collector.wire.codec import encode
 
@@ -42,11 +44,20 @@ def is_remainder(episode: Trajectory) -> bool:
     return isinstance(episode, Remainder) or bool(stored)
 
 
-class EpisodeJoiner:
-    """Joins parts into episodes, and hands each step over once.
+class _PartInDatabase(NamedTuple):
+    part: int
+    first_step: int
+    length: int
+    last: bool
+    interrupted: bool
+    row: int
 
-    Steps that come after their episode was handed over are not dropped. They make an episode of
-    their own, `interrupted`, whose id is `<id>#<its first part>`; see `is_remainder`.
+
+class EpisodeJoiner(Joiner[Trajectory | _PartInDatabase, Trajectory]):
+    """A `Joiner` that remembers, from run to run, what it has handed over.
+
+    Steps that come after their episode was handed over make an episode of their own,
+    `interrupted`, whose id is `<id>#<its first part>`; see `is_remainder`.
 
     With a `limit`, an episode that comes again after that many others is handed over again.
     """
@@ -61,7 +72,7 @@ class EpisodeJoiner:
         self._has_version_1 = has_table(db, "taken")
         if self._has_version_1:
             for (record,) in db.execute("SELECT record FROM parts WHERE record IS NOT NULL"):
-                self._hold(from_records([record]))
+                self._store(from_records([record]))
             db.execute("DELETE FROM parts WHERE record IS NOT NULL")
         db.execute("UPDATE unfinished SET touched = ?", (now,))  # time between runs does not count
 
@@ -75,24 +86,11 @@ class EpisodeJoiner:
 
     def add(self, part: Trajectory, now: float) -> Trajectory | None:
         """The episode that this part completes, if any."""
-        id_ = part.id
-        if self._in_version_1("taken WHERE id = ?", id_) or self._in_version_1(
-            "parts WHERE id = ? AND part = ? AND last = ?", id_, part.part, part.last
+        if self._in_version_1("taken WHERE id = ?", part.id) or self._in_version_1(
+            "parts WHERE id = ? AND part = ? AND last = ?", part.id, part.part, part.last
         ):
             return None
-        coverage = self._coverage(id_)
-        has_ending = part.last or coverage.end is not None
-        if not (plan := coverage.add([part])).pieces:
-            return None
-        if is_episode(part) and not self._exists("unfinished WHERE id = ?", id_):
-            self._taken.put(id_, coverage)
-            return self._named(assemble(plan, lambda _: part), plan, part.part)
-        if not self._hold(part):
-            return None
-        self._db.execute("REPLACE INTO unfinished VALUES (?, ?)", (id_, now))
-        if has_ending or self._exists(_WAITING_ENDING, id_):
-            return self._take(id_, only_complete=True)
-        return None
+        return self.join(part.id, part, now)
 
     def add_whole(self, episode: Trajectory) -> None:
         """Note an episode that the caller takes as it is."""
@@ -100,56 +98,69 @@ class EpisodeJoiner:
         coverage.add([episode])
         self._taken.put(episode.id, coverage)
 
-    def overdue(self, since: float) -> Iterator[Trajectory]:
-        """Give up on the episodes that have had no part after `since`."""
-        query = "SELECT id FROM unfinished WHERE touched <= ? ORDER BY touched LIMIT 1"
-        while row := self._db.execute(query, (since,)).fetchone():
-            yield from self._give_up(row[0])
-
     def with_gaps(self) -> Iterator[Trajectory]:
         """Give up on the episodes that have had their last part, and lack some steps."""
         for (id_,) in self._db.execute("SELECT id FROM unfinished ORDER BY touched").fetchall():
             ended = self._taken.get(id_).end is not None
-            if ended or self._exists(_WAITING_ENDING, id_):
-                yield from self._give_up(id_)
+            if (ended or self._holds_ending(id_)) and (episode := self.give_up(id_)):
+                yield episode
 
-    def _give_up(self, id: str) -> Iterator[Trajectory]:
-        if episode := self._take(id, only_complete=False):
-            yield replace(episode, last=True, interrupted=True)
+    def _note_taken(self, id: str, coverage: Coverage) -> None:
+        self._taken.put(id, coverage)
 
-    def _hold(self, part: Trajectory) -> bool:
-        """False if that very part is waiting already."""
+    def _is_open(self, id: str) -> bool:
+        return self._exists("unfinished WHERE id = ?", id)
+
+    def _hold(self, id: str, part: Trajectory | _PartInDatabase, now: float) -> bool:
+        assert isinstance(part, Trajectory)
+        if is_new := self._store(part):
+            self._db.execute("REPLACE INTO unfinished VALUES (?, ?)", (id, now))
+        return is_new
+
+    def _store(self, part: Trajectory) -> bool:
         row = (part.id, *map(int, PartSpan.of(part)), encode(part))
         insert = "INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?, ?, ?)"
         return bool(self._db.execute(insert, row).rowcount)
 
-    def _take(self, id: str, *, only_complete: bool) -> Trajectory | None:
-        run = self._db.execute
-        rows = run(f"SELECT rowid, {_SPAN} FROM waiting WHERE id = ? ORDER BY rowid", (id,))
-        held = [
-            (row[0], PartSpan(row[1], row[2], row[3], bool(row[4]), bool(row[5]))) for row in rows
+    def _holds_ending(self, id: str) -> bool:
+        return self._exists(_WAITING_ENDING, id)
+
+    def _held(self, id: str) -> list[_PartInDatabase]:
+        query = f"SELECT {_SPAN}, rowid FROM waiting WHERE id = ? ORDER BY rowid"
+        return [
+            _PartInDatabase(part, first_step, length, bool(last), bool(interrupted), row)
+            for part, first_step, length, last, interrupted, row in self._db.execute(query, (id,))
         ]
-        coverage = self._coverage(id)
-        plan = coverage.add([span for _, span in held])
-        if only_complete and not coverage.complete:
-            return None
 
+    def _release(self, id: str, *, used: bool) -> None:
+        self._db.execute("DELETE FROM waiting WHERE id = ?", (id,))
+        self._db.execute("DELETE FROM unfinished WHERE id = ?", (id,))
+
+    def _silent_since(self, since: float) -> str | None:
+        query = "SELECT id FROM unfinished WHERE touched <= ? ORDER BY touched LIMIT 1"
+        row = self._db.execute(query, (since,)).fetchone()
+        return row[0] if row else None
+
+    def _episode(
+        self,
+        id: str,
+        plan: JoinPlan,
+        parts: Sequence[Trajectory | _PartInDatabase],
+        *,
+        given_up: bool,
+    ) -> Trajectory:
         def part_at(source: int) -> Trajectory:
-            record = run("SELECT record FROM waiting WHERE rowid = ?", held[source][:1])
-            return from_records(record.fetchone())
+            if isinstance(part := parts[source], Trajectory):
+                return part
+            query = "SELECT record FROM waiting WHERE rowid = ?"
+            return from_records(self._db.execute(query, (part.row,)).fetchone())
 
-        episode = assemble(plan, part_at) if plan.pieces else None
-        run("DELETE FROM waiting WHERE id = ?", (id,))
-        run("DELETE FROM unfinished WHERE id = ?", (id,))
-        self._taken.put(id, coverage)
-        return episode and self._named(episode, plan, held[plan.pieces[0].source][1].part)
-
-    def _named(self, episode: Trajectory, plan: JoinPlan, first_part: int) -> Trajectory:
-        if not plan.late:
-            return episode
-        values = {field.name: getattr(episode, field.name) for field in fields(episode)}
-        values["id"] = self._taken.name_remainder(episode.id, first_part)
-        return Remainder(**values)
+        episode = assemble(plan, part_at)
+        if plan.late:
+            values = {field.name: getattr(episode, field.name) for field in fields(episode)}
+            values["id"] = self._taken.name_remainder(id, parts[plan.pieces[0].source].part)
+            episode = Remainder(**values)
+        return replace(episode, last=True, interrupted=True) if given_up else episode
 
     def _coverage(self, id: str) -> Coverage:
         coverage = self._taken.get(id)

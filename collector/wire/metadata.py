@@ -73,6 +73,8 @@ def _plain(value: Any, where: tuple[str | int, ...]) -> Any:
 
 
 def _simplified(value: Any) -> Any:
+    if isinstance(value, np.generic) and isinstance(value.item(), int | float | str):
+        return value.item()
     value = simplify((), value)
     if not (isinstance(value, np.ndarray | np.generic) or is_tensor(value)):
         return value

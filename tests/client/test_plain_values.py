@@ -223,13 +223,13 @@ def test_a_named_tuple_that_was_read_can_be_pickled(wire):
 
 def test_ids_and_metadata_follow_the_same_rules(wire):
     client = wire.client()
-    metadata = {7: Pose(np.arange(2)), "when": NOON.date()}
+    metadata = {7: Pose(np.arange(2)), "when": NOON.date(), "who": np.str_("me")}
     client.publish(
         Point([1], ["a"]), Pose(1), group_id=np.int64(7), task_id=Side.long, metadata=metadata
     )
     got = wire.episode()
     assert (got.group_id, got.task_id) == ("7", "long")
-    assert got.metadata == {"7": {"at": [0, 1], "side": "long"}, "when": "2030-01-02"}
+    assert got.metadata == {"7": {"at": [0, 1], "side": "long"}, "when": "2030-01-02", "who": "me"}
     assert_same(got.steps, {"x": np.array([1]), "y": ["a"]})
     assert_same(got.final, {"at": i64(1), "side": "long"})
 

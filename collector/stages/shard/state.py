@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from collector.display import quoted
 from collector.errors import InvalidValue
@@ -11,6 +11,7 @@ from collector.formats.shards.index import group_key
 from collector.limits import KIB, MIB
 from collector.stages.state import from_records, split_for_rows
 from collector.trajectory import Trajectory
+from collector.trajectory.grouper import Grouper, GroupState
 from collector.trajectory.parts import concatenate
 from collector.wire.codec import checked_copy, encode
 
@@ -145,32 +146,8 @@ class ShardState:
             self.run(f"DELETE {theirs}", (group_id,))
 
 
-class _Group(NamedTuple):
-    size: int | None = None
-    members: int = 0
-    status: str = "open"
-    solo: bool = False  # named after a trajectory that has no group
-
-
-def _reason_to_set_aside(group: _Group, size: int | None, solo: bool) -> str | None:
-    if group.members and (solo or group.solo):  # an id that is also a group's name
-        return "conflict"
-    if size is not None and (size != group.size if group.size else size <= group.members):
-        return "conflict"
-    if group.status == "closed":
-        return "surplus" if group.members == group.size else "late"
-    return None
-
-
-class Groups:
-    """Decides which records make a group, and which are set aside.
-
-        open ──full, or closed with no size──▶ closed, and queued for a shard
-          └──closed with too few──▶ short ──full, or admitted by --keep-short──▶ closed
-
-    The first size that a member states is the group's. A record that cannot join is set aside, and
-    changes nothing about its group.
-    """
+class Groups(Grouper[str, CheckedRecord]):
+    """A `Grouper` in the stage's database. A group that is closed is queued for a shard."""
 
     def __init__(
         self, state: ShardState, closed: Callable[[str], None], keep_short: bool, now: float
@@ -178,7 +155,7 @@ class Groups:
         """`closed` is told each group that is ready for a shard."""
         self._state = state
         self._closed = closed
-        self._keep_short = keep_short
+        self.keep_short = keep_short
         # Time between runs does not count.
         state.run(f"UPDATE groups SET touched = ? WHERE {_having('open')}", (now,))
 
@@ -192,44 +169,36 @@ class Groups:
     def add(
         self, record: Trajectory, checked: CheckedRecord, now: float, *, late: bool = False
     ) -> None:
-        state, name, solo = self._state, group_key(record), record.group_id is None
-        row = state.one("SELECT size, count, status, solo FROM groups WHERE id = ?", name)
-        group = _Group(*row or ())
-        size = 1 if solo else record.group_size
-        if reason := "late" if late else _reason_to_set_aside(group, size, solo):
-            state.hold(checked, name, reason)
-            return
-        state.hold(checked, name, "short" if group.status == "short" else None)
-        size, members = group.size or size, group.members + 1
-        row = (name, size, members, group.status, now, solo)
-        state.run("REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?)", row)
-        if members == size:
-            self._admit(name, group.status)
-
-    def close(self, name: str) -> None:
-        """No more members are expected."""
-        size, status = self._state.one("SELECT size, status FROM groups WHERE id = ?", name)
-        if status != "closed" and (size is None or self._keep_short):
-            self._admit(name, status)
-        elif status == "open":
-            self._state.run("UPDATE groups SET status = 'short' WHERE id = ?", (name,))
-            self._state.run(
-                "UPDATE held SET reason = 'short' WHERE group_id = ? AND reason IS NULL", (name,)
-            )
-
-    def close_idle(self, since: float) -> None:
-        """Close the open groups that have had no member after `since`."""
-        self._close_each("open", since)
+        name, solo = group_key(record), record.group_id is None
+        self.add_member(name, checked, record.group_size, now, solo=solo, late=late)
 
     def close_all(self) -> None:
-        if self._keep_short:  # also those that an earlier run set aside
-            self._close_each("short", float("inf"))
-        self._close_each("open", float("inf"))
+        if self.keep_short:  # also those that an earlier run set aside
+            self.close_idle(float("inf"), "short")
+        self.close_idle(float("inf"))
 
-    def _close_each(self, status: str, since: float) -> None:
+    def _group(self, name: str) -> GroupState:
+        row = self._state.one("SELECT size, count, status, solo FROM groups WHERE id = ?", name)
+        return GroupState(*row or ())
+
+    def _join(self, name: str, member: CheckedRecord, group: GroupState, now: float) -> None:
+        self._state.hold(member, name, "short" if group.status == "short" else None)
+        row = (name, group.size, group.members, group.status, now, group.solo)
+        self._state.run("REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?)", row)
+
+    def _set_aside(self, name: str, member: CheckedRecord, reason: str) -> None:
+        self._state.hold(member, name, reason)
+
+    def _mark_short(self, name: str) -> None:
+        self._state.run("UPDATE groups SET status = 'short' WHERE id = ?", (name,))
+        self._state.run(
+            "UPDATE held SET reason = 'short' WHERE group_id = ? AND reason IS NULL", (name,)
+        )
+
+    def _silent_since(self, since: float, status: str) -> str | None:
         query = f"SELECT id FROM groups WHERE {_having(status)} AND touched <= ? ORDER BY touched"
-        while row := self._state.one(f"{query} LIMIT 1", since):
-            self.close(row[0])
+        row = self._state.one(f"{query} LIMIT 1", since)
+        return row[0] if row else None
 
     def _admit(self, name: str, status: str) -> None:
         run = self._state.run

@@ -93,12 +93,12 @@ def test_other_mistakes_are_refused_by_name(receiver):
         envs.extend({"t": np.zeros((4, 2))}, done=np.zeros((3, 2)))
     with pytest.raises(InvalidValue, match=r"'next.obs' has shape \[3\]"):
         envs.end_rollout(obs=np.zeros(3))
-    with pytest.raises(InvalidValue, match="'t' is of type .*Tracer, and reading it failed"):
+    with pytest.raises(InvalidValue, match=r"'t' is of type .*Tracer, and reading it failed"):
         jax.jit(lambda t: envs.step({"t": t}, done=NO))(NO)
     with pytest.raises(InvalidValue, match="5000 fields; the limit is 4096"):
         envs.step({str(n): NO for n in range(5000)}, done=NO)
     with pytest.raises(InvalidValue, match="task_id must be non-empty text"):
-        envs.task_id = 3
+        envs.task_id = 3.5
     with pytest.raises(InvalidValue, match="the limit in a vector is"):
         envs.metadata = {"k": "x" * (MAX_METADATA_BYTES - 20)}
     assert (envs.task_id, envs.metadata) == ("kept", None)
