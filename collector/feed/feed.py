@@ -16,15 +16,16 @@ import anyio.lowlevel
 from collector.display import quoted
 from collector.errors import BadMessage, UsageError
 from collector.feed.handover import Waker
-from collector.feed.inbox import FeedStats, Inbox, PartKey, PartName
+from collector.feed.inbox import FeedStats, Inbox, PartKey, PartName, TakenPart
 from collector.feed.rollout import Rollout, assemble_rollout
 from collector.feed.rollout_inbox import RolloutInbox
 from collector.trajectory import Trajectory
+from collector.trajectory.annotations import Annotation
 from collector.transport import background
 from collector.transport.address import Address, default_url
 from collector.transport.base import Arrival, Inlet
 from collector.transport.foreground import CallerWakeup
-from collector.wire.codec import decode
+from collector.wire.codec import decode, decode_annotations
 
 # Far longer than an inlet takes to close. It runs out only if the I/O thread is held up, as by a
 # lock of the very code that a signal handler has interrupted.
@@ -104,6 +105,8 @@ class Feed:
         self._gives_parts = False
         self._receiving: Inbox | RolloutInbox = self._parts
         self._unread: list[Arrival] | None = []  # all that comes before the first read
+        # For stages, which set it before their first `get`. That then calls it for annotations.
+        self._on_annotations: Callable[[list[Annotation], Callable[[], None]], None] | None = None
         self._pid = os.getpid()
         self._closing: asyncio.Task[None] | None = None
         self._cancel_exit: Callable[[], None] = lambda: None
@@ -225,6 +228,7 @@ class Feed:
         if self._choice.setdefault(None, inbox) is not inbox:
             first, second = ("rollouts", "get") if inbox is self._parts else ("get", "rollouts")
             raise UsageError(f"this feed is read by {first}(), so {second}() cannot be used on it")
+        self._parts.keeps_annotations = self._on_annotations is not None
         if not self._parts.closed:
             self._loop.call_soon_threadsafe(self._start_reading)
         self._gives_parts = inbox is self._parts
@@ -278,7 +282,7 @@ class Feed:
             self._choose(inbox)
         if waker:
             self._check_process()
-        while taken := inbox.take(waker):
+        while taken := self._take_part(waker) if self._on_annotations else inbox.take(waker):
             key, record, place = taken
             if record.is_mark:
                 inbox.ack(key)
@@ -296,6 +300,13 @@ class Feed:
             inbox.stats.received += 1
             return trajectory
         return None
+
+    def _take_part(self, waker: Waker | None) -> TakenPart | None:
+        """The annotations that came before a part are passed on before it is given."""
+        taken = self._parts.take(waker)
+        for record, ack in self._parts.take_annotations() if self._on_annotations else ():
+            self._on_annotations(decode_annotations(record), ack)  # type: ignore[misc]
+        return taken
 
     def _next_rollout(self, waker: Waker) -> Rollout | None:
         inbox = self._rollouts

@@ -8,8 +8,9 @@ comes again after its ack is acked at once.
 import asyncio
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from collector.feed.handover import Handover, Waker, drain
@@ -71,7 +72,9 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
         self._taken: deque[Any] = deque()
         self._acked: deque[_UnackedPart] = deque()
         self._refused: deque[tuple[_UnackedPart, str]] = deque()
-        self._unseen: deque[Any] = deque()  # tickets that are taken and acked at once
+        self._annotations: deque[Arrival] = deque()
+        self._acked_annotations: deque[Any] = deque()  # tickets
+        self.keeps_annotations = False  # for `take_annotations`; else they are settled unseen
 
     # ---- on any thread ----
 
@@ -85,6 +88,19 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
         if self._sleep:  # saves the call, for each part
             self._plan_report()
         return part.key, record, place
+
+    def take_annotations(self) -> Iterator[tuple[WireRecord, Callable[[], None]]]:
+        """The records of annotations that have come, each with a function that acks it."""
+        while self._annotations:
+            record, tickets = self._annotations.popleft()
+            self._taken += tickets
+            self._plan_report()
+            yield record, partial(self._ack_annotations, list(tickets))
+
+    def _ack_annotations(self, tickets: list[Any]) -> None:
+        self._acked_annotations += tickets
+        tickets.clear()
+        self._plan_report()
 
     def ack(self, which: PartKey | PartName) -> int:
         """Ack that part, or all of that name, if `take` has given them. Returns how many."""
@@ -121,7 +137,7 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
             return
         for record, tickets in arrivals:
             if record.is_annotation:  # `get` never shows one
-                self._unseen += tickets
+                self._annotations.append((record, tickets))
                 self._plan_report()
                 continue
             for place, key in enumerate(_part_keys(record)):
@@ -132,14 +148,17 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
 
     def clear(self) -> None:
         """Forget all that has come, unreported, for a feed that is read in another way."""
-        for table in (self._waiting, self._unacked, self._taken, self._unseen):
+        for table in (self._waiting, self._unacked, self._taken, self._annotations):
             table.clear()
 
     def report(self) -> None:
+        if not self.keeps_annotations:
+            for _, ack in self.take_annotations():
+                ack()
         # Takes are read last, so that no ack is reported before its take.
         acked_parts, refused_parts = drain(self._acked), drain(self._refused)
-        acked = drain(self._unseen)
-        taken = drain(self._taken) + acked
+        acked = drain(self._acked_annotations)
+        taken = drain(self._taken)
         for part in acked_parts:
             self._done[part.key] = None
             acked += self._remove(part)
@@ -150,7 +169,8 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
             self._inlet.update(taken, acked, refused)
 
     def _has_news(self) -> bool:
-        return bool(self._taken or self._acked or self._refused or self._unseen)
+        unseen = self._annotations and not self.keeps_annotations
+        return any((self._taken, self._acked, self._refused, self._acked_annotations, unseen))
 
     def _admit(self, key: PartKey, record: WireRecord, place: int, ticket: Any) -> None:
         name = key[:2]
