@@ -1,20 +1,27 @@
 """`inspect` and `verify` for a sink's folder, or one of its files."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from collector.dataset.annotations import LatestValues, rows_in
 from collector.dataset.episodes import episodes
-from collector.dataset.places import files_of
+from collector.dataset.places import files_of, refuse_annotations
 from collector.dataset.survey import Survey
+from collector.dataset.taken import scratch_database
 from collector.errors import DamagedData
+from collector.formats.annotations import ValueRow, read_rows
 from collector.formats.folder import listing
+from collector.formats.folder.annotations import annotation_files
 from collector.formats.folder.listing import Commit, FileName
 from collector.formats.folder.reader import StoredFile, is_data_file
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import Ragged, flatten, path_name
+
+_LISTED_KEYS = 100
 
 
 def recognises(path: Path) -> bool:
@@ -22,7 +29,7 @@ def recognises(path: Path) -> bool:
 
 
 def inspect(path: Path) -> dict[str, Any]:
-    paths = files_of(path)
+    paths, annotations = files_of(path), annotation_files(path)
     totals: Counter[str] = Counter()
     actors: defaultdict[str, dict[str, int]] = defaultdict(lambda: {"episodes": 0, "steps": 0})
     for episode in episodes(paths, unfinished=True):
@@ -36,7 +43,7 @@ def inspect(path: Path) -> dict[str, Any]:
             counts["episodes"] += 1
             counts["steps"] += plan.length
     sizes = []
-    for file in paths:
+    for file in paths + annotations:
         with suppress(FileNotFoundError):  # old files may be deleted at any time
             sizes.append(file.stat().st_size)
     return {
@@ -46,7 +53,25 @@ def inspect(path: Path) -> dict[str, Any]:
         "bytes": sum(sizes),
         "actors": dict(sorted(actors.items())),
         **_fields(paths),
+        **(_count_annotations(annotations) if annotations else {}),
     }
+
+
+def _count_annotations(files: list[Path]) -> dict[str, Any]:
+    """How many are stored, and for how many episodes each of the commonest keys has a value."""
+    count, before = 0, None
+
+    def counted() -> Iterator[ValueRow]:
+        nonlocal count, before
+        for row in rows_in(files):
+            count += before != (before := (row.id, row.created_ns, row.writer, row.seq))
+            yield row._replace(value="")
+
+    with closing(db := scratch_database()):
+        LatestValues(db).add(counted())
+        by_key = "SELECT key, count(*) AS n FROM annotations GROUP BY key ORDER BY n DESC, key"
+        keys = db.execute(f"{by_key} LIMIT {_LISTED_KEYS}").fetchall()
+    return {"annotations": count, "annotated": dict(keys)}
 
 
 def _fields(paths: list[Path]) -> dict[str, Any]:
@@ -83,8 +108,41 @@ def _step_shape(leaf: Any, section: str, rank: int) -> list[object]:
 
 def verify(path: Path, survey: Survey | None = None) -> list[str]:
     """One line for each piece of damage. `survey` is shown every part that can be read."""
+    refuse_annotations(path)
+    check_parts = partial(_check_parts, survey)
     if is_data_file(path):
-        return list(_verify_file(path, survey))
+        return _damage(check_parts, path, path)
+    problems = _verify_folder(path, check_parts)
+    if (path / listing.ANNOTATIONS).is_dir():
+        problems += _verify_folder(path / listing.ANNOTATIONS, _check_annotations)
+    return problems
+
+
+# A check takes a file's final name, and where it is now.
+def _check_parts(survey: Survey | None, path: Path, source: Path) -> None:
+    for part in StoredFile(path, None if source == path else source.read_bytes()):
+        if survey:
+            survey.add(part, path.name)
+
+
+def _check_annotations(path: Path, source: Path) -> None:
+    for _ in read_rows(path, source):
+        pass
+
+
+def _damage(check: Callable[[Path, Path], None], path: Path, source: Path) -> list[str]:
+    try:
+        check(path, source)
+    except DamagedData as error:
+        return [str(error)]
+    except OSError as error:
+        if source != path and isinstance(error, FileNotFoundError):
+            raise
+        return [f"{path} cannot be read: {error.strerror}"]
+    return []
+
+
+def _verify_folder(path: Path, check: Callable[[Path, Path], None]) -> list[str]:
     problems = []
     commit = None
     try:
@@ -95,31 +153,17 @@ def verify(path: Path, survey: Survey | None = None) -> list[str]:
     waiting = commit.renames if commit else {}
     unrenamed = []
     for temporary, name in waiting.items():
-        try:
-            data = (path / temporary).read_bytes()
-        except FileNotFoundError:
-            continue
-        problems += _verify_file(path / name, survey, data)
-        unrenamed.append(name)
+        with suppress(FileNotFoundError):
+            problems += _damage(check, path / name, path / temporary)
+            unrenamed.append(name)
     present = listing.data_names(LOCAL.list(path))
     if present and not (path / listing.RECORD).exists():
         problems.append(f"{path / listing.RECORD} is missing")
     problems += _missing(path, present + listing.data_names(unrenamed), commit)
-    for stored in present:
-        seen = str(stored) in unrenamed  # it was renamed just now
-        problems += _verify_file(path / str(stored), None if seen else survey)
+    for name in map(str, present):
+        if name not in unrenamed:  # else it was checked, and renamed just now
+            problems += _damage(check, path / name, path / name)
     return problems
-
-
-def _verify_file(path: Path, survey: Survey | None, data: bytes | None = None) -> Iterator[str]:
-    try:
-        for part in StoredFile(path, data):
-            if survey:
-                survey.add(part, path.name)
-    except DamagedData as error:
-        yield str(error)
-    except OSError as error:
-        yield f"{path} cannot be read: {error.strerror}"
 
 
 def _missing(path: Path, present: list[FileName], commit: Commit | None) -> Iterator[str]:

@@ -15,7 +15,13 @@ from collector.dataset.packing import PackedPlaces, Place, PlacePacker
 from collector.dataset.taken import scratch_database
 from collector.errors import CollectorError, UsageError
 from collector.formats.base import Head
-from collector.formats.folder.listing import FileName, committed_files, is_folder, sink_folder
+from collector.formats.folder.listing import (
+    ANNOTATIONS,
+    FileName,
+    committed_files,
+    is_folder,
+    sink_folder,
+)
 from collector.formats.folder.reader import StoredFile, is_data_file
 
 log = logging.getLogger("collector")
@@ -33,8 +39,15 @@ _arrival = attrgetter("head.arrival")
 _as_place = partial(tuple.__new__, Place)  # with no Python call for each part
 
 
+def refuse_annotations(path: Path) -> None:
+    folder = (path.parent if path.is_file() else path).absolute()
+    if folder.name == ANNOTATIONS:
+        raise UsageError(f"{path} holds annotations: give their episodes' folder, {folder.parent}")
+
+
 def files_of(path: Path) -> list[Path]:
     """The data files that a user means by `path`. They are opened later, so they are absolute."""
+    refuse_annotations(path)
     if is_data_file(path):
         return [path.absolute()]
     if is_folder(path := sink_folder(path)):

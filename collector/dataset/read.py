@@ -6,11 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeVar
 
+from collector.dataset.annotations import latest_in
 from collector.dataset.batches import BatchCache, FileDeleted
 from collector.dataset.episodes import StoredEpisode, episodes
 from collector.dataset.fetch import Fetcher
 from collector.dataset.places import files_of, fuller_first, scan
 from collector.dataset.taken import Taken, scratch_database
+from collector.formats.folder.annotations import annotation_files
 from collector.formats.folder.listing import is_folder
 from collector.trajectory import Trajectory
 from collector.trajectory.parts import cut
@@ -29,20 +31,31 @@ def read(path: str | PathLike[str], *, unfinished: bool = False) -> Iterator[Tra
     Episodes come in the order in which they were completed. One with no last part yet is left
     out, unless `unfinished`: then it comes at the end, with `last` false. Raises `DamagedData` on
     reaching bytes that are not what was written. Files that are deleted meanwhile are skipped.
+
+    Each episode has the `annotations` that the folder holds for it, whenever they were stored.
     """
     path = Path(path)
     if (records := _shard_records(path)) is not None:
         return records
-    return episodes_in(files_of(path), unfinished)
+    episodes = episodes_in(files_of(path), unfinished)
+    files = annotation_files(path)
+    return _annotated(episodes, files) if files else episodes
+
+
+def _annotated(episodes: Iterator[Trajectory], files: list[Path]) -> Iterator[Trajectory]:
+    with closing(latest_in(files)) as latest:
+        for episode in episodes:
+            episode.annotations = latest.of(episode.id)
+            yield episode
 
 
 def episodes_in(paths: Iterable[Path], unfinished: bool = False) -> Iterator[Trajectory]:
-    """`read`, for some of a folder's files."""
+    """`read`, for some of a folder's files, and without annotations."""
     return _fetch(paths, unfinished, Fetcher.episode)
 
 
 def read_stretches(path: str | PathLike[str]) -> Iterator[list[Trajectory]]:
-    """Like `read`, but an episode is cut at its gaps, so that every step keeps its place."""
+    """Like `episodes_in`, but an episode is cut at its gaps, so that every step keeps its place."""
     path = Path(path)
     if (records := _shard_records(path)) is not None:
         return ([record] for record in records)
@@ -66,7 +79,7 @@ def _fetch(
 
 
 def read_parts(path: str | PathLike[str]) -> Iterator[Trajectory]:
-    """Like `read`, but gives each part as it was stored, less the steps that came before."""
+    """Like `episodes_in`, but gives each part as it was stored, less the steps that came before."""
     path = Path(path)
     if (records := _shard_records(path)) is not None:
         return records

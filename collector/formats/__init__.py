@@ -2,6 +2,7 @@
 
 arrow/, csv/    the two formats of a sink's data files
 folder/         a sink's folder: its file names, its commits, and its reader and writer
+annotations     annotations as a table, and their Arrow files
 shards/         a sharded dataset
 npy             the folders of arrays that `frames` and `tensorize` build
 spreadsheet     the tables that users bring

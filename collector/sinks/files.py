@@ -124,7 +124,7 @@ async def _settle_unwritten(outbox: Outbox, result: _WriteResult) -> None:
 
 
 class FileSink:
-    """Writes parts to a folder, each exactly once. It keeps no rollout marks.
+    """Writes parts and annotations to a folder, each exactly once. It keeps no rollout marks.
 
     A part is settled only after the commit that holds it. Each commit also stores which parts
     the folder has, so one that comes again after a crash is recognised. All disk work of a run is
@@ -224,15 +224,15 @@ class FileSink:
         )
 
     def _recover(self) -> tuple[StoredRecords, str | None]:
-        self._partitions.discard()
         damage = None
         try:
-            self._committer.recover()
+            self._partitions.recover()
         except DamagedData as error:
             # Nothing is lost: a record is settled only when its file has its final name.
             damage = printable(error)
-            self._committer.recover(forget_damaged=True)
-        return StoredRecords(self._committer.last.state), damage
+            self._partitions.recover(forget_damaged=True)
+        states = self._committer.last.state, self._partitions.annotations.last.state
+        return StoredRecords(*states), damage
 
     def _write(
         self, unfinished: _OpenRecord | None, records: list[WireRecord], stored: StoredRecords
@@ -243,9 +243,7 @@ class FileSink:
         for record in records:
             if effort <= 0 or result.unfinished:
                 result.not_reached.append(key_of(record))
-            elif not record.has_episodes or not (
-                runs := stored.new_parts(record.writer, record.seqs)
-            ):
+            elif record.is_mark or not (runs := stored.new_parts(record.writer, record.seqs)):
                 result.repeats.append(key_of(record))
             else:
                 writing = _OpenRecord(record, list(chain.from_iterable(runs)))
@@ -263,7 +261,7 @@ class FileSink:
             seqs = [seqs[place] for place in writing.places[:count] if place not in refused]
             result.refused += [(key, why, range(at, at + 1)) for at, why in refused.items()]
         if seqs:
-            stored.add(record.writer, seqs)
+            stored.add(record.writer, seqs, are_annotations=record.is_annotation)
             writing.has_rows = True
         if self._committer.pending_files > files:
             result.began_files.append(key)
@@ -275,14 +273,13 @@ class FileSink:
         return spent
 
     def _commit(self, stored: StoredRecords) -> None:
-        self._partitions.commit(stored.state())
+        self._partitions.commit(*stored.take_states())
 
     def close(self) -> None:
         self._disk.close()
 
     def _release(self) -> None:
-        self._partitions.discard()
-        self._committer.release()
+        self._partitions.release()
 
 
 def _size_of(record: WireRecord) -> int:

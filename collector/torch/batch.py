@@ -1,7 +1,7 @@
 """The batch that a training loop gets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import torch
@@ -43,6 +43,7 @@ class Batch:
     task_ids: list[str | None]
     policy_versions: list[int | None]
     metadata: list[dict[str, Any]]
+    annotations: list[dict[str, Any]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -137,4 +138,5 @@ def _labels(rows: Sequence[Trajectory]) -> dict[str, Any]:
         "task_ids": [row.task_id for row in rows],
         "policy_versions": [row.policy_version for row in rows],
         "metadata": [row.metadata for row in rows],
+        "annotations": [row.annotations for row in rows],
     }

@@ -12,6 +12,8 @@ class Annotation(NamedTuple):
     seq: int
     id: str  # of the episode
     values: dict[str, Any]
+    group_id: str | None = None  # of the episode
+    actor_id: str | None = None  # who annotated
 
 
 def merged(annotations: Iterable[Annotation]) -> dict[str, Any]:

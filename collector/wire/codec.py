@@ -249,7 +249,16 @@ def decode_annotations(record: WireRecord) -> list[Annotation]:
     assert record.block is not None
     values = map(record.block.metadata, range(record.count))
     columns = record.values("created_ns"), repeat(record.writer), record.seqs, record.values("id")
-    return list(map(Annotation, *columns, values))
+    labels = record.values("group_id"), repeat(record.actor_id)
+    return list(map(Annotation, *columns, values, *labels))
+
+
+def decode_annotation(record: WireRecord, index: int) -> Annotation:
+    """One of them. Parts may share their values, so all at once can be far larger than a block."""
+    assert record.block is not None
+    created_ns, id_, group_id = (record.value(k, index) for k in ("created_ns", "id", "group_id"))
+    seq, values = record.seqs[index], record.block.metadata(index)
+    return Annotation(created_ns, record.writer, seq, id_, values, group_id, record.actor_id)
 
 
 def _inflated_arrays(block: Block, index: int) -> list[Array]:

@@ -46,6 +46,19 @@ def unpack_metadata(data: bytes) -> dict[str, Any]:
     return msgpack.unpackb(data)  # type: ignore[no-any-return]
 
 
+def checked_values(annotations: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a trajectory's annotations in JSON's types, or else `InvalidValue`.
+
+    Many calls may have added them, so the limit on the size of one call does not apply.
+    """
+    if type(plain := _plain(annotations, ("annotations",))) is not dict:
+        raise InvalidValue(f"annotations must be a dict, not {type(annotations).__name__}")
+    try:
+        return unpack_metadata(msgpack.packb(plain))
+    except UnicodeEncodeError:
+        raise InvalidValue("annotations hold text that is not valid Unicode") from None
+
+
 def _plain(value: Any, where: tuple[str | int, ...]) -> Any:
     """`value` in JSON's types: msgpack refuses numpy's scalars, and admits more than JSON."""
     if type(value) in _PLAIN:

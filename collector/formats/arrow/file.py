@@ -93,28 +93,44 @@ def _compresses(row: FileRow | BlockRows) -> bool:
     return len(pa.Codec("zstd", 1).compress(sample)) < _WORTHWHILE * len(sample)
 
 
+class ArrowBatches:
+    """The bytes of a file of any table, with its checksums."""
+
+    def __init__(self, schema: pa.Schema, codec: pa.Codec | None, version: int) -> None:
+        self._version = version
+        self._capture = _Capture()
+        options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False, allow_64bit=True)
+        self._writer = pa.ipc.new_file(self._capture, schema, options=options)
+        self._checksums = ChecksumTable()
+        self._has_begun = False
+
+    def encode(self, batch: pa.RecordBatch) -> list[Buffer]:
+        self._writer.write_batch(batch)
+        pieces = self._capture.take()
+        cut = 0 if self._has_begun else _schema_pieces(pieces)
+        if cut:
+            self._checksums.add(pieces[:cut])
+        self._checksums.add(pieces[cut:])
+        self._has_begun = True
+        return pieces
+
+    def finish(self) -> list[Buffer]:
+        self._writer.close()
+        footer = b"".join(self._capture.take()).removeprefix(_END_OF_STREAM)
+        self._checksums.add([_END_OF_STREAM])
+        return [_END_OF_STREAM, self._checksums.pack(footer, self._version)]
+
+
 class ArrowEncoder:
     def __init__(self, compression: str, version: int) -> None:
         self._compression, self._version = compression, version
-        self._capture = _Capture()
-        self._writer: pa.RecordBatchFileWriter = None
-        self._checksums = ChecksumTable()
+        self._batches: ArrowBatches | None = None  # the first rows decide its schema and codec
 
     def encode(self, rows: Sequence[FileRow | BlockRows]) -> list[Buffer]:
         batch = to_batch(rows)
-        first = self._writer is None
-        if first:
-            options = pa.ipc.IpcWriteOptions(
-                compression=self._codec(rows), use_threads=False, allow_64bit=True
-            )
-            self._writer = pa.ipc.new_file(self._capture, batch.schema, options=options)
-        self._writer.write_batch(batch)
-        pieces = self._capture.take()
-        cut = _schema_pieces(pieces) if first else 0
-        if first:
-            self._checksums.add(pieces[:cut])
-        self._checksums.add(pieces[cut:])
-        return pieces
+        if self._batches is None:
+            self._batches = ArrowBatches(batch.schema, self._codec(rows), self._version)
+        return self._batches.encode(batch)
 
     def _codec(self, rows: Sequence[FileRow | BlockRows]) -> pa.Codec | None:
         name = self._compression
@@ -123,10 +139,8 @@ class ArrowEncoder:
         return None if name == "none" else pa.Codec(name, 1)
 
     def finish(self) -> list[Buffer]:
-        self._writer.close()
-        footer = b"".join(self._capture.take()).removeprefix(_END_OF_STREAM)
-        self._checksums.add([_END_OF_STREAM])
-        return [_END_OF_STREAM, self._checksums.pack(footer, self._version)]
+        assert self._batches is not None
+        return self._batches.finish()
 
 
 def _schema_pieces(pieces: list[Buffer]) -> int:
@@ -136,36 +150,43 @@ def _schema_pieces(pieces: list[Buffer]) -> int:
     return list(accumulate(map(len, pieces))).index(size) + 1
 
 
-class ArrowDecoder:
+class CheckedArrow:
+    """Reads what `ArrowBatches` wrote, and checks each byte before it looks at it."""
+
     def __init__(self, read: ReadAt, size: int) -> None:
         footer_size, magic = _FILE_END.unpack(read_before(read, size, _FILE_END.size))
         if not _MAGIC.startswith(magic):
             raise DamagedData("it does not end as an Arrow file does")
         ranges, _, start = read_checksums(read, size, footer_size + _FILE_END.size)
         check_size(ranges, start)
-        first, *self._batches, end = ranges
+        first, *self.batches, end = ranges
         read_checked(read, end)
         self._read = read
         self._lead = read_checked(read, first)[len(_MAGIC) :]
-        self._schema = pa.ipc.read_schema(pa.py_buffer(self._lead))
-        self.file_schema = file_schema_in(self._schema)
-        self.left_out: Sequence[str] = ()
+        self.schema = pa.ipc.read_schema(pa.py_buffer(self._lead))
 
-    def scan(self) -> Iterator[tuple[ByteRange, list[Head]]]:
-        wanted = [self._schema.names.index(name) for name in Head._fields]
-        for where in self._batches:
-            yield where, _heads(self._batch(where, wanted))
-
-    def load(self, where: ByteRange) -> TableParts:
-        return TableParts(self._batch(where, None))
-
-    def _batch(self, where: ByteRange, columns: list[int] | None) -> pa.RecordBatch:
+    def batch(self, where: ByteRange, columns: list[int] | None = None) -> pa.RecordBatch:
         # `read_record_batch` can neither skip columns nor do without threads, which a fork loses.
         options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
         stream = self._lead + read_checked(self._read, where)
         batch = pa.ipc.open_stream(stream, options=options).read_next_batch()
         batch.validate(full=True)
         return batch
+
+
+class ArrowDecoder:
+    def __init__(self, read: ReadAt, size: int) -> None:
+        self._file = CheckedArrow(read, size)
+        self.file_schema = file_schema_in(self._file.schema)
+        self.left_out: Sequence[str] = ()
+
+    def scan(self) -> Iterator[tuple[ByteRange, list[Head]]]:
+        wanted = [self._file.schema.names.index(name) for name in Head._fields]
+        for where in self._file.batches:
+            yield where, _heads(self._file.batch(where, wanted))
+
+    def load(self, where: ByteRange) -> TableParts:
+        return TableParts(self._file.batch(where))
 
 
 def _heads(batch: pa.RecordBatch) -> list[Head]:

@@ -3,6 +3,7 @@
     0000000012-2of3-9f3a1c2b.arrow   commit 12's second file of three, and its schema's digest
     .0000000013-1.tmp                a file of commit 13, which is not yet renamed or never will be
     _commit                          a msgpack map, in an envelope with the magic "RLCM"
+    _annotations/                    a folder like this one, of annotations: see `annotations.py`
     .lock                            empty; held by the one writer
 
 Other readers skip names that start with a dot or an underscore.
@@ -21,6 +22,7 @@ from collector.storage.filesystem import LOCAL, FileSystem, read_file
 VERSION = 1
 KINDS = ("arrow", "csv")
 RECORD = "_commit"
+ANNOTATIONS = "_annotations"
 LOCK = ".lock"
 RUN_LOCK = ".run.lock"  # one level up, in a folder that was given to `collector.serve`
 

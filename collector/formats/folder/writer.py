@@ -12,27 +12,31 @@ import numpy as np
 from collector.display import quoted
 from collector.errors import BadMessage, InvalidValue, UsageError
 from collector.formats.arrow.file import ArrowFormat
-from collector.formats.base import Encoder, Format, Partition
+from collector.formats.base import Format, Partition
 from collector.formats.block_rows import BlockRows, DenseBlock, is_dense
 from collector.formats.csv.file import CsvFormat
+from collector.formats.folder.annotations import AnnotationWriter
 from collector.formats.folder.commit import Committer
+from collector.formats.folder.open_file import BATCH_BYTES, OpenFile
 from collector.formats.rows import FileRow
 from collector.limits import KIB, MAX_RAW_BYTES, MIB
-from collector.storage.filesystem import LOCAL, Buffer, File, FileSystem
+from collector.storage.filesystem import LOCAL, FileSystem
 from collector.trajectory import Array, Trajectory, split
-from collector.wire.codec import checked_copy
+from collector.trajectory.annotations import Annotation
+from collector.wire.block_header import WRITER_BYTES
+from collector.wire.codec import checked_copy, decode_annotation
+from collector.wire.metadata import checked_values
 from collector.wire.record import WireRecord
 
 FILE_BYTES = 64 * MIB
 MAX_OPEN_FILES = 64
-# Enough rows to spread the cost of a batch, and few enough to fetch one of them quickly.
-BATCH_BYTES = MIB
 # Steps of no bytes still take an offset each, so a tiny record can ask for a huge row.
 MAX_ROW_BYTES = 2 * MAX_RAW_BYTES
 
 # *Effort* stands for time. It counts the bytes of rows, and other work as the bytes that could be
 # written meanwhile.
 _ROW_EFFORT = 16 * KIB  # for a part that is decoded by itself
+_ANNOTATION_EFFORT = 4 * KIB
 FILE_EFFORT = 4 * MIB  # for a new file, which needs a sync
 
 
@@ -49,64 +53,37 @@ def _count_that_reaches(sizes: Array, total: int) -> int:
     return min(len(sizes), int(np.cumsum(sizes).searchsorted(total)) + 1)
 
 
-class _OpenFile:
-    def __init__(self, file: File, encoder: Encoder) -> None:
-        self.file = file
-        self.written = 0
-        self.waiting = 0
-        self._encoder = encoder
-        self._rows: list[FileRow | BlockRows] = []
-
-    def add(self, row: FileRow | BlockRows) -> None:
-        if row.size >= BATCH_BYTES and isinstance(row, FileRow):
-            self._flush()  # alone in its batch, a large row needs no copy
-        self._rows.append(row)
-        self.waiting += row.size
-        if self.waiting >= BATCH_BYTES:
-            self._flush()
-        elif isinstance(row, BlockRows):
-            row.copy_values()
-
-    def _flush(self) -> None:
-        rows, self._rows, self.waiting = self._rows, [], 0
-        if rows:
-            self._write(self._encoder.encode(rows))
-
-    def _write(self, buffers: list[Buffer]) -> None:
-        self.file.write(self.written, buffers)
-        self.written += sum(map(len, buffers))
-
-    def finish(self) -> None:
-        self._flush()
-        self._write(self._encoder.finish())
-        self.file.sync()
-        self.file.close()
-
-
 class Partitions:
     """The open files of the next commit: one for each set of parts that can share a file.
 
-    After an `OSError`, `discard` them and recover the folder.
+    Call `recover` first, and after an `OSError`.
     """
 
     def __init__(self, committer: Committer, format_: Format, file_bytes: int) -> None:
         self._committer = committer
         self._format = format_
         self._file_bytes = file_bytes
-        self._open: dict[Partition, _OpenFile] = {}  # least recently used first
+        self._open: dict[Partition, OpenFile] = {}  # least recently used first
         self._finished_bytes = 0
         self._effort = 0  # spent so far
-        self.rows = 0
+        self.annotations = AnnotationWriter(committer.fs, committer.directory)
+        self.rows = 0  # parts and annotations
         self.left_out: Counter[str] = Counter()  # parts, by the column that they lack
 
     @property
     def size(self) -> int:
-        return self._finished_bytes + sum(f.written + f.waiting for f in self._open.values())
+        open_bytes = sum(file.size for file in self._open.values())
+        return self._finished_bytes + open_bytes + self.annotations.size
+
+    def recover(self, *, forget_damaged: bool = False) -> None:
+        self.discard()
+        self._committer.recover(forget_damaged=forget_damaged)
+        self.annotations.recover(forget_damaged=forget_damaged)
 
     def add(self, record: WireRecord, places: Sequence[int], effort: int) -> Added:
         """Add a record's parts at these places, in order, until about `effort` is spent."""
         block = record.block
-        if block and self._format.takes_block_rows and is_dense(block):
+        if block and record.has_episodes and self._format.takes_block_rows and is_dense(block):
             dense = DenseBlock(block)
             # A large row is alone in its batch, and may be too large for any.
             if dense.sizes.max() < BATCH_BYTES:
@@ -117,7 +94,10 @@ class Partitions:
         count, start, refused = 0, self._effort, {}
         for place in places:
             try:
-                self.add_row(FileRow.of_record(record, place))
+                if record.is_annotation:
+                    self.add_annotation(decode_annotation(record, place))
+                else:
+                    self.add_row(FileRow.of_record(record, place))
             except (BadMessage, InvalidValue) as error:
                 refused[place] = str(error)
                 self._effort += _ROW_EFFORT + record.raw_bytes // record.count
@@ -151,6 +131,10 @@ class Partitions:
             self.left_out.update(partition.left_out)
         self._put(partition, row)
 
+    def add_annotation(self, annotation: Annotation) -> None:
+        self._effort += _ANNOTATION_EFFORT + self.annotations.add(annotation)
+        self.rows += 1
+
     def _put(self, partition: Partition, rows: FileRow | BlockRows) -> None:
         file = self._file_of(partition)
         file.add(rows)
@@ -158,25 +142,27 @@ class Partitions:
         if file.written >= self._file_bytes:
             self._finish(partition)
 
-    def _file_of(self, partition: Partition) -> _OpenFile:
+    def _file_of(self, partition: Partition) -> OpenFile:
         file = self._open.pop(partition, None)
         file = self._open[partition] = file or self._start(partition)
         return file
 
-    def _start(self, partition: Partition) -> _OpenFile:
+    def _start(self, partition: Partition) -> OpenFile:
         if len(self._open) >= MAX_OPEN_FILES:
             self._finish(next(iter(self._open)))
         self._effort += FILE_EFFORT
         encoder = self._format.encoder(partition)
-        return _OpenFile(self._committer.create(partition.digest), encoder)
+        return OpenFile(self._committer.create(partition.digest), encoder)
 
     def _finish(self, partition: Partition) -> None:
         self._open[partition].finish()
         self._finished_bytes += self._open.pop(partition).written
 
-    def commit(self, state: Any) -> None:
+    def commit(self, state: Any, annotations_state: Any = None) -> None:
+        """A crash may come between the two commits, so each stores a state."""
         for partition in list(self._open):
             self._finish(partition)
+        self.annotations.commit(annotations_state)
         self._committer.commit(state)
         self.discard()
 
@@ -184,8 +170,15 @@ class Partitions:
         while self._open:
             with suppress(OSError):
                 self._open.popitem()[1].file.close()
+        self.annotations.discard()
         self._finished_bytes = self.rows = 0
         self.left_out = Counter()
+
+    def release(self) -> None:
+        """Give up the folder, and whatever is not committed."""
+        self.discard()
+        self.annotations.release()
+        self._committer.release()
 
 
 class FolderWriter:
@@ -218,7 +211,7 @@ class FolderWriter:
         self._closed = False
         self._committer.acquire()
         with self._writing():
-            self._committer.recover()
+            self._partitions.recover()
 
     @property
     def state(self) -> Any:
@@ -230,12 +223,27 @@ class FolderWriter:
         return self._partitions.size
 
     def add(self, trajectory: Trajectory) -> None:
-        """Add a copy of an episode, in parts if it is long, or of one part as it is."""
+        """Add a copy of an episode, in parts if it is long, or of one part as it is.
+
+        Its annotations are dated as it is, so they replace none that were made afterwards.
+        """
+        t = trajectory
+        values = checked_values(t.annotations) if t.annotations and t.last else None
         whole = trajectory.last and not trajectory.part
         for part in split(trajectory) if whole else [trajectory]:
             with self._writing():
                 copy, _ = checked_copy(part)
                 self._partitions.add_row(FileRow.of(copy))
+        if values:
+            # It rises from one to the next, also across runs: of two with one date, the later wins.
+            seq = (self._partitions.annotations.last.number << 32) + self._partitions.rows
+            stamp = copy.created_ns, bytes(WRITER_BYTES), seq
+            self.annotate(Annotation(*stamp, copy.id, values, copy.group_id, copy.actor_id))
+
+    def annotate(self, annotation: Annotation) -> None:
+        """Add one that a feed or another folder gave, as it is."""
+        with self._writing():
+            self._partitions.add_annotation(annotation)
 
     def commit(self, state: Any = None) -> None:
         """Durably store what was added, together with `state`: a small value that msgpack takes."""
@@ -257,8 +265,7 @@ class FolderWriter:
     def close(self) -> None:
         """Give up the folder, and whatever is not committed."""
         self._closed = True
-        self._partitions.discard()
-        self._committer.release()
+        self._partitions.release()
 
     def __enter__(self) -> Self:
         return self

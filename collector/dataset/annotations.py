@@ -1,0 +1,73 @@
+"""Finding annotations by their episode's id. They wait in a database, and not in memory."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from collector.dataset.places import warn_deleted
+from collector.dataset.taken import scratch_database
+from collector.formats.annotations import ValueRow, read_rows
+
+_SCHEMA = f"""
+    CREATE TABLE IF NOT EXISTS annotations (
+        {", ".join(ValueRow._fields)}, PRIMARY KEY (id, key)
+    ) WITHOUT ROWID
+"""
+_CHANGING = ValueRow._fields[2:]
+# The rule of `trajectory.annotations.merged`.
+_KEEP_LATEST = f"""
+    INSERT INTO annotations VALUES ({", ".join("?" * len(ValueRow._fields))})
+    ON CONFLICT (id, key) DO UPDATE
+    SET ({", ".join(_CHANGING)}) = (excluded.{", excluded.".join(_CHANGING)})
+    WHERE (excluded.created_ns, excluded.writer, excluded.seq) > (created_ns, writer, seq)
+"""
+
+
+class LatestValues:
+    """The latest value of each key of each episode, in whatever order they come. It never commits.
+
+    Its table is `annotations`, with the columns of a `ValueRow`.
+    """
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        db.execute(_SCHEMA)
+        self._db = db
+        self.is_empty = not db.execute("SELECT 1 FROM annotations LIMIT 1").fetchone()
+
+    def add(self, rows: Iterable[ValueRow]) -> int:
+        """Returns how many of them were the latest so far."""
+        count = self._db.executemany(_KEEP_LATEST, rows).rowcount
+        self.is_empty = self.is_empty and count <= 0
+        return count
+
+    def of(self, id: str) -> dict[str, Any]:
+        """What an episode's `annotations` are."""
+        if self.is_empty:
+            return {}
+        rows = self._db.execute("SELECT key, value FROM annotations WHERE id = ?", (id,))
+        return {key: json.loads(value) for key, value in rows}
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def rows_in(files: Iterable[Path]) -> Iterator[ValueRow]:
+    """Every row in some of a folder's `annotation_files`."""
+    for file in files:
+        try:
+            yield from read_rows(file)
+        except FileNotFoundError:
+            warn_deleted(file)
+
+
+def latest_in(files: Iterable[Path]) -> LatestValues:
+    """Reads these `annotation_files`. The result is for one process; `close` it at the end."""
+    latest = LatestValues(scratch_database())
+    try:
+        latest.add(rows_in(files))
+    except BaseException:
+        latest.close()
+        raise
+    return latest
