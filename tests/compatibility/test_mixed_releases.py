@@ -1,5 +1,6 @@
 """A client, a collector and a learner of release 0.1.0 each work with the other two of today."""
 
+import json
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import collector
 from tests.support.folders import write
 from tests.support.processes import free_url, run, wait_for
+from tests.support.trajectories import simple
 
 COMMIT = "12a23a9"
 ROOT = Path(__file__).parents[2]
@@ -106,3 +108,13 @@ def test_the_release_reads_todays_files_unless_they_have_what_it_lacks(release, 
     assert verify([1]).returncode == 0
     refused = verify(["a", "b"])
     assert "has format version 2" in refused.stdout + refused.stderr
+
+
+@pytest.mark.parametrize("kind", ["arrow", "csv"])
+def test_the_release_reads_the_episodes_of_a_folder_with_annotations(release, tmp_path, kind):
+    folder = write(tmp_path / "out", [simple(n, annotations={"reward": n}) for n in (0, 1)], kind)
+    assert (folder / "_annotations").is_dir()
+    old = {"env": os.environ | {"PYTHONPATH": str(release)}, "cwd": tmp_path}
+    report = json.loads(run("inspect", folder, "--json", **old).stdout)
+    assert (report["episodes"], report["steps"], "annotations" in report) == (2, 10, False)
+    assert run("verify", folder, **old).returncode == 0

@@ -1,14 +1,16 @@
 """Folders of trajectories, written without a collector."""
 
+import time
 from pathlib import Path
 
 import numpy as np
 
-from collector import Trajectory
+from collector import Trajectory, read
 from collector.dataset.batches import BatchCache
 from collector.dataset.places import scan
 from collector.formats.folder.reader import StoredFile
 from collector.formats.folder.writer import FolderWriter
+from collector.trajectory.annotations import Annotation
 
 KINDS = ("arrow", "csv")
 
@@ -19,6 +21,18 @@ def write(folder, trajectories, kind="arrow", **options):
         for trajectory in trajectories:
             writer.add(trajectory)
     return folder
+
+
+def annotate(folder, values_by_id, kind="arrow", created_ns=None):
+    """Add one commit of annotations to `folder`, and return the folder."""
+    with FolderWriter(folder, kind) as writer:
+        for seq, (id, values) in enumerate(values_by_id.items()):
+            writer.annotate(Annotation(created_ns or time.time_ns(), b"j" * 16, seq, id, values))
+    return folder
+
+
+def annotations_in(path):
+    return {episode.id: episode.annotations for episode in read(path)}
 
 
 def read_files(paths):

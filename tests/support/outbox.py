@@ -8,7 +8,8 @@ from contextlib import asynccontextmanager, suppress
 
 from collector.sinks.base import key_of
 from collector.trajectory.ranges import runs_of
-from collector.wire.codec import columns_of, encode, header_of, pack_parts
+from collector.wire.codec import Columns, columns_of, encode, header_of, pack_parts
+from collector.wire.metadata import pack_metadata
 from collector.wire.record import assemble_block, parse
 from collector.wire.schema import pack_schema
 from collector.wire.subsets import subset
@@ -26,6 +27,13 @@ def block(trajectories, writer=WRITER, first=1):
     for part in parts:
         part.compress()
     return parse(pack_parts(writer, first, headers, parts))
+
+
+def annotations(values_by_id, writer=WRITER, first=1, created_ns=1):
+    """One record of these pairs of an episode's id and its values."""
+    shared = {"actor_id": "judge", "created_ns": created_ns, "length": 0, "annotation": True}
+    headers = [shared | {"id": id, "metadata": pack_metadata(v)} for id, v in values_by_id]
+    return parse(pack_parts(writer, first, headers, [Columns() for _ in headers]))
 
 
 def mark(seq, writer=WRITER):

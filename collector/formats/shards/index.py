@@ -22,7 +22,8 @@ from collector.formats.shards import parquet
 from collector.formats.shards.files import Written, write_file
 from collector.formats.shards.jsonl import dumps, strict
 from collector.storage.filesystem import LOCAL
-from collector.trajectory import Ragged, Trajectory
+from collector.trajectory import Trajectory
+from collector.trajectory.reward import finite, reward_of
 
 IndexRow: TypeAlias = dict[str, Any]
 
@@ -150,23 +151,6 @@ def group_key(record: Trajectory) -> str:
     return record.id if record.group_id is None else record.group_id
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
-
-
-def reward_of(record: Trajectory) -> float | None:
-    """None if it has none, or one that cannot be ranked: NaN or an infinity."""
-    if isinstance(stated := record.metadata.get("reward"), int | float):
-        return _finite(float(stated))
-    steps = record.steps.get("reward")
-    if isinstance(steps, Ragged) and steps.kind == "array" and steps.present.any():
-        steps = steps.values
-    if not isinstance(steps, np.ndarray) or steps.dtype.kind == "c":
-        return None
-    with np.errstate(invalid="ignore", over="ignore"):
-        return _finite(float(steps.astype(np.float64).sum()))
-
-
 def _first(values: Iterable[Any]) -> Any:
     return strict(next((value for value in values if value is not None), None))
 
@@ -180,7 +164,7 @@ def record_rows(group: Sequence[Trajectory], shard_path: str, first_row: int) ->
         success = strict(get("success"))
         regret = rank = None
         if reward is not None:
-            regret, rank = _finite(ranked[-1] - reward), len(ranked) - bisect_right(ranked, reward)
+            regret, rank = finite(ranked[-1] - reward), len(ranked) - bisect_right(ranked, reward)
         rows.append(
             {
                 "record_id": record.id,
