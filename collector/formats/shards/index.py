@@ -5,7 +5,6 @@ In Parquet they are a row group. In JSONL the manifest has their offset, size an
 """
 
 import json
-import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +12,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
