@@ -162,6 +162,12 @@ def _widened(known: RowField, array: Array, rows: Sequence[Row]) -> DType:
     return dtype
 
 
+def extremes_of_range(lowest: int, highest: int) -> tuple[int, ...]:
+    """As `extremes`, for integers of which only the range is known."""
+    exact = max(-lowest, highest) < _NOT_A_FLOAT
+    return (lowest, highest) if exact else (lowest, highest, _NOT_A_FLOAT)
+
+
 def extremes(item: RowField, rows: Sequence[Row]) -> tuple[int, ...]:
     """A few integers that fit a dtype only if all of the field's do."""
     cells = cells_of(item, rows[:])  # a flush may take the rows

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector.client.vector.handover import hand_over
+from collector.client.values import check_version
+from collector.client.vector.handover import hand_over, prepare_hand_over
 from collector.client.vector.labels import check_metadata_size, checked_label
 from collector.client.vector.recorder import Vector
 from collector.errors import InvalidValue
-from collector.gym.recorder import AUTORESET, OUTSIDE_AN_EPISODE, Recorder
+from collector.gym.recorder import AUTORESET, ONE_FOR_EACH, OUTSIDE_AN_EPISODE, Recorder
 from collector.gym.values import split
 from collector.trajectory import Array, FieldPath, flatten, nest
 from collector.trajectory.labels import LABEL_NAMES
@@ -40,6 +41,7 @@ class ArrayRecorder:
         self._is_in_use = is_in_use
         # Before and after the latest step. An interruption may have come before it was recorded.
         self._moments: tuple[_Moment, _Moment] | None = None
+        self._each_version: tuple[list[Any], Array | None] = [], None  # as given, and checked
 
     def begin(self, obs: Any, resets: dict[int, dict[str, Any]]) -> bool:
         """Note a reset of the environments that `resets` has the metadata for."""
@@ -52,7 +54,7 @@ class ArrayRecorder:
         observed, resets = {"obs": obs}, {i: r for i, r in resets.items() if r != AUTORESET}
         if (now := self._now()) is None:
             vector = self._recorder.client.vector(self._count)
-            vector._encoder.makes_rollouts = False
+            prepare_hand_over(vector)
             now = _Moment(vector, 0, observed, mask, mask, {})
         try:
             observed = _merged(mask, observed, now.observed)
@@ -124,17 +126,20 @@ class ArrayRecorder:
             now.vector._interrupt(is_open, now.observed)
 
     def _labels(self, now: _Moment, begins: Array) -> dict[str, Any]:
-        """For the episodes that begin with this step."""
+        """The version of this step's policy, and the labels of the episodes that it begins."""
         labels: dict[str, Any] = {"metadata": self._metadata}
+        if (version := self._version()) is not None:
+            labels["policy_version"] = version
         if not begins.any():
             return labels
         recorder = self._recorder
         for name in LABEL_NAMES:
-            if (label := recorder.label(name)) is None:
+            if name == "policy_version" or (label := recorder.label(name)) is None:
                 continue
-            if isinstance(label, np.ndarray):
+            if isinstance(label, ONE_FOR_EACH):
                 labels[name] = np.empty(self._count, object)
-                labels[name][begins] = [checked_label(name, value) for value in label[begins]]
+                for index in np.flatnonzero(begins).tolist():
+                    labels[name][index] = checked_label(name, label[index])
             else:
                 labels[name] = checked_label(name, label)
         if now.resets:
@@ -146,6 +151,15 @@ class ArrayRecorder:
                 check_metadata_size(len(self._metadata) + len(own[index]))
         check_metadata_size(len(self._metadata))
         return labels
+
+    def _version(self) -> int | Array | None:
+        """This runs at every step, so a list is checked only when it has changed."""
+        label = self._recorder.label("policy_version")
+        if not isinstance(label, ONE_FOR_EACH):
+            return check_version(label)
+        if (given := np.asarray(label, object).tolist()) != self._each_version[0]:
+            self._each_version = given, np.array(list(map(check_version, given)), object)
+        return self._each_version[1]
 
     def _hand_over(self, now: _Moment) -> bool:
         episodes = hand_over(now.vector)

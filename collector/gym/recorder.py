@@ -15,18 +15,19 @@ from collector.display import quoted
 from collector.errors import CollectorError, InvalidValue, UsageError
 from collector.gym.optional import LeftOut
 from collector.gym.spaces import describe
-from collector.gym.values import copy_array, copy_tree
+from collector.gym.values import copy_reward, copy_tree
 from collector.trajectory import FieldPath
 from collector.trajectory.labels import LABEL_NAMES
 from collector.wire.metadata import pack_metadata, parse_metadata
 
 _MAX_SPEC_CHARS = 16_384  # every episode carries it
 OUTSIDE_AN_EPISODE = "a step outside an episode is not recorded: call reset"
+ONE_FOR_EACH = (list, tuple, np.ndarray)  # a label of these types has an entry for each environment
 _OWN_FIELDS = frozenset(("obs", "action", "reward", "terminated", "truncated", "info"))
 
 
 class EpisodeLabels:
-    """Set these at any time. An episode takes the values that they have at its first step."""
+    """`policy_version` applies from the next step, and the rest from each next episode."""
 
     policy_version: Any = None
     group_id: Any = None
@@ -136,13 +137,13 @@ class Recorder:
             return {"obs": obs}
 
     def label(self, name: str) -> Any:
-        """Of a vector: one value, or an array of objects with an entry for each environment."""
-        label = getattr(self.labels, name)
-        if not isinstance(label, list | tuple | np.ndarray):
-            return label
-        if len(label) != (count := len(self.env_recorders)):
+        """Of a vector: one value, or an entry for each environment."""
+        label, count = getattr(self.labels, name), len(self.env_recorders)
+        if isinstance(label, np.ndarray) and not label.ndim:
+            return label.item()
+        if isinstance(label, ONE_FOR_EACH) and len(label) != count:
             raise InvalidValue(f"{name} is one value, or one for each of {count} environments")
-        return np.asarray(label, object)
+        return label
 
     def interrupt_all(self) -> None:
         """A step went unrecorded, so no open episode may go on as if it were whole."""
@@ -172,13 +173,16 @@ class EnvRecorder:
         self._steps = 0  # in the episode, when `_observed` was set
         self._next: dict[str, Any] | None = None  # what the step that is being recorded led to
         self._info_fields: set[FieldPath] = set()  # that the episode's steps have had
+        self._version: Any = None  # the `policy_version` that the episode was last given
 
     def begin(
         self, observed: dict[str, Any], reset: Mapping[str, Any], episode: Episode | None = None
     ) -> None:
         """Note a reset, or go on with `episode`, whose latest step led to `observed`."""
         self.interrupt()
-        self._steps = len(episode) if episode else 0
+        self._steps, self._version = (
+            (len(episode), episode.policy_version) if episode else (0, None)
+        )
         self._observed, self._reset, self._episode = observed, reset, episode
 
     def step(
@@ -194,11 +198,15 @@ class EnvRecorder:
         if acted_on is None:
             warnings.warn(OUTSIDE_AN_EPISODE, stacklevel=3)
             return
+        version = self._label("policy_version")
         if episode is None:
             self._steps, self._info_fields = 0, set()
             episode = self._episode = self._open()
-        if type(reward) is not float:  # one dtype, though many environments mix 0 with 0.5
-            reward = copy_array(reward) if np.ndim(reward) else float(reward)
+        elif version is not self._version:
+            episode.policy_version = version
+        self._version = version
+        if type(reward) is not float:
+            reward = copy_reward(reward)
         self._next = observed
         fields = {
             "obs": acted_on["obs"],
@@ -249,11 +257,14 @@ class EnvRecorder:
     def _open(self) -> Episode:
         recorder = self._recorder
         metadata = {**self._reset, **recorder.metadata}
-        labels = {name: getattr(recorder.labels, name) for name in LABEL_NAMES}
         if self._index is not None:
             metadata["env_index"] = self._index
-            labels = {name: self._own_label(recorder.label(name)) for name in labels}
+        labels = {name: self._label(name) for name in LABEL_NAMES}
         return recorder.client.episode(metadata=metadata, **labels)
 
-    def _own_label(self, label: Any) -> Any:
-        return label[self._index] if isinstance(label, np.ndarray) else label
+    def _label(self, name: str) -> Any:
+        """This environment's share of the label, as it stands now."""
+        if self._index is None:
+            return getattr(self._recorder.labels, name)
+        label = self._recorder.label(name)
+        return label[self._index] if isinstance(label, ONE_FOR_EACH) else label

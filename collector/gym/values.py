@@ -210,6 +210,14 @@ def copy_value(value: Any, name: str) -> Any:
     return copy_tree((name,), value, None)
 
 
+def copy_reward(reward: Any) -> Any:
+    """A number becomes a float, since many environments mix 0 with 0.5."""
+    try:
+        return copy_array(reward) if np.ndim(reward) else float(reward)
+    except (TypeError, ValueError):  # such as None, or a dict of several objectives
+        return copy_value(reward, "reward")
+
+
 def copy_tree(
     path: FieldPath, value: Any, leave_out: Callable[[FieldPath, object], None] | None
 ) -> Any:

@@ -5,7 +5,6 @@ from typing import Any
 
 from gymnasium import Space
 
-from collector.client.episode import Episode
 from collector.errors import InvalidValue
 from collector.gym.recorder import EnvRecorder, Recorder, environment_metadata
 from collector.gym.values import copier
@@ -40,14 +39,10 @@ class AgentRecorder(EnvRecorder):
         if episode := self._episode:
             episode._labels = {**episode._labels, "group_size": size}
 
-    def _open(self) -> Episode:
-        recorder, agent = self._recorder, self._agent
-        return recorder.client.episode(
-            policy_version=share_of(recorder.labels.policy_version, agent),
-            task_id=share_of(recorder.labels.task_id, agent),
-            metadata={**self._reset, **recorder.metadata},
-            **self._group,
-        )
+    def _label(self, name: str) -> Any:
+        if name in self._group:
+            return self._group[name]
+        return share_of(super()._label(name), self._agent)
 
 
 def share_of(value: Any, agent: Hashable) -> Any:

@@ -5,13 +5,12 @@ from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from collector.client.blocking import Client
 from collector.errors import UsageError
-from collector.gym.recorder import RecordingWrapper
+from collector.gym.recorder import ONE_FOR_EACH, RecordingWrapper
 from collector.sb3.same_step import SameStepRecorder
 from collector.trajectory.labels import LABEL_NAMES
 
@@ -102,5 +101,4 @@ class RecordVecEnv(VecEnvWrapper, RecordingWrapper):
 
     def _each_label(self, name: str) -> list[Any]:
         label = getattr(self, name)
-        is_list = isinstance(label, list | tuple | np.ndarray)
-        return list(label) if is_list else [label] * self.num_envs
+        return list(label) if isinstance(label, ONE_FOR_EACH) else [label] * self.num_envs

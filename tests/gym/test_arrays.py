@@ -59,6 +59,7 @@ def assert_same_episodes(got, wanted):
     assert len(got) == len(wanted) > 0
     for ours, theirs in zip(got, wanted, strict=True):
         assert ours.metadata == theirs.metadata
+        assert ours.last_policy_version == theirs.last_policy_version
         ours.id, ours.metadata = theirs.id, theirs.metadata
         assert_same(ours, theirs)
 
@@ -133,3 +134,79 @@ def test_a_live_learner_gets_each_episode_whole_with_no_flush(receiver):
         wait_for(lambda count=ended: len(receiver.parts) == count)
     assert ended > 4
     assert all(part.last and not part.first_step for part in receiver.parts)
+
+
+def attach_in_turn(receiver, values, *, all_at_once):
+    """Returns the error that stopped it, if any, and the episodes."""
+    receiver.parts.clear()
+    envs = RecordVector(gymnasium.make_vec("CartPole-v1", 2), receiver.client)
+    envs._arrays._is_in_use = all_at_once
+    envs.reset(seed=0)
+    refusal = None
+    try:
+        for value in values:
+            envs.attach(**({} if value is None else {"v": value}))
+            envs.step(np.zeros(2, int))
+    except collector.InvalidValue as error:
+        refusal = str(error)
+    envs.close()
+    return refusal, sorted(receiver.episodes(), key=lambda episode: episode.metadata["env_index"])
+
+
+FORMS = {
+    "floats": np.ones(2),
+    "integers": np.array([-1, 2]),
+    "nanoseconds": np.full(2, 2**60 + 1),
+    "hashes": np.full(2, 2**63 + 1, np.uint64),
+    "single rows": np.ones((2, 1)),
+    "rows": np.ones((2, 3)),
+    "empty rows": np.ones((2, 0)),
+    "text": ["a", "b"],
+    "a dict": {"x": np.ones(2)},
+    "an empty dict": {},
+}
+
+
+@pytest.mark.parametrize("first", FORMS)
+def test_a_value_that_changes_its_form_is_joined_or_refused_as_one_by_one(receiver, first):
+    for later in FORMS.values():
+        for values in ([FORMS[first], later], [FORMS[first], None, later]):
+            refusal, got = attach_in_turn(receiver, values, all_at_once=True)
+            wanted_refusal, wanted = attach_in_turn(receiver, values, all_at_once=False)
+            assert refusal == wanted_refusal
+            assert_same_episodes(got, wanted)
+
+
+@pytest.mark.parametrize("all_at_once", [True, False])
+def test_each_part_has_the_versions_of_its_first_and_last_steps(receiver, all_at_once):
+    envs = RecordVector(gymnasium.make_vec("Pendulum-v1", 2, "sync"), receiver.client)
+    envs._arrays._is_in_use = all_at_once
+    envs.reset(seed=0)
+    envs.policy_version = [0, 100]
+    for t in range(8):
+        envs.policy_version[0] = t // 2
+        if t == 6:
+            envs.attach(note=["from here", "one by one"])
+        envs.step(envs.action_space.sample())
+        if t in (1, 4):
+            receiver.client.flush(60)
+    envs.close()
+    episodes = sorted(receiver.episodes(), key=lambda episode: episode.metadata["env_index"])
+    assert [(e.policy_version, e.last_policy_version) for e in episodes] == [(0, 3), (100, 100)]
+    for part in receiver.parts:
+        steps = part.first_step, part.first_step + len(part) - 1
+        wanted = [100, 100] if part.metadata["env_index"] else [step // 2 for step in steps]
+        assert [part.policy_version, part.last_policy_version] == wanted
+
+
+def test_a_new_version_does_not_cut_an_episode_into_parts(receiver):
+    envs, ended = RecordVector(gymnasium.make_vec("CartPole-v1", 4), receiver.client), 0
+    envs.reset(seed=0)
+    for t in range(30):
+        envs.policy_version = t
+        ended += envs.step(np.zeros(4, int))[2].sum()
+        wait_for(lambda count=ended: len(receiver.parts) == count)
+    assert ended > 4
+    for part in receiver.parts:
+        assert (part.first_step, part.last) == (0, True)
+        assert part.last_policy_version - part.policy_version == len(part) - 1

@@ -116,7 +116,7 @@ def test_attached_values_go_on_the_next_step_and_labels_are_those_of_the_first(r
     env.step(np.full(2, 2, np.float32))
     (episode,) = receiver.episodes()
     assert (episode.policy_version, episode.group_id, episode.group_size) == (7, "g", 4)
-    assert episode.task_id == "t"
+    assert (episode.task_id, episode.last_policy_version) == ("t", 8)
     assert list(episode.steps["log_prob"]) == [-0.5, None]
     assert str(episode.steps["value"].dtype) == "bfloat16"
 
@@ -193,3 +193,13 @@ def test_closing_the_client_first_still_stores_the_open_episode(receiver):
         env.step(np.ones(2, np.float32))
     env.close()
     assert [(len(e), e.interrupted) for e in receiver.episodes()] == [(1, True)]
+
+
+@pytest.mark.parametrize("reward", [None, {"speed": 0.5}])
+def test_a_reward_that_is_no_number_follows_the_rules_for_values(receiver, reward):
+    made = gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda _: reward)
+    with Record(made, receiver.client) as env:
+        env.reset(seed=0)
+        env.step(0)
+    got = receiver.episodes()[0].steps["reward"]
+    assert (got[0] if reward is None else {"speed": got["speed"][0]}) == reward

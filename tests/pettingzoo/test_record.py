@@ -452,3 +452,14 @@ def test_an_observations_key_outside_its_space_is_kept_if_it_can_be(receiver):
         run(env, 2)
     (episode,) = receiver.episodes()
     assert (episode.steps["obs"].keys(), episode.final["obs"]["say"]) == ({"t", "say"}, "hello")
+
+
+def test_an_agents_version_may_change_within_its_episode(receiver):
+    env = Record(Scripted(a="oox", b="oox"), receiver.client)
+    env.policy_version = {"a": 7, "b": 3}
+    env.reset()
+    run(env, 1)
+    env.policy_version["a"] = 8
+    run(env, 1)
+    versions = [(e.policy_version, e.last_policy_version) for e in receiver.episodes()]
+    assert versions == [(7, 8), (3, 3)]

@@ -384,3 +384,14 @@ def test_an_info_that_cannot_be_recorded_is_left_out_with_one_warning_and_counte
     assert_replays(episodes, Dice, 12, infos=True)
     resets = COUNT + sum(not episode.interrupted for episode in episodes)
     assert venv.left_out == {"info.engine": 12 * COUNT + resets}
+
+
+@each_path
+def test_a_version_may_change_within_an_episode(receiver, infos):
+    venv = RecordVecEnv(make_vec_env("CartPole-v1", 2), receiver.client, infos=infos)
+    venv.reset()
+    for version in range(3):
+        venv.set_attr("policy_version", version)
+        venv.step(np.zeros(2, int))
+    venv.close()
+    assert [(e.policy_version, e.last_policy_version) for e in receiver.episodes()] == [(0, 2)] * 2

@@ -23,8 +23,9 @@ from collector.client.vector.steps import (
 from collector.client.whole import Leaves
 from collector.limits import MAX_BLOCK_PARTS, MAX_BLOCK_PIECES, MAX_RAW_BYTES, MAX_STEPS
 from collector.storage.filesystem import Buffer
-from collector.trajectory import Array
-from collector.trajectory.dtypes import name_of
+from collector.trajectory import Array, FieldPath
+from collector.trajectory.dtypes import is_wide_integer, name_of
+from collector.trajectory.labels import LAST_VERSION
 from collector.trajectory.tree import blank_kind, is_blank
 from collector.wire import compression
 from collector.wire.block_header import DEFAULTS, PerPart
@@ -84,6 +85,8 @@ class VectorEncoder:
         self._session, self._num_envs = session, num_envs
         self._rollout = OpenRollout(num_envs)
         self.makes_rollouts = True  # unless its owner knows that it will end none
+        # The lowest and highest value of each 64-bit integer field, if its owner may `hand_over`.
+        self.integer_ranges: dict[FieldPath, tuple[int, int]] | None = None
         self._rollout_is_lost = False  # its mark will say that its parts are in none
 
     def encode(self, batch: VectorBatch, writer: bytes, seq: int) -> list[Encoded]:
@@ -122,6 +125,8 @@ class VectorEncoder:
         joined, first_seq = JoinedSteps(calls, self._num_envs, episodes.held), out.seq
         if lost := episodes.skip_broken(joined):
             self._session.budget.add((), dropped_steps=lost)
+        if self.integer_ranges is not None:
+            _widen_ranges(self.integer_ranges, joined.fields)
         packer = _BlockPacker(self._session, batch, joined, out)
         stop = 0
         while (start := stop) < len(joined.ends):
@@ -156,6 +161,13 @@ class VectorEncoder:
             header = out.shared | {"seq": out.seq, "id": (id := self._session.new_id())}
             out.add(rollout.pack(header, following, compress=self._session.compress), [id])
         self._rollout, self._rollout_is_lost = OpenRollout(self._num_envs), not batch.ends_rollout
+
+
+def _widen_ranges(ranges: dict[FieldPath, tuple[int, int]], fields: dict[FieldPath, Array]) -> None:
+    for path, cells in fields.items():
+        if is_wide_integer(cells.dtype) and cells.size:
+            seen = int(cells.min()), int(cells.max()), *ranges.get(path, ())
+            ranges[path] = min(seen), max(seen)
 
 
 def _as_column(leaf: Any) -> Any:
@@ -203,6 +215,8 @@ class _BlockPacker:
             buffers += self._buffers(forms, joined.final, finals, has_final.astype(int))
         else:
             del own["final"]
+        if not any(version is not None for version in own.get(LAST_VERSION.name, ())):
+            own.pop(LAST_VERSION.name, None)  # the key would need a newer format
         header: dict[str, Any] = self._out.shared | {"seq": self._out.seq, "count": stop - start}
         header |= {"policy_version": self._batch.policy_version, "schema": pack_schema(fields)}
         header |= {key: _per_part(values) for key, values in own.items()}

@@ -6,6 +6,7 @@ import numpy as np
 
 from collector.client.vector.steps import JoinedSteps
 from collector.trajectory import Array, FieldPath
+from collector.trajectory.labels import LAST_VERSION
 
 
 class VectorParts(NamedTuple):
@@ -34,7 +35,8 @@ class OpenEpisodes:
         self.steps = np.zeros(num_envs, np.int64)  # 0 where none is open
         self.parts = np.zeros(num_envs, np.int64)
         self.ids = np.empty(num_envs, object)
-        self.labels: dict[str, Array] = {}
+        self.labels: dict[str, Array] = {}  # of its latest part
+        self.latest_versions = np.empty(num_envs, object)  # of the policy, at its latest step
         # An episode's latest steps may be held back, so that it can leave as one part.
         self.held_steps = np.zeros(num_envs, np.int64)
         self.held: dict[FieldPath, Array] = {}  # their cells, environment by environment
@@ -68,6 +70,10 @@ class OpenEpisodes:
             "final": last & joined.has_final[end_row],
             **self._names(joined, env, ~goes_on, step_row[first[~goes_on]]),
         }
+        if "policy_version" in self.labels:
+            own = length > 0
+            rows_of_ends = step_row[np.stack([first[own], (first + length - 1)[own]])]
+            self._note_versions(header, own, held > 0, joined, rows_of_ends)
         held_count, held_first = self.held_steps.sum(), np.cumsum(self.held_steps)[env] - held
         cells = np.concatenate(
             [np.arange(held_count), joined.first_cell_of_row[step_row] + step_env]
@@ -100,12 +106,32 @@ class OpenEpisodes:
         for key in {key for labels in joined.labels for key in labels} - self.labels.keys():
             self.labels[key] = np.empty(len(self.ids), object)
         for key, held in self.labels.items():
-            given = np.empty((len(joined.labels), len(held)), object)
-            for place, labels in enumerate(joined.labels):
-                given[place] = labels.get(key)
             names[key] = held[env]
-            names[key][is_new] = given[joined.labels_of_row[first_rows], env[is_new]]
+            names[key][is_new] = joined.label_at(key, first_rows, env[is_new])
         return names
+
+    def _note_versions(
+        self,
+        header: dict[str, Array],
+        has_new: Array,
+        has_held: Array,
+        joined: JoinedSteps,
+        first_and_last_rows: Array,
+    ) -> None:
+        """Give each part the versions of its first step and its last, as an `Episode` does.
+
+        The rows are those of the parts that have new steps. A part with no steps at all has the
+        version of the step before it.
+        """
+        env, goes_on = header["env_index"], ~header["last"]
+        first, last = self.latest_versions[env], self.latest_versions[env]
+        versions = joined.label_at("policy_version", first_and_last_rows, env[has_new])
+        first[has_new], last[has_new] = versions
+        first[has_held] = header["policy_version"][has_held]
+        self.latest_versions[env[goes_on]] = last[goes_on]
+        last[last == first] = None
+        header["policy_version"] = first
+        header[LAST_VERSION.name] = last
 
     def _advance(self, header: dict[str, Array]) -> None:
         self.steps[header["env_index"]] = 0

@@ -33,7 +33,9 @@ class CellForm(NamedTuple):
 
 
 Forms = dict[FieldPath, Any]  # a `CellForm` for each field, or its blank
-Labels = Mapping[str, Any]  # keys of a header: each one value, or an array of objects, [N]
+# Keys of a header: each one value, or an array of objects, [N]. A `policy_version` here holds for
+# this call's steps, in place of the batch's, and a change of it begins no new parts.
+Labels = Mapping[str, Any]
 
 
 def cell_bytes(forms: Forms) -> int:
@@ -185,6 +187,13 @@ class JoinedSteps:
         self.has_final = _by_row(calls, [call.final is not None for call in calls])
         whole = _by_row(calls, [call.final_is_whole for call in calls])
         self.final_cells = np.flatnonzero(self.ends & self.has_final[:, None] | whole[:, None])
+
+    def label_at(self, key: str, rows: Array, env: Array) -> Array:
+        """What the calls gave for that label, in each of these cells."""
+        given = np.empty((len(self.labels), self.ends.shape[1]), object)
+        for place, labels in enumerate(self.labels):
+            given[place] = labels.get(key)
+        return given[self.labels_of_row[rows], env]
 
 
 def _join_trees(trees: list[dict[FieldPath, Any] | None]) -> dict[FieldPath, Array]:
