@@ -49,6 +49,25 @@ class LatestValues:
         rows = self._db.execute("SELECT key, value FROM annotations WHERE id = ?", (id,))
         return {key: json.loads(value) for key, value in rows}
 
+    def rows_of(self, id: str) -> list[ValueRow]:
+        return list(self._rows("WHERE id = ?", id))
+
+    def rows(self) -> Iterator[ValueRow]:
+        return self._rows("")
+
+    def _rows(self, condition: str, *values: object) -> Iterator[ValueRow]:
+        """The keys of one annotation are neighbours, as `annotations_of` needs."""
+        query = f"SELECT * FROM annotations {condition} ORDER BY id, created_ns, writer, seq"
+        return map(ValueRow._make, self._db.execute(query, values))
+
+    def forget(self, id: str) -> None:
+        self._db.execute("DELETE FROM annotations WHERE id = ?", (id,))
+
+    def forget_older_half(self) -> None:
+        oldest = "SELECT id, key FROM annotations ORDER BY created_ns"
+        half = "SELECT count(*) / 2 FROM annotations"
+        self._db.execute(f"DELETE FROM annotations WHERE (id, key) IN ({oldest} LIMIT ({half}))")
+
     def close(self) -> None:
         self._db.close()
 

@@ -4,18 +4,22 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from os import PathLike
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from collector.dataset.annotations import latest_in
+from collector.dataset.annotations import latest_in, rows_in
 from collector.dataset.batches import BatchCache, FileDeleted
 from collector.dataset.episodes import StoredEpisode, episodes
 from collector.dataset.fetch import Fetcher
 from collector.dataset.places import files_of, fuller_first, scan
 from collector.dataset.taken import Taken, scratch_database
+from collector.formats.annotations import ValueRow
 from collector.formats.folder.annotations import annotation_files
 from collector.formats.folder.listing import is_folder
 from collector.trajectory import Trajectory
 from collector.trajectory.parts import cut
+
+if TYPE_CHECKING:
+    from collector.dataset.shards import Shard
 
 T = TypeVar("T")
 
@@ -99,9 +103,22 @@ def _new_steps(paths: Iterable[Path]) -> Iterator[Trajectory]:
                 yield from (cut(part, piece) for piece in pieces)
 
 
+def read_annotation_rows(path: Path) -> Iterator[ValueRow]:
+    """The annotations of whatever `read` takes, with their dates. Some may have been replaced."""
+    if (shards := _shards_at(path)) is None:
+        return rows_in(annotation_files(path))
+    return (row for shard in shards for row in shard.annotation_rows())
+
+
 def _shard_records(path: Path) -> Iterator[Trajectory] | None:
+    if (shards := _shards_at(path)) is None:
+        return None
+    return (record for shard in shards for record in shard.records())
+
+
+def _shards_at(path: Path) -> "list[Shard] | None":
     if is_folder(path) or path.suffix in (".arrow", ".csv"):
         return None
     from collector.dataset import shards  # only here, as it loads Parquet
 
-    return shards.ShardReader(path).iterate_records() if shards.is_dataset(path) else None
+    return shards.open_shards(path)[1] if shards.is_dataset(path) else None

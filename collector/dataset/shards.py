@@ -13,8 +13,10 @@ from xxhash import xxh3_128_hexdigest
 
 from collector.display import quoted
 from collector.errors import DamagedData, UsageError
+from collector.formats.annotations import ValueRow
 from collector.formats.base import errors_naming
 from collector.formats.shards import manifest
+from collector.formats.shards.annotations import AnnotationFile
 from collector.formats.shards.files import ShardFile, open_shard
 from collector.formats.shards.index import Index, IndexRow, group_key
 from collector.storage.atomic import current
@@ -28,6 +30,7 @@ class Shard(Protocol):
 
     path: Path
     checksum: str  # changes with the content
+    annotations_checksum: str  # likewise; empty if it has none
 
     @property
     def group_ids(self) -> list[str]: ...
@@ -44,6 +47,8 @@ class Shard(Protocol):
 
     def lengths(self) -> list[int]: ...
 
+    def annotation_rows(self) -> list[ValueRow]: ...
+
 
 class ShardSet:
     """The files of the newest manifest that a reader has needed, and the last shard it opened."""
@@ -56,9 +61,10 @@ class ShardSet:
         self.manifest = listed
         self._indexes: dict[str, Index] = {}
         self._open: tuple[Path, ShardFile] | None = None
+        self._annotations: AnnotationFile | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_indexes": {}, "_open": None}
+        return vars(self) | {"_indexes": {}, "_open": None, "_annotations": None}
 
     def path_of(self, name: str) -> Path:
         return self._path.parent / name
@@ -78,6 +84,17 @@ class ShardSet:
             return opened[1].read(group, members)
 
         return self._with_file(lambda: self.manifest["shards"][number]["path"], read)
+
+    def with_annotations(self, number: int, action: Callable[[AnnotationFile], T]) -> T:
+        """Only for a shard that has some."""
+
+        def read(path: Path) -> T:
+            opened = self._annotations
+            if opened is None or opened.path != path:
+                opened = self._annotations = AnnotationFile(path)
+            return action(opened)
+
+        return self._with_file(lambda: self.manifest["shards"][number]["annotations"]["path"], read)
 
     def _with_file(self, name: Callable[[], str], action: Callable[[Path], T]) -> T:
         """A running writer removes old versions of its files. The new ones have the same rows."""
@@ -106,6 +123,7 @@ class ListedShard:
         entry = dataset.manifest["shards"][number]
         self.path = dataset.path_of(entry["path"])
         self.checksum: str = entry["checksum"]
+        self.annotations_checksum: str = entry.get("annotations", {}).get("checksum", "")
         self.group_ids: list[str] = entry["group_ids"]
         self.record_count: int = entry["record_count"]
 
@@ -133,7 +151,19 @@ class ListedShard:
         if found != ids or len(found) != len(members):
             detail = f"group {quoted(name)} does not have the {len(members)} records that it lists"
             raise self._disagreement("group", detail)
+
+        def annotate(file: AnnotationFile) -> None:
+            for member, record in zip(members, records, strict=True):
+                record.annotations = file.of(group["row_index"] + member, record.id)
+
+        if self.annotations_checksum:
+            self._dataset.with_annotations(self._number, annotate)
         return records
+
+    def annotation_rows(self) -> list[ValueRow]:
+        if not self.annotations_checksum:
+            return []
+        return self._dataset.with_annotations(self._number, AnnotationFile.rows)
 
     def records(self) -> Iterator[Trajectory]:
         rows = self.groups()
@@ -147,6 +177,8 @@ class ListedShard:
 
 class LoneShard:
     """A shard with no index: it makes one by reading itself, if something needs one."""
+
+    annotations_checksum = ""  # only a manifest names a shard's annotations
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -190,6 +222,9 @@ class LoneShard:
 
     def lengths(self) -> list[int]:
         return [length for group in self._groups for length in group["lengths"]]
+
+    def annotation_rows(self) -> list[ValueRow]:
+        return []
 
 
 class UnknownGroup(UsageError, KeyError):
@@ -250,8 +285,9 @@ class ShardReader:
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever the records do."""
-        return xxh3_128_hexdigest(" ".join(shard.checksum for shard in self._shards).encode())
+        """Changes whenever the records or their annotations do."""
+        checksums = (shard.checksum + shard.annotations_checksum for shard in self._shards)
+        return xxh3_128_hexdigest(" ".join(checksums).encode())
 
     @cached_property
     def group_ids(self) -> list[str]:

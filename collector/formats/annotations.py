@@ -18,7 +18,10 @@ from collector.formats.arrow.file import ArrowBatches, CheckedArrow
 from collector.formats.base import errors_naming
 from collector.formats.rows import compact_json
 from collector.storage.filesystem import LOCAL, Buffer
+from collector.trajectory import Trajectory
 from collector.trajectory.annotations import Annotation
+from collector.wire.block_header import WRITER_BYTES
+from collector.wire.metadata import checked_values
 
 VERSION = 2  # of the formats of files, in which this table first appears
 
@@ -65,6 +68,18 @@ def rows_of(annotation: Annotation) -> Iterator[ValueRow]:
     for key, value in a.values.items():
         number = float(value) if isinstance(value, int | float) else None
         yield ValueRow(a.id, key, compact_json(value), number, *shared)
+
+
+def copy_of_annotations(episode: Trajectory, seq: int = 0) -> Annotation | None:
+    """What an episode that was read carries, checked. Raises `InvalidValue`.
+
+    It is dated as the episode is, so it replaces no value that was given afterwards.
+    """
+    t = episode
+    if not (t.annotations and t.last):
+        return None
+    values = checked_values(t.annotations)
+    return Annotation(t.created_ns, bytes(WRITER_BYTES), seq, t.id, values, t.group_id, t.actor_id)
 
 
 _shared_by_keys = attrgetter("created_ns", "writer", "seq", "id", "group_id", "actor_id")

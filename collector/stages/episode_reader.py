@@ -1,6 +1,6 @@
 """Whole episodes from any source, exactly once, inside the stage's own transactions.
 
-    with EpisodeReader(source, db) as reader:
+    with EpisodeReader(source, db, on_annotations) as reader:
         while not reader.ended:
             for episode in reader.batch():
                 ...  # write to db
@@ -15,16 +15,21 @@ import signal
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from collector.dataset.annotations import LatestValues
+from collector.dataset.taken import scratch_database
+from collector.formats.annotations import ValueRow
+from collector.limits import MIB
 from collector.stages.episode_joiner import REMEMBERED_EPISODES, EpisodeJoiner
 from collector.stages.part_reader import FeedPartReader, FolderPartReader, PartReader
 from collector.stages.source import IDLE_TIMEOUT, Source
 from collector.trajectory import Trajectory
 
 _BATCH_SECONDS = 0.5  # how long an acknowledgement waits, and how much work a kill undoes
+_LIVE_ANNOTATION_BYTES = 256 * MIB  # of temporary disk, for a stage that keeps nothing
 
 
 class EpisodeReader:
@@ -32,10 +37,19 @@ class EpisodeReader:
 
     Each step is handed over once, also across runs. Nothing is acknowledged before `commit`. While
     it reads a live or followed source, the first SIGTERM or SIGINT ends the run in good order.
+
+    Episodes come without their annotations. Those go to `on_annotations` during `batch`, before or
+    after their episode and perhaps again, and the stage stores them before it commits.
     """
 
-    def __init__(self, source: Source, db: sqlite3.Connection) -> None:
+    def __init__(
+        self,
+        source: Source,
+        db: sqlite3.Connection,
+        on_annotations: Callable[[list[ValueRow]], object] = lambda rows: None,
+    ) -> None:
         self._source = source
+        self._on_annotations = on_annotations
         self._handlers: dict[int, Any] = {}
         self._signalled = False
         self._idle_seconds = source.idle_timeout or math.inf
@@ -45,6 +59,7 @@ class EpisodeReader:
         self._use(db)
         self._was_caught_up = False
         self.has_received = False  # any part at all, in this run
+        self.has_annotations = False  # likewise
         self.count = 0  # of the episodes handed over in this run
         self.exhausted = False  # the input is at its end, as opposed to the run being stopped
 
@@ -122,11 +137,16 @@ class EpisodeReader:
     def _arrivals(self) -> Iterator[Trajectory]:
         deadline = time.monotonic() + _BATCH_SECONDS
         while not self.ended and time.monotonic() < deadline:
-            if (part := self._parts.get()) is None:
+            if (item := self._parts.get()) is None:
                 self.exhausted = not self._source.waits or self._is_idle()
                 continue
-            self._active, self.has_received = time.monotonic(), True
-            if episode := self.episodes.add(part, self._active):
+            self._active = time.monotonic()
+            if isinstance(item, list):
+                self.has_annotations = True
+                self._on_annotations(item)
+                continue
+            self.has_received = True
+            if episode := self.episodes.add(item, self._active):
                 yield episode
         if self.exhausted:
             yield from self.episodes.with_gaps()
@@ -146,19 +166,48 @@ class EpisodeReader:
         self._parts.acknowledge()
 
 
-def read_episodes(source: Source) -> Iterator[Trajectory]:
+class LateAnnotations(NamedTuple):
+    """All the annotations of an episode that was given earlier, and has had a new one since."""
+
+    id: str
+    annotations: dict[str, Any]
+
+
+def read_episodes(source: Source) -> Iterator[Trajectory | LateAnnotations]:
     """Whole episodes as they come, for a stage that keeps nothing from run to run.
 
-    The source is opened at once, so that a port in use fails this call and not the first `next`.
+    Only a live or followed source gives `LateAnnotations`. The source is opened at once, so that a
+    port in use fails this call and not the first `next`.
     """
+    late: set[str] = set()
 
     def run() -> Iterator[Any]:
+        def annotate(rows: list[ValueRow]) -> None:
+            if latest.add(rows) and source.waits:
+                late.update(filter(reader.episodes.is_taken, {row.id for row in rows}))
+
         db = sqlite3.connect("", check_same_thread=False)  # a temporary file that SQLite removes
-        with closing(db), EpisodeReader(source, db) as reader:
+        with (
+            closing(db),
+            closing(LatestValues(own := scratch_database())) as latest,
+            EpisodeReader(source, db, annotate) as reader,
+        ):
             yield
             while not reader.ended:
-                yield from reader.batch()
+                for episode in reader.batch():
+                    episode.annotations = latest.of(episode.id)
+                    yield episode
+                yield from (LateAnnotations(id, latest.of(id)) for id in sorted(late))
+                late.clear()
+                if source.is_live and _bytes_in(own) > _LIVE_ANNOTATION_BYTES:
+                    latest.forget_older_half()
                 reader.commit()
 
     next(episodes := run())
     return episodes
+
+
+def _bytes_in(db: sqlite3.Connection) -> int:
+    pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+    query = f"SELECT (page_count - freelist_count) * page_size FROM {pages}"
+    return int(db.execute(query).fetchone()[0])

@@ -1,23 +1,32 @@
-"""Reads a source's parts as they become available, from a folder or from a feed alike."""
+"""Reads a source's parts and annotations as they come, from a folder or from a feed alike."""
 
 import ast
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
+from functools import partial
+from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from collector.dataset import shards
+from collector.dataset.annotations import rows_in
 from collector.dataset.batches import BatchCache
 from collector.dataset.places import Lookahead, commit_of, files_of, scan
+from collector.formats.annotations import ValueRow, rows_of
+from collector.formats.folder.annotations import annotation_files
 from collector.formats.folder.listing import sink_folder
 from collector.stages.source import Source
 from collector.stages.state import has_table
 from collector.trajectory import Trajectory
+from collector.trajectory.annotations import Annotation
 
+SourceItem: TypeAlias = Trajectory | list[ValueRow]  # a part, or some annotations
+
+_ROWS_AT_ONCE = 64  # each may hold a MiB
 _POLL_SECONDS = 0.1
 _CONNECT_SECONDS = 5.0  # after this, the user is told why a feed has not connected
 
@@ -27,8 +36,8 @@ class PartReader(Protocol):
     def caught_up(self) -> bool:
         """Whether something that has not come yet is late, as opposed to merely not yet read."""
 
-    def get(self) -> Trajectory | None:
-        """The next part. None if there is none for now, after a short wait if more may come."""
+    def get(self) -> SourceItem | None:
+        """The next item. None if there is none for now, after a short wait if more may come."""
 
     def acknowledge(self) -> None:
         """The stage has stored all that `get` gave."""
@@ -78,7 +87,7 @@ class FolderPartReader:
             source.notify(f"waiting for {source} to appear")
         self._parts = self._new_parts()
 
-    def get(self) -> Trajectory | None:
+    def get(self) -> SourceItem | None:
         if (part := next(self._parts, None)) is not None:
             return part
         self.caught_up = True
@@ -88,29 +97,45 @@ class FolderPartReader:
                 self._parts = self._new_parts()
         return next(self._parts, None)
 
-    def _new_parts(self) -> Iterator[Trajectory]:
+    def _new_parts(self) -> Iterator[SourceItem]:
+        """Annotations are listed last and given first, so none comes later than it has to."""
         started = time.monotonic()
         if shards.is_dataset(self._path):
             listed = shards.open_shards(self._path)[1]
-            unread = self.finished.unread({shard.checksum for shard in listed})
-            parts = self._from_shards([shard for shard in listed if shard.checksum in unread])
+            checksums = {key for s in listed for key in (s.checksum, s.annotations_checksum) if key}
+            parts = self._from_shards(listed, self.finished.unread(checksums))
         elif self._source.follow and not sink_folder(self._path).exists():
             return
         else:
             keys = _keys_of(files_of(self._path))
-            unread = self.finished.unread(set(keys.values()))
-            parts = self._from_files({file: key for file, key in keys.items() if key in unread})
+            annotations = _keys_of(annotation_files(self._path))
+            unread = self.finished.unread({*keys.values(), *annotations.values()})
+            parts = chain(
+                self._from_annotations({f: key for f, key in annotations.items() if key in unread}),
+                self._from_files({file: key for file, key in keys.items() if key in unread}),
+            )
         self._next_listing = started + 10 * (
             time.monotonic() - started
         )  # a huge folder lists slowly
         yield from parts
 
-    def _from_shards(self, new: list[shards.Shard]) -> Iterator[Trajectory]:
-        for shard in new:
-            yield from shard.records()
-            self.finished.add(shard.checksum)
+    def _from_shards(self, listed: list[shards.Shard], unread: set[str]) -> Iterator[SourceItem]:
+        for shard in listed:
+            if shard.annotations_checksum in unread:
+                yield from _in_batches(shard.annotation_rows())
+                self.finished.add(shard.annotations_checksum)
+            if shard.checksum in unread:
+                for record in shard.records():
+                    record.annotations = {}  # they have been given, with their dates
+                    yield record
+                self.finished.add(shard.checksum)
 
-    def _from_files(self, keys: dict[Path, str]) -> Iterator[Trajectory]:
+    def _from_annotations(self, keys: dict[Path, str]) -> Iterator[SourceItem]:
+        for file, key in keys.items():
+            yield from _in_batches(rows_in([file]))
+            self.finished.add(key)
+
+    def _from_files(self, keys: dict[Path, str]) -> Iterator[SourceItem]:
         ahead = Lookahead(scan(keys))
         for _, commit in groupby(ahead, lambda place: commit_of(place.path)):
             batches, files = BatchCache(), set()
@@ -125,6 +150,12 @@ class FolderPartReader:
 
     def close(self) -> None:
         pass
+
+
+def _in_batches(rows: Iterable[ValueRow]) -> Iterator[list[ValueRow]]:
+    remaining = iter(rows)
+    while batch := list(islice(remaining, _ROWS_AT_ONCE)):
+        yield batch
 
 
 def _keys_of(files: list[Path]) -> dict[Path, str]:
@@ -146,7 +177,9 @@ class FeedPartReader:
         self._feed = subscribe(
             str(source.location), name=source.name, worker=source.worker, workers=source.workers
         )
-        self._unacknowledged: list[Trajectory] = []
+        self._feed._on_annotations = self._on_annotations
+        self._arrived: deque[tuple[SourceItem, Callable[[], object]]] = deque()  # with their acks
+        self._unacknowledged: list[Callable[[], object]] = []
         self._has_received = False
         self._reported: object = None
         self._report_after = time.monotonic() + _CONNECT_SECONDS
@@ -156,21 +189,28 @@ class FeedPartReader:
         # A broker is meant to be there always. A sender that has left may simply be done.
         return self._feed.connected or (not self._source.is_broker and self._has_received)
 
-    def get(self) -> Trajectory | None:
-        part = self._feed.get(timeout=_POLL_SECONDS)
-        if part is not None:
-            self._has_received = True
+    def get(self) -> SourceItem | None:
+        if not self._arrived and (part := self._feed.get(timeout=_POLL_SECONDS)):
             # Kept without its arrays. An ack by id and number would also cover a later part that
             # has the same number and other steps.
-            self._unacknowledged.append(replace(part, steps={}, final={}, metadata={}))
-        elif time.monotonic() > self._report_after and self._feed.problem != self._reported:
+            labels = replace(part, steps={}, final={}, metadata={})
+            self._arrived.append((part, partial(self._feed.ack, labels)))
+        if self._arrived:
+            self._has_received = True
+            item, ack = self._arrived.popleft()
+            self._unacknowledged.append(ack)
+            return item
+        if time.monotonic() > self._report_after and self._feed.problem != self._reported:
             self._reported = self._feed.problem
             self._source.notify(f"{self._source}: {self._reported or 'connected'}")
-        return part
+        return None
+
+    def _on_annotations(self, annotations: list[Annotation], ack: Callable[[], None]) -> None:
+        self._arrived.append(([row for each in annotations for row in rows_of(each)], ack))
 
     def acknowledge(self) -> None:
-        for part in self._unacknowledged:
-            self._feed.ack(part)
+        for ack in self._unacknowledged:
+            ack()
         self._unacknowledged.clear()
 
     def close(self) -> None:

@@ -1,13 +1,15 @@
 """The Arrow folder, inside a stage's output, that keeps what a live or followed source sent.
 
-A feed is acknowledged once its episodes are here, so this folder may be their only copy.
+A feed is acknowledged once its episodes and annotations are here, so this may be their only copy.
 """
 
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from collector.dataset import check as trajectories
 from collector.errors import UsageError
+from collector.formats.annotations import ValueRow, annotations_of
 from collector.formats.folder.writer import FolderWriter
 from collector.stages import state
 from collector.stages.episode_reader import EpisodeReader
@@ -44,10 +46,15 @@ def _receive(source: Source, folder: Path) -> None:
     ):
         if writer.state is None:
             writer.commit([])  # a folder that `read` takes, even if nothing comes
-        with EpisodeReader(source, db) as reader:
+        with EpisodeReader(source, db, partial(_annotate, writer)) as reader:
             _copy(reader, writer)
             if unfinished := reader.episodes.unfinished:
                 source.notify(f"{unfinished} unfinished episodes wait in {folder} for the next run")
+
+
+def _annotate(writer: FolderWriter, rows: list[ValueRow]) -> None:
+    for annotation in annotations_of(rows):
+        writer.annotate(annotation)
 
 
 def _copy(reader: EpisodeReader, writer: FolderWriter) -> None:
@@ -62,7 +69,7 @@ def _copy(reader: EpisodeReader, writer: FolderWriter) -> None:
             taken.add(entry := (episode.id, *PartSpan.of(episode)))
             if entry not in ahead:
                 writer.add(episode)
-        if taken - ahead:
+        if taken - ahead or writer.pending_bytes:
             writer.commit(list(taken | ahead))
         reader.commit()
         ahead = {entry for entry in ahead if not reader.episodes.is_taken(entry[0])}

@@ -80,7 +80,7 @@ class _ImportJob:
             )
         counts = asdict(report)
         show(counts if self.as_json else counts | {"problems": len(report.problems)}, self.as_json)
-        if self.to is not None and report.already_imported and not report.episodes:
+        if self.to and report.already_imported and not (report.episodes or report.annotations):
             warn("all of this was published to that URL before; --again publishes it once more")
         if report.problems:
             for problem in report.problems[:-1]:

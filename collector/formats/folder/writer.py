@@ -11,6 +11,7 @@ import numpy as np
 
 from collector.display import quoted
 from collector.errors import BadMessage, InvalidValue, UsageError
+from collector.formats.annotations import copy_of_annotations
 from collector.formats.arrow.file import ArrowFormat
 from collector.formats.base import Format, Partition
 from collector.formats.block_rows import BlockRows, DenseBlock, is_dense
@@ -23,9 +24,7 @@ from collector.limits import KIB, MAX_RAW_BYTES, MIB
 from collector.storage.filesystem import LOCAL, FileSystem
 from collector.trajectory import Array, Trajectory, split
 from collector.trajectory.annotations import Annotation
-from collector.wire.block_header import WRITER_BYTES
 from collector.wire.codec import checked_copy, decode_annotation
-from collector.wire.metadata import checked_values
 from collector.wire.record import WireRecord
 
 FILE_BYTES = 64 * MIB
@@ -227,18 +226,16 @@ class FolderWriter:
 
         Its annotations are dated as it is, so they replace none that were made afterwards.
         """
-        t = trajectory
-        values = checked_values(t.annotations) if t.annotations and t.last else None
+        # It rises from one to the next, also across runs: of two with one date, the later wins.
+        seq = (self._partitions.annotations.last.number << 32) + self._partitions.rows
+        annotation = copy_of_annotations(trajectory, seq)
         whole = trajectory.last and not trajectory.part
         for part in split(trajectory) if whole else [trajectory]:
             with self._writing():
                 copy, _ = checked_copy(part)
                 self._partitions.add_row(FileRow.of(copy))
-        if values:
-            # It rises from one to the next, also across runs: of two with one date, the later wins.
-            seq = (self._partitions.annotations.last.number << 32) + self._partitions.rows
-            stamp = copy.created_ns, bytes(WRITER_BYTES), seq
-            self.annotate(Annotation(*stamp, copy.id, values, copy.group_id, copy.actor_id))
+        if annotation:
+            self.annotate(annotation)
 
     def annotate(self, annotation: Annotation) -> None:
         """Add one that a feed or another folder gave, as it is."""

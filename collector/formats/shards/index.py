@@ -21,7 +21,7 @@ from collector.formats.shards.files import Written, write_file
 from collector.formats.shards.jsonl import dumps, strict
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import Trajectory
-from collector.trajectory.reward import finite, reward_of
+from collector.trajectory.reward import finite, recorded_reward
 
 IndexRow: TypeAlias = dict[str, Any]
 
@@ -79,8 +79,13 @@ def pack_rows(rows: Iterable[IndexRow]) -> bytes:
     return "".join(f"{dumps(row)}\n" for row in rows).encode()
 
 
+def unpack_rows(packed: bytes) -> list[IndexRow]:
+    rows: list[IndexRow] = json.loads(b"[%b]" % b",".join(packed.splitlines()))
+    return rows
+
+
 def _table(packed: bytes, schema: pa.Schema) -> pa.Table:
-    rows = json.loads(b"[%b]" % b",".join(packed.splitlines()))
+    rows = unpack_rows(packed)
     columns = {name: [row[name] for row in rows] for name in schema.names}
     columns |= {f.name: list(map(as_text, columns[f.name])) for f in schema if f.type == _TEXT}
     return pa.table(columns, schema)
@@ -153,16 +158,34 @@ def _first(values: Iterable[Any]) -> Any:
     return strict(next((value for value in values if value is not None), None))
 
 
-def record_rows(group: Sequence[Trajectory], shard_path: str, first_row: int) -> list[IndexRow]:
-    rewards = list(map(reward_of, group))
+def set_rewards(
+    group: IndexRow, members: Sequence[IndexRow], rewards: Sequence[float | None]
+) -> None:
+    """Fill the columns that follow from the rewards, in a group's row and in its members'."""
     ranked = sorted(reward for reward in rewards if reward is not None)
-    rows = []
-    for row, (record, reward) in enumerate(zip(group, rewards, strict=True), first_row):
-        get = record.metadata.get
-        success = strict(get("success"))
+    group["max_reward"] = ranked[-1] if ranked else None
+    for row, reward in zip(members, rewards, strict=True):
         regret = rank = None
         if reward is not None:
             regret, rank = finite(ranked[-1] - reward), len(ranked) - bisect_right(ranked, reward)
+        row.update(reward=reward, regret=regret, rank_within_group=rank)
+
+
+def index_rows(
+    group: Sequence[Trajectory], shard_path: str, first_row: int, byte_offset: int | None
+) -> tuple[IndexRow, list[IndexRow]]:
+    """The group's row, and its members'. Their rewards leave out annotations."""
+    members = _record_rows(group, shard_path, first_row)
+    row = _group_row(group, members, byte_offset)
+    set_rewards(row, members, list(map(recorded_reward, group)))
+    return row, members
+
+
+def _record_rows(group: Sequence[Trajectory], shard_path: str, first_row: int) -> list[IndexRow]:
+    rows = []
+    for row, record in enumerate(group, first_row):
+        get = record.metadata.get
+        success = strict(get("success"))
         rows.append(
             {
                 "record_id": record.id,
@@ -172,10 +195,10 @@ def record_rows(group: Sequence[Trajectory], shard_path: str, first_row: int) ->
                 "task_id": record.task_id or strict(get("task_id")),
                 "state_hash": strict(get("state_hash")),
                 "candidate_type": strict(get("candidate_type")),
-                "reward": reward,
+                "reward": None,
                 "success": bool(success) if isinstance(success, int | float) else None,
-                "regret": regret,
-                "rank_within_group": rank,
+                "regret": None,
+                "rank_within_group": None,
                 "failure_type": strict(get("failure_type")),
                 "num_steps": len(record),
             }
@@ -183,10 +206,10 @@ def record_rows(group: Sequence[Trajectory], shard_path: str, first_row: int) ->
     return rows
 
 
-def group_row(
+def _group_row(
     group: Sequence[Trajectory], rows: Sequence[IndexRow], byte_offset: int | None
 ) -> IndexRow:
-    """From the group's `record_rows`. Where members differ, the first that has a value decides."""
+    """From the group's `_record_rows`. Where members differ, the first that has a value decides."""
     types = Counter(as_text(row["candidate_type"]) for row in rows)
     size = None if group[0].group_id is None else _first(record.group_size for record in group)
     return {
@@ -196,7 +219,7 @@ def group_row(
         "num_records": len(rows),
         "task_id": _first(row["task_id"] for row in rows),
         "state_hash": _first(row["state_hash"] for row in rows),
-        "max_reward": max((r["reward"] for r in rows if r["reward"] is not None), default=None),
+        "max_reward": None,
         "success_count": sum(row["success"] is True for row in rows),
         "candidate_type_counts": {name: n for name, n in types.items() if name is not None},
         **{name: _first(record.metadata.get(name) for record in group) for name in _SHARED},

@@ -25,6 +25,7 @@ _NAMES = {
     "shards": rf"shard_{_NUMBER}{_SUFFIX}",
     "growing": rf"shard_{_NUMBER}\.{_NUMBER}{_SUFFIX}",
     "indexes": rf"(?:groups|records)\.{_NUMBER}{_SUFFIX}",
+    "annotations": rf"annotations_{_NUMBER}\.{_NUMBER}\.parquet",
     "side": rf"(?:{'|'.join(REASONS)})_{_NUMBER}{_SUFFIX}|report\.jsonl",
 }
 FOLDERS = tuple(_NAMES)
@@ -98,7 +99,10 @@ def read(path: Path) -> Manifest:
             what = f"{path}, by its schema_version,"
             raise NewerFormat(what, manifest["schema_version"], SCHEMA_VERSION)
         indexes = [manifest["group_index_path"], manifest["record_index_path"]]
-        for name in indexes + [shard["path"] for shard in manifest["shards"]]:
+        annotations = [
+            shard["annotations"] for shard in manifest["shards"] if "annotations" in shard
+        ]
+        for name in indexes + [entry["path"] for entry in manifest["shards"] + annotations]:
             relative = PurePosixPath(name)
             if relative.is_absolute() or ".." in relative.parts or "\0" in name:
                 raise DamagedData(f"{path} names {quoted(name)}, which leaves its folder")

@@ -3,9 +3,11 @@
 A destination commits only between episodes, and knows which steps it holds. So an import can stop
 anywhere, and the same command goes on from its last commit. An episode travels as its stretches:
 one for each run of steps between gaps, so that the gaps can still be filled where it arrives.
+Annotations travel by themselves and keep their dates, so a rerun brings those that are new.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -14,24 +16,29 @@ from typing import Protocol, TypeAlias
 import numpy as np
 import xxhash
 
+from collector.client.base import _annotation
 from collector.client.blocking import Client
+from collector.dataset.annotations import LatestValues, rows_in
 from collector.dataset.places import scan
-from collector.dataset.read import read_stretches
+from collector.dataset.read import read_annotation_rows, read_stretches
 from collector.dataset.taken import Taken, scratch_database
 from collector.display import quoted
 from collector.errors import CollectorError, DamagedData, FlushTimeout, InvalidValue
+from collector.formats.annotations import ValueRow, annotations_of, rows_of
+from collector.formats.folder.annotations import annotation_files
 from collector.formats.folder.listing import committed_files
 from collector.formats.folder.writer import FILE_BYTES, FolderWriter
 from collector.limits import KIB, PART_BYTES
-from collector.stages.importing.log import ImportLog, default_path, key_of
+from collector.stages.importing.log import ImportLog, default_path, key_of, key_of_annotation
 from collector.trajectory import Ragged, Trajectory, flatten, split
+from collector.trajectory.annotations import Annotation
 from collector.trajectory.coverage import Coverage
 from collector.trajectory.parts import cut
 from collector.trajectory.ragged import as_column
 from collector.transport.address import Address
 
 Stretches: TypeAlias = list[Trajectory]
-ImportItem: TypeAlias = Trajectory | Stretches | CollectorError
+ImportItem: TypeAlias = Trajectory | Stretches | Annotation | CollectorError
 
 _NAME_CHARS = 200
 
@@ -41,6 +48,9 @@ class Destination(Protocol):
 
     def add(self, episode: Stretches) -> Stretches:
         """Returns what it took, which is nothing if it had all of that."""
+
+    def annotate(self, annotation: Annotation) -> bool:
+        """False if it has no need of this one."""
 
     def commit(self) -> None: ...
 
@@ -53,6 +63,7 @@ class ImportReport:
     steps: int = 0
     interrupted: int = 0  # of those imported
     already_imported: int = 0
+    annotations: int = 0
     problems: list[str] = field(default_factory=list)
 
 
@@ -63,14 +74,25 @@ def import_episodes(
 ) -> ImportReport:
     """A reader gives an error in place of what it cannot read, and the rest is still imported."""
     report = ImportReport()
-    for done, item in enumerate(items, 1):
+    done = 0
+    for item in items:
+        if isinstance(item, Annotation):
+            _annotate(item, destination, report)
+            continue
         if isinstance(item, CollectorError):
             report.problems.append(str(item))
         else:
             _add(item if isinstance(item, list) else [item], destination, report)
-        progress(done)
+        progress(done := done + 1)
     destination.commit()
     return report
+
+
+def _annotate(annotation: Annotation, destination: Destination, report: ImportReport) -> None:
+    try:
+        report.annotations += destination.annotate(annotation)
+    except InvalidValue as error:
+        report.problems.append(f"an annotation of {quoted(annotation.id)} is not imported: {error}")
 
 
 def _add(episode: Stretches, destination: Destination, report: ImportReport) -> None:
@@ -89,14 +111,29 @@ def _add(episode: Stretches, destination: Destination, report: ImportReport) -> 
 
 def read_folder(path: Path) -> Iterator[ImportItem]:
     """One of our own folders. A wrong path raises at once, before a destination is made."""
+    return _with_annotations(read_stretches(path), read_annotation_rows(path))
 
-    def until_damage(episodes: Iterator[Stretches]) -> Iterator[ImportItem]:
+
+def _with_annotations(
+    episodes: Iterator[Stretches], rows: Iterator[ValueRow]
+) -> Iterator[ImportItem]:
+    """Each episode is followed by its own. Those that have no episode come at the end."""
+    with closing(LatestValues(scratch_database())) as latest:
         try:
-            yield from episodes
+            latest.add(rows)
+        except DamagedData as error:
+            yield DamagedData(f"{error}; no annotation from there on is imported")
+        try:
+            for episode in episodes:
+                episode[-1].annotations = {}  # a shard's record has them, without their dates
+                yield episode
+                if own := latest.rows_of(episode[0].id):
+                    yield from annotations_of(own)
+                    latest.forget(episode[0].id)
         except DamagedData as error:
             yield DamagedData(f"{error}; nothing from there on is imported")
-
-    return until_damage(read_stretches(path))
+        else:
+            yield from annotations_of(latest.rows())
 
 
 class ToFolder:
@@ -112,6 +149,8 @@ class ToFolder:
                 coverage = self._taken.get(head.id)
                 coverage.add([head])
                 self._taken.put(head.id, coverage)
+            self._annotations = LatestValues(self._db)
+            self._annotations.add(rows_in(annotation_files(path)))
         except BaseException:
             self.close()
             raise
@@ -123,9 +162,20 @@ class ToFolder:
             self._writer.add(part)
             self._pending = True
         self._taken.put(episode[0].id, coverage)
+        self._commit_if_full()
+        return new
+
+    def annotate(self, annotation: Annotation) -> bool:
+        if not self._annotations.add(rows_of(annotation)):
+            return False
+        self._writer.annotate(annotation)
+        self._pending = True
+        self._commit_if_full()
+        return True
+
+    def _commit_if_full(self) -> None:
         if self._writer.pending_bytes >= FILE_BYTES:
             self.commit()
-        return new
 
     def commit(self) -> None:
         if self._pending:
@@ -146,7 +196,7 @@ class ToCollector:
         self._log = ImportLog(ledger or default_path(self._address))
         self._client = Client(url, close_timeout=0)
         self._pending: set[bytes] = set()
-        self._pending_bytes = self._acknowledged = 0
+        self._pending_bytes = self._pending_episodes = self._acknowledged = 0
 
     def add(self, episode: Stretches) -> Stretches:
         key, known = key_of(episode[0].id, episode), self._log.keys
@@ -162,7 +212,21 @@ class ToCollector:
             leaves = (*flatten(part.steps).values(), *flatten(part.final).values())
             self._pending_bytes += 4 * KIB + sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
         self._pending.add(key)
+        self._pending_episodes += 1
         return episode
+
+    def annotate(self, annotation: Annotation) -> bool:
+        key = key_of_annotation(annotation)
+        if not self._again and key in self._log.keys:
+            return False
+        if self._pending_bytes >= PART_BYTES:
+            self.commit()
+        # Not `Client.annotate`, whose date would make an old value replace a newer one.
+        header = _annotation(annotation.id, annotation.group_id, annotation.values)
+        self._pending_bytes += 4 * KIB + len(header["metadata"])
+        (self._client._session or self._client._start()).annotate(header, annotation.created_ns)
+        self._pending.add(key)
+        return True
 
     def commit(self) -> None:
         try:
@@ -173,8 +237,8 @@ class ToCollector:
                 f"{self._acknowledged} episodes: once it is up, the same command goes on from there"
             ) from None
         self._log.add(self._pending)
-        self._acknowledged += len(self._pending)
-        self._pending, self._pending_bytes = set(), 0
+        self._acknowledged += self._pending_episodes
+        self._pending, self._pending_bytes, self._pending_episodes = set(), 0, 0
 
     def close(self) -> None:
         try:

@@ -4,7 +4,7 @@
     entry:   the 16-byte key of an episode, and the checksum of those 16 bytes
 
 A key is the digest of the episode's id and of which steps were published. Release 0.1.0 took the
-digest of the id alone, and such a key stands for all of the episode.
+digest of the id alone, and such a key stands for all of the episode. An annotation has a key too.
 
 Checksums are 8 bytes of xxh3. An entry is added after the acknowledgement, so losing one causes a
 repeat, which readers drop, and never a gap. That is why a damaged entry is simply skipped.
@@ -16,11 +16,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import msgpack
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest, xxh3_128_digest
 
 from collector.errors import DamagedData, NewerFormat
 from collector.storage.atomic import replace_file
 from collector.storage.filesystem import LOCAL, lock_folder, read_file
+from collector.trajectory.annotations import Annotation
 from collector.trajectory.coverage import Part
 from collector.transport.address import Address
 
@@ -34,6 +36,10 @@ _ENTRY_BYTES = 24
 def key_of(episode_id: str, stretches: Iterable[Part] = ()) -> bytes:
     steps = "".join(f"\0{s.first_step}+{s.length}{'!' * s.interrupted}" for s in stretches)
     return xxh3_128_digest(f"{episode_id}{steps}".encode())
+
+
+def key_of_annotation(annotation: Annotation) -> bytes:
+    return xxh3_128_digest(b"\0" + msgpack.packb(annotation))
 
 
 def default_path(address: Address) -> Path:

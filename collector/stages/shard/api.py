@@ -11,6 +11,7 @@ from collector.dataset import shards
 from collector.dataset.places import files_of
 from collector.display import quoted
 from collector.errors import InvalidValue, Unavailable, UsageError
+from collector.formats.annotations import ValueRow, copy_of_annotations
 from collector.formats.folder.listing import sink_folder
 from collector.formats.shards.index import group_key
 from collector.stages.episode_joiner import EpisodeJoiner, is_remainder
@@ -43,7 +44,7 @@ def shard(
         report = collector.shard(collector.read("data/arrow"), "shards", shard_size=512)
 
     `source` is any iterable of trajectories, a folder or a URL. A dataset that is already in `out`
-    gains the trajectories that it does not have. The keywords are the flags of the command.
+    gains the trajectories and annotations that it lacks. The keywords are the command's flags.
 
     With `overwrite`, the old dataset stays until the new one exists. If a folder is empty, or a
     live or followed source gives no complete group, it stays: the report has `kept_old_dataset`.
@@ -97,8 +98,11 @@ def _from_source(
         has_data = dataset.output.has_groups or (reader.has_received and not source.waits)
         return has_data and not reader.is_cut_short
 
+    def annotate(rows: list[ValueRow]) -> None:
+        dataset.output.annotations.add(rows)  # `install` replaces the output
+
     due = 0.0
-    with EpisodeReader(source, dataset.output.state.db) as reader:
+    with EpisodeReader(source, dataset.output.state.db, annotate) as reader:
         while not reader.ended:
             if source.waits and (started := time.monotonic()) >= due:
                 dataset.output.publish()
@@ -111,7 +115,7 @@ def _from_source(
                 _add(dataset.output, episode)
             if reader.caught_up:
                 dataset.output.groups.close_idle(time.monotonic() - group_timeout)
-            if reader.has_received:
+            if reader.has_received or reader.has_annotations:
                 dataset.before_acknowledging()
             dataset.output.state.commit()  # with the records that wait in memory
             reader.commit()
@@ -132,6 +136,8 @@ def _from_iterable(
     for count, part in enumerate(parts, 1):
         if episode := episodes.add(_as_trajectory(part), 0):
             _add(output, episode)
+        if annotation := copy_of_annotations(part):  # also of an episode that the dataset has
+            output.annotations.add_copy(annotation)
         progress(count, None)
     for episode in episodes.with_gaps():
         _add(output, episode)
@@ -181,7 +187,7 @@ class ShardWriter:
     def write(self, record: Trajectory) -> None:
         """Add a whole episode. A call that raises `UsageError` has no effect."""
         groups, name = self._opened().output.groups, group_key(_as_trajectory(record))
-        checked = CheckedRecord(record)
+        checked, annotation = CheckedRecord(record), copy_of_annotations(record)
         if record.part or not record.last:
             raise UsageError(f"trajectory {quoted(record.id)} is only a part of its episode")
         if name != self._group and groups.status(name) not in (None, "open"):
@@ -196,6 +202,8 @@ class ShardWriter:
                 groups.close(self._group)
             self._episodes.add_whole(record)
             groups.add(record, checked, time.monotonic())
+            if annotation:
+                self._opened().output.annotations.add_copy(annotation)
         except BaseException as error:  # half of a change must never be committed
             self.__exit__(type(error), error, None)
             raise

@@ -50,6 +50,9 @@ def inspect(path: Path) -> dict[str, Any]:
         for row in _side_report(named.parent):
             aside[row["reason"]] += len(row["record_ids"])
         summary["bytes"] = sum(shard["bytes"] for shard in reader.manifest["shards"])
+        listed = [shard.get("annotations", {}) for shard in reader.manifest["shards"]]
+        if annotated := sum(entry.get("record_count", 0) for entry in listed):
+            summary["annotated_records"] = annotated
         summary["records_set_aside"] = dict(aside)
     return summary
 
@@ -104,9 +107,10 @@ def _verify_dataset(named: Path) -> list[str]:
         found += damage(_check_file, index, listed[f"{kind}_index_checksum"])
     indexes_are_intact = not found
     for number, entry in enumerate(listed["shards"]):
-        found += damage(_check_file, folder / entry["path"], entry["checksum"]) or (
-            damage(_check_rows, dataset, number, entry) if indexes_are_intact else []
-        )
+        own = []
+        for file in filter(None, (entry, entry.get("annotations"))):
+            own += damage(_check_file, folder / file["path"], file["checksum"])
+        found += own or (damage(_check_rows, dataset, number, entry) if indexes_are_intact else [])
     side = {folder / name for name in manifest.our_files(folder) if name.startswith("side/")}
     found += damage(side.update, (folder / p for r in _side_report(folder) for p in r["paths"]))
     for path in sorted(filter(manifest.has_shard_name, side)):

@@ -18,14 +18,8 @@ from typing import Any
 from collector.errors import DamagedData
 from collector.formats.shards import SCHEMA_VERSION, jsonl, manifest
 from collector.formats.shards.files import checksum_of, write_file, write_shard
-from collector.formats.shards.index import (
-    IndexRow,
-    as_text,
-    group_row,
-    pack_rows,
-    record_rows,
-    write_index,
-)
+from collector.formats.shards.index import IndexRow, as_text, index_rows, pack_rows, write_index
+from collector.stages.shard.annotations import ShardAnnotations
 from collector.stages.shard.settings import ShardOptions, ShardSettings
 from collector.stages.shard.state import Groups, ShardState
 from collector.storage.filesystem import LOCAL
@@ -97,10 +91,10 @@ class Packer:
         by_group: list[IndexRow] = []
         by_record: list[IndexRow] = []
         for number, group in enumerate(groups):
-            rows = record_rows(group, path, len(by_record))
-            by_record += rows
             offset = written.offsets[number] if kind == "jsonl" else None
-            by_group.append(group_row(group, rows, offset))
+            group_row, members = index_rows(group, path, len(by_record), offset)
+            by_group.append(group_row)
+            by_record += members
         entry = {"path": path, "format": kind, "record_count": len(by_record)}
         entry |= {"bytes": written.offsets[-1], "checksum": written.checksum, "group_ids": names}
         counts = (len(groups), len(by_record), max(map(len, groups)))
@@ -208,6 +202,7 @@ class ShardOutput:
         """`home` is the folder that the user named. It is `out`, unless that is a draft."""
         self._out, self._home = out, home
         self.state = state
+        self.annotations = ShardAnnotations(state, out)
         stored = state.one("SELECT 1 FROM groups") and state.fact("settings")
         self._settings = ShardSettings(**stored or {}).given(options)
         if stored:
@@ -276,28 +271,29 @@ class ShardOutput:
             not self._head().items() <= self._listed.items()
             or last != [(shard["path"],) for shard in self._listed["shards"]]
             or self._packer.has_unwritten
+            or self.annotations.is_stale
             or not self._indexes_are_intact
         )
 
     def publish(self) -> None:
         """Commit the state, and show readers every closed group."""
         self.state.commit()
-        previous, stale, stale_side = self._listed, self._is_stale(), self._side.is_stale
+        previous = _files_of(self._listed) | self.annotations.files
+        stale, stale_side = self._is_stale(), self._side.is_stale
         if stale_side:
             self._side.write()
             self.state.commit()
         if stale:
             self._write_version()
         if stale or stale_side:
-            self._remove_old_files(
-                _files_of(previous)
-            )  # another program may have just read that manifest
+            self._remove_old_files(previous)  # another program may have just read that manifest
 
     def _write_version(self) -> None:
         state = self.state
         version = state.fact("version", 0) + 1
         state.note("version", version)
         self._packer.write_growing(version)
+        self.annotations.write(version)
         head, places = self._head(), {}
         for kind in ("group", "record"):
             path = f"indexes/{kind}s.{version:06}.{self._settings.index_format}"
@@ -316,7 +312,8 @@ class ShardOutput:
 
     def _remove_old_files(self, also_keep: set[str]) -> None:
         shards = {path for (path,) in self.state.run("SELECT path FROM shards")}
-        _remove_all_but(self._out, shards | self._side.files | _files_of(self._listed) | also_keep)
+        needed = shards | self._side.files | self.annotations.files | _files_of(self._listed)
+        _remove_all_but(self._out, needed | also_keep)
 
     def finish(self) -> dict[str, Any]:
         """Finish the last shard, publish, and report. Open groups stay open."""
@@ -334,6 +331,7 @@ class ShardOutput:
             **{name: listed[name] for name in ("num_groups", "num_records", "shard_count")},
             "added_groups": listed["num_groups"] - self.before[0],
             "added_records": listed["num_records"] - self.before[1],
+            "annotated_records": self.annotations.annotated_records,
             "open_groups": self.groups.count("open"),
             "short_groups": self.groups.count("short"),
             "short_groups_kept": int(self.state.one("SELECT total(short) FROM shards")[0]),

@@ -4,12 +4,14 @@
     /episodes/ACTOR          its id and labels as text, at its first step
     /steps/ACTOR/FIELD...    every field
     /final/ACTOR/FIELD...    what was passed to `end`, at its last step
+    /annotations/ACTOR/KEY   what `annotate` has added, at its last step
 
 Each actor has its own `step` and `episode` counts, so its episodes follow one another, and the
 number of entities does not grow with the number of episodes.
 """
 
-from collections import defaultdict
+import json
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +23,7 @@ import rerun as rr
 import rerun.blueprint as rrb
 
 from collector.display import format_size, printable
-from collector.stages.episode_reader import read_episodes
+from collector.stages.episode_reader import LateAnnotations, read_episodes
 from collector.stages.source import Source
 from collector.stages.view import values
 from collector.stages.view.recording import Recording
@@ -30,7 +32,7 @@ from collector.trajectory import Array, Column, Ragged, Trajectory, flatten, pat
 from collector.trajectory.parts import is_column
 from collector.trajectory.ragged import as_column, json_as_text
 
-_DESCRIBED = ("id", "actor_id", "policy_version", "group_id", "task_id", "metadata")
+_DESCRIBED = ("id", "actor_id", "policy_version", "group_id", "task_id", "metadata", "annotations")
 
 PanelKind: TypeAlias = Literal["lines", "image", "tensor", "text"]
 
@@ -41,6 +43,7 @@ _ROWS = 16_384  # of lines in one chunk, which is the unit that the viewer loads
 # The rest is in the recording too, one click away in the viewer's list of streams.
 MAX_TABS = 8
 MAX_PANELS = 16
+_REMEMBERED_PLACES = 100_000  # of the latest episodes, for annotations that come after them
 
 _BODY = rrb.encodings.TextLogColumn("Body")  # the other columns would crowd it out of a panel
 _text_view = partial(rrb.TextLogView, columns=rrb.TextLogColumns(text_log_columns=[_BODY]))
@@ -94,7 +97,7 @@ class ViewLayout:
         )
 
 
-def open_source(source: Source) -> Iterator[Trajectory]:
+def open_source(source: Source) -> Iterator[Trajectory | LateAnnotations]:
     """The episodes. A source that cannot be read fails here, before any file is made or emptied."""
     url = str(source.location)
     if url.startswith("nats://") and source.name == "default":
@@ -105,7 +108,7 @@ def open_source(source: Source) -> Iterator[Trajectory]:
 
 
 def view(
-    episodes: Iterable[Trajectory],
+    episodes: Iterable[Trajectory | LateAnnotations],
     recording: Recording,
     *,
     actors: Collection[str] = (),
@@ -118,14 +121,22 @@ def view(
     by_actor: defaultdict[str, _ActorCounts] = defaultdict(_ActorCounts)
     layout = ViewLayout()
     seen = 0
-    for seen, episode in enumerate(episodes, 1):
-        if (not actors or episode.actor_id in actors) and (not ids or episode.id in ids):
-            _draw(recording, layout, episode, by_actor[episode.actor_id], reward)
+    places: OrderedDict[str, tuple[str, Mapping[str, int]]] = OrderedDict()
+    for item in episodes:
+        if isinstance(item, Trajectory):
+            progress(seen := seen + 1, None)
+            if (actors and item.actor_id not in actors) or (ids and item.id not in ids):
+                continue
+            last = _draw(recording, layout, item, by_actor[item.actor_id], reward)
+            places[item.id] = item.actor_id, last
+            if len(places) > _REMEMBERED_PLACES:
+                places.popitem(last=False)
+        if item.id in places:
+            _draw_annotations(recording, layout, item.annotations, *places[item.id])
             if blueprint := layout.changed():
                 recording.stream.send_blueprint(blueprint)
             if paced:
                 recording.wait_for_viewer()
-        progress(seen, None)
     shown = sum(counts.episode for counts in by_actor.values())
     return {
         "episodes": shown,
@@ -138,7 +149,8 @@ def view(
 
 def _draw(
     recording: Recording, layout: ViewLayout, episode: Trajectory, counts: _ActorCounts, reward: str
-) -> None:
+) -> Mapping[str, int]:
+    """Returns the times of its last step."""
     actor = episode.actor_id
     first = {"step": counts.step, "episode": counts.episode}
     last = first | {"step": counts.step + max(len(episode) - 1, 0)}
@@ -158,6 +170,25 @@ def _draw(
             _draw_value(recording, path, json_as_text(column)[0], last)
     counts.step += len(episode)
     counts.episode += 1
+    return last
+
+
+def _draw_annotations(
+    recording: Recording,
+    layout: ViewLayout,
+    annotations: Mapping[str, Any],
+    actor: str,
+    times: Mapping[str, int],
+) -> None:
+    """A number is a point of a line, and any other value is text."""
+    for key, value in annotations.items():
+        if isinstance(value, int | float):
+            value = np.float64(value)
+        elif not isinstance(value, str):
+            value = json.dumps(value, ensure_ascii=False)
+        path = entity_path(["annotations", actor, key])
+        if kind := _draw_value(recording, path, value, times):
+            layout.add(actor, f"{key} (annotation)", path, kind)
 
 
 def _total(rewards: Any) -> Any:

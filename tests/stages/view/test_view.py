@@ -2,6 +2,7 @@ import json
 import socket
 import subprocess
 from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from rerun.chunk import RrdReader
 
 import collector
 from collector.formats.folder.writer import FolderWriter
-from collector.stages.view import view
+from collector.stages.source import Source
+from collector.stages.view import open_source, view
 from collector.stages.view.recording import Recording
 from collector.trajectory import Ragged, Trajectory
+from tests.support.folders import annotate
 from tests.support.processes import COMMAND, free_port, free_url, run, wait_for
 from tests.support.recordings import pixels, rows, scalars, stuck_viewer, tensor, texts, viewer
 from tests.support.trajectories import every_kind, simple, trajectories
@@ -220,3 +223,26 @@ def test_json_is_shown_as_its_text(file):
     found = draw(file, [episode])
     assert texts(found["/steps/a/call"], "step") == [(0, '{"tool":"add"}'), (2, "5")]
     assert texts(found["/final/a/chat"], "step") == [(2, '[{"n":1}]')]
+
+
+def test_annotations_are_drawn_at_their_episodes_last_step(folder, file):
+    annotate(folder, {"a-2": {"reward": 1, "why": {"é": [1]}}, "b-1": {"reward": True}})
+    found = draw(file, open_source(Source(folder)))
+    assert scalars(found["/annotations/a/reward"], "step") == [(6, 1)]
+    assert scalars(found["/annotations/b/reward"], "step") == [(1, 1)]
+    assert texts(found["/annotations/a/why"], "episode") == [(1, '{"é": [1]}')]
+    assert "annotations={'reward': True}" in texts(found["/episodes/b"], "step")[0][1]
+
+
+def test_an_annotation_that_comes_later_is_drawn_at_its_episode(folder, file):
+    source = Source(folder, follow=True)
+
+    def scored_afterwards():
+        items = open_source(source)
+        yield from islice(items, len(EPISODES))
+        annotate(folder, {"a-0": {"reward": 5}})
+        yield next(items)
+        items.close()
+
+    found = draw(file, scored_afterwards())
+    assert scalars(found["/annotations/a/reward"], "step") == [(2, 5)]

@@ -1,0 +1,111 @@
+"""From `annotate` to a folder: through kills, relays, NATS, dead letters and copies."""
+
+import json
+import random
+import time
+from dataclasses import replace
+
+import pytest
+
+import collector
+from collector import Client
+from collector.dataset.annotations import rows_in
+from collector.dataset.check import verify
+from collector.formats.folder.annotations import annotation_files
+from collector.stages.episode_reader import read_episodes
+from collector.stages.received import gather
+from collector.stages.source import Source
+from tests.support.folders import KINDS, annotate, annotations_in, flip_bit, write
+from tests.support.processes import free_url, run, wait_for
+from tests.support.trajectories import simple
+
+SINKS = [f"{kind}:{kind}?roll-seconds=0.02" for kind in KINDS]
+
+
+def drained(served):
+    return not any(sink["backlog"] for sink in served.status()["sinks"])
+
+
+@pytest.mark.parametrize("way", ["zmq", "nats"])
+def test_each_is_stored_once_through_a_relay_and_kills(serve, request, way):
+    hub = serve(*SINKS)
+    url = None if way == "zmq" else request.getfixturevalue("broker").url
+    relay = serve(hub.url, url=url)
+    rng, expected, calls = random.Random(0), {}, 0
+    with Client(relay.url) as actor, Client(relay.url) as judge:
+        for number in range(30):
+            actor.forward(simple(number))
+        for victim in (hub, relay, hub, relay):
+            for _ in range(100):
+                id, calls = f"actor-{rng.randrange(30)}", calls + 1
+                judge.annotate(id, reward=calls)
+                expected[id] = {"reward": calls}
+                time.sleep(0.001)  # so that the kill falls among several commits
+            victim.kill()
+            victim.start()
+    wait_for(lambda: drained(relay) and drained(hub))
+    for folder in (hub.folder / kind for kind in KINDS):
+        stored = sorted(row.number for row in rows_in(annotation_files(folder)))
+        assert stored == list(range(1, calls + 1))
+        assert (annotations_in(folder), verify(folder)) == (expected, [])
+
+
+@pytest.mark.parametrize("way", ["zmq", "nats"])
+def test_a_stage_that_receives_keeps_them(tmp_path, serve, request, way):
+    url = free_url() if way == "zmq" else request.getfixturevalue("broker").url
+    with Client(serve(url).url) as client:
+        for number in range(2):  # the second run gets a score for what the first received
+            client.annotate("actor-0", reward=number)
+            client.flush(60)
+            client.forward(simple(number))
+            gather(Source(url, max_episodes=1), tmp_path / "in")
+            assert annotations_in(tmp_path / "in")["actor-0"] == {"reward": number}
+
+
+def test_a_live_stage_that_keeps_nothing_forgets_the_oldest(serve, monkeypatch):
+    monkeypatch.setattr("collector.stages.episode_reader._LIVE_ANNOTATION_BYTES", 100_000)
+    items = read_episodes(Source(url := free_url(), follow=True))
+    with Client(url, close_timeout=0) as client:
+        client.forward(simple(0))
+        next(items)
+        for number in range(4):
+            client.annotate("actor-0", **{f"key{number}": "x" * 40_000})
+            kept = next(items).annotations
+        items.close()
+    assert sorted(kept) == ["key1", "key2", "key3"]
+
+
+@pytest.mark.parametrize("origin", ["folder", "shards"])
+@pytest.mark.parametrize("option", ["--out", "--to"])
+def test_an_import_copies_them_with_their_dates(tmp_path, serve, private_folders, origin, option):
+    source = write(tmp_path / "in", [simple(0), simple(1)])
+    served = serve(SINKS[0]) if option == "--to" else None
+    copy = served.folder / "arrow" if served else tmp_path / "copy"
+
+    def imported(source):
+        if origin == "shards":
+            collector.shard(source, source := source.with_suffix(".shards"))
+        done = run("import", "folder", source, option, served.url if served else copy, "--json")
+        assert done.returncode == 0, done.stderr
+        return [json.loads(done.stdout)[count] for count in ("episodes", "annotations")]
+
+    assert imported(annotate(source, {"actor-0": {"reward": 1, "why": "a"}})) == [2, 1]
+    older = write(tmp_path / "older", [simple(1)])
+    annotate(older, {"actor-1": {"reward": 2, "kept": True}})
+    annotate(source, {"actor-1": {"reward": 3}})
+    assert (imported(source), imported(older)) == ([0, 1], [0, 1])
+    wait_for(lambda: not served or drained(served))
+    assert annotations_in(copy) == {
+        "actor-0": {"reward": 1, "why": "a"},
+        "actor-1": {"reward": 3, "kept": True},
+    }
+
+
+def test_an_import_joins_a_judges_folder_and_goes_on_past_its_damage(tmp_path):
+    out = write(tmp_path / "out", [simple(0)])
+    source = annotate(tmp_path / "in", {"actor-0": {"reward": 1}})
+    write(source, [replace(simple(1), annotations={"reward": 2})])
+    flip_bit(annotation_files(source)[1], 100)
+    done = run("import", "folder", source, "--out", out)
+    assert (done.returncode, "no annotation from there on" in done.stderr) == (1, True)
+    assert annotations_in(out) == {"actor-0": {"reward": 1}, "actor-1": {}}
