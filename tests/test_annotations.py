@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -15,9 +16,11 @@ from collector.formats.folder.annotations import annotation_files
 from collector.stages.episode_reader import read_episodes
 from collector.stages.received import gather
 from collector.stages.source import Source
+from collector.trajectory import split
 from tests.support.folders import KINDS, annotate, annotations_in, flip_bit, write
 from tests.support.processes import free_url, run, wait_for
 from tests.support.trajectories import simple
+from tests.test_readme import blocks_of
 
 SINKS = [f"{kind}:{kind}?roll-seconds=0.02" for kind in KINDS]
 
@@ -65,13 +68,12 @@ def test_a_stage_that_receives_keeps_them(tmp_path, serve, request, way):
 def test_a_live_stage_that_keeps_nothing_forgets_the_oldest(serve, monkeypatch):
     monkeypatch.setattr("collector.stages.episode_reader._LIVE_ANNOTATION_BYTES", 100_000)
     items = read_episodes(Source(url := free_url(), follow=True))
-    with Client(url, close_timeout=0) as client:
+    with closing(items), Client(serve(url).url) as client:
         client.forward(simple(0))
         next(items)
         for number in range(4):
             client.annotate("actor-0", **{f"key{number}": "x" * 40_000})
             kept = next(items).annotations
-        items.close()
     assert sorted(kept) == ["key1", "key2", "key3"]
 
 
@@ -109,3 +111,38 @@ def test_an_import_joins_a_judges_folder_and_goes_on_past_its_damage(tmp_path):
     done = run("import", "folder", source, "--out", out)
     assert (done.returncode, "no annotation from there on" in done.stderr) == (1, True)
     assert annotations_in(out) == {"actor-0": {"reward": 1}, "actor-1": {}}
+
+
+def test_a_replayed_dead_letter_replaces_no_newer_value(serve, broker):
+    refusing, keeping = serve(f"{broker.url}?max-bytes=256KiB"), serve(SINKS[0])
+    with Client(refusing.url) as judge:
+        judge.annotate("actor-0", reward=1, why="x" * 500_000)
+    with Client(keeping.url) as client:
+        client.annotate(client.forward(simple(0)), reward=2)
+    wait_for(lambda: refusing.status()["sinks"][0]["dead_letters"])
+    listed = json.loads(run("dead-letters", "list", refusing.spool, "--json").stdout)
+    assert [(row["id"], row["annotation"]) for row in listed["dead_letters"]] == [("actor-0", True)]
+    sink = keeping.status()["sinks"][0]["name"]
+    done = run("dead-letters", "replay", refusing.spool, "--url", keeping.url, "--to", sink)
+    assert (done.returncode, keeping.stop()) == (0, 0), done.stderr
+    stored = annotations_in(keeping.folder / "arrow")
+    assert stored == {"actor-0": {"reward": 2, "why": "x" * 500_000}}
+
+
+def test_the_page_annotates_reads_and_joins(tmp_path, serve, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    folder = write(tmp_path / "data/arrow", [simple(0, 3), *split(simple(1, 20), 256)])
+    annotate(folder, {"actor-0": {"reward": 9}})
+    served = serve(f"arrow:{folder}")
+    monkeypatch.setenv("COLLECTOR_URL", served.url)
+    judging, reading, *joins = blocks_of("docs/annotations.md")
+    exec(judging, names := {})
+    assert served.stop() == 0
+    annotate(write(folder, [simple(2, 4)]), {"actor-1": {"reward": 9}}, created_ns=1)
+    exec(reading, names)
+    assert capsys.readouterr().out == "actor-0 0.3\nactor-1 2.0\nactor-2 None\n"
+    assert len(joins) == 2
+    for recipe in joins:
+        exec(recipe, names := {})
+        expected = [("actor-0", 3, 0.3), ("actor-1", 20, 2.0), ("actor-2", 4, None)]
+        assert sorted(names["scored"]) == expected

@@ -118,3 +118,6 @@ def test_the_release_reads_the_episodes_of_a_folder_with_annotations(release, tm
     report = json.loads(run("inspect", folder, "--json", **old).stdout)
     assert (report["episodes"], report["steps"], "annotations" in report) == (2, 10, False)
     assert run("verify", folder, **old).returncode == 0
+    collector.shard(folder, shards := tmp_path / "shards")
+    assert json.loads(run("inspect", shards, "--json", **old).stdout)["num_records"] == 2
+    assert run("verify", shards, **old).returncode == 0

@@ -23,7 +23,7 @@ from collector.formats.arrow.table import to_batch
 from collector.formats.folder.listing import committed_files, temporary_name
 from collector.formats.rows import FileRow
 from collector.trajectory import Trajectory, split
-from tests.support.folders import KINDS, write
+from tests.support.folders import KINDS, annotate, write
 from tests.support.trajectories import (
     AWKWARD_NAMES,
     assert_same,
@@ -62,6 +62,7 @@ def test_the_recipes_read_a_folder_that_is_being_written(tmp_path, monkeypatch, 
     sent = [simple(n, steps=3 + n) for n in range(4)]
     for kind in KINDS:
         folder = write(write(tmp_path / "data" / kind, sent[:2], kind), sent[2:], kind)
+        annotate(folder, {sent[0].id: {"reward": 100}}, kind)
         (folder / temporary_name(3, 1)).write_bytes(b"half a file")
     assert_recipes_read(sent)
     run(OURS)

@@ -17,7 +17,7 @@ from collector import CollectorError
 from collector.errors import UsageError
 from collector.torch import EpisodeDataset, GroupDataset, TransitionDataset, WindowDataset, collate
 from collector.trajectory import Trajectory, split
-from tests.support.folders import cut, write
+from tests.support.folders import annotate, cut, write
 from tests.support.trajectories import assert_same, simple
 
 LENGTHS = [3, 0, 7, 1, 4]
@@ -218,3 +218,20 @@ def test_two_ranks_with_two_workers_each_see_every_group_once_an_epoch(tmp_path)
         assert (len(first), len(second)) == (6 * 3, 5 * 3)
         assert Counter(first + second) == {f"g{group}": 3 for group in range(11)}
     assert set(epochs[0][0]) != set(epochs[1][0])
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_every_dataset_has_the_annotations_in_its_batches(tmp_path, sharded):
+    given = {"0": {"reward": 1}, "1": {}, "2": {"why": "x" * 1000}}
+    path = annotate(write(tmp_path / "in", [counting(n, 2) for n in range(3)]), given)
+    if sharded:
+        collector.shard(path, path := tmp_path / "out")
+    kinds = EpisodeDataset, GroupDataset, TransitionDataset
+    for dataset in (*(kind(path) for kind in kinds), WindowDataset(path, 1)):
+        rows = [
+            row
+            for batch in DataLoader(dataset, batch_size=2, collate_fn=collate, num_workers=2)
+            for row in zip(batch.ids, batch.to("cpu").annotations, strict=True)
+        ]
+        assert {id for id, _ in rows} == set(given)
+        assert all(annotations == given[id] for id, annotations in rows)

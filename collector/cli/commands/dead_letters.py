@@ -45,6 +45,7 @@ def _read_letters(spool: Path, sink: str | None) -> "tuple[DeadLetters, list[dic
             when = datetime.fromtimestamp(letter.time, UTC).isoformat(timespec="seconds")
             rows.append(
                 {"id": record.id, "part": record.part, "actor_id": record.actor_id}
+                | ({"annotation": True} if record.is_annotation else {})
                 | {"sink": letter.sink, "reason": letter.reason, "time": when, "file": str(path)}
             )
     return letters, rows, damaged
