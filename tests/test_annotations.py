@@ -114,9 +114,9 @@ def test_an_import_joins_a_judges_folder_and_goes_on_past_its_damage(tmp_path):
 
 
 def test_a_replayed_dead_letter_replaces_no_newer_value(serve, broker):
-    refusing, keeping = serve(f"{broker.url}?max-bytes=256KiB"), serve(SINKS[0])
+    refusing, keeping = serve(f"{broker.url}?max-bytes=1MiB"), serve(SINKS[0])
     with Client(refusing.url) as judge:
-        judge.annotate("actor-0", reward=1, why="x" * 500_000)
+        judge.annotate("actor-0", reward=1, why="x" * 1_048_500)
     with Client(keeping.url) as client:
         client.annotate(client.forward(simple(0)), reward=2)
     wait_for(lambda: refusing.status()["sinks"][0]["dead_letters"])
@@ -126,7 +126,7 @@ def test_a_replayed_dead_letter_replaces_no_newer_value(serve, broker):
     done = run("dead-letters", "replay", refusing.spool, "--url", keeping.url, "--to", sink)
     assert (done.returncode, keeping.stop()) == (0, 0), done.stderr
     stored = annotations_in(keeping.folder / "arrow")
-    assert stored == {"actor-0": {"reward": 2, "why": "x" * 500_000}}
+    assert stored == {"actor-0": {"reward": 2, "why": "x" * 1_048_500}}
 
 
 def test_the_page_annotates_reads_and_joins(tmp_path, serve, monkeypatch, capsys):

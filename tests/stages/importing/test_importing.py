@@ -37,7 +37,14 @@ def test_a_second_import_adds_only_what_is_new(tmp_path):
     out = tmp_path / "out"  # within the input, which must not take it for RelayRL's
     write_csv(tmp_path / "a_traj_1.csv", episode(3))
     write_arrow(tmp_path / "a_traj_2.arrow", episode(2)[:1])
-    counts = {"episodes": 2, "steps": 4, "interrupted": 1, "already_imported": 0, "problems": []}
+    counts = {
+        "episodes": 2,
+        "steps": 4,
+        "interrupted": 1,
+        "already_imported": 0,
+        "annotations": 0,
+        "problems": [],
+    }
     assert imported("relayrl", tmp_path, "--out", out) == counts
     before = files(out)
     assert imported("relayrl", tmp_path, "--out", out)["already_imported"] == 2
