@@ -28,7 +28,6 @@ from xxhash import xxh3_64_intdigest
 
 import collector
 from collector.gym import Record
-from examples.local import LocalCollector
 
 Env = gymnasium.Env[Any, Any]
 STEPS = {"CartPole-v1": 4000, "ALE/Breakout-v5": 2000}
@@ -88,8 +87,8 @@ def compare(env_id: str, steps: int, rounds: int, folder: Path) -> list[float]:
     env.action_space.seed(0)
     actions = [int(env.action_space.sample()) for _ in range(steps)]
     times = []
-    with LocalCollector(folder) as service, collector.Client(service.url) as client:
-        client.publish({"obs": np.zeros(0)})  # so that the collector's start is not timed
+    with collector.serve(folder), collector.Client() as client:
+        client.publish({"obs": np.zeros(0)})  # so that connecting is not timed
         client.flush(60)
         for number in range(rounds):
             plain = timed(env, actions)
@@ -103,7 +102,7 @@ def compare(env_id: str, steps: int, rounds: int, folder: Path) -> list[float]:
                 with_minari(env, actions, jpeg=False, check=not number),
             )
             times.append([plain, *(seconds - plain for seconds in recorded)])
-    stored = (obs for episode in collector.read(service.arrow) for obs in episode.steps["obs"])
+    stored = (obs for episode in collector.read(folder) for obs in episode.steps["obs"])
     wanted = digests(observations(env, actions))
     if digests(stored) != (warm_up(wanted) + wanted) * rounds:
         raise SystemExit("the stored observations differ from the environment's")

@@ -8,17 +8,14 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import collector
 from collector.gym import Record
 from collector.torch import TransitionDataset, collate
-from examples.local import LocalCollector
 
 
 def demonstrate(folder: Path, episodes: int) -> None:
     """Records a hand-written controller, which pushes the cart under the pole."""
-    with (
-        LocalCollector(folder) as service,
-        Record(gymnasium.make("CartPole-v1"), service.url) as env,
-    ):
+    with collector.serve(folder), Record(gymnasium.make("CartPole-v1")) as env:
         for seed in range(episodes):
             obs, _ = env.reset(seed=seed)
             done = False
@@ -69,8 +66,7 @@ def main() -> None:
     torch.manual_seed(0)
     if not any(args.data.glob("*")):
         demonstrate(args.data, args.episodes)
-    data = args.data / "arrow" if (args.data / "arrow").is_dir() else args.data
-    print(f"mean return of the clone: {evaluate(clone(data, args.epochs)):.0f}")
+    print(f"mean return of the clone: {evaluate(clone(args.data, args.epochs)):.0f}")
 
 
 if __name__ == "__main__":

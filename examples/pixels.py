@@ -3,7 +3,6 @@
 import argparse
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,15 +10,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import collector
-from examples.local import LocalCollector
+from examples.folders import new_folder
 
 SIDE = 32
 OFFSETS = (-4, -2, -1)
 
 
-def record(url: str, episodes: int) -> None:
+def record(episodes: int) -> None:
     rng = np.random.default_rng(0)
-    with collector.Client(url) as client:
+    with collector.Client() as client:
         for number in range(episodes):
             image = np.zeros((SIDE, SIDE, 3), np.uint8)
             top, left = rng.integers(SIDE - 6, size=2)
@@ -52,15 +51,15 @@ def train(cache: collector.FrameCache, epochs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, help="a new folder")
+    parser.add_argument("out", type=new_folder, help="a new folder")
     parser.add_argument("--episodes", type=int, default=32)
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    with LocalCollector(args.out) as service:
-        record(service.url, args.episodes)
-    command = [sys.executable, "-m", "collector", "frames", service.arrow, "--field", "obs"]
+    with collector.serve(args.out):
+        record(args.episodes)
+    command = [sys.executable, "-m", "collector", "frames", args.out, "--field", "obs"]
     command += ["--out", args.out / "cache", "--size", f"{SIDE}x{SIDE}"]
     command += [f"--offsets={','.join(map(str, OFFSETS))}"]
     subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)

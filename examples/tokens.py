@@ -9,18 +9,18 @@ from torch.utils.data import DataLoader
 
 import collector
 from collector.torch import GroupDataset, collate
-from examples.local import LocalCollector
+from examples.folders import new_folder
 
 VOCABULARY = 50
 
 
-def sample(url: str, prompts: int, group_size: int) -> None:
+def sample(prompts: int, group_size: int) -> None:
     """Stands in for a language model, whose reward is the share of its tokens that are even.
 
     A group's members arrive far apart, as they do from many samplers.
     """
     rng = np.random.default_rng(0)
-    with collector.Client(url) as client:
+    with collector.Client() as client:
         for prompt in rng.permutation(np.repeat(np.arange(prompts), group_size)):
             tokens = rng.integers(VOCABULARY, size=rng.integers(5, 40), dtype=np.int32)
             log_probs = np.full(len(tokens), -np.log(VOCABULARY), np.float32)
@@ -56,13 +56,13 @@ def train(shards: Path) -> torch.Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, help="a new folder")
+    parser.add_argument("out", type=new_folder, help="a new folder")
     parser.add_argument("--prompts", type=int, default=64)
     parser.add_argument("--group-size", type=int, default=8)
     args = parser.parse_args()
-    with LocalCollector(args.out) as service:
-        sample(service.url, args.prompts, args.group_size)
-    collector.shard(service.arrow, args.out / "shards", shard_size=128)
+    with collector.serve(args.out):
+        sample(args.prompts, args.group_size)
+    collector.shard(args.out, args.out / "shards", shard_size=128)
     reader = collector.ShardReader(args.out / "shards")
     print(f"{reader.num_records} rollouts in {reader.num_groups} groups")
     print(

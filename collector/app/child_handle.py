@@ -72,6 +72,7 @@ class ChildHandle:
             self._connection, theirs = Pipe()
             with theirs:
                 self._process = _start_process(theirs)
+            self.pid = self._process.pid
             on_failure.callback(self._process.wait)
             on_failure.callback(self._process.kill)  # it has acknowledged nothing yet
             threading.Thread(target=self._watch, name="collector-child", daemon=True).start()

@@ -62,6 +62,11 @@ class EmbeddedCollector:
         """Where actors publish. Only this user, on this machine, can reach it."""
         return self._child.url
 
+    @property
+    def pid(self) -> int:
+        """The id of the child process."""
+        return self._child.pid
+
     def commit(self, timeout: float | None = None) -> None:
         """Flush this process's clients, and return once all that was acknowledged can be read.
 

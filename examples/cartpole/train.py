@@ -1,15 +1,19 @@
 """Trains CartPole through a collector, plots the return, and keeps an Arrow copy."""
 
 import argparse
+import os
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from operator import attrgetter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -17,7 +21,7 @@ from matplotlib.figure import Figure
 import collector
 from examples.cartpole import weights
 from examples.cartpole.ppo import Learner
-from examples.local import LocalCollector
+from examples.folders import new_folder
 
 ACTORS = 2
 WINDOW = 20
@@ -33,6 +37,24 @@ class History:
     @property
     def mean_return(self) -> float:
         return sum(self.returns[-WINDOW:]) / WINDOW
+
+
+@contextmanager
+def crashable_collector(out: Path, url: str, learner_url: str) -> Iterator[Callable[[], None]]:
+    """Gives a function that kills the collector, and starts another at the same addresses."""
+    sinks = [f"arrow:{out / 'arrow'}", learner_url]
+    start = partial(collector.serve, out, sinks=sinks, listen=url, drain_timeout=5)
+    with ExitStack() as stack:
+        server = stack.enter_context(start())
+
+        def crash() -> None:
+            nonlocal server
+            os.kill(server.pid, signal.SIGKILL)
+            with suppress(collector.CollectorError):  # which says that it has died
+                server.close()
+            server = stack.enter_context(start())
+
+        yield crash
 
 
 @contextmanager
@@ -59,12 +81,14 @@ def train(
     """Runs until the mean return reaches `target`. Raises `TimeoutError` after `seconds`."""
     deadline = time.monotonic() + seconds
     history, learner, weights_file = History(), Learner(seed), out / "weights.npz"
-    service = LocalCollector(out, live=True)
+    sockets = TemporaryDirectory()
+    url, learner_url = f"ipc://{sockets.name}/actors", f"ipc://{sockets.name}/learner"
     # The feed closes last, so that it acks what the actors send as they stop.
     with (
-        collector.subscribe(service.learner_url) as feed,
-        service,
-        actors(service.url, weights_file, seed),
+        sockets,
+        collector.subscribe(learner_url) as feed,
+        crashable_collector(out, url, learner_url) as crash,
+        actors(url, weights_file, seed),
     ):
         while history.mean_return < target:
             weights.save(weights_file, history.versions, learner.weights)
@@ -75,7 +99,7 @@ def train(
                 )
             if history.versions == crash_at:
                 log("killing the collector")
-                service.crash()
+                crash()
                 history.crashes += 1
             rollouts.sort(key=attrgetter("actor_id"))  # so that timing decides nothing
             learner.update(rollouts)
@@ -101,7 +125,7 @@ def plot(returns: list[float], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, help="a new folder for the data, weights and plot")
+    parser.add_argument("out", type=new_folder, help="a new folder for the data, weights and plot")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--target", type=float, default=TARGET, help="the mean return to reach")
     parser.add_argument("--seconds", type=float, default=300, help="when to give up")

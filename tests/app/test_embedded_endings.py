@@ -19,7 +19,7 @@ import multiprocessing, os, signal, sys, threading, time
 import collector
 
 def announce(server):
-    print(server._child._process.pid, server.url, flush=True)
+    print(server.pid, server.url, flush=True)
 
 def sleep():
     time.sleep(100)

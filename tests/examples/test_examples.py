@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from argparse import ArgumentTypeError
 from collections import Counter
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import collector
 from collector.feed.rollout import Rollout
 from collector.formats.folder.listing import is_folder
 from examples.cartpole import ppo
+from examples.folders import new_folder
 from examples.tokens import group_advantages
 from tests.support.processes import wait_for
 
@@ -112,3 +114,10 @@ def test_past_frames_tell_the_direction(tmp_path):
 def test_the_recorder_benchmark_runs():
     rows = output("benchmarks.recorders", "--tiny").splitlines()[1:]
     assert [row.split()[0] for row in rows] == ["CartPole-v1", "ALE/Breakout-v5"]
+
+
+def test_an_example_refuses_the_folder_of_an_earlier_run(tmp_path):
+    assert new_folder(str(tmp_path / "run")) == tmp_path / "run"
+    (tmp_path / "run" / "arrow").mkdir(parents=True)
+    with pytest.raises(ArgumentTypeError, match="holds an earlier run"):
+        new_folder(str(tmp_path / "run"))
