@@ -71,6 +71,10 @@ def _plan(text: str, settings: Settings, host: Host, sink_root: Path) -> SinkPla
         folder = Path(os.path.abspath(sink_root / os.path.expanduser(place)))
         if folder == Path(os.path.abspath(settings.spool)):
             raise UsageError(f"the sink {base} and the spool need folders of their own")
+        if str(folder).encode(errors="ignore").decode() != str(folder):
+            raise UsageError(
+                f"the path of a sink's folder must be UTF-8, and {str(folder)!a} is not"
+            )
         name, make = f"{kind}:{folder}", partial(FileSink, kind, folder, options, host)
     elif kind in SCHEMES:
         address = replace(Address.parse(text), options=options)

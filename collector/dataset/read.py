@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from os import PathLike
+from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -38,7 +39,7 @@ def read(path: str | PathLike[str], *, unfinished: bool = False) -> Iterator[Tra
 
     Each episode has the `annotations` that the folder holds for it, whenever they were stored.
     """
-    path = Path(path)
+    path = Path(expanduser(path))
     if (records := _shard_records(path)) is not None:
         return records
     episodes = episodes_in(files_of(path), unfinished)

@@ -191,8 +191,10 @@ def tensor_dtype(path: FieldPath, tensor: Any) -> DType:
     if tensor.is_meta:
         raise invalid(path, "is a tensor on the meta device, which holds no values")
     dtype = BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
-    if dtype is None or tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
-        raise invalid(path, f"is a sparse or nested tensor, or has the dtype {tensor.dtype}")
+    if dtype is None:
+        raise invalid(path, f"has dtype {tensor.dtype}, which cannot be recorded")
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
+        raise invalid(path, "is a sparse or nested tensor; make it a dense one")
     return dtype
 
 

@@ -31,10 +31,6 @@ def ids(folder):
     return [episode.id for episode in collector.read(folder)]
 
 
-def pid_of(server):
-    return server._child._process.pid
-
-
 def test_it_is_ready_at_once_and_has_drained_when_the_block_ends(tmp_path, capfd):
     with collector.serve(tmp_path) as server:
         assert ids(tmp_path) == []
@@ -46,7 +42,7 @@ def test_it_is_ready_at_once_and_has_drained_when_the_block_ends(tmp_path, capfd
     assert ids(tmp_path) == ids(tmp_path / "arrow") == [sent]
     assert not path.parent.exists()
     with pytest.raises(ProcessLookupError):
-        os.kill(pid_of(server), 0)
+        os.kill(server.pid, 0)
     server.close()
     server.commit()
     assert capfd.readouterr() == ("", "")
@@ -99,12 +95,12 @@ def test_commit_returns_while_another_actor_keeps_sending(tmp_path):
 
 def test_commit_tells_of_a_frozen_collector_and_of_a_sink_that_fails(tmp_path):
     with collector.serve(tmp_path) as server:
-        os.kill(pid_of(server), signal.SIGSTOP)
+        os.kill(server.pid, signal.SIGSTOP)
         try:
             with pytest.raises(FlushTimeout, match=r"not committed after 0\.1 s"):
                 server.commit(timeout=0.1)
         finally:
-            os.kill(pid_of(server), signal.SIGCONT)
+            os.kill(server.pid, signal.SIGCONT)
         record()
         server.commit()
         shutil.rmtree(tmp_path / "arrow")
@@ -180,6 +176,7 @@ def test_two_at_once_on_one_folder_are_refused_and_the_first_goes_on(tmp_path, s
         ({"sinks": []}, "sinks is invalid"),
         ({"sinks": ["parquet:x"]}, "the sink 'parquet:x' is not arrow:DIR"),
         ({"sinks": "arrow:x?roll-second=1"}, "did you mean roll-seconds"),
+        ({"sinks": os.fsdecode(b"arrow:caf\xe9")}, "a sink's folder must be UTF-8"),
     ],
 )
 def test_a_bad_setting_is_raised_with_its_cause(tmp_path, monkeypatch, capfd, settings, message):
@@ -214,7 +211,7 @@ def test_a_death_in_mid_run_stops_the_loop_and_is_raised_with_its_cause(tmp_path
         with collector.serve(tmp_path) as server:
             sent.append(record())
             client = collector.Client(budget_bytes=10_000)
-            os.kill(pid_of(server), signal.SIGKILL)
+            os.kill(server.pid, signal.SIGKILL)
             for _ in range(1000):  # far more than the budget, so it would wait for ever
                 client.publish({"obs": np.arange(100.0)})
 
@@ -231,9 +228,9 @@ def test_a_death_in_mid_run_stops_the_loop_and_is_raised_with_its_cause(tmp_path
 def test_a_death_fails_commit_and_does_not_hide_the_programs_own_error(tmp_path, caplog):
     def train():
         with collector.serve(tmp_path) as server:
-            os.kill(pid_of(server), signal.SIGSTOP)
+            os.kill(server.pid, signal.SIGSTOP)
             collector.Client().publish({"reward": [1.0]})
-            os.kill(pid_of(server), signal.SIGKILL)
+            os.kill(server.pid, signal.SIGKILL)
             with pytest.raises(CollectorError, match="died of signal 9"):
                 server.commit()
             caplog.clear()
@@ -313,3 +310,10 @@ def test_a_stage_follows_a_run_that_has_no_files_yet(tmp_path):
             sent = record()
         sharding.result()
     assert ids(tmp_path / "out") == ids(tmp_path / "a") == [sent]
+
+
+def test_read_finds_a_folder_in_the_home_directory_as_serve_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with collector.serve("~/run"):
+        id = collector.Client().publish({"reward": [1.0]})
+    assert [episode.id for episode in collector.read("~/run")] == [id]

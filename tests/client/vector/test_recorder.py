@@ -61,6 +61,8 @@ def records(monkeypatch):
         ({"t": ["a", "b"]}, {}, "'t' is of type list"),
         ({"t": None}, {}, "'t' is of type NoneType"),
         ({"t": torch.zeros(2, device="meta")}, {}, "'t' is a tensor on the meta device"),
+        ({"t": torch.zeros(2).to_sparse()}, {}, "'t' is a sparse or nested tensor; make it"),
+        ({"t": torch.empty(2, dtype=torch.uint4)}, {}, "'t' has dtype torch.uint4"),
         ([1], {}, "fields must be a dict"),
         (row(9), {"done": True}, r"done has shape \[\]; it must have \[2\]"),
         (row(9), {"done": np.ones((2, 1))}, r"done has shape \[2, 1\]"),
