@@ -22,6 +22,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+from av.video.reformatter import Interpolation
 
 from benchmarks.environments import python_with
 from collector.stages.frames import FrameCache
@@ -111,9 +112,10 @@ def check(video: Path, times: list[float], out: Path) -> None:
     """Every slot equals the frame that a plain full decode gives."""
     wanted, (height, width) = frames_of(times), SETTINGS.size
     needed = set(np.ravel(wanted))
+    scaling = Interpolation.AREA | Interpolation.FULL_CHR_H_INT
     with av.open(str(video)) as container:
         plain = {
-            number: frame.reformat(width, height, "rgb24", interpolation="AREA").to_ndarray()
+            number: frame.reformat(width, height, "rgb24", interpolation=scaling).to_ndarray()
             for number, frame in enumerate(container.decode(video=0))
             if number in needed
         }

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
+from av.video.reformatter import Interpolation
 
 BITS = 16
 SIZE = (16, 128)
@@ -48,11 +49,12 @@ def write_table(path, rows, header="video,time"):
 def plain_decode(path, size):
     """Each frame's exact time from the first, and its upright [3, H, W] pixels."""
     times, pictures = [], []
+    scaling = Interpolation.AREA | Interpolation.FULL_CHR_H_INT
     with av.open(str(path)) as container:
         for frame in container.decode(video=0):
             turns = frame.rotation // 90
             height, width = size[::-1] if turns % 2 else size
-            scaled = frame.reformat(width, height, "rgb24", interpolation="AREA").to_ndarray()
+            scaled = frame.reformat(width, height, "rgb24", interpolation=scaling).to_ndarray()
             pictures.append(np.rot90(scaled, turns).transpose(2, 0, 1))
             times.append(frame.pts * frame.time_base)
     times.sort()

@@ -20,9 +20,13 @@ app = typer.Typer()
 @takes_source
 def frames(
     source: Source | None,
+    context: typer.Context,
     out: Annotated[Path, Option(metavar="DIR", help="The cache's folder.")],
     field: Annotated[
-        str | None, Option(metavar="NAME", help="SOURCE's image field, such as obs.image.")
+        list[str] | None,
+        Option(
+            metavar="NAME", help="SOURCE's image field, such as obs.image. One for each camera."
+        ),
     ] = None,
     channels: Annotated[
         str | None, Option(metavar="first|last", help="The field's layout, if it is ambiguous.")
@@ -35,10 +39,25 @@ def frames(
         Path | None, Option(metavar="DIR", help="The folder that TABLE's videos are under.")
     ] = None,
     video_column: Annotated[
-        str | None, Option(metavar="NAME", help="TABLE's column of paths.  [default: video]")
+        list[str] | None,
+        Option(
+            metavar="NAME", help="TABLE's column of paths. One for each camera.  [default: video]"
+        ),
     ] = None,
     time_column: Annotated[
         str | None, Option(metavar="NAME", help="TABLE's column of seconds.  [default: time]")
+    ] = None,
+    episode_column: Annotated[
+        str | None,
+        Option(metavar="NAME", help="TABLE's column that tells apart the episodes in one video."),
+    ] = None,
+    start_column: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="TABLE's column of seconds at which the row's episode starts in its video. "
+            "Times then count from there. Give it once, or once for each camera.",
+        ),
     ] = None,
     cell_seconds: Annotated[
         float | None, Option(metavar="SECONDS", help="The length of a cell.  [default: 0.25]")
@@ -83,29 +102,43 @@ def frames(
         "strict": strict,
     }
     for_videos = _given(
-        video_column=video_column,
+        video_column=_for_cameras(video_column),
         time_column=time_column,
+        episode_column=episode_column,
+        start_column=_for_cameras(start_column),
         cell_seconds=cell_seconds,
         frame_in_cell=frame_in_cell and _integers("--frame-in-cell", frame_in_cell),
     )
+    fields = _for_cameras(field and list(dict.fromkeys(field)))
     with progress("frames") as update:
-        if source is not None and field is not None:
+        if source is not None and fields is not None:
             _refuse(for_videos | _given(samples=samples, videos=videos), "SOURCE")
             from collector.stages.frames.from_episodes import from_episodes
 
-            of_episodes = EpisodeSettings(field=field, channels=channels, **shared)
+            of_episodes = EpisodeSettings(field=fields, channels=channels, **shared)
             audit = from_episodes(source, out, of_episodes, progress=update)
         elif source is None and samples is not None and videos is not None:
-            _refuse(_given(field=field, channels=channels), "--samples")
+            _refuse(_given(field=fields, channels=channels), "--samples")
             of_videos = VideoSettings(**for_videos, **shared)
+            if context.params["max_episodes"] is not None:
+                warn("--max-episodes is for SOURCE, and is ignored: for a table, use --max-samples")
             from collector.stages.frames.from_videos import from_videos
 
             audit = from_videos(samples, videos, out, of_videos, workers=workers, progress=update)
         else:
             raise UsageError("give either SOURCE and --field, or --samples and --videos")
     show(audit if as_json else for_people(audit), as_json)
+    for warning in audit.get("warnings", ()):
+        warn(warning)
     if skipped := sum(audit["missing"].values()):
         warn(f"skipped {skipped} of {audit['requested']} samples: {', '.join(audit['missing'])}")
+
+
+def _for_cameras(names: list[str] | None) -> str | tuple[str, ...] | None:
+    """One name stays a name, as the audit has always shown it."""
+    if not names:
+        return None
+    return names[0] if len(names) == 1 else tuple(names)
 
 
 def _given(**options: Any) -> dict[str, Any]:

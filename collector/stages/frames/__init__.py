@@ -3,8 +3,10 @@
 `from_videos` and `from_episodes` list their samples in a `plan`, store the frames that those
 need, and hand both to `build`, which writes the files that `cache` reads. `check` inspects them.
 
-For videos, `table` reads the samples, `cells` says which frames each needs, and `extraction` gets
-those from each video, by way of `video_files` and `decoding`. For episodes, `images` resizes them.
+For videos, `table` reads the rows, with `csv_labels` and `vector_labels` for their types.
+`video_rows` finds each row's videos, time and episode, and `video_plan` keeps those. `cells` says
+which frames a sample needs, and `extraction` gets them from each video, by way of `video_files` and
+`decoding`. For episodes, `images` resizes the frames.
 """
 
 from collector.stages.frames.cache import FrameCache

@@ -24,6 +24,9 @@ from collector.stages.frames.plan import SamplePlan
 from collector.stages.frames.settings import FrameSettings
 from collector.trajectory import Array
 
+# Raise this when the same input and settings give other frames or labels, so that none is reused.
+REVISION = 2
+
 _CHECKSUM_BYTES = 8
 _COPY_BYTES = 8 * MIB
 
@@ -134,7 +137,7 @@ def check_output(out: Path) -> None:
 def build(source: FrameInput, out: Path, settings: FrameSettings) -> dict[str, Any]:
     """Returns the audit, and as `reused` whether the cache was there already."""
     check_output(out)
-    key = digest_json(settings.report())
+    key = digest_json([REVISION, settings.report()])
     with FORMAT.locked(out) as replacement:
         earlier = FORMAT.intact(out)
         if earlier and earlier["key"] == key:
@@ -150,7 +153,7 @@ def build(source: FrameInput, out: Path, settings: FrameSettings) -> dict[str, A
         except sqlite3.Error as error:
             raise CollectorError(f"cannot sort the samples in {work}: {error}") from error
         details = {"key": key, "audit": audit, "inputs": extracted.inputs}
-        description = FORMAT.describe(work, FILES, details)
+        description = cache.format_for(len(settings.cameras)).describe(work, FILES, details)
         replacement.install()
         return {"reused": False, **description["audit"]}
 
@@ -161,7 +164,8 @@ def digests(inputs: Mapping[str, Mapping[str, str] | None]) -> dict[str, str | N
 
 def _write(plan: SamplePlan, extracted: Extracted, work: Path) -> dict[str, Any]:
     label_counts, frame_range, masked = LabelCounts(), MinMax(), 0
-    slot_shape = (plan.settings.slots,)
+    cameras = len(plan.settings.cameras)
+    slot_shape = (cameras, plan.settings.slots) if cameras > 1 else (plan.settings.slots,)
     with ExitStack() as stack:
         writers = slots, frame_index, labels, label_ends = [
             stack.enter_context(closing(ArrayWriter(work / name, dtype, shape)))
@@ -173,8 +177,8 @@ def _write(plan: SamplePlan, extracted: Extracted, work: Path) -> dict[str, Any]
             )
         ]
         for rows, places, records in plan.kept():
-            slots.append(rows)
-            frame_index.append(places)
+            slots.append(rows.reshape(-1, *slot_shape))
+            frame_index.append(places.reshape(-1, *slot_shape))
             label_ends.append(labels.rows + np.cumsum(list(map(len, records))))
             labels.append(np.frombuffer(b"".join(records), np.uint8))
             frame_range.add(places[places >= 0])
@@ -190,7 +194,7 @@ def _write(plan: SamplePlan, extracted: Extracted, work: Path) -> dict[str, Any]
         "kept": slots.rows,
         "missing": dict(sorted(plan.missing.items())),
         "not_selected": dict(+plan.not_selected),
-        "slots": slots.rows * plan.settings.slots,
+        "slots": slots.rows * cameras * plan.settings.slots,
         "masked_slots": masked,
         "stored_frames": _join(extracted.frame_files, work / cache.FRAMES),
         "frame_range": frame_range.bounds,

@@ -6,11 +6,15 @@ frame_index.npy   int64 [samples, K]        places in the video or episode, or -
 labels.npy        uint8 [bytes]             for each sample, msgpack of [labels, origin]
 label_ends.npy    int64 [samples]           where each of those ends
 frames.json       the version, the audit, and the checksums of the files above
+
+That is version 1, which a cache of one camera has. With several cameras the version is 2, and the
+slots and places are [samples, cameras, K].
 """
 
 import operator
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +23,7 @@ import numpy as np
 from collector.errors import CollectorError
 from collector.formats.npy import FolderFormat, open_array
 from collector.stages.frames.labels import unpack
+from collector.stages.frames.settings import each_camera
 from collector.storage.atomic import current
 
 FILES = FRAMES, SLOTS, FRAME_INDEX, LABELS, LABEL_ENDS = (
@@ -28,7 +33,12 @@ FILES = FRAMES, SLOTS, FRAME_INDEX, LABELS, LABEL_ENDS = (
     "labels.npy",
     "label_ends.npy",
 )
-FORMAT = FolderFormat("frames", 1, FILES)
+FORMAT = FolderFormat("frames", 2, FILES)
+
+
+def format_for(cameras: int) -> FolderFormat:
+    """The oldest version that holds so many, so that earlier releases read what they can."""
+    return FORMAT if cameras > 1 else replace(FORMAT, version=1)
 
 
 class FrameCache:
@@ -38,13 +48,16 @@ class FrameCache:
         for batch in torch.utils.data.DataLoader(cache, batch_size=32, num_workers=4):
             batch["rgb"], batch["mask"], batch["frame_index"], batch["labels"]
 
-    It needs neither torch nor PyAV. `audit` is the report of the build.
+    It needs neither torch nor PyAV. `audit` is the report of the build, and `cameras` names the
+    field or the table's column of each camera.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         description = FORMAT.read(self.path)
         self.audit: dict[str, Any] = description["audit"]
+        settings = self.audit["settings"]
+        self.cameras = each_camera(settings["field" if "field" in settings else "video_column"])
         self._files = description["files"]
         self._frames, self._slots, self._frame_index, self._labels, self._label_ends = (
             open_array(current(self.path) / name) for name in FILES
@@ -55,14 +68,17 @@ class FrameCache:
         return len(self._slots)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """`rgb` uint8 [K, 3, H, W], `mask` bool [K], `frame_index` int64 [K] and `labels`."""
+        """`rgb` uint8 [K, 3, H, W], `mask` bool [K], `frame_index` int64 [K] and `labels`.
+
+        With several cameras, each array has one more axis in front, in the order of `cameras`.
+        """
         index = self._position(index)
         slots = self._slots[index]
-        rgb = np.empty((len(slots), *self._frames.shape[1:]), np.uint8)
-        for slot, row in enumerate(slots.tolist()):
+        rgb = np.empty((slots.size, *self._frames.shape[1:]), np.uint8)
+        for slot, row in enumerate(slots.ravel().tolist()):
             rgb[slot] = self._frames[row] if row >= 0 else 0
         return {
-            "rgb": rgb,
+            "rgb": rgb.reshape(*slots.shape, *rgb.shape[1:]),
             "mask": slots >= 0,
             "frame_index": self._frame_index[index].copy(),
             "labels": self._record(index)[0],

@@ -6,29 +6,31 @@ one for each offset, counted in cells from the sample's own, and each chosen qua
 A stored time stands for any moment that rounds to it, and its tolerance is how far that reaches.
 Tolerances are cut to an eighth of a cell. A negative offset's instant is at least a quarter of a
 cell before the sample's cell, so it is earlier than the sample however coarse the times are.
+
+A video may hold several episodes. No slot holds a frame from before its sample's episode.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from collector.stages.frames.settings import VideoSettings
+from collector.stages.frames.timeline import Timeline
 from collector.trajectory import Array
 
 # Above what float64 arithmetic loses on a week of seconds, and far below any frame's duration.
 EPSILON = 1e-9
 
 
-@dataclass(frozen=True)
-class Timeline:
-    """When each frame appears, in seconds from the first, and when the last one goes."""
+class Moments(NamedTuple):
+    """Some samples, as one video shows them."""
 
-    starts: Array
-    end: float
+    times: Array
+    tolerances: Array
+    episode_starts: Array  # in seconds from the video's first frame
 
-    def covers(self, times: Array, tolerances: Array) -> Array:
-        return times - tolerances <= self.end
+    def only(self, chosen: Array) -> "Moments":
+        return Moments(*(column[chosen] for column in self))
 
 
 def tolerances_of(times: Array, stored_as: type[np.floating[Any]], cell_seconds: float) -> Array:
@@ -47,14 +49,31 @@ def cells_of(times: Array, tolerances: Array, cell_seconds: float) -> Array:
     return cells
 
 
-def frames_for(
-    times: Array, tolerances: Array, timeline: Timeline, settings: VideoSettings
-) -> Array:
+def in_video(moments: Moments, timeline: Timeline, settings: VideoSettings) -> Array:
+    """For each sample, whether the video lasts until its time."""
+    zeros = _zeros(timeline.nearest(moments.episode_starts), timeline, settings)
+    inside: Array = zeros + moments.times - moments.tolerances <= timeline.end
+    return inside
+
+
+def frames_for(moments: Moments, timeline: Timeline, settings: VideoSettings) -> Array:
     """int64 [samples, slots]: the frame on screen at each slot's instant, or else -1."""
+    times, tolerances = moments.times[:, None], moments.tolerances[:, None]
+    first_frames = timeline.nearest(moments.episode_starts)[:, None]
+    zeros = _zeros(first_frames, timeline, settings)
     quarters = np.add.outer(4 * np.array(settings.offsets), settings.frame_in_cell).ravel()
     cells = cells_of(times, tolerances, settings.cell_seconds)
-    instants = (4 * cells[:, None] + quarters) * (settings.cell_seconds / 4) + EPSILON
-    instants = np.minimum(instants, (times + tolerances)[:, None])
-    frames = np.searchsorted(timeline.starts, instants, side="right") - 1
+    instants = (4 * cells + quarters) * (settings.cell_seconds / 4) + EPSILON
+    instants = np.minimum(instants, times + tolerances)
+    frames = np.searchsorted(timeline.starts, zeros + instants, side="right") - 1
     # The tolerance alone does not put a sample's own moment past the end.
-    return np.where(np.minimum(instants, times[:, None]) < timeline.end, frames, -1)
+    before_the_end = zeros + np.minimum(instants, times) < timeline.end
+    return np.where(before_the_end & (frames >= first_frames), frames, -1)
+
+
+def _zeros(first_frames: Array, timeline: Timeline, settings: VideoSettings) -> Array:
+    """Where in the video each sample's time is counted from."""
+    if not settings.start_column:
+        return np.zeros(first_frames.shape)
+    zeros: Array = np.append(timeline.starts, np.inf)[first_frames]
+    return zeros

@@ -1,12 +1,12 @@
 """What `collector inspect` and `collector verify` do with a frame cache.
 
 Besides the checks, that is the audit in short form, and the contact sheet: a picture of some
-samples, one in each row, with each frame's number above it.
+samples, with a row for each camera, and each frame's number above it.
 """
 
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,22 +87,29 @@ def contact_sheet(cache_path: Path, png_path: Path) -> None:
     """Draw samples spread evenly from the first to the last. A masked slot is crossed out."""
     cache = FrameCache(cache_path)
     chosen = np.unique(np.linspace(0, len(cache) - 1, _SAMPLES).round().astype(int))
-    Path(png_path).write_bytes(
-        _png(np.concatenate([_draw_sample(cache, i) for i in chosen.tolist()]))
-    )
+    rows = [row for index in chosen.tolist() for row in _draw_sample(cache, index)]
+    Path(png_path).write_bytes(_png(np.concatenate(rows)))
 
 
-def _draw_sample(cache: FrameCache, index: int) -> Array:
+def _draw_sample(cache: FrameCache, index: int) -> Iterator[Array]:
     sample, origin = cache[index], cache.origin(index)
-    frames, numbers = sample["rgb"][:_SLOTS], sample["frame_index"][:_SLOTS]
+    moment = f"{origin['time']:.3f} s" if "time" in origin else origin["step"]
+    numbers = np.atleast_2d(sample["frame_index"])
+    frames = sample["rgb"].reshape(*numbers.shape, *sample["rgb"].shape[-3:])
+    for camera in range(len(numbers)):
+        caption = "" if camera else f"#{index}  {moment}"
+        yield _draw_row(frames[camera, :_SLOTS], numbers[camera, :_SLOTS], caption)
+
+
+def _draw_row(frames: Array, numbers: Array, caption: str) -> Array:
     longer = max(frames.shape[2:])
     scale = np.clip(longer, *_TILE_RANGE) / longer
     height, width = (max(1, round(side * scale)) for side in frames.shape[2:])
     pitch = max(width, _TILE_RANGE[0]) + _GAP
     top = 2 * _CAPTION + _GAP
     row = np.full((top + height + _GAP, _GAP + len(frames) * pitch, 3), _PAPER, np.uint8)
-    moment = f"{origin['time']:.3f} s" if "time" in origin else origin["step"]
-    _draw_text(row[_GAP:, _GAP:], f"#{index}  {moment}")
+    if caption:
+        _draw_text(row[_GAP:, _GAP:], caption)
     for slot, (frame, number) in enumerate(zip(frames, numbers, strict=True)):
         left = _GAP + slot * pitch
         _draw_text(row[_GAP + _CAPTION :, left:], str(number))

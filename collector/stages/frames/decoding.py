@@ -5,6 +5,8 @@ misses frames. The packets are listed first, without decoding, and the list says
 wanted frame depends on; the others are skipped. Whenever the decoder contradicts the list,
 `UnreliableIndex` is raised, and the caller starts again from `Video.scanned`, which decodes
 every frame.
+
+This module, `timeline` and `video_files` know nothing of samples or caches.
 """
 
 from array import array
@@ -18,13 +20,13 @@ from typing import Any, Self
 import numpy as np
 
 from collector.errors import needs_extra
-from collector.stages.frames.cells import Timeline
+from collector.stages.frames.timeline import Timeline
 from collector.stages.frames.video_files import UNREADABLE, BadVideo
 from collector.trajectory import Array
 
 with needs_extra("video"):
     import av
-    from av.video.reformatter import VideoReformatter
+    from av.video.reformatter import Interpolation, VideoReformatter
 
 MAX_PIXELS = 8192 * 8192
 # A jump empties the decoder's pipeline, which costs about as much as decoding a few frames.
@@ -40,6 +42,8 @@ _EXACT_CONTAINERS = ("mov", "matroska")
 _EXACT_CODECS = ("h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "png")
 # Also the number of frames in flight. With one for each core, the decoder stalls while we scale.
 _DECODER_THREADS = 8
+# Without colour for every pixel, FFmpeg's scaler takes a short cut that turns white to 253.
+_SCALING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT
 
 
 class UnreliableIndex(Exception):
@@ -164,7 +168,7 @@ class Video:
                 orientation = orientation or _Orientation(frame)
                 height, width = size[:: -1 if orientation.swap else 1]
                 scaled = scaler.reformat(
-                    frame, width, height, "rgb24", interpolation="AREA", threads=1
+                    frame, width, height, "rgb24", interpolation=_SCALING, threads=1
                 )
                 yield orientation.apply(scaled.to_ndarray().transpose(2, 0, 1))
 

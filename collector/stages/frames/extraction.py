@@ -19,12 +19,13 @@ import xxhash
 
 from collector.errors import CollectorError
 from collector.formats.npy import digest_json, fingerprint
-from collector.stages.frames.build import FrameFile
-from collector.stages.frames.cells import Timeline, frames_for
+from collector.stages.frames.build import REVISION, FrameFile
+from collector.stages.frames.cells import frames_for, in_video
 from collector.stages.frames.decoding import UnreliableIndex, Video
-from collector.stages.frames.plan import times_of
 from collector.stages.frames.settings import VideoSettings
+from collector.stages.frames.timeline import Timeline
 from collector.stages.frames.video_files import UNREADABLE, BadVideo, check_whole
+from collector.stages.frames.video_plan import moments_of
 from collector.trajectory import Array
 
 _QUEUED_PER_WORKER = 16  # results are used in order, so this many may wait behind a long video
@@ -78,7 +79,9 @@ def _extract(
     frames = result.frames = _wanted(job, video.timeline)
     content = [xxhash.xxh3_128_hexdigest(each.data) for each in (frames, video.timeline.starts)]
     digest = result.fingerprint and result.fingerprint["digest"]
-    name = digest_json([str(job.path), digest, job.settings.size, video.is_scanned, content])
+    name = digest_json(
+        [REVISION, str(job.path), digest, job.settings.size, video.is_scanned, content]
+    )
     frame_file = result.frame_file = FrameFile(
         job.plan_path.with_name(f"{name}.npy"), job.settings.size
     )
@@ -97,9 +100,9 @@ def _extract(
 
 def _wanted(job: VideoJob, timeline: Timeline) -> Array:
     wanted = np.zeros(len(timeline.starts), bool)
-    for _, times, tolerances in times_of(job.plan_path, job.clip):
-        inside = timeline.covers(times, tolerances)
-        frames = frames_for(times[inside], tolerances[inside], timeline, job.settings)
+    for _, _, moments in moments_of(job.plan_path, job.clip, len(job.settings.cameras)):
+        inside = in_video(moments, timeline, job.settings)
+        frames = frames_for(moments.only(inside), timeline, job.settings)
         wanted[frames[frames >= 0]] = True
     return np.flatnonzero(wanted)
 

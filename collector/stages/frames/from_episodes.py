@@ -1,11 +1,14 @@
-"""A cache from an image field of collected episodes. Each step is a sample.
+"""A cache from the image fields of collected episodes. Each step is a sample.
 
 The source is read twice, a part at a time: to list the steps, and then for the frames that the
 chosen samples need. A step's id is its episode's number and its place in that episode, so the
 step at an offset is found by addition, whichever part holds it and even if a part was lost.
 """
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +38,7 @@ from collector.stages.frames.labels import StepLabels, label_at
 from collector.stages.frames.plan import Sample, SamplePlan, chunks
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source
-from collector.trajectory import Column, Ragged, Trajectory, flatten, path_name
+from collector.trajectory import Array, Column, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
 
 _STEP_BITS = 36
@@ -44,26 +47,27 @@ _STEP_MASK = (1 << _STEP_BITS) - 1
 _SCHEMA = """
     CREATE TABLE episodes (clip INTEGER PRIMARY KEY, name TEXT UNIQUE, finished INTEGER DEFAULT 0);
     CREATE TABLE versions (name TEXT PRIMARY KEY, policy_version INTEGER);
-    CREATE TABLE images (arrival INTEGER PRIMARY KEY, id INTEGER UNIQUE);
-    CREATE TABLE frames (number INTEGER PRIMARY KEY, id INTEGER UNIQUE);
+    CREATE TABLE images (arrival INTEGER PRIMARY KEY, camera INT, id INT, UNIQUE (camera, id));
+    CREATE TABLE frames (number INTEGER PRIMARY KEY, camera INT, id INT, UNIQUE (camera, id));
     CREATE TABLE offsets (slot INTEGER PRIMARY KEY, steps INTEGER);
 """
-_UNFINISHED = "DELETE FROM samples WHERE clip IN (SELECT clip FROM episodes WHERE NOT finished)"
-_IMAGELESS = f"DELETE FROM samples WHERE clip NOT IN (SELECT id >> {_STEP_BITS} FROM images)"
+_CLIP = f"id >> {_STEP_BITS}"  # an episode's number
+_UNFINISHED = f"DELETE FROM samples WHERE {_CLIP} IN (SELECT clip FROM episodes WHERE NOT finished)"
+_IMAGELESS = f"DELETE FROM samples WHERE {_CLIP} NOT IN (SELECT {_CLIP} FROM images WHERE camera=?)"
 # Numbered from 1, in the order in which the second reading meets them.
 _WANTED = """
-    INSERT INTO frames (id) SELECT id FROM images
+    INSERT INTO frames (camera, id) SELECT camera, id FROM images
     WHERE id IN (SELECT id + steps FROM samples, offsets) ORDER BY arrival
 """
 _SLOTS = """
     SELECT coalesce(number - 1, -1) FROM samples CROSS JOIN offsets
-    LEFT JOIN frames ON frames.id = samples.id + steps
+    LEFT JOIN frames ON camera = ? AND frames.id = samples.id + steps
     WHERE samples.id BETWEEN ? AND ? ORDER BY samples.id, slot
 """
 _FRAMES_OF_PART = f"""
-    SELECT id & {_STEP_MASK}, number FROM episodes JOIN frames
+    SELECT id & {_STEP_MASK}, number FROM episodes CROSS JOIN frames
     ON id BETWEEN (clip << {_STEP_BITS}) + :first AND (clip << {_STEP_BITS}) + :last
-    WHERE name = :name AND +number > :stored ORDER BY id
+    WHERE name = :name AND camera = :camera AND +number > :stored ORDER BY id
 """
 
 
@@ -75,6 +79,9 @@ def from_episodes(
     progress: Progress = lambda done, total: None,
 ) -> dict[str, Any]:
     check_output(out)  # before a feed is told that anything has been received
+    if not source.waits:  # a live or followed source counts its episodes as they come
+        settings = replace(settings, max_episodes=source.max_episodes)
+        source = replace(source, max_episodes=None)
     path = received.gather(source, out / received.FOLDER)
     return build(_EpisodeInput(path, settings, progress), out, settings)
 
@@ -106,7 +113,7 @@ class _EpisodeInput:
             planned = episodes_of(self._files, unfinished=True)
             versions = ((episode.id, episode.policy_version) for episode in planned)
             database.executemany("INSERT OR IGNORE INTO versions VALUES (?, ?)", versions)
-        for part in read_parts(self._path):
+        for part in self._parts():
             self._list_samples(plan, part)
             self._progress(plan.requested, None)
         if plan.requested:
@@ -120,9 +127,28 @@ class _EpisodeInput:
         )
         if (stored := frame_file.recover()) < total:
             frame_file.extend(self._frames(plan, stored, total))
-        (episodes,) = database.execute("SELECT count(DISTINCT clip) FROM samples").fetchone()
+        (episodes,) = database.execute(f"SELECT count(DISTINCT {_CLIP}) FROM samples").fetchone()
         audit = {"episodes": episodes, "fields_left_out": self._labels.left_out}
         return Extracted([frame_file], inputs, audit)
+
+    def _parts(self) -> Iterator[Trajectory]:
+        """The source's parts, or only those of the first episodes that `read` would give."""
+        most, parts = self._settings.max_episodes, read_parts(self._path)
+        if most is None or shards.is_dataset(self._path):  # in shards, a part is a whole episode
+            yield from islice(parts, most)
+            return
+        # What each has yet to give: its steps, and one more for its ending.
+        due: Counter[str] = Counter()
+        for episode in islice(episodes_of(self._files, unfinished=False), most):
+            due[episode.sources[0].head.id] += episode.plan.length + 1
+        for part in parts:
+            if part.id in due:
+                yield part
+                due[part.id] -= len(part) + part.last
+                if due[part.id] <= 0:
+                    del due[part.id]
+            if not due:
+                return
 
     def _list_samples(self, plan: SamplePlan, part: Trajectory) -> None:
         plan.requested += len(part)
@@ -130,24 +156,25 @@ class _EpisodeInput:
         first_id = (clip << _STEP_BITS) + part.first_step
         columns = _columns(part)
         self._fields.update(list(columns)[: MAX_FIELDS - len(self._fields)])
-        field = columns.pop(self._settings.field, None)
-        steps_with_image = [] if field is None else self._steps_with_images(part, field)
-        plan.database.executemany(
-            "INSERT OR IGNORE INTO images (id) VALUES (?)",
-            ([first_id + step] for step in steps_with_image),
-        )
+        for camera, name in enumerate(self._settings.cameras):
+            if name in columns:
+                steps = self._steps_with_images(part, name, columns.pop(name))
+                plan.database.executemany(
+                    "INSERT OR IGNORE INTO images (camera, id) VALUES (?, ?)",
+                    ((camera, first_id + step) for step in steps),
+                )
         if len(part):
             plan.add(self._samples(plan, part, columns, first_id))
 
-    def _steps_with_images(self, part: Trajectory, field: Column) -> list[int]:
+    def _steps_with_images(self, part: Trajectory, name: str, field: Column) -> list[int]:
         steps = np.flatnonzero(field.present if isinstance(field, Ragged) else np.ones(len(field)))
         for step in steps if isinstance(field, Ragged) else steps[:1]:
-            self._channel_axis(part, field[step])  # so that a bad layout is refused before any work
+            self._channel_axis(part, name, field[step])  # to refuse a bad layout before any work
         steps_with_image: list[int] = steps.tolist()
         return steps_with_image
 
-    def _channel_axis(self, part: Trajectory, image: Any) -> int | None:
-        what = f"field {quoted(self._settings.field)} of episode {quoted(part.id)}"
+    def _channel_axis(self, part: Trajectory, name: str, image: Any) -> int | None:
+        what = f"field {quoted(name)} of episode {quoted(part.id)}"
         return images.channel_axis(np.asarray(image), self._settings.channels, what)
 
     def _samples(
@@ -171,18 +198,20 @@ class _EpisodeInput:
                 continue
             stratum = labels.as_text(filter_values.get(self._settings.balance_by or ""))
             record = labels.pack(values, origin)
-            yield Sample(first_id + step, first_id >> _STEP_BITS, 0, 0, stratum, record)
+            yield Sample(first_id + step, stratum, record)
 
     def _check_names(self) -> None:
-        unknown = [self._settings.field] if self._settings.field not in self._fields else []
+        unknown = [name for name in self._settings.cameras if name not in self._fields]
         for name in unknown + sorted(self._unseen_columns):
             fields = quoted(sorted(self._fields))
             raise UsageError(f"no episode in {self._path} has {quoted(name)}; they have {fields}")
 
     def _select_samples(self, plan: SamplePlan) -> None:
-        database, detail = plan.database, f"some have no {quoted(self._settings.field)}"
+        database = plan.database
         plan.not_selected["unfinished episode"] += database.execute(_UNFINISHED).rowcount
-        plan.skip(database.execute(_IMAGELESS).rowcount, "episode without images", detail)
+        for camera, name in enumerate(self._settings.cameras):
+            count = database.execute(_IMAGELESS, [camera]).rowcount
+            plan.skip(count, "episode without images", f"some have no {quoted(name)}")
         plan.draw()
         if not self._labels.uniform:
             database.create_function("conform", 1, self._labels.conform)
@@ -191,10 +220,11 @@ class _EpisodeInput:
     def _assign(self, plan: SamplePlan) -> None:
         offsets = np.array(self._settings.offsets)
         for (ids,) in chunks(plan.database.execute("SELECT id FROM samples ORDER BY id")):
-            found = plan.database.execute(_SLOTS, [ids[0], ids[-1]]).fetchall()
-            rows = np.array(found).reshape(len(ids), len(offsets))
             steps = (np.array(ids) & _STEP_MASK)[:, None] + offsets
-            plan.assign(ids, rows, np.where(rows < 0, -1, steps))
+            for camera in range(len(self._settings.cameras)):
+                found = plan.database.execute(_SLOTS, [camera, ids[0], ids[-1]]).fetchall()
+                rows = np.array(found).reshape(steps.shape)
+                plan.assign(ids, camera, rows, np.where(rows < 0, -1, steps))
 
     def _frame_file_name(self, plan: SamplePlan, inputs: Fingerprints) -> str:
         wanted = xxhash.xxh3_128()
@@ -202,21 +232,29 @@ class _EpisodeInput:
             wanted.update(np.array(ids).data)
         return digest_json([digests(inputs), self._settings.report(), wanted.hexdigest()])
 
-    def _frames(self, plan: SamplePlan, stored: int, total: int) -> Iterator[Any]:
-        for part in read_parts(self._path):
-            first, field = part.first_step, _columns(part).get(self._settings.field)
-            span = {"name": part.id, "first": first, "last": first + len(part) - 1}
-            steps = plan.database.execute(_FRAMES_OF_PART, span | {"stored": stored}).fetchall()
-            for step, number in steps:
-                if field is None or number != stored + 1:
-                    raise self._changed()
-                image = field[step - first]
-                yield images.as_frame(image, self._channel_axis(part, image), self._settings.size)
-                stored += 1
-                self._progress(stored, total)
+    def _frames(self, plan: SamplePlan, stored: int, total: int) -> Iterator[Array]:
+        for part in self._parts():
+            for camera in range(len(self._settings.cameras)):
+                for frame in self._frames_of_part(plan, part, camera, stored):
+                    yield frame
+                    stored += 1
+                    self._progress(stored, total)
             if stored == total:
                 return
         raise self._changed()
+
+    def _frames_of_part(
+        self, plan: SamplePlan, part: Trajectory, camera: int, stored: int
+    ) -> Iterator[Array]:
+        name, first = self._settings.cameras[camera], part.first_step
+        field = _columns(part).get(name)
+        span = {"name": part.id, "camera": camera, "first": first, "last": first + len(part) - 1}
+        wanted = plan.database.execute(_FRAMES_OF_PART, span | {"stored": stored}).fetchall()
+        for due, (step, number) in enumerate(wanted, stored + 1):
+            if field is None or number != due:
+                raise self._changed()
+            image = field[step - first]
+            yield images.as_frame(image, self._channel_axis(part, name, image), self._settings.size)
 
     def _changed(self) -> DamagedData:
         return DamagedData(f"{self._path} lost some episodes while it was read: run this again")

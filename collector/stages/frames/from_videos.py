@@ -1,7 +1,5 @@
 """A cache from a table of moments in videos."""
 
-import math
-import os
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -15,15 +13,16 @@ from collector.display import printable, quoted
 from collector.errors import UsageError
 from collector.formats.npy import fingerprint
 from collector.stages.frames import cells, extraction, labels
-from collector.stages.frames.build import Extracted, Fingerprints, MinMax, Progress, build
+from collector.stages.frames.build import Extracted, Fingerprints, FrameFile, Progress, build
 from collector.stages.frames.extraction import ExtractionResult, VideoJob
-from collector.stages.frames.plan import CHUNK, Sample, SamplePlan, times_of
+from collector.stages.frames.plan import CHUNK, Sample, SamplePlan
 from collector.stages.frames.settings import VideoSettings
-from collector.stages.frames.table import SampleTable, open_table, seconds
+from collector.stages.frames.table import SampleTable, open_table
 from collector.stages.frames.video_files import MISSING, locate
+from collector.stages.frames.video_plan import PlannedMoment, VideoPlan, moments_of
+from collector.stages.frames.video_rows import PAST_THE_END, VideoRow, VideoRows
 
 MAX_WORKERS = 256
-PAST_THE_END = "time past the end"
 
 _TABLE = "samples"
 _VIDEO = "videos/"  # among the inputs, the prefix of a video's name in the table
@@ -47,7 +46,7 @@ def from_videos(
     return build(_VideoInput(samples, videos.resolve(), settings, workers, progress), out, settings)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Clip:
     """One file, which the table may call by several names."""
 
@@ -71,7 +70,6 @@ class _VideoInput:
         self._progress = progress
         self._by_name: dict[str, _Clip] = {}
         self._clips: dict[Path | str, _Clip] = {}
-        self._cell_range = MinMax()
 
     def fingerprints(self, known: Fingerprints) -> Fingerprints:
         found: Fingerprints = {_TABLE: fingerprint(self._samples, known.get(_TABLE))}
@@ -85,73 +83,68 @@ class _VideoInput:
 
     def extract(self, plan: SamplePlan, work: Path) -> Extracted:
         inputs: Fingerprints = {_TABLE: fingerprint(self._samples)}
-        self._list_samples(plan)
-        if self._settings.max_samples is not None:
+        settings, video_plan = self._settings, VideoPlan(plan)
+        table = open_table(self._samples, settings.cameras, settings.time_column)
+        self._list_samples(plan, video_plan, table)
+        if settings.max_samples is not None:
             # Only usable samples may be drawn, so first find out where each video ends.
-            ends = [
-                (clip, result.problem, result.timeline.end)
-                for clip, result in self._results(plan, decode=False)
-            ]
-            for clip, problem, end in ends:
-                self._skip(plan, clip, plan.remove(clip.number, -1 if problem else end), problem)
+            self._read_videos(plan, video_plan, decode=False)
             plan.draw()
-        frame_files, stored = [], 0
-        with closing(self._results(plan, decode=True)) as results:
-            for clip, result in results:
-                if result.frame_file:
-                    self._assign(plan, clip, result, stored)
-                    frame_files.append(result.frame_file)
-                    stored += len(result.frames)
-                skipped = plan.count(clip.number) - clip.audit["kept"]
-                self._skip(plan, clip, skipped, result.problem)
+        frame_files = self._read_videos(plan, video_plan, decode=True)
         inputs |= {_VIDEO + name: clip.fingerprint for name, clip in self._by_name.items()}
-        videos = {clip.names[0]: clip.audit for clip in self._clips.values()}
-        return Extracted(
-            frame_files, inputs, {"cell_range": self._cell_range.bounds, "videos": videos}
-        )
+        for clip in self._clips.values():
+            clip.audit["kept"] = video_plan.count(clip.number)
+        audit: dict[str, Any] = {
+            "cell_range": cells.cells_of(*video_plan.extremes(), settings.cell_seconds).tolist(),
+            "videos": {clip.names[0]: clip.audit for clip in self._clips.values()},
+        }
+        if table.warnings:
+            audit["warnings"] = table.warnings
+        return Extracted(frame_files, inputs, audit)
 
-    def _list_samples(self, plan: SamplePlan) -> None:
-        settings = self._settings
-        table = open_table(self._samples, settings.video_column, settings.time_column)
-        samples = self._usable(plan, table)
-        while chunk := list(islice(samples, CHUNK)):
-            times = np.array([sample.time for sample in chunk])
-            tolerances = cells.tolerances_of(times, table.time_type, settings.cell_seconds)
-            plan.add(
-                sample._replace(tolerance=tolerance)
-                for sample, tolerance in zip(chunk, tolerances.tolist(), strict=True)
+    def _list_samples(self, plan: SamplePlan, video_plan: VideoPlan, table: SampleTable) -> None:
+        usable = self._usable(plan, table)
+        while chunk := list(islice(usable, CHUNK)):
+            times = np.array([row.time for _, row in chunk])
+            tolerances = cells.tolerances_of(times, table.time_type, self._settings.cell_seconds)
+            plan.add(sample for sample, _ in chunk)
+            video_plan.add(
+                PlannedMoment(
+                    self._clip(name).number, camera, sample.id, row.time, tolerance, start
+                )
+                for (sample, row), tolerance in zip(chunk, tolerances.tolist(), strict=True)
+                for camera, (name, start) in enumerate(
+                    zip(row.videos, row.episode_starts, strict=True)
+                )
             )
 
-    def _usable(self, plan: SamplePlan, table: SampleTable) -> Iterator[Sample]:
-        settings = self._settings
-        video_column, time_column = map(table.column, (settings.video_column, settings.time_column))
-        if video_column == time_column:
-            raise UsageError("--video-column and --time-column name the same column")
+    def _usable(self, plan: SamplePlan, table: SampleTable) -> Iterator[tuple[Sample, VideoRow]]:
+        settings, rows = self._settings, VideoRows(table, self._settings)
         chosen = labels.WhereFilter(
             (table.column(column), value) for column, value in settings.where
         )
         stratum_column = settings.balance_by and table.column(settings.balance_by)
-        for place, (row, values) in enumerate(table.rows):
+        for place, (number, values) in enumerate(table.rows()):
             plan.requested += 1
+            row = rows.read(values)
             if not chosen.passes(values):
                 plan.not_selected["--where"] += 1
                 continue
             stratum = labels.as_text(values[stratum_column]) if stratum_column else ""
-            video, cell = values.pop(video_column), values.pop(time_column)
-            name = os.fsdecode(video) if isinstance(video, str | bytes) else labels.as_text(video)
-            time = seconds(cell)
+            video = row.videos if len(row.videos) > 1 else row.videos[0]
             try:
-                record = labels.pack(values, {"video": name, "time": time})
-                clip = self._clip(name)
+                record = labels.pack(rows.labels(values), {"video": video, "time": row.time})
+                clips = {self._clip(name): name for name in row.videos}
             except ValueError as error:  # also a label that is nested too deeply, or broken text
-                raise UsageError(f"{table.path}, row {row}: {error}") from None
-            clip.audit["requested"] += 1
-            if clip.path is None:
-                plan.skip(1, MISSING, f"row {row}: {quoted(name)} is not a file in {self._folder}")
-            elif time is None or not 0 <= time < math.inf:
-                plan.skip(1, _time_problem(time), f"row {row} has time {quoted(cell)}")
+                raise UsageError(f"{table.path}, row {number}: {error}") from None
+            for clip in clips:
+                clip.audit["requested"] += 1
+            if absent := [quoted(name) for clip, name in clips.items() if clip.path is None]:
+                plan.skip(1, MISSING, f"row {number}: {absent[0]} is not a file in {self._folder}")
+            elif row.problem:
+                plan.skip(1, row.problem[0], f"row {number} has {row.problem[1]}")
             else:
-                yield Sample(place, clip.number, time, 0, stratum, record)
+                yield Sample(place, stratum, record), row
 
     def _clip(self, name: str) -> _Clip:
         if name not in self._by_name:
@@ -163,8 +156,22 @@ class _VideoInput:
             self._by_name[name] = clip
         return self._by_name[name]
 
+    def _read_videos(
+        self, plan: SamplePlan, video_plan: VideoPlan, *, decode: bool
+    ) -> list[FrameFile]:
+        """Remove the samples that a video cannot show. With `decode`, give the others slots."""
+        frame_files, stored = [], 0
+        with closing(self._results(plan, video_plan, decode=decode)) as results:
+            for clip, result in results:
+                self._apply(plan, video_plan, clip, result, stored)
+                if result.frame_file:
+                    frame_files.append(result.frame_file)
+                    stored += len(result.frames)
+        video_plan.remove_failed()
+        return frame_files
+
     def _results(
-        self, plan: SamplePlan, *, decode: bool
+        self, plan: SamplePlan, video_plan: VideoPlan, *, decode: bool
     ) -> Generator[tuple[_Clip, ExtractionResult], None, None]:
         """The plan's samples must not change while this runs."""
         plan.database.commit()
@@ -172,7 +179,7 @@ class _VideoInput:
         clips = [
             (clip, VideoJob(clip.number, clip.path, plan.path, self._settings, decode), count)
             for clip in self._clips.values()
-            if clip.path and ((count := plan.count(clip.number)) or not clip.fingerprint)
+            if clip.path and ((count := video_plan.count(clip.number)) or not clip.fingerprint)
         ]
         done, total = 0, sum(count for _, _, count in clips)
 
@@ -191,27 +198,24 @@ class _VideoInput:
                     clip.audit["problem"] = ": ".join(result.problem)
                 yield clip, result
 
-    def _assign(
-        self, plan: SamplePlan, clip: _Clip, result: ExtractionResult, first_row: int
+    def _apply(
+        self,
+        plan: SamplePlan,
+        video_plan: VideoPlan,
+        clip: _Clip,
+        result: ExtractionResult,
+        first_row: int,
     ) -> None:
-        for ids, times, tolerances in times_of(plan.path, clip.number):
-            inside = result.timeline.covers(times, tolerances)
-            ids, times, tolerances = ids[inside], times[inside], tolerances[inside]
-            frames = cells.frames_for(times, tolerances, result.timeline, self._settings)
-            rows = np.where(frames < 0, -1, first_row + np.searchsorted(result.frames, frames))
-            plan.assign(ids.tolist(), rows, frames)
-            self._cell_range.add(cells.cells_of(times, tolerances, self._settings.cell_seconds))
-            clip.audit["kept"] += len(ids)
-
-    @staticmethod
-    def _skip(plan: SamplePlan, clip: _Clip, count: int, problem: tuple[str, str] | None) -> None:
-        reason, detail = problem or (PAST_THE_END, f"it ends at {clip.audit['seconds']} s")
-        plan.skip(count, reason, f"{printable(clip.names[0], 200)}: {detail}")
-
-
-def _time_problem(time: float | None) -> str:
-    if time is None:
-        return "time not a number"
-    if math.isnan(time):
-        return "empty time"
-    return "negative time" if time < 0 else PAST_THE_END
+        settings, failed = self._settings, 0
+        for camera, ids, moments in moments_of(plan.path, clip.number, len(settings.cameras)):
+            if result.problem:
+                failed += video_plan.mark_failed(ids)
+                continue
+            inside = cells.in_video(moments, result.timeline, settings)
+            failed += video_plan.mark_failed(ids[~inside])
+            if result.frame_file:
+                frames = cells.frames_for(moments.only(inside), result.timeline, settings)
+                rows = np.where(frames < 0, -1, first_row + np.searchsorted(result.frames, frames))
+                plan.assign(ids[inside].tolist(), camera, rows, frames)
+        reason, detail = result.problem or (PAST_THE_END, f"it ends at {clip.audit['seconds']} s")
+        plan.skip(failed, reason, f"{printable(clip.names[0], 200)}: {detail}")

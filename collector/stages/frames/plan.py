@@ -1,13 +1,12 @@
 """The samples of a build, in a scratch SQLite file, so that sorting them takes no memory.
 
-A clip is a video or an episode. A sample's id is its place in the cache's order. Those that are
-given slots are kept; every other is counted, as skipped or as not selected.
+A sample's id is its place in the cache's order. Each input adds tables of its own to the file, and
+removes the samples that it counts as skipped or as not selected. It gives all others their slots.
 """
 
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,11 +23,8 @@ CHUNK = 1024  # samples in memory at a time
 _SCHEMA = """
     PRAGMA main.journal_mode = OFF; PRAGMA main.synchronous = OFF;
     PRAGMA later.journal_mode = OFF; PRAGMA later.synchronous = OFF;
-    CREATE TABLE samples (
-        id INTEGER PRIMARY KEY, clip INTEGER, time REAL, tolerance REAL, stratum TEXT, record BLOB
-    );
-    CREATE INDEX samples_of_clip ON samples (clip);
-    CREATE TABLE later.slots (id INTEGER PRIMARY KEY, slots BLOB);
+    CREATE TABLE samples (id INTEGER PRIMARY KEY, stratum TEXT, record BLOB);
+    CREATE TABLE later.slots (id INTEGER, camera INTEGER, slots BLOB, PRIMARY KEY (id, camera));
 """
 # One from each stratum in turn, so that what a small stratum cannot give comes from the others.
 _DRAW = """
@@ -42,9 +38,6 @@ _DRAW = """
 
 class Sample(NamedTuple):
     id: int
-    clip: int
-    time: float
-    tolerance: float
     stratum: str  # its value of `--balance-by`
     record: bytes  # its packed labels and origin
 
@@ -72,7 +65,7 @@ class SamplePlan:
         self.database.close()
 
     def add(self, samples: Iterable[Sample]) -> None:
-        self.database.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?)", samples)
+        self.database.executemany("INSERT INTO samples VALUES (?, ?, ?)", samples)
 
     def skip(self, count: int, reason: str, detail: str) -> None:
         """Count samples that were asked for and are unusable. Fails under `--strict`."""
@@ -82,15 +75,6 @@ class SamplePlan:
             raise CollectorError(f"{reason}: {detail} (without --strict, such samples are skipped)")
         self.missing[reason] += count
         self.first_problem = self.first_problem or detail
-
-    def remove(self, clip: int, after: float = -1) -> int:
-        """Take out a clip's samples, or those later than a time, and count them."""
-        query = "DELETE FROM samples WHERE clip = ? AND time - tolerance > ?"
-        return self.database.execute(query, [clip, after]).rowcount
-
-    def count(self, clip: int) -> int:
-        query = "SELECT count(*) FROM samples WHERE clip = ?"
-        return int(self.database.execute(query, [clip]).fetchone()[0])
 
     def draw(self) -> None:
         """Apply `--max-samples`."""
@@ -106,28 +90,23 @@ class SamplePlan:
         removed = self.database.execute(_DRAW, [self.settings.max_samples]).rowcount
         self.not_selected["--max-samples"] += removed
 
-    def assign(self, ids: Sequence[int], rows: Array, frame_index: Array) -> None:
-        """Give samples their slots: rows of the frame array, and places in their clip."""
-        slots = map(np.ndarray.tobytes, np.stack([rows, frame_index], axis=1, dtype=np.int64))
-        self.database.executemany("INSERT INTO slots VALUES (?, ?)", zip(ids, slots, strict=True))
+    def assign(self, ids: Sequence[int], camera: int, rows: Array, frame_index: Array) -> None:
+        """Fill a camera's slots: rows of the frame array, and places in the video or episode."""
+        both = np.stack([rows, frame_index], axis=1, dtype=np.int64)
+        values = ((id, camera, slots.tobytes()) for id, slots in zip(ids, both, strict=True))
+        self.database.executemany("INSERT INTO slots VALUES (?, ?, ?)", values)
 
     def kept(self) -> Iterator[tuple[Array, Array, Sequence[bytes]]]:
-        """In order and in chunks, what `assign` was given and each sample's record."""
-        query = "SELECT slots, record FROM slots JOIN samples USING (id) ORDER BY slots.id"
-        for slots, records in chunks(self.database.execute(query)):
-            both = np.frombuffer(b"".join(slots), np.int64).reshape(len(slots), 2, -1)
-            yield both[:, 0], both[:, 1], records
+        """In order and in chunks: rows and places as [samples, cameras, slots], and the records."""
+        cameras = len(self.settings.cameras)
+        query = "SELECT slots, record FROM slots JOIN samples USING (id) ORDER BY slots.id, camera"
+        for slots, records in chunks(self.database.execute(query), CHUNK * cameras):
+            both = np.frombuffer(b"".join(slots), np.int64)
+            both = both.reshape(-1, cameras, 2, self.settings.slots)
+            yield both[:, :, 0], both[:, :, 1], records[::cameras]
 
 
-def chunks(cursor: sqlite3.Cursor) -> Iterator[Iterator[tuple[Any, ...]]]:
+def chunks(cursor: sqlite3.Cursor, size: int = CHUNK) -> Iterator[Iterator[tuple[Any, ...]]]:
     """A query's result, as the columns of a few rows at a time."""
-    while rows := cursor.fetchmany(CHUNK):
+    while rows := cursor.fetchmany(size):
         yield zip(*rows, strict=True)
-
-
-def times_of(plan_path: Path, clip: int) -> Iterator[tuple[Array, Array, Array]]:
-    """The ids, times and tolerances of a clip's committed samples, in chunks. For any process."""
-    query = "SELECT id, time, tolerance FROM samples WHERE clip = ?"
-    with closing(sqlite3.connect(plan_path)) as database:
-        for ids, times, tolerances in chunks(database.execute(query, [clip])):
-            yield np.array(ids), np.array(times), np.array(tolerances)

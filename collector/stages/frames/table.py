@@ -7,12 +7,11 @@ collate refuses None.
 import json
 import math
 import re
-import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -22,27 +21,30 @@ from collector.display import quoted
 from collector.errors import UsageError
 from collector.formats.spreadsheet import Sheet, SheetRow, column_key, lines_of, read_table_text
 from collector.limits import MAX_FIELDS
+from collector.stages.frames.csv_labels import is_absent, typed_columns
+from collector.stages.frames.vector_labels import LabelPath, VectorLabels
 
 _BATCH_ROWS = 1024
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_INTEGER = re.compile(r"-?(0|[1-9][0-9]*)")  # so 007 stays text
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,17})([.,][0-9]+)?(e[+-]?[0-9]{1,3})?|nan|-?inf", re.I)
+
+_Rows: TypeAlias = Iterator[tuple[int, dict[str, Any]]]  # numbered as the user sees them
 
 
 @dataclass(frozen=True)
 class SampleTable:
-    """A table's column names, and its rows, which can be read once."""
+    """A table's column names, its rows, and what its user should know about them."""
 
     path: Path
     columns: list[str]
-    rows: Iterator[tuple[int, dict[str, Any]]]  # a row's number as its user sees it, and its values
+    rows: Callable[[], _Rows]
+    warnings: list[str]
     time_type: type[np.floating[Any]] = np.float64
 
     def column(self, name: str) -> str:
         return _find(self.path, self.columns, name)
 
 
-def open_table(path: Path, video_column: str, time_column: str) -> SampleTable:
+def open_table(path: Path, video_columns: Sequence[str], time_column: str) -> SampleTable:
     """The format is told by the content first, as extensions are often wrong."""
     with open(path, "rb") as file:
         start = file.read(8)
@@ -50,9 +52,9 @@ def open_table(path: Path, video_column: str, time_column: str) -> SampleTable:
         return _arrow_table(path, start, time_column)
     text = read_table_text(path)
     if re.match(r"\s*\{", text) or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        return _json_table(path, text)
-    video, time = column_key(video_column), column_key(time_column)
-    return _csv_table(Sheet(path, text, required=[video, time]), video, time)
+        return _json_table(path, text, time_column)
+    videos, time = [column_key(name) for name in video_columns], column_key(time_column)
+    return _csv_table(Sheet(path, text, required=[*videos, time]), videos, time)
 
 
 def seconds(value: Any) -> float | None:
@@ -81,59 +83,15 @@ def _filled(values: dict[str, Any], blanks: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _csv_table(sheet: Sheet, video: str, time: str) -> SampleTable:
-    # "1,2" in a label is a number only where the times have decimal commas too.
-    commas = sheet.is_decimal_mark(",", time)
-    readers: dict[str, set[Callable[[SheetRow, str], Any]]] = {
-        name: set() for name in sheet.columns
-    }
-    for row in sheet:
-        if row.number(time) is None:  # no sample, such as a row of units or totals
-            continue
-        for column, text in row.cells.items():
-            if text and _text not in readers[column]:
-                readers[column].add(_reader_for(text, commas))
-    reader = {column: _widest(seen) for column, seen in readers.items()}
-    reader |= {video: SheetRow.__getitem__, time: _time}
-    rows = ((row.position, {c: read(row, c) for c, read in reader.items()}) for row in sheet)
-    return SampleTable(sheet.path, sheet.columns, rows)
+def _csv_table(sheet: Sheet, videos: Sequence[str], time: str) -> SampleTable:
+    labels = typed_columns(sheet, [c for c in sheet.columns if c not in (*videos, time)], time)
 
+    def rows() -> _Rows:
+        for row in sheet:
+            typed = {label.name: label.read(row) for label in labels} | {time: _time(row, time)}
+            yield row.position, row.cells | typed
 
-def _with_ascii_minus(text: str) -> str:
-    return text.replace("\N{MINUS SIGN}", "-")
-
-
-def _reader_for(text: str, commas: bool) -> Callable[[SheetRow, str], Any]:
-    text = _with_ascii_minus(text)
-    if _INTEGER.fullmatch(text):
-        return _integer if len(text) <= 20 and -(1 << 63) <= int(text) < 1 << 63 else _text
-    if _DECIMAL.fullmatch(text) and (commas or "," not in text):
-        return _decimal
-    return _flag if text.lower() in ("true", "false") else _text
-
-
-def _widest(readers: set[Callable[[SheetRow, str], Any]]) -> Callable[[SheetRow, str], Any]:
-    if readers == {_integer, _decimal}:
-        return _decimal
-    return next(iter(readers)) if len(readers) == 1 else _text
-
-
-def _text(row: SheetRow, column: str) -> str:
-    return unicodedata.normalize("NFC", row[column])
-
-
-def _integer(row: SheetRow, column: str) -> float:
-    text = _with_ascii_minus(row[column])
-    return int(text) if _reader_for(text, False) is _integer else math.nan
-
-
-def _decimal(row: SheetRow, column: str) -> float:
-    number = row.number(column)
-    return math.nan if number is None else number
-
-
-def _flag(row: SheetRow, column: str) -> float:
-    return row[column].lower() == "true" if row[column] else math.nan
+    return SampleTable(sheet.path, sheet.columns, rows, [c.warning for c in labels if c.warning])
 
 
 def _time(row: SheetRow, column: str) -> float | str:
@@ -141,23 +99,43 @@ def _time(row: SheetRow, column: str) -> float | str:
     return row[column] if number is None else number
 
 
-def _json_table(path: Path, text: str) -> SampleTable:
+def _json_table(path: Path, text: str, time_column: str) -> SampleTable:
     blanks: dict[str, Any] = {}
+    numeric: set[str] = set()
+    first_text: dict[str, tuple[int, str]] = {}  # other than a word for an absent value
+    vectors = VectorLabels({})
     for number, values in _json_rows(path, text):
         for column, value in values.items():
-            if isinstance(value, str):
+            blanks.setdefault(column, None)
+            if isinstance(value, int | float):
+                numeric.add(column)
+            elif isinstance(value, str):
                 blanks[column] = ""
-            elif blanks.get(column) is None:
-                blanks[column] = math.nan if isinstance(value, int | float) else None
+                if not is_absent(value):
+                    first_text.setdefault(column, (number, value))
         if len(blanks) > MAX_FIELDS:
             raise UsageError(f"{path}, row {number}: there are over {MAX_FIELDS} columns")
+        vectors.see(values)
     if not blanks:
         raise UsageError(f"{path} is empty")
-    rows = ((number, _filled(values, blanks)) for number, values in _json_rows(path, text))
-    return SampleTable(path, list(blanks), rows)
+    numbers = numeric - first_text.keys()
+    blanks |= dict.fromkeys(numbers, math.nan)
+
+    def rows() -> _Rows:
+        for number, values in _json_rows(path, text):
+            present = {c: v for c, v in values.items() if not (c in numbers and isinstance(v, str))}
+            yield number, vectors.convert(_filled(present, blanks))
+
+    mixed = [
+        f"{path}, row {number}: column {quoted(column)} has the text {quoted(value)} among "
+        "numbers, which a loader cannot stack"
+        for column, (number, value) in first_text.items()
+        if column in numeric and column_key(column) != column_key(time_column)
+    ]
+    return SampleTable(path, list(blanks), rows, mixed + vectors.warnings)
 
 
-def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _json_rows(path: Path, text: str) -> _Rows:
     for number, line in enumerate(lines_of(text, path), 1):
         if line.isspace():
             continue
@@ -180,23 +158,53 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _arrow_table(path: Path, start: bytes, time_column: str) -> SampleTable:
     with _reading(path):
-        schema, batches = _arrow_batches(path, start)
+        schema, _ = _arrow_batches(path, start)
     if len(set(schema.names)) < len(schema.names):
         raise UsageError(f"{path} has two columns of one name: {quoted(schema.names)}")
     blanks = {field.name: _arrow_blank(field.type) for field in schema}
     time_type = schema.field(_find(path, schema.names, time_column)).type
     narrow: dict[Any, Any] = {pa.float16(): np.float16, pa.float32(): np.float32}
 
-    def rows() -> Iterator[dict[str, Any]]:
-        with _reading(path):
-            for batch in batches:
-                batch.validate(full=True)
-                for first in range(0, len(batch), _BATCH_ROWS):
-                    columns = map(_python_values, batch.slice(first, _BATCH_ROWS).columns)
-                    for values in zip(*columns, strict=True):
-                        yield _filled(dict(zip(blanks, values, strict=True)), blanks)
+    vectors = VectorLabels(dict(_list_dtypes(schema, ())))
+    if nested := [name for name, blank in blanks.items() if blank is None]:
+        for values in _arrow_rows(path, start, nested):
+            vectors.see(values)
 
-    return SampleTable(path, schema.names, enumerate(rows(), 1), narrow.get(time_type, np.float64))
+    def rows() -> _Rows:
+        for number, values in enumerate(_arrow_rows(path, start, schema.names), 1):
+            yield number, vectors.convert(_filled(values, blanks))
+
+    return SampleTable(
+        path, schema.names, rows, vectors.warnings, narrow.get(time_type, np.float64)
+    )
+
+
+def _arrow_rows(path: Path, start: bytes, names: list[str]) -> Iterator[dict[str, Any]]:
+    with _reading(path):
+        for batch in _arrow_batches(path, start)[1]:
+            batch.validate(full=True)
+            for first in range(0, len(batch), _BATCH_ROWS):
+                columns = map(_python_values, batch.select(names).slice(first, _BATCH_ROWS).columns)
+                for values in zip(*columns, strict=True):
+                    yield dict(zip(names, values, strict=True))
+
+
+def _list_dtypes(fields: Any, path: LabelPath) -> Iterator[tuple[LabelPath, np.dtype[Any]]]:
+    """The type of the numbers in each field, which Python's own lists do not keep."""
+    for field in fields:
+        kind = getattr(field.type, "storage_type", field.type)
+        if pa.types.is_struct(kind):
+            yield from _list_dtypes(kind, (*path, field.name))
+        while hasattr(kind, "value_type"):
+            kind = kind.value_type
+        if _is_number(kind):
+            yield (*path, field.name), pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(
+        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    )
 
 
 def _python_values(column: Any) -> list[Any]:
@@ -225,6 +233,8 @@ def _arrow_batches(path: Path, start: bytes) -> tuple[Any, Iterator[Any]]:
 def _arrow_blank(kind: Any) -> Any:
     if pa.types.is_dictionary(kind):
         return _arrow_blank(kind.value_type)
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+    if isinstance(kind, pa.BaseExtensionType):
+        return _arrow_blank(kind.storage_type)
+    if _is_number(kind):
         return math.nan
     return None if pa.types.is_nested(kind) else ""

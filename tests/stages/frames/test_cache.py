@@ -87,7 +87,7 @@ def test_verify_finds_a_flipped_bit(cache, name):
 
 def test_a_later_format_and_another_folder_are_refused(cache, videos):
     description = cache.path / "frames.json"
-    description.write_text(description.read_text().replace('"version": 1', '"version": 2'))
+    description.write_text(description.read_text().replace('"version": 1', '"version": 3'))
     with pytest.raises(NewerFormat):
         FrameCache(cache.path)
     with pytest.raises(UsageError, match=r"no frames\.json"):

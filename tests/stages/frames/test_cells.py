@@ -3,8 +3,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from collector.stages.frames.cells import Timeline, cells_of, frames_for, tolerances_of
+from collector.stages.frames.cells import Moments, cells_of, frames_for, tolerances_of
 from collector.stages.frames.settings import VideoSettings
+from collector.stages.frames.timeline import Timeline
 
 DTYPES = st.sampled_from([np.float16, np.float32, np.float64])
 
@@ -35,7 +36,8 @@ def test_no_slot_is_later_than_its_sample(time, dtype, length, near, offsets):
         allow_current_frame=True,
     )
     timeline = Timeline(starts, starts[-1] + 1)
-    frames = frames_for(times, tolerances_of(times, dtype, length), timeline, chosen)[0]
+    moments = Moments(times, tolerances_of(times, dtype, length), np.zeros(1))
+    frames = frames_for(moments, timeline, chosen)[0]
     for offset, frame in zip(np.repeat(offsets, 4), frames, strict=True):
         if offset < 0:
             assert frame == -1 or starts[frame] < times[0]

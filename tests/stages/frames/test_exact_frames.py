@@ -150,6 +150,18 @@ def test_at_16_fps_a_quarter_is_a_frame(build):
     assert [number_in(rgb) for rgb in sample["rgb"]] == [19, 16, 47, 44]
 
 
+@pytest.mark.parametrize("size", [(192, 336), (84, 84), (33, 77), (48, 64), (24, 32)])
+def test_resizing_keeps_white_grey_and_black(build, videos, size):
+    with av.open(str(videos / "flat.mp4"), "w") as container:
+        stream = container.add_stream("libx264", 4, {"qp": "0"}, height=48, width=64)
+        for level in (255, 128, 0):
+            picture = np.full((48, 64, 3), level, np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
+        container.mux(stream.encode(None))
+    sample = build([("flat.mp4", 0.75)], offsets=(-3, -2, -1), size=size)[0]
+    assert [np.unique(rgb).tolist() for rgb in sample["rgb"]] == [[255], [128], [0]]
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 def test_frames_are_turned_as_a_player_shows_them(build, videos, degrees, mirrored):

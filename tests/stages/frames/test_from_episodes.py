@@ -204,6 +204,47 @@ def test_it_resumes_reuses_and_sees_new_episodes(cache_of):
     assert histories(cache_of([episode(3, 2)])) == expected({1: 10, 2: 10, 3: 2})
 
 
+def with_wrist(number, length):
+    """The wrist camera is larger and has its channels first. Step t shows 1000 more."""
+    whole = episode(number, length)
+    wrist = episode(number + 10, length).steps["obs"]["pixels"]
+    whole.steps["wrist"] = wrist.repeat(2, 1).transpose(0, 3, 1, 2).copy()
+    return whole
+
+
+def test_each_field_is_a_camera(cache_of, tmp_path):
+    first, second = (split(with_wrist(n, 6), 7 * FRAME_BYTES) for n in (1, 2))
+    cache_of([*(part for pair in zip(first, second, strict=True) for part in pair), episode(3, 4)])
+    flags = ["--field", "wrist", "--field", "obs.pixels", "--size", "16x128"]
+    result = run("frames", tmp_path / "data", *flags, "--out", tmp_path / "cache")
+    assert "skipped 4 of 16 samples: episode without images" in result.stderr
+    cache = FrameCache(tmp_path / "cache")
+    assert cache.cameras == ("wrist", "obs.pixels")
+    for camera, lengths in enumerate([{11: 6, 12: 6}, {1: 6, 2: 6}]):
+        samples = ({key: sample[key][camera] for key in ("rgb", "mask")} for sample in cache)
+        assert histories(samples) == expected(lengths)
+    assert cache.audit["fields_left_out"] == []
+    with pytest.raises(UsageError, match="has 'top'"):
+        cache_of([], field=("wrist", "top"))
+
+
+def test_max_episodes_takes_the_first_that_ended_as_shard_does(cache_of, tmp_path):
+    running, slow, late = (list(split(episode(n, 4), 3 * FRAME_BYTES)) for n in (1, 2, 3))
+    cache_of([running[0], slow[0], late[1], episode(4, 2), slow[1], late[0], episode(5, 2)])
+
+    def first(count, source):
+        flags = ["--field", "obs.pixels", "--size", "16x128", "--max-episodes", count]
+        assert run("frames", tmp_path / source, *flags, "--out", tmp_path / "cache").returncode == 0
+        return histories(FrameCache(tmp_path / "cache"))
+
+    assert first(2, "data") == expected({2: 4, 4: 2})
+    assert first(9, "data") == expected({2: 4, 3: 4, 4: 2, 5: 2})
+    run("shard", tmp_path / "data", "--max-episodes", 2, "--out", tmp_path / "shards")
+    ids = [each.id for each in collector.read(tmp_path / "shards")]
+    assert sorted(ids) == ["2", "4"]
+    assert first(1, "shards") == expected({int(ids[0]): {"2": 4, "4": 2}[ids[0]]})
+
+
 def test_shards_are_a_source(cache_of, tmp_path):
     cache_of([episode(1, 3), episode(2, 5)], offsets=(-2,))
     assert run("shard", tmp_path / "data", "--out", tmp_path / "shards").returncode == 0

@@ -198,6 +198,8 @@ def test_the_printed_audit_has_a_line_for_each_video_and_label(videos, tmp_path)
         ("--where=train", "COLUMN=VALUE"),
         ("--balance-by=move", "needs --max-samples"),
         ("--field=obs", "--field does not go with --samples"),
+        ("--start-column=a --episode-column=b", "not both"),
+        ("--start-column=a --start-column=b", "once for each --video-column"),
         ("--videos=nowhere", "nowhere is not a folder"),
         ("data", "give either SOURCE"),
     ],

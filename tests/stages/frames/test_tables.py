@@ -3,9 +3,11 @@ import math
 from collections import Counter
 from datetime import date, timedelta
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from collector.errors import CollectorError, UsageError
 from collector.stages.frames.cache import FILES
@@ -78,12 +80,91 @@ def test_a_row_of_units_does_not_turn_numbers_into_text(build):
     assert cache[0]["labels"] == {"score": 7, "height": 0.5}
 
 
+def label_column(build, cells):
+    cache = build([("a.mp4", 2.5, f'"{cell}"') for cell in cells], "video,time,x")
+    return [sample["labels"]["x"] for sample in cache], cache.audit.get("warnings", [])
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1", "NA", "#N/A", "null", "None", "<NA>"], [1, *[math.nan] * 5]),
+        (["TRUE", "NA"], [True, math.nan]),
+        (["NA", "DE", "None"], ["NA", "DE", "None"]),
+        (["0.5", "1,250.5", "-2,000", "n/a"], [0.5, 1250.5, -2000.0, math.nan]),
+        (["0,5", "1.250,5", "2.000"], [0.5, 1250.5, 2000.0]),
+        (["900", "1,250,000", "1,250"], [900, 1_250_000, 1250]),
+        (["900", "1\N{NARROW NO-BREAK SPACE}250"], [900, 1250]),
+        (["1\N{RIGHT SINGLE QUOTATION MARK}250.5"], [1250.5]),
+        (["+1", "-1", ".5"], [1.0, -1.0, 0.5]),
+        (["007", "12", "13"], ["007", "12", "13"]),
+    ],
+)
+def test_numbers_as_people_write_them(build, cells, values):
+    assert repr(label_column(build, cells)) == repr((values, []))
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"), [("12 kg", "'12 kg' is not a number"), ("1,250", "'1,250' is ambiguous")]
+)
+def test_a_cell_that_makes_numbers_text_is_named(build, cell, cause):
+    values, (warning,) = label_column(build, ["7", cell, "8"])
+    assert values == ["7", cell, "8"]
+    assert f"row 3: column 'x' is read as text, because {cause}" in warning
+
+
+def write_rows(path, rows):
+    rows = [{"video": "a.mp4", "time": 1} | row for row in rows]
+    if path.suffix == ".jsonl":
+        path.write_text("\n".join(map(json.dumps, rows)))
+    else:
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+def test_na_among_json_numbers_is_absent_and_other_text_is_named(build, tmp_path):
+    cache = build(write_rows(tmp_path / "t.jsonl", [{"x": "NA", "y": 1}, {"x": 2, "y": "two"}]))
+    assert repr([sample["labels"]["x"] for sample in cache]) == "[nan, 2]"
+    (warning,) = cache.audit["warnings"]
+    assert "row 2: column 'y' has the text 'two'" in warning
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.parquet"])
+def test_lists_of_numbers_batch_as_one_tensor(build, tmp_path, name):
+    rows = [
+        {"keys": [1, 2], "arm": {"xy": [0, 1]}, "grid": [[True], [False]], "goal": None},
+        {"keys": [3, 4], "arm": {"xy": [0.5, 2]}, "grid": [[True], [True]], "goal": [7, None]},
+    ]
+    cache = build(write_rows(tmp_path / name, rows))
+    labels = torch.utils.data.default_collate(list(cache))["labels"]
+    assert (labels["keys"].dtype, labels["keys"].tolist()) == (torch.int64, [[1, 2], [3, 4]])
+    assert labels["arm"]["xy"].tolist() == [[0, 1], [0.5, 2]]
+    assert (labels["grid"].dtype, labels["grid"].shape) == (torch.bool, (2, 2, 1))
+    assert np.array_equal(labels["goal"], [[np.nan, np.nan], [7, np.nan]], equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.parquet"])
+def test_lists_that_cannot_be_arrays_stay_lists(build, tmp_path, name):
+    rows = [{"keys": [1], "words": ["1"]}, {"keys": [2, 3], "words": ["2"]}]
+    cache = build(write_rows(tmp_path / name, rows))
+    assert [sample["labels"] for sample in cache] == rows
+    (warning,) = cache.audit["warnings"]
+    assert "'keys' stays a list" in warning
+
+
+def test_a_list_keeps_the_dtype_that_its_file_states(build, tmp_path):
+    action = pa.array([[0.1, 2]], pa.list_(pa.float32(), 2))
+    pq.write_table(pa.table({"video": ["a.mp4"], "time": [1], "action": action}), tmp_path / "t")
+    label = build(tmp_path / "t")[0]["labels"]["action"]
+    assert (label.dtype, label[0]) == (np.float32, np.float32(0.1))
+
+
 def test_other_column_names_and_types(build, tmp_path):
     row = {"Clip": "a.mp4", "t": timedelta(seconds=2.5), "day": date(2020, 1, 2), "xy": [1, 2]}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "t")
     sample = build(tmp_path / "t", video_column="clip", time_column="t")[0]
     assert sample["frame_index"].tolist() == [10, 26, 34, 38]
-    assert sample["labels"] == {"day": "2020-01-02", "xy": [1, 2]}
+    assert (sample["labels"]["day"], sample["labels"]["xy"].tolist()) == ("2020-01-02", [1, 2])
 
 
 def test_nanoseconds_and_paths_stored_as_bytes(build, tmp_path):
