@@ -46,7 +46,8 @@ def typed_columns(sheet: Sheet, names: Sequence[str], time: str) -> list["CsvCol
 
     # "1,2" in a label is a number only where the times have decimal commas too.
     commas = sheet.is_decimal_mark(",", time)
-    marks = {name: _ThousandsMark() for name in names}
+    points = not commas and any("." in row[time] for row in samples())
+    marks = {name: _ThousandsMark(points) for name in names}
     for row in samples():
         for name, mark in marks.items():
             mark.see(_normal(row[name]))
@@ -68,7 +69,8 @@ def _normal(text: str) -> str:
 class _ThousandsMark:
     """Finds the mark between a column's groups of digits, if its cells leave no doubt."""
 
-    def __init__(self) -> None:
+    def __init__(self, decimal_points: bool) -> None:
+        self._never_decimal = "' ," if decimal_points else "' "  # as the table's times show
         self._certain = self._likely = ""
         self._has_plain_number = False
 
@@ -77,7 +79,7 @@ class _ThousandsMark:
             self._has_plain_number = self._has_plain_number or bool(_DECIMAL.fullmatch(text))
         elif grouped["decimals"]:
             self._certain = grouped["mark"]
-        elif grouped["more"] or grouped["mark"] in "' ":
+        elif grouped["more"] or grouped["mark"] in self._never_decimal:
             self._likely = grouped["mark"]
 
     @property

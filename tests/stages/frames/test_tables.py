@@ -80,8 +80,8 @@ def test_a_row_of_units_does_not_turn_numbers_into_text(build):
     assert cache[0]["labels"] == {"score": 7, "height": 0.5}
 
 
-def label_column(build, cells):
-    cache = build([("a.mp4", 2.5, f'"{cell}"') for cell in cells], "video,time,x")
+def label_column(build, cells, time=2.5):
+    cache = build([("a.mp4", time, f'"{cell}"') for cell in cells], "video,time,x")
     return [sample["labels"]["x"] for sample in cache], cache.audit.get("warnings", [])
 
 
@@ -96,6 +96,7 @@ def label_column(build, cells):
         (["900", "1,250,000", "1,250"], [900, 1_250_000, 1250]),
         (["900", "1\N{NARROW NO-BREAK SPACE}250"], [900, 1250]),
         (["1\N{RIGHT SINGLE QUOTATION MARK}250.5"], [1250.5]),
+        (["900", "12,000"], [900, 12_000]),
         (["+1", "-1", ".5"], [1.0, -1.0, 0.5]),
         (["007", "12", "13"], ["007", "12", "13"]),
     ],
@@ -108,7 +109,7 @@ def test_numbers_as_people_write_them(build, cells, values):
     ("cell", "cause"), [("12 kg", "'12 kg' is not a number"), ("1,250", "'1,250' is ambiguous")]
 )
 def test_a_cell_that_makes_numbers_text_is_named(build, cell, cause):
-    values, (warning,) = label_column(build, ["7", cell, "8"])
+    values, (warning,) = label_column(build, ["7", cell, "8"], time=2)  # with no decimal mark
     assert values == ["7", cell, "8"]
     assert f"row 3: column 'x' is read as text, because {cause}" in warning
 
