@@ -20,6 +20,14 @@ class Wire:
         self.clients.append(collector.Client(self.url, "actor", **options))
         return self.clients[-1]
 
+    def record(self, values, **options):
+        """The field that arrives from an episode with one of these values in each step."""
+        episode = self.client(**options).episode()
+        for value in values:
+            episode.step(x=value)
+        episode.end()
+        return self.episode().steps["x"]
+
     def part(self):
         part = self.feed.get(60)
         self.feed.ack(part)

@@ -61,14 +61,6 @@ class Broken:
         raise RuntimeError("the simulator has closed")
 
 
-def record(wire, values, **options):
-    episode = wire.client(**options).episode()
-    for value in values:
-        episode.step(x=value)
-    episode.end()
-    return wire.episode().steps["x"]
-
-
 STANDS_FOR = [
     (jnp.arange(2, dtype="float32"), np.arange(2, dtype=f32)),
     (ByArrayProtocol(), np.arange(2, dtype=f32)),
@@ -160,7 +152,7 @@ def test_each_value_is_stored_by_its_rule_in_step_publish_and_final(wire):
     ids=str,
 )
 def test_a_field_that_changes_its_form_comes_back_equal(wire, values, part_bytes):
-    column = record(wire, values, part_bytes=part_bytes)
+    column = wire.record(values, part_bytes=part_bytes)
     assert column.kind == "json"
     assert column == values
     assert list(column) == values
@@ -172,13 +164,13 @@ def test_a_field_that_changes_its_form_comes_back_equal(wire, values, part_bytes
 @in_parts
 def test_only_the_argument_that_changes_its_form_becomes_json(wire, part_bytes):
     calls = [{"name": "add", "args": {"n": 1, "x": 1}}, {"name": "say", "args": {"n": 2, "x": "a"}}]
-    got = record(wire, calls, part_bytes=part_bytes)
+    got = wire.record(calls, part_bytes=part_bytes)
     assert_same(got, {"name": ["add", "say"], "args": {"n": np.array([1, 2]), "x": [1, "a"]}})
 
 
 def test_within_a_part_none_and_empty_dicts_survive_the_change_to_json(wire):
     values = [{}, {"a": 1}, {"a": None}, None, {"b": ()}, "text"]
-    assert list(record(wire, values)) == values
+    assert list(wire.record(values)) == values
 
 
 def test_a_value_below_a_field_does_not_push_that_field_out(wire):
@@ -206,18 +198,18 @@ def test_a_value_below_a_field_does_not_push_that_field_out(wire):
     ids=str,
 )
 def test_empty_and_single_values_take_their_fields_form(wire, values, expected, part_bytes):
-    assert_same(record(wire, values, part_bytes=part_bytes), expected)
+    assert_same(wire.record(values, part_bytes=part_bytes), expected)
 
 
 @in_parts
 def test_tuples_whose_names_differ_between_steps_have_none(wire, part_bytes):
     polar = namedtuple("Polar", "r angle")
-    got = record(wire, [Point(1, 2), polar(3, 4)], part_bytes=part_bytes)
+    got = wire.record([Point(1, 2), polar(3, 4)], part_bytes=part_bytes)
     assert_same(got, (np.array([1, 3]), np.array([2, 4])))
 
 
 def test_a_named_tuple_that_was_read_can_be_pickled(wire):
-    point = pickle.loads(pickle.dumps(record(wire, [Point(1, 2)])))
+    point = pickle.loads(pickle.dumps(wire.record([Point(1, 2)])))
     assert (point.x, point.y) == (1, 2)
 
 

@@ -14,14 +14,6 @@ f32 = np.float32
 Pair = namedtuple("Pair", "a b")
 
 
-def record(wire, values, **options):
-    episode = wire.client(**options).episode()
-    for value in values:
-        episode.step(x=value)
-    episode.end()
-    return wire.episode().steps["x"]
-
-
 @pytest.mark.parametrize("part_bytes", [1 << 20, 1], ids=["one part", "a part a step"])
 @pytest.mark.parametrize(
     ("values", "expected"),
@@ -54,7 +46,7 @@ def record(wire, values, **options):
     ids=str,
 )
 def test_a_field_holds_all_its_values_without_loss(wire, values, expected, part_bytes):
-    assert_same(record(wire, values, part_bytes=part_bytes), expected)
+    assert_same(wire.record(values, part_bytes=part_bytes), expected)
 
 
 def test_every_dtype_keeps_its_bits(wire):
