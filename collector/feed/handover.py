@@ -1,4 +1,4 @@
-"""The way between a feed's I/O thread and the learner's threads, for parts and for rollouts alike.
+"""The way between a feed's I/O thread and the learner's threads, however the feed is read.
 
 There is no lock, since a signal handler or the garbage collector may close the feed between any two
 instructions of any thread. Only the I/O thread changes an inbox's tables. The learner's threads
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Generic, TypeAlias, TypeVar
 
-from collector.transport.base import Arrival, Inlet
+from collector.feed.inlet import Arrival, Inlet
 
 _REPORT_SECONDS = 0.005  # how long takes and acks may gather into one report
 
@@ -47,13 +47,17 @@ class Handover(ABC, Generic[T]):
 
     # ---- on any thread ----
 
+    @property
+    def has_ready(self) -> bool:
+        return bool(self._waiting)
+
     def forget_waker(self, waker: Waker) -> None:
         self._wakers.pop(waker, None)
 
     def close(self) -> None:
         self.closed = True
         self._waiting.clear()
-        self._wake()
+        self.wake()
 
     def _pop(self, waker: Waker | None) -> T | None:
         """What waits first. If nothing does, `waker` is called once when that may have changed."""
@@ -75,7 +79,7 @@ class Handover(ABC, Generic[T]):
             self._loop.call_soon_threadsafe(self.start)
             sleep.clear()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         for waker in self._wakers.copy():
             self.forget_waker(waker)
             waker()

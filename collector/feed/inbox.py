@@ -14,7 +14,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from collector.feed.handover import Handover, Waker, drain
-from collector.transport.base import Arrival, Inlet
+from collector.feed.inlet import Arrival, Inlet
+from collector.feed.stats import FeedStats
 from collector.wire.record import WireRecord
 
 REMEMBERED_PARTS = 200_000  # acked parts whose repeats are dropped; about 60 MB when full
@@ -26,19 +27,6 @@ PartKey: TypeAlias = tuple[str, int, int, int, bool]  # id, part, first_step, le
 TakenPart: TypeAlias = tuple[PartKey, WireRecord, int]  # with its place in that record
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class FeedStats:
-    """Where no unit is given, it counts what the feed is read for: parts, or rollouts."""
-
-    received: int = 0
-    acked: int = 0
-    duplicates: int = 0  # parts that were dropped, because they had come before
-    stale: int = 0  # dropped by `max_lag`
-    refused: int = 0  # could not be decoded; they are the sender's dead letters
-    unused: int = 0  # parts that `rollouts` acked, because they are in no rollout
-    incomplete: int = 0  # rollouts that were given up, because they lacked parts
 
 
 @dataclass(slots=True, eq=False)
@@ -66,6 +54,7 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
         # The tables, oldest first.
         self._unacked: OrderedDict[PartName, tuple[_UnackedPart, ...]] = OrderedDict()
         self._done: OrderedDict[PartKey, None] = OrderedDict()
+        self._later_parts: dict[str, set[int]] = {}  # the numbers above 0 in `_unacked`
         self._ticket_count = 0  # in `_unacked`
         self._has_forgotten = False
         # The news for the next report.
@@ -110,6 +99,12 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
             self._plan_report()
         return len(parts)
 
+    def ack_id(self, id: str) -> bool:
+        """Ack and count all parts of an episode that `take` has given. False if there are none."""
+        count = sum([self.ack((id, part)) for part in (0, *self._later_parts.get(id, ()))])
+        self.stats.acked += count
+        return count > 0
+
     def refuse(self, which: PartKey | PartName, reason: str) -> None:
         self._refused.extend([(part, reason) for part in self._release(which)])
         self.stats.refused += 1
@@ -144,12 +139,13 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
                 self._admit(key, record, place, tickets[place])
         while self._ticket_count > MAX_UNACKED_PARTS:
             self._forget_oldest()
-        self._wake()
+        self.wake()
 
     def clear(self) -> None:
         """Forget all that has come, unreported, for a feed that is read in another way."""
         for table in (self._waiting, self._unacked, self._taken, self._annotations):
             table.clear()
+        self._later_parts.clear()
 
     def report(self) -> None:
         if not self.keeps_annotations:
@@ -183,6 +179,8 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
         else:
             part = _UnackedPart(key, [ticket])
             self._unacked[name] = (*named, part)
+            if key[1]:
+                self._later_parts.setdefault(key[0], set()).add(key[1])
             if key not in self._done:
                 self._waiting.append((part, record, place, ticket))
                 return
@@ -199,9 +197,16 @@ class Inbox(Handover[tuple[_UnackedPart, WireRecord, int, Any]]):
             name = part.key[:2]
             if len(named := self._unacked[name]) == 1:
                 del self._unacked[name]
+                if name[1]:
+                    self._forget_later_part(*name)
             else:
                 self._unacked[name] = tuple(other for other in named if other is not part)
         return tickets
+
+    def _forget_later_part(self, id: str, part: int) -> None:
+        (numbers := self._later_parts[id]).remove(part)
+        if not numbers:
+            del self._later_parts[id]
 
     def _forget_oldest(self) -> None:
         self._remove(next(iter(self._unacked.values()))[0])

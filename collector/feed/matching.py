@@ -23,15 +23,15 @@ from typing import Any, NamedTuple
 
 from collector.display import quoted
 from collector.errors import BadMessage
-from collector.feed.inbox import FeedStats
+from collector.feed.payloads import RECORD_OVERHEAD_BYTES, own_copy
 from collector.feed.rollout import env_indexes
-from collector.limits import KIB
+from collector.feed.staleness import newest_versions
+from collector.feed.tickets import Tally, WriterTickets, among
 from collector.trajectory.ranges import Ranges, runs_of
-from collector.wire.record import WireRecord, parse
+from collector.wire.record import WireRecord
 from collector.wire.subsets import subset
 
 MAX_WAITING_PARTS = 2_000_000  # of all writers; about 1 GB of Python objects when full
-_RECORD_OVERHEAD_BYTES = 2 * KIB
 _RUN = struct.Struct("<qq")
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,11 @@ class WholeRollout(NamedTuple):
 
     mark: WireRecord
     sources: dict[int, WireRecord]  # for each `seq` that it names
+
+    def newest_version(self) -> int | None:
+        records = self.mark, *self.records()
+        versions = chain.from_iterable(map(newest_versions, records))
+        return max((version for version in versions if version is not None), default=None)
 
     def records(self) -> list[WireRecord]:
         """Its records, cut down to its own parts."""
@@ -54,27 +59,11 @@ class WholeRollout(NamedTuple):
         return found
 
 
-class Tally:
-    """What all writers' matchers hold together, and what they leave for the inbox to pass on."""
-
+class RolloutTally(Tally):
     def __init__(self) -> None:
-        self.stats = FeedStats()
-        self.tickets = 0  # one for each time that an unsettled part came
+        super().__init__()
         self.waiting_parts = self.waiting_bytes = 0
         self.whole: list[WholeRollout] = []
-        self.acked: list[Any] = []
-        self.refused: list[tuple[Any, str]] = []
-        self._topics: set[str] = set()
-
-    def count_unused(self, record: WireRecord, count: int, why: str) -> None:
-        self.stats.unused += count
-        if record.steps:  # every recorder closes with endings that have none
-            self.warn_once(why, f"acked parts of actor {quoted(record.actor_id)} unused: {why}")
-
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._topics:
-            self._topics.add(topic)
-            log.warning("%s", message)
 
 
 @dataclass(slots=True)
@@ -88,30 +77,25 @@ class _OpenMark(NamedTuple):
     unchecked: Iterator[int]  # the rest of the numbers that it names
 
 
-class Matcher:
+class Matcher(WriterTickets):
     """One writer's unsettled parts and marks. What becomes of them goes into the shared tally."""
 
-    def __init__(self, tally: Tally) -> None:
+    _tally: RolloutTally
+
+    def __init__(self, tally: RolloutTally) -> None:
+        super().__init__(tally)
         self.waiting_bytes = 0
-        self.settled = Ranges()
         self.unwanted = Ranges()  # in no rollout, by a mark; they need not have come yet
-        self._tally = tally
-        self._tickets: dict[int, Any] = {}  # of the waiting and the held
-        self._repeats: dict[int, list[Any]] = {}  # the further tickets of those
         self._waiting: dict[int, WireRecord] = {}
         self._records: OrderedDict[WireRecord, _WaitingRecord] = OrderedDict()  # oldest first
         self._marks: dict[int, _OpenMark] = {}  # that wait, each under the `seq` that it needs next
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._tickets
 
     @property
     def waiting_parts(self) -> int:
         return len(self._waiting)
 
     def add(self, record: WireRecord, tickets: Sequence[Any], now: float) -> None:
-        new = self._note_arrival(record, tickets)
+        new = self.note_arrival(record, tickets)
         if new and record.is_mark:
             self._add_mark(record, now)
         elif new:
@@ -119,23 +103,10 @@ class Matcher:
         for seq in self._marks.keys() & new:
             self._advance(self._marks.pop(seq), [seq])
 
-    def settle(self, seqs: Collection[int]) -> None:
-        """Ack parts that are held, or that have just stopped waiting."""
-        self._tally.acked += self.forget(seqs)
-        self.settled.add_all(sorted(seqs))
-
     def refuse(self, mark: WireRecord, reason: str) -> None:
         self._tally.refused += zip(self.forget([mark.seq]), repeat(reason))
         self._tally.stats.refused += 1
         log.warning("refused a rollout of actor %s: %s", quoted(mark.actor_id), reason)
-
-    def forget(self, seqs: Collection[int]) -> list[Any]:
-        """Returns the tickets of these parts, which are not waiting."""
-        tickets = list(map(self._tickets.pop, seqs))
-        if self._repeats:
-            tickets += chain.from_iterable(map(self._repeats.pop, self._repeats.keys() & seqs))
-        self._tally.tickets -= len(tickets)
-        return tickets
 
     def give_up_oldest(self, why: str) -> None:
         """Settle what waits of the oldest record."""
@@ -158,18 +129,6 @@ class Matcher:
     def has_waited_since(self, before: float) -> bool:
         return bool(self._records) and next(iter(self._records.values())).since < before
 
-    def _note_arrival(self, record: WireRecord, tickets: Sequence[Any]) -> dict[int, Any]:
-        """Deals with the repeats. Returns the other parts."""
-        tally, new = self._tally, dict(zip(record.seqs, tickets, strict=True))
-        for seq in self._tickets.keys() & new.keys():
-            self._repeats.setdefault(seq, []).append(new.pop(seq))
-            tally.tickets += 1
-        tally.acked += map(new.pop, _among(self.settled, new))
-        tally.stats.duplicates += record.count - len(new)
-        tally.tickets += len(new)
-        self._tickets |= new
-        return new
-
     def _add_parts(self, record: WireRecord, new: Collection[int], now: float) -> None:
         envs = env_indexes(record)
         if None in envs:
@@ -179,8 +138,8 @@ class Matcher:
             self.settle(ordinary)
             new = [seq for seq in new if env_of[seq] is not None]
         if new:
-            self._start_waiting(_own_copy(record), new, now)
-            self._drop(_among(self.unwanted, new), "they came after their mark was settled")
+            self._start_waiting(own_copy(record), new, now)
+            self._drop(among(self.unwanted, new), "they came after their mark was settled")
 
     def _add_mark(self, record: WireRecord, now: float) -> None:
         try:
@@ -192,7 +151,7 @@ class Matcher:
             self._release(runs, "their recorder put them in no rollout")
             self.settle([record.seq])
             return
-        self._start_waiting(record := _own_copy(record), [record.seq], now)
+        self._start_waiting(record := own_copy(record), [record.seq], now)
         self._advance(_OpenMark(record, _named_by(record)), [])
 
     def _advance(self, mark: _OpenMark, arrived: list[int]) -> None:
@@ -241,7 +200,7 @@ class Matcher:
         self._waiting |= dict.fromkeys(seqs, record)
         self._records[record] = _WaitingRecord(now, len(seqs))
         self._tally.waiting_parts += len(seqs)
-        self._charge(len(record.data) + _RECORD_OVERHEAD_BYTES)
+        self._charge(len(record.data) + RECORD_OVERHEAD_BYTES)
 
     def _stop_waiting(self, seqs: list[int]) -> None:
         self._tally.waiting_parts -= len(seqs)
@@ -249,25 +208,11 @@ class Matcher:
             self._records[record].parts -= count
             if not self._records[record].parts:
                 del self._records[record]
-                self._charge(-len(record.data) - _RECORD_OVERHEAD_BYTES)
+                self._charge(-len(record.data) - RECORD_OVERHEAD_BYTES)
 
     def _charge(self, size: int) -> None:
         self.waiting_bytes += size
         self._tally.waiting_bytes += size
-
-
-def _among(runs: Ranges, seqs: Collection[int]) -> list[int]:
-    """Those of some rising numbers that are in the set."""
-    if next(iter(seqs), 0) > runs.highest:  # nearly always
-        return []
-    return list(filter(runs.__contains__, seqs))
-
-
-def _own_copy(record: WireRecord) -> WireRecord:
-    """A small record that waits must not keep in memory the large frame that it came in."""
-    data = record.data
-    is_small = isinstance(data, memoryview) and 2 * len(data) < memoryview(data.obj).nbytes
-    return parse(bytes(data), is_ours=True) if is_small else record
 
 
 def _checked_runs(mark: WireRecord) -> list[tuple[int, int]]:

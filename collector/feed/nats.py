@@ -18,7 +18,7 @@ and a reader that finds such a note leaves them out.
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
@@ -27,12 +27,20 @@ from typing import NoReturn, TypeAlias
 from anyio import sleep_forever
 
 from collector.display import printable
-from collector.errors import BadMessage, CollectorError, Unavailable
+from collector.errors import (
+    BadMessage,
+    CollectorError,
+    DamagedData,
+    NewerFormat,
+    Unavailable,
+    UsageError,
+)
+from collector.feed.inlet import Arrival, Committer
 from collector.limits import KIB, MIB
 from collector.tasks import BackgroundTask, Wakeup, run_until_first_ends
 from collector.trajectory.ranges import runs_of
 from collector.transport.address import Address
-from collector.transport.base import Arrival
+from collector.transport.nats.commits import CommitStore
 from collector.transport.nats.connection import (
     BEAT_SECONDS,
     REQUEST_SECONDS,
@@ -54,6 +62,8 @@ from collector.transport.nats.stream import Stream, StreamOptions, find_stream
 from collector.transport.nats.subjects import ALL, partition_subject, token
 from collector.transport.nats.unfinished import Pieces, Span, Unfinished
 from collector.wire.chunks import Message, parse_chunk
+from collector.wire.news import SOURCE_BYTES, Commit, ReaderCounts
+from collector.wire.part_set import parse_runs
 from collector.wire.record import parse
 from collector.wire.subsets import subset
 
@@ -66,6 +76,8 @@ _PULL_BYTES = 8 * MIB  # asked for at once, by all consumers together
 _UNFINISHED_BYTES = 256 * MIB  # past this, chunks are dropped and later read again one by one
 _WORTH_SKIPPING = 256  # acknowledged messages in a row, for which a new consumer pays
 _SAVE_SECONDS = 0.02  # between saves, so that acks share them
+_FULL_SHARE = 0.9  # of a stream, past which a large record may find no room
+_BROKER = bytes(SOURCE_BYTES)  # the only source
 
 
 @dataclass(eq=False)
@@ -140,8 +152,30 @@ class NatsInlet:
         self._changed = Wakeup()
         self._closing = False
         self._task: BackgroundTask | None = None
+        self.reader_counts: Callable[[], ReaderCounts] = ReaderCounts  # not for a broker
+        self.full_store: str | None = None
+        self.reader = f"stream {self._stream}, name {self._name}, worker {worker} of {workers}"
+        self.committer: Committer | None = None
+        self._commits = CommitStore(self._name, worker, workers)
+        self._unsaved_commit: Commit | None = None
+
+    @property
+    def is_behind(self) -> bool:
+        return any(r.consumer is None or r.consumer.pending or r.whole for r in self._readers)
+
+    def source_of(self, ticket: _Ticket) -> bytes:
+        return _BROKER
+
+    def is_connected(self, source: bytes) -> bool:
+        return self.problem is None
+
+    def commit(self, source: bytes, commit: Commit) -> None:
+        self._unsaved_commit = commit
+        self._changed.set()
 
     def open(self, deliver: Callable[[Sequence[Arrival]], None]) -> None:
+        if self.committer and self._observe:
+            raise UsageError("a feed with ?observe keeps no position, so it cannot be checkpointed")
         self._deliver = deliver
         self._room.set()
         job = partial(self._broker.keep, self._work, self._on_problem)
@@ -184,7 +218,6 @@ class NatsInlet:
 
     async def _work(self, connection: Connection) -> None:
         stream = await self._await_stream(connection)
-        positions = Positions(connection, stream)
         if not self._observe:
             await ensure_positions_stream(connection, stream)
         if stream.identity == self._identity or (stream.unrestored and self._readers):
@@ -194,7 +227,8 @@ class NatsInlet:
             if readers != self._readers or self._must_start_over:
                 self._start_over(readers)
         else:
-            found = {} if self._observe else await positions.load(self._name)
+            found = {} if self._observe else await Positions(connection, stream).load(self._name)
+            await self._load_commits(connection, stream)
             self._start_over(self._place_readers(stream, found))
             self._identity = stream.identity
         if stream.unrestored:
@@ -204,7 +238,7 @@ class NatsInlet:
         self.problem = None
         saves = not (self._observe or stream.unrestored)
         await run_until_first_ends(
-            partial(self._save, positions) if saves else self._until_closing,
+            partial(self._save, connection, stream) if saves else self._until_closing,
             *(partial(self._read, connection, stream, reader) for reader in self._readers),
         )
         for reader in self._readers:
@@ -225,6 +259,14 @@ class NatsInlet:
                 f"the stream {stream.name} has {stream.partitions} partitions"
             )
         return stream
+
+    async def _load_commits(self, connection: Connection, stream: Stream) -> None:
+        if self.committer:
+            try:
+                await self._commits.load(connection, stream)
+            except (DamagedData, NewerFormat) as error:
+                self.committer.on_failure(str(error))
+            self.committer.on_source(_BROKER, self._commits.number, self._commits.parts)
 
     def _place_readers(
         self, stream: Stream, found: Mapping[tuple[str, str], Position]
@@ -250,20 +292,31 @@ class NatsInlet:
         while not self._closing:
             await self._changed.wait()
 
-    async def _save(self, positions: Positions) -> None:
-        """Store positions as they change. Returns when the inlet is closing and all are stored."""
-        warned = False
-        while self._unsaved or not self._closing:
-            if not self._unsaved:
+    async def _save(self, connection: Connection, stream: Stream) -> None:
+        """Store positions and commits. Returns when the inlet is closing and all are stored."""
+        positions, warned = Positions(connection, stream), False
+
+        async def insist(save: Callable[[], Awaitable[bool]]) -> None:
+            nonlocal warned
+            while not await save():
+                if not warned:
+                    log.warning("the broker is out of space, and stores no acks for now")
+                warned = True
+                await asyncio.sleep(BEAT_SECONDS)
+
+        while self._unsaved or self._unsaved_commit or not self._closing:
+            if not (self._unsaved or self._unsaved_commit):
                 await self._changed.wait()
                 continue
             saving, self._unsaved = self._unsaved, set()
             for position in (r.position for r in self._readers if r.position in saving):
-                while not await positions.save(self._name, position):
-                    if not warned:
-                        log.warning("the broker is out of space, and stores no acks for now")
-                    warned = True
-                    await asyncio.sleep(BEAT_SECONDS)
+                await insist(partial(positions.save, self._name, position))
+            # After the positions, which cover the older runs that a commit pushes out.
+            if self.committer and (commit := self._unsaved_commit):
+                runs = parse_runs(commit.runs)
+                await insist(partial(self._commits.save, connection, stream, commit.number, runs))
+                self._unsaved_commit = None
+                self.committer.on_stored(_BROKER, commit)
             if not self._unsaved:
                 self._has_unsaved_acks = False
             await asyncio.sleep(_SAVE_SECONDS)
@@ -296,6 +349,10 @@ class NatsInlet:
             # No later message may come to reveal that the consumer was moved past the last ones.
             if consumer.idle and await self._next_stored(connection, reader) is not None:
                 return
+            if consumer.idle and reader is self._readers[0]:
+                now = await find_stream(connection, self._stream)
+                is_full = now is not None and now.used_bytes > _FULL_SHARE * now.max_bytes
+                self.full_store = f"the stream {self._stream}" if is_full else None
 
     async def _take(
         self, connection: Connection, reader: _Reader, messages: list[StoredMessage]
@@ -386,6 +443,7 @@ class NatsInlet:
 
     def _hand_over(self, records: list[Arrival]) -> None:
         if records and not self._closing:
+            self.full_store = None
             self._deliver(records)
         if self._waiting_bytes >= _WAITING_BYTES or self._closing:
             self._room.clear()

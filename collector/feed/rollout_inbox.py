@@ -1,23 +1,21 @@
-"""Gathers rollouts on a feed's I/O thread, so that the next one arrives while the learner trains.
-
-A part's credit returns as soon as it is gathered, so a rollout may be far larger than the window.
-Gathering stops while a whole rollout waits for the learner, and that holds the senders back.
+"""The rollouts that a feed gives. Gathering stops while a whole one waits for the learner.
 
 A part that no mark has named may still be in a rollout, so it is given up only past a limit.
 """
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from collector.display import format_size, quoted
-from collector.feed.handover import Handover, Waker, drain
-from collector.feed.matching import MAX_WAITING_PARTS, Matcher, Tally, WholeRollout
+from collector.feed.gatherer import REMEMBERED_RUNS, Gatherer
+from collector.feed.handover import Waker, drain
+from collector.feed.inlet import Inlet
+from collector.feed.matching import MAX_WAITING_PARTS, Matcher, RolloutTally, WholeRollout
 from collector.feed.rollout import MarkKey
 from collector.limits import GIB
 from collector.trajectory.ranges import limit_runs
-from collector.transport.base import Arrival, Inlet
 from collector.wire.record import WireRecord
 
 MAX_WAITING_BYTES = 4 * GIB  # of the records of rollouts that are not yet whole
@@ -28,24 +26,19 @@ PART_SECONDS = 3600.0  # for a part to get its mark, which is as long as a rollo
 MARK_SECONDS = 300.0  # for a mark to get its parts, which were sent before it
 _STALL_SECONDS = 30.0  # without any record, while parts wait
 _SWEEP_SECONDS = 5.0
-_REMEMBERED_WRITERS = 16_384
-_REMEMBERED_RUNS = 200_000
 
 
-class RolloutInbox(Handover[WholeRollout]):
+class RolloutInbox(Gatherer[WholeRollout, Matcher]):
     """Gives each whole rollout once, and acks its parts only after the learner has acked it."""
 
+    _tally: RolloutTally
+
     def __init__(self, inlet: Inlet, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(inlet, loop)
-        self._arrivals: deque[Arrival] = deque()  # their credit has not returned
-        self._tally = Tally()
-        self.stats = self._tally.stats
-        self._matchers: OrderedDict[bytes, Matcher] = OrderedDict()  # the longest silent first
+        super().__init__(inlet, loop, RolloutTally())
         self._held: dict[MarkKey, list[int]] = {}  # the `seq` of each one's parts; oldest first
         self._given: dict[MarkKey, None] = {}  # those that the learner has, and has not yet acked
         self._verdicts: deque[tuple[MarkKey, tuple[WireRecord, str] | None]] = deque()
         self._clock = self._last_arrival = 0.0
-        self._sweeper: asyncio.TimerHandle | None = None
 
     # ---- on any thread ----
 
@@ -68,44 +61,30 @@ class RolloutInbox(Handover[WholeRollout]):
 
     # ---- on the I/O thread ----
 
-    def deliver(self, arrivals: Sequence[Arrival]) -> None:
-        if not self.closed:
-            self._arrivals += arrivals
-            self._sweeper = self._sweeper or self._loop.call_later(_SWEEP_SECONDS, self._sweep)
-            self._loop.call_soon(self.report)
+    def _new_writer(self) -> Matcher:
+        return Matcher(self._tally)
 
-    def report(self) -> None:
-        was_closed = self.closed  # before the last acks are read
+    def _has_room(self) -> bool:
+        return not self._waiting
+
+    def _has_verdicts(self) -> bool:
+        return bool(self._verdicts)
+
+    def _apply_verdicts(self) -> None:
         for key, refusal in drain(self._verdicts):
             self._settle(key, refusal)
-        taken: list[Any] = []
-        while self._arrivals and not (self._waiting or self.closed):
-            record, tickets = self._arrivals.popleft()
-            taken += tickets
-            self._gather(record, tickets)
-        tally = self._tally
-        acked, refused, tally.acked, tally.refused = tally.acked, tally.refused, [], []
-        if taken or acked or refused:
-            self._inlet.update(taken, acked, refused)
-        if was_closed:
-            self._let_go()
-
-    def _has_news(self) -> bool:
-        return bool(self._verdicts or (self._arrivals and not self._waiting))
 
     def _gather(self, record: WireRecord, tickets: Sequence[Any]) -> None:
-        tally, matchers = self._tally, self._matchers
+        tally = self._tally
         if record.is_annotation:
             tally.acked += tickets
             return
-        matcher = matchers[record.writer] = matchers.get(record.writer) or Matcher(tally)
-        matchers.move_to_end(record.writer)
-        matcher.add(record, tickets, self._clock)
+        self._writer(record.writer).add(record, tickets, self._clock)
         self._last_arrival = self._clock
         for whole in tally.whole:
             self._held[record.writer, whole.mark.seq] = list(whole.sources)
             self._waiting.append(whole)
-            self._wake()
+            self.wake()
         tally.whole.clear()
         while tally.tickets - tally.waiting_parts > MAX_HELD_PARTS and self._held:
             self._forget_oldest()
@@ -115,7 +94,7 @@ class RolloutInbox(Handover[WholeRollout]):
     def _settle(self, key: MarkKey, refusal: tuple[WireRecord, str] | None) -> None:
         if (seqs := self._held.pop(key, None)) is None:
             return
-        matcher = self._matchers[key[0]]
+        matcher = self._writers[key[0]]
         matcher.settle(seqs)
         if refusal:
             matcher.refuse(*refusal)
@@ -125,7 +104,7 @@ class RolloutInbox(Handover[WholeRollout]):
 
     def _forget_oldest(self) -> None:
         writer, seq = key = next(iter(self._held))
-        self._matchers[writer].forget([*self._held.pop(key), seq])
+        self._writers[writer].forget([*self._held.pop(key), seq])
         self._given.pop(key, None)
         self._tally.warn_once(
             "forgotten",
@@ -146,15 +125,17 @@ class RolloutInbox(Handover[WholeRollout]):
             return each.waiting_bytes / MAX_WAITING_BYTES + each.waiting_parts / MAX_WAITING_PARTS
 
         why = f"over {format_size(MAX_WAITING_BYTES)} or {MAX_WAITING_PARTS} parts were waiting"
-        for matcher in sorted(self._matchers.values(), key=share, reverse=True):
+        for matcher in sorted(self._writers.values(), key=share, reverse=True):
             while matcher.waiting_parts and self._fullness() > 0.95:  # so that sorting is rare
                 matcher.give_up_oldest(why)
 
+    def _sweep_seconds(self) -> float:
+        return _SWEEP_SECONDS
+
     def _sweep(self) -> None:
-        self._sweeper = self._loop.call_later(_SWEEP_SECONDS, self._sweep)
         if self._inlet.problem is None and not (self._waiting or self._arrivals):
             self._clock += _SWEEP_SECONDS
-        matchers = self._matchers
+        matchers = self._writers
         for matcher in matchers.values():
             if matcher.waiting_parts and self._clock - self._last_arrival >= _STALL_SECONDS:
                 self._warn_of_stall(matcher)
@@ -163,12 +144,8 @@ class RolloutInbox(Handover[WholeRollout]):
             )
             while matcher.has_waited_since(self._clock - PART_SECONDS):
                 matcher.give_up_oldest(f"no mark named them in {PART_SECONDS:g} s")
-        idle = [writer for writer, matcher in matchers.items() if matcher.is_idle]
-        for writer in idle[:-_REMEMBERED_WRITERS]:
-            del matchers[writer]
         remembered = [runs for each in matchers.values() for runs in (each.settled, each.unwanted)]
-        limit_runs(remembered, _REMEMBERED_RUNS)
-        self.report()
+        limit_runs(remembered, REMEMBERED_RUNS)
 
     def _warn_of_stall(self, matcher: Matcher) -> None:
         size, actor = format_size(matcher.waiting_bytes), quoted(matcher.waiting_actor)
@@ -180,7 +157,5 @@ class RolloutInbox(Handover[WholeRollout]):
         )
 
     def _let_go(self) -> None:
-        if self._sweeper:
-            self._sweeper.cancel()
-        for table in (self._arrivals, self._held, self._matchers):
-            table.clear()
+        super()._let_go()
+        self._held.clear()

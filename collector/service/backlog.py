@@ -3,12 +3,14 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from functools import partial
+from itertools import pairwise
 
 from collector.ranking import FairQueue, Weights
 from collector.sinks.base import Key
 from collector.spool.entry import Entry
 from collector.spool.store import Spool
 from collector.trajectory.ranges import Ranges
+from collector.wire.part_set import PartSet
 
 
 class Portion:
@@ -48,7 +50,9 @@ class Backlog:
     it.
     """
 
-    def __init__(self, spool: Spool, weights: Weights) -> None:
+    def __init__(self, spool: Spool, weights: Weights, committed: PartSet | None = None) -> None:
+        """Parts in `committed`, which may grow, are settled instead of being taken."""
+        self._committed = PartSet() if committed is None else committed
         self.ranking: FairQueue[Portion] = FairQueue(weights)
         self.taken: dict[Key, Portion] = {}
         self.cost = 0
@@ -80,7 +84,9 @@ class Backlog:
         chosen: list[Portion] = []
         while self.ranking and count > 0 and (size > 0 or not chosen):
             portion = self.ranking.pop(now, partial(_cut, most=count) if cut else None)
-            if self.taken.setdefault(portion.key, portion) is portion:
+            if self._committed.by_writer and self._settle_committed(portion):
+                self._restore([portion])
+            elif self.taken.setdefault(portion.key, portion) is portion:
                 chosen.append(portion)
                 count -= portion.count if cut else 1
                 size -= portion.size
@@ -125,6 +131,17 @@ class Backlog:
 
     def has_writer(self, writer: bytes) -> bool:
         return writer in self._by_writer
+
+    def _settle_committed(self, portion: Portion) -> bool:
+        """False if it has no such part."""
+        entry, start = portion.entry, portion.start
+        seqs = entry.seqs[start : start + portion.count]
+        rest = self._committed.places_missing(entry.writer, seqs)
+        edges = [range(0), *rest, range(portion.count, portion.count)]
+        runs = [range(start + a.stop, start + b.start) for a, b in pairwise(edges)]
+        for run in filter(None, runs):
+            self._settle_places(entry, run)
+        return any(runs)
 
     def _skip(self, entry: Entry) -> None:
         for seq in entry.seqs:

@@ -74,6 +74,7 @@ class Collector:
         self._changing, self._committing = asyncio.Lock(), asyncio.Lock()
         self._checkpoint_lost = False
         self.spool.on_durable, self.spool.on_room = self._on_durable, self.ingest.on_room
+        self.spool.holds_actors_back = lambda: bool(self.ingest.held_back())
 
     def stop(self) -> None:
         """Drain; or, the second time, stop at once. Either way, what is left stays in the spool."""

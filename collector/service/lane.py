@@ -12,6 +12,7 @@ from collector.display import printable, quoted
 from collector.errors import CollectorError, Unavailable
 from collector.ranking import Weights
 from collector.service.backlog import Backlog, Portion
+from collector.service.commits import Commits
 from collector.service.lane_state import (
     ENDS_WHEN_EMPTY,
     GIVES_RECORDS,
@@ -24,6 +25,7 @@ from collector.spool.checkpoint import SavedLane
 from collector.spool.entry import Entry, route_to
 from collector.spool.store import Spool
 from collector.tasks import Backoff, Wakeup, first_error
+from collector.wire.news import Commit, ReaderCounts, SinkNews
 from collector.wire.record import WireRecord
 from collector.wire.subsets import subset
 
@@ -73,7 +75,9 @@ class Lane:
         self.state = LaneState.IDLE
         self.plan: SinkPlan | None = None  # None until it has had a sink in this process
         self.kind = ""
-        self.backlog = Backlog(spool, weights)
+        self.commits = Commits(spool)
+        self.backlog = Backlog(spool, weights, self.commits.parts)
+        self.reader = ReaderCounts()  # as its learner last said, if it has one
         self.health = "starting"
         self.problem: str | None = None
         self._spool = spool
@@ -236,6 +240,13 @@ class Lane:
         oldest = self.backlog.oldest
         return oldest is not None and oldest.serial <= self._flush_through
 
+    @property
+    def fills_spool(self) -> bool:
+        """Whether actors wait for room because its sink holds on to what it has taken."""
+        backlog = self.backlog
+        holds_most = bool(backlog.taken) and 2 * backlog.cost >= self._spool.quota.used
+        return holds_most and not backlog.ranking and self._spool.holds_actors_back()
+
     def skip_if_behind(self) -> None:
         """If this lane may skip, skip enough that it holds no actor back."""
         if self.required:
@@ -260,13 +271,15 @@ class Lane:
     def snapshot(self) -> tuple[SavedLane, Callable[[], None]]:
         """What a checkpoint keeps of it, and what to call once that is durable."""
         self._snapshots = number = self._snapshots + 1
+        commits, commits_saved = self.commits.snapshot(self.backlog.has_writer)
 
         def saved() -> None:
+            commits_saved()
             self._unsaved = {w: n for w, n in self._unsaved.items() if n >= number}
 
         until = self._last_serial if self.is_removed else None
         serials, settled_parts = self.backlog.first_pending()
-        return SavedLane(serials, until, self.kind, settled_parts), saved
+        return SavedLane(serials, until, self.kind, settled_parts, commits), saved
 
     def status(self) -> dict[str, Any]:
         oldest, totals = self.backlog.oldest, ("delivered", "retries", "skipped", "dead_letters")
@@ -320,6 +333,8 @@ class Lane:
     async def _load(self, count: int, size: int, cut: bool) -> list[WireRecord]:
         backlog, give_backs = self.backlog, self._give_backs
         portions = backlog.take(count, size, self._spool.host.now(), cut=cut)
+        if not backlog:  # all that it had was committed
+            self._emptied.set()
         try:
             loaded = await self._spool.load([portion.entry for portion in portions])
         except BaseException:
@@ -395,6 +410,16 @@ class Lane:
 
     def may_come_again(self, writer: bytes) -> bool:
         return writer in self._unsaved or self.backlog.has_writer(writer)
+
+    def news(self) -> SinkNews:
+        has_more = bool(self.backlog.ranking)
+        return SinkNews(self.commits.source, self.commits.number, has_more, self.fills_spool)
+
+    async def commit(self, commit: Commit) -> None:
+        await self.commits.store(commit)
+
+    def note_reader(self, counts: ReaderCounts) -> None:
+        self.reader = counts
 
     def report(self, problem: str | None) -> None:
         if problem is None and self._backoff.failures and self.backlog:

@@ -41,12 +41,14 @@ class Lanes:
         sinks = await self._prepare(plans)
         sources = _sources_of_backlogs(plans, recovered.checkpoint.lanes)
         lanes = {name: self._add(name) for name in sources}
+        saved = recovered.checkpoint.lanes
         for name, lane in lanes.items():
+            lane.commits.restore(saved[source].commits for source in sources[name])
             for entry, first_part in _owed_to(name, sources, recovered):
                 lane.backlog.add(entry, first_part)
             count = len(lane.backlog)
             if name not in sinks:
-                lane.park(recovered.checkpoint.lanes[name])
+                lane.park(saved[name])
                 if count:
                     kept = "they are kept for it while the spool has room"
                     log.warning("sink %s is gone with %d undelivered; %s", name, count, kept)

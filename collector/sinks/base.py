@@ -12,6 +12,7 @@ again.
 from collections.abc import Iterable
 from typing import Protocol, TypeAlias
 
+from collector.wire.news import Commit, ReaderCounts, SinkNews
 from collector.wire.record import WireRecord
 
 Key: TypeAlias = tuple[bytes, int]  # a record's writer, and the `seq` of its first part
@@ -63,6 +64,15 @@ class Outbox(Protocol):
 
         A sink that stores each record once must remember at least these writers' records.
         """
+
+    def news(self) -> SinkNews:
+        """What a learner's feed is told about this lane."""
+
+    async def commit(self, commit: Commit) -> None:
+        """A learner's word that these parts must never be taken again. Returns once durable."""
+
+    def note_reader(self, counts: ReaderCounts) -> None:
+        """For status: why a learner holds what it was sent."""
 
     def report(self, problem: str | None) -> None:
         """For health: `None` once the destination is reached, or what the sink is waiting for."""

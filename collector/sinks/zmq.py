@@ -10,11 +10,14 @@ from collections import deque
 from collections.abc import Callable
 from random import Random
 
+from collector.errors import BadMessage
 from collector.sinks.base import Key, Outbox, key_of
 from collector.tasks import Wakeup
 from collector.transport.base import Channel
 from collector.transport.sender import Parcel, Sender
+from collector.wire.frame import FrameHead
 from collector.wire.link import Outcome
+from collector.wire.news import Commit, ReaderCounts, SinkNews
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +39,16 @@ class ZmqSink:
 
 
 class _Delivery:
-    """One run of the sink. One task sends, and another writes what is refused as dead letters."""
+    """One run of the sink. Its three tasks send, write dead letters, and store commits."""
 
     def __init__(self, outbox: Outbox, channel: Channel, random: Random) -> None:
         self._outbox = outbox
-        self._sender: Sender[Key] = Sender(channel, self, random, idle_probes=1)
-        self._changed, self._refusal = Wakeup(), Wakeup()
+        self._sender: Sender[Key] = Sender(
+            channel, self, random, idle_probes=1, news=self._news, on_ack=self._read_ack
+        )
+        self._changed, self._refusal, self._commit_came = Wakeup(), Wakeup(), Wakeup()
+        self._commit = Commit(0, b"")  # the latest that came
+        self._stored = b""  # the id of the latest that is durable
         self._refused: deque[tuple[Key, range, str]] = deque()
         self._must_give_back = self._has_warned = False
 
@@ -49,9 +56,10 @@ class _Delivery:
         try:
             self._sender.open()
             async with asyncio.TaskGroup() as tasks:
-                rejecting = tasks.create_task(self._reject())
+                chores = [tasks.create_task(job()) for job in (self._reject, self._store_commits)]
                 await self._send()
-                rejecting.cancel()
+                for chore in chores:
+                    chore.cancel()
         finally:
             await self._sender.close()
 
@@ -79,6 +87,27 @@ class _Delivery:
             if self._must_give_back:
                 self._give_back()
             self._changed.set()
+
+    async def _store_commits(self) -> None:
+        while True:
+            await self._commit_came.wait()
+            if (commit := self._commit).id != self._stored:
+                try:
+                    await self._outbox.commit(commit)
+                except BadMessage as error:
+                    self._outbox.report(f"its commit is unreadable: {error}")
+                    continue
+                self._stored = commit.id
+            self._sender.send_news()
+
+    def _news(self) -> SinkNews:
+        return self._outbox.news()._replace(stored=self._stored)
+
+    def _read_ack(self, ack: FrameHead) -> None:
+        self._outbox.note_reader(ReaderCounts(*(ack.get("reader") or ())[:3]))
+        if commit := ack.get("commit"):
+            self._commit = Commit(*commit[:2])
+            self._commit_came.set()
 
     def _give_back(self) -> None:
         """Parts that were refused become dead letters first, or they would be refused for ever."""

@@ -5,7 +5,9 @@ checkpoint, or at or after the lane's first pending entry of the same writer. So
 size depends on the writers, not on the backlog. If that first entry is a block, the checkpoint also
 says how many of its first parts are settled.
 
-Version 1 has only each writer's highest `seq`, and no kind for a lane.
+A lane also has what its learner has committed (`service/commits.py`).
+
+Version 1 has only each writer's highest `seq`, and neither a kind nor commits for a lane.
 """
 
 import errno
@@ -16,12 +18,13 @@ from operator import index
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from collector.errors import DamagedData
+from collector.errors import BadMessage, DamagedData
 from collector.limits import KIB
 from collector.storage.atomic import replace_file
 from collector.storage.envelope import FileEnvelope
 from collector.storage.filesystem import FileSystem, read_file
 from collector.trajectory.ranges import Ranges
+from collector.wire.part_set import pack_runs, parse_runs
 
 VERSION = 2
 NAME = "checkpoint"
@@ -30,11 +33,18 @@ _RESERVE = ".reserve"
 _LEAST_RESERVE_BYTES = 16 * KIB
 
 
+class SavedCommits(NamedTuple):
+    source: bytes = b""
+    number: int = 0
+    runs: bytes = b""  # as `wire/part_set.py` packs them
+
+
 class SavedLane(NamedTuple):
     first_pending: dict[bytes, int]  # writer -> serial
     until: int | None = None  # the last serial of a lane whose sink was removed
     kind: str = ""  # of its sink, by which a sink that has moved finds its backlog
     settled_parts: Mapping[bytes, int] = {}  # of a writer's first pending entry, if any are
+    commits: SavedCommits = SavedCommits()
 
 
 class SavedWriter(NamedTuple):
@@ -92,7 +102,7 @@ def read_checkpoint(fs: FileSystem, directory: Path) -> Checkpoint | None:
             {name: _lane(name, *state) for name, state in document["lanes"].items()},
             [Extent(*map(index, extent)) for extent in document.get("extents", ())],
         )
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, BadMessage):
         raise DamagedData(f"{path} is damaged") from None
 
 
@@ -108,13 +118,16 @@ def _lane(
     until: int | None,
     kind: str | None = None,
     settled_parts: dict[bytes, int] | None = None,
+    commits: tuple[bytes, int, bytes] = SavedCommits(),
 ) -> SavedLane:
     if kind is None:  # version 1, where a sink without a `?name=` is named by its address
         scheme = name.partition(":")[0]
         kind = "zmq" if scheme in ("tcp", "ipc") else scheme
     serials = {writer: index(serial) for writer, serial in first_pending.items()}
     parts = {writer: index(count) for writer, count in (settled_parts or {}).items()}
-    return SavedLane(serials, None if until is None else index(until), str(kind), parts)
+    source, number, runs = commits
+    checked = SavedCommits(bytes(memoryview(source)), index(number), pack_runs(parse_runs(runs)))
+    return SavedLane(serials, None if until is None else index(until), str(kind), parts, checked)
 
 
 class CheckpointWriter:

@@ -62,6 +62,8 @@ class Spool:
         self.problem: str | None = None  # why it cannot be written now
         self.on_durable: Callable[[NewRecords, float], None] = lambda records, sync_seconds: None
         self.on_room: Callable[[], None] = lambda: None
+        self.holds_actors_back: Callable[[], bool] = lambda: False
+        self.is_checkpoint_awaited = False
         self._writer, self._reader = host.worker("spool"), host.worker("spool-reader")
         self._log = LogWriter(host.fs, directory)
         self._lock: Closable | None = None
@@ -293,13 +295,18 @@ class Spool:
         """Something that a checkpoint holds has changed."""
         self._changed = True
 
+    def ask_for_checkpoint(self) -> None:
+        """The same, and someone waits until the change is durable."""
+        self._changed = self.is_checkpoint_awaited = True
+        self._upkeep_wanted.set()
+
     @property
     def has_changed(self) -> bool:
         return self._changed
 
     def checkpoint(self, lanes: dict[str, SavedLane]) -> Checkpoint:
         """The state as of now. If it is not written after all, call `note_change`."""
-        self._changed = False
+        self._changed = self.is_checkpoint_awaited = False
         extents = [  # a segment's last mark may not be synced yet
             Extent(each.number, each.size - segment.ENTRY_BYTES, each.live_parts)
             for each in self._segments.values()

@@ -43,7 +43,7 @@ class Upkeep:
             if loop.time() >= next_round - _LEAST_PAUSE_SECONDS:
                 next_round = loop.time() + _ROUND_SECONDS
                 spool.next_round(self.forget_seconds)
-            elif not (spool.is_short or self._settled()):
+            elif not (spool.is_short or spool.is_checkpoint_awaited or self._settled()):
                 continue
             if await self.checkpoint():
                 await self._compact()

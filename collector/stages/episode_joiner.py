@@ -136,7 +136,7 @@ class EpisodeJoiner(Joiner[Trajectory | _PartInDatabase, Trajectory]):
         self._db.execute("DELETE FROM waiting WHERE id = ?", (id,))
         self._db.execute("DELETE FROM unfinished WHERE id = ?", (id,))
 
-    def _silent_since(self, since: float) -> str | None:
+    def _silent_episode(self, since: float) -> str | None:
         query = "SELECT id FROM unfinished WHERE touched <= ? ORDER BY touched LIMIT 1"
         row = self._db.execute(query, (since,)).fetchone()
         return row[0] if row else None

@@ -6,6 +6,8 @@ These are the rules alone. The shard stage keeps the groups in its database, and
 from abc import ABC, abstractmethod
 from typing import Generic, NamedTuple, TypeVar
 
+GROUP_TIMEOUT = 300.0  # seconds without a member, after which no more are expected
+
 K = TypeVar("K")
 M = TypeVar("M")
 
@@ -62,7 +64,7 @@ class Grouper(ABC, Generic[K, M]):
 
     def close_idle(self, since: float, status: str = "open") -> None:
         """Close the groups of that status that have had no member after `since`."""
-        while (name := self._silent_since(since, status)) is not None:
+        while (name := self._silent_group(since, status)) is not None:
             self.close(name)
 
     @abstractmethod
@@ -83,4 +85,4 @@ class Grouper(ABC, Generic[K, M]):
     def _mark_short(self, name: K) -> None: ...
 
     @abstractmethod
-    def _silent_since(self, since: float, status: str) -> K | None: ...
+    def _silent_group(self, since: float, status: str) -> K | None: ...

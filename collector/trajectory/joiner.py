@@ -37,7 +37,7 @@ class Joiner(ABC, Generic[P, E]):
 
     def overdue(self, since: float) -> Iterator[E]:
         """Give up on the episodes that have had no part after `since`."""
-        while (id := self._silent_since(since)) is not None:
+        while (id := self._silent_episode(since)) is not None:
             if episode := self.give_up(id):
                 yield episode
 
@@ -84,7 +84,7 @@ class Joiner(ABC, Generic[P, E]):
         """The episode is no longer open. `used` says whether its parts went to `_episode`."""
 
     @abstractmethod
-    def _silent_since(self, since: float) -> str | None:
+    def _silent_episode(self, since: float) -> str | None:
         """The open episode that has waited longest, if it has had no part after `since`."""
 
     @abstractmethod

@@ -3,14 +3,12 @@
 A transport moves whole frames. It may lose or repeat them: the link protocol in `wire` recovers.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import Protocol, TypeAlias
 
 from collector.storage.filesystem import Buffer
-from collector.wire.record import WireRecord
 
 Peer: TypeAlias = Hashable
-Arrival: TypeAlias = tuple[WireRecord, Sequence[Any]]  # a record, and a ticket for each part
 
 
 class Denied(str):
@@ -54,22 +52,3 @@ class Listener(Protocol):
 
     async def close(self) -> None:
         """Give queued frames a short, bounded time to leave."""
-
-
-class Inlet(Protocol):
-    """Where a feed's records come from. Each part has a ticket, which the feed hands back."""
-
-    @property
-    def problem(self) -> str | None:
-        """`None` while a collector or broker is there; else the reason. Read from any thread."""
-
-    def open(self, deliver: Callable[[Sequence[Arrival]], None]) -> None:
-        """Start delivering, with a bounded number of bytes delivered and not yet taken."""
-
-    def update(
-        self, taken: Sequence[Any], acked: Sequence[Any], refused: Sequence[tuple[Any, str]]
-    ) -> None:
-        """Each ticket is taken once, which returns its credit; then acked or refused, or never."""
-
-    async def close(self) -> None:
-        """Send the acks given so far, within a bounded time, and let the rest come again."""

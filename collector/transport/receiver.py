@@ -16,6 +16,7 @@ from collector.storage.filesystem import Buffer
 from collector.transport.base import Listener, Peer
 from collector.wire.frame import FrameHead, parse_frame, part_counts
 from collector.wire.link import ReceivingEnd, refusal
+from collector.wire.news import SinkNews
 from collector.wire.record import BLOCK_VERSION, PLAIN_VERSION, WireRecord, parse
 
 MAX_LINKS = 16_384
@@ -70,6 +71,9 @@ class Receiver(ABC):
     @abstractmethod
     def on_link_closed(self, link: Link, writer: bytes | None) -> None:
         """The link is gone. `writer` is set if that writer has closed."""
+
+    def on_news(self, link: Link, news: SinkNews) -> None:  # noqa: B027 (only a feed listens)
+        """Called before the records of the same frame are offered."""
 
     def listen(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -132,6 +136,9 @@ class Receiver(ABC):
             announces = self.hears_announcements and bool(head.get("announces"))
             link = self._replace(link, Link(head, announces, listener, peer))
         link.heard = self._loop.time()
+        if kind != "bye" and (news := head.get("news")):
+            link.news = SinkNews(*news[: len(SinkNews._fields)])
+            self.on_news(link, link.news)
         if kind == "bye":
             self.on_link_closed(self.links.pop((listener, peer)), head.get("writer"))
         elif kind == "data" and link.follows(head):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from random import Random
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -14,6 +14,7 @@ from collector.tasks import Backoff
 from collector.transport.base import Channel, Denied
 from collector.wire.frame import LINK_BYTES, FrameHead, parse_frame
 from collector.wire.link import Outcome, Outgoing, SendingEnd
+from collector.wire.news import SinkNews
 from collector.wire.record import WireRecord, parse, version_of
 from collector.wire.subsets import as_version_1, subset
 
@@ -61,12 +62,18 @@ class Sender(Generic[T]):
         *,
         idle_probes: int,
         sink: str | None = None,
+        news: Callable[[], SinkNews] | None = None,
+        on_ack: Callable[[FrameHead], None] | None = None,
     ) -> None:
-        """With nothing to wait for, it probes only once in `idle_probes` rounds."""
+        """With nothing to wait for, it probes only once in `idle_probes` rounds.
+
+        A collector's sink has `news` for each frame, and reads the receiver's in `on_ack`.
+        """
         self.problem: str | None = "not connected yet"
         self._channel, self._owner, self._random = channel, owner, random
         self._idle_probes, self._sink = idle_probes, sink
-        self.end: SendingEnd[T] = SendingEnd(random.randbytes(LINK_BYTES), sink)
+        self._news, self._read_ack = news, on_ack
+        self.end: SendingEnd[T] = SendingEnd(random.randbytes(LINK_BYTES), sink, news)
         self._queue: deque[Parcel[T]] = deque()
         self._opened: WireRecord | None = None  # the first parcel, while it is taken apart
         self._turn: asyncio.Handle | None = None
@@ -102,6 +109,10 @@ class Sender(Generic[T]):
         """Those that find no room wait here, in order."""
         self._queue += parcels
         self._send_queued()
+
+    def send_news(self) -> None:
+        """Now, without waiting for a record or the next probe."""
+        self._channel.send(self.end.probe())
 
     def _room_in_frame(self) -> tuple[int, int]:
         count, size = self.end.room() if self._connected else (0, 0)
@@ -201,7 +212,7 @@ class Sender(Generic[T]):
         unsettled = self.end.unsettled() + [parcel[:2] for parcel in self._queue]
         self._queue.clear()
         self._opened = None
-        self.end = SendingEnd(self._random.randbytes(LINK_BYTES), self._sink)
+        self.end = SendingEnd(self._random.randbytes(LINK_BYTES), self._sink, self._news)
         self._unanswered = 0
         self._owner.on_reset(unsettled)
         if pause:
@@ -233,6 +244,8 @@ class Sender(Generic[T]):
         self._connected = True
         self._quiet_rounds = self._unanswered = 0
         outcome = self.end.on_ack(ack)
+        if self._read_ack:
+            self._read_ack(ack)
         if outcome:
             self._refusing = False
             self._backoff.reset()

@@ -15,6 +15,7 @@ from collector.limits import MAX_BLOCK_PARTS, MAX_RECORD_BYTES, MIB
 from collector.storage.envelope import Envelope
 from collector.storage.filesystem import Buffer
 from collector.wire.block_header import WRITER_BYTES, are_counts
+from collector.wire.news import is_commit, is_reader_counts, is_sink_news
 from collector.wire.record import PADDING, PREFIX_BYTES, SIZES, is_count, join_bytes
 from collector.wire.schema import unpack
 
@@ -63,13 +64,19 @@ def _flag(value: Any) -> bool:
 
 _link = _bytes(LINK_BYTES)
 _KEYS: dict[str, dict[str, _Check]] = {
-    "hello": {"link": _link, "sink": _optional(_text), "announces": _optional(_flag)},
+    "hello": {
+        "link": _link,
+        "sink": _optional(_text),
+        "announces": _optional(_flag),
+        "news": _optional(is_sink_news),
+    },
     "data": {
         "link": _link,
         "prev": is_count,
         "sizes": are_counts,
         "counts": _optional(_part_counts),
         "next": _optional(is_count),
+        "news": _optional(is_sink_news),
     },
     "bye": {"link": _link, "writer": _optional(_bytes(WRITER_BYTES))},
     "ack": {
@@ -83,6 +90,8 @@ _KEYS: dict[str, dict[str, _Check]] = {
         "announces": _optional(_flag),
         "versions": _optional(are_counts),
         "block_bytes": _optional(is_count),
+        "commit": _optional(is_commit),
+        "reader": _optional(is_reader_counts),
     },
     "refusal": {"code": _text, "reason": _text},
 }

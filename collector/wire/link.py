@@ -15,7 +15,7 @@ The rules:
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -23,6 +23,7 @@ from collector.display import printable
 from collector.storage.filesystem import Buffer
 from collector.trajectory.ranges import Ranges
 from collector.wire.frame import MAX_FRAME_BYTES, MAX_ITEMS, FrameHead, pack_frame, part_counts
+from collector.wire.news import SinkNews
 from collector.wire.record import PLAIN_VERSION
 
 T = TypeVar("T")
@@ -65,13 +66,15 @@ class _SentRecord(Generic[T]):
 class SendingEnd(Generic[T]):
     """Makes a link's frames, and tracks each record until acks have settled all its parts."""
 
-    def __init__(self, link: bytes, sink: str | None = None) -> None:
+    def __init__(
+        self, link: bytes, sink: str | None = None, news: Callable[[], SinkNews] | None = None
+    ) -> None:
         self.link = link
         self.answered = False
         # What the receiver takes, as its acks say.
         self.versions: Sequence[int] = (PLAIN_VERSION,)
         self.block_bytes = MAX_FRAME_BYTES
-        self._sink = sink
+        self._sink, self._news = sink, news
         self._records: dict[int, _SentRecord[T]] = {}  # the unsettled, by their first numbers
         self._first_numbers: list[int] = []  # of those, and of some that are settled
         self._settled = Ranges()
@@ -132,14 +135,18 @@ class SendingEnd(Generic[T]):
             self._first_numbers.append(self._sent + 1)
             self._sent += len(parts)
         self._sent_bytes += sum(sizes)
-        return pack_frame(head, [record.data for record in records])
+        return pack_frame(self._with_news(head), [record.data for record in records])
 
     def probe(self) -> bytes:
         """A frame that draws an ack, and reveals the loss of anything sent before it."""
         if self.answered:
             return self._frame(())
         route = {"sink": self._sink} if self._sink else {}
-        return pack_frame({"type": "hello", "link": self.link, "announces": True} | route)
+        hello = {"type": "hello", "link": self.link, "announces": True}
+        return pack_frame(self._with_news(hello | route))
+
+    def _with_news(self, head: FrameHead) -> FrameHead:
+        return head | {"news": self._news()} if self._news else head
 
     def bye(self, writer: bytes | None) -> bytes:
         closing = {"writer": writer} if writer and not self.has_unsettled else {}
@@ -194,7 +201,8 @@ class ReceivingEnd:
         self.sink = sink  # the one sink that this link's records are for, if any
         self.announces = announces  # the sender keeps within its credit
         self.next_size = 0  # of the next record, if that is known
-        self.terms: dict[str, Any] = {}  # what its acks say of the records that it takes
+        self.terms: dict[str, Any] = {}  # the further keys of its acks
+        self.news: SinkNews | None = None  # the sender's latest, if it is a collector's sink
         self.received = self.received_bytes = 0  # `received` counts parts, as `slots` does
         self.credit = self.slots = 0
         self.reset = False  # no more is accepted; the sender must open a new link

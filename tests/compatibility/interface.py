@@ -13,14 +13,26 @@ from collector.client.budget import ClientStats
 from collector.client.episode import Episode
 from collector.client.vector.recorder import Vector
 from collector.config import Settings
-from collector.feed.feed import AsyncFeed, Feed
-from collector.feed.inbox import FeedStats
+from collector.feed.asynchronous import AsyncFeed
+from collector.feed.feed import Feed
 from collector.feed.rollout import Rollout
+from collector.feed.stats import FeedStats
+from collector.feed.units import Group
 from collector.stages.shard.settings import ShardOptions
 
 PINNED = Path(__file__).with_name("interface.txt")
 # Users get these, and make none.
-_RETURNED = (Episode, Vector, ClientStats, Feed, AsyncFeed, FeedStats, Rollout, EmbeddedCollector)
+_RETURNED = (
+    Episode,
+    Vector,
+    ClientStats,
+    Feed,
+    AsyncFeed,
+    FeedStats,
+    Group,
+    Rollout,
+    EmbeddedCollector,
+)
 _PROTOCOLS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitem__"}
 
 

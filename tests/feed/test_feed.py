@@ -297,7 +297,7 @@ async def test_a_feed_on_the_callers_loop_needs_no_thread_and_no_exit_hook(serve
     url = free_url()
     served = serve(url)
     sent = publish(served.url, 20)
-    monkeypatch.setattr("collector.feed.feed.background", None)
+    monkeypatch.setattr("collector.feed.core.background", None)
     inlet = ZmqInlet(ZmqListener(Address.parse(url)))
     blocking = Feed(inlet, None, loop=asyncio.get_running_loop())
     assert blocking.get(0) is None

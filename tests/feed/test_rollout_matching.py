@@ -1,8 +1,6 @@
 """`rollouts` on records that the test hands to the feed, in any form and order."""
 
-import asyncio
 import tracemalloc
-from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -14,62 +12,14 @@ import pytest
 import collector
 from collector.errors import BadMessage
 from collector.feed import rollout_inbox
-from collector.feed.feed import Feed
-from collector.transport import background
 from collector.wire.codec import encode
 from collector.wire.record import BLOCK_VERSION, assemble, parse
 from collector.wire.subsets import as_version_1, subset
+from tests.support.inlet import open_feed
 from tests.support.outbox import block
 from tests.support.processes import wait_for
 from tests.support.rollouts import HandWriter, assert_rollout, made_up
 from tests.support.trajectories import simple
-
-
-class HandInlet:
-    """Keeps the state of each ticket, and checks the rules of `Inlet`."""
-
-    def __init__(self):
-        self.problem = None
-        self.states = {}
-        self.reasons = []
-        self.broken = []
-
-    def open(self, deliver):
-        self._deliver = deliver
-
-    def update(self, taken, acked, refused):
-        self.reasons += [reason for _, reason in refused]
-        for tickets, before, after in (
-            (taken, "sent", "taken"),
-            (acked, "taken", "acked"),
-            ([ticket for ticket, _ in refused], "taken", "refused"),
-        ):
-            for ticket in tickets:
-                self.broken += [ticket] * (self.states[ticket] != before)
-                self.states[ticket] = after
-
-    async def close(self):
-        assert not self.broken
-
-    def send(self, *records):
-        arrivals = []
-        for record in records:
-            tickets = [(record.writer, seq, len(self.states)) for seq in record.seqs]
-            self.states |= dict.fromkeys(tickets, "sent")
-            arrivals.append((record, tickets))
-        background.call(lambda: self._deliver(arrivals))
-
-    def counts(self):
-        """Once the feed has reported all that it knows."""
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), background.loop()).result(60)
-        background.call(self.feed._inbox.report)
-        return background.call(lambda: Counter(self.states.values()))
-
-
-def open_feed(max_lag=None):
-    inlet = HandInlet()
-    inlet.feed = Feed(inlet, max_lag)
-    return inlet
 
 
 @pytest.fixture
@@ -279,7 +229,7 @@ def test_a_small_record_that_waits_does_not_keep_its_frame(inlet, rng):
     assert_rollout(*ready(inlet), played)
 
 
-def test_max_lag_skips_whole_rollouts_by_their_first_step(rng):
+def test_max_lag_skips_whole_rollouts_by_their_newest_step(rng):
     inlet, writer = open_feed(max_lag=1), HandWriter()
     played = [writer.play(made_up(rng, version=version)) for version in (3, 4, 2, 5)]
     with inlet.feed as feed:

@@ -10,6 +10,7 @@ from collector.sinks.base import key_of
 from collector.trajectory.ranges import runs_of
 from collector.wire.codec import Columns, columns_of, encode, header_of, pack_parts
 from collector.wire.metadata import pack_metadata
+from collector.wire.news import SinkNews
 from collector.wire.record import assemble_block, parse
 from collector.wire.schema import pack_schema
 from collector.wire.subsets import subset
@@ -76,6 +77,7 @@ class MemoryOutbox:
         self.rejected = {}
         self.problems = []
         self.counts = Counter()
+        self.commits = []
         self._closed = closed
         self._changed = asyncio.Event()
 
@@ -149,6 +151,16 @@ class MemoryOutbox:
 
     def may_come_again(self, writer):
         return True
+
+    def news(self):
+        number = max((commit.number for commit in self.commits), default=0)
+        return SinkNews(b"s" * 16, number, bool(self.waiting), full=False)
+
+    async def commit(self, commit):
+        self.commits.append(commit)
+
+    def note_reader(self, counts):
+        self.reader = counts
 
     def report(self, problem):
         self.problems.append(problem)

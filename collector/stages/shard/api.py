@@ -22,8 +22,8 @@ from collector.stages.shard.settings import ShardOptions
 from collector.stages.shard.state import CheckedRecord
 from collector.stages.source import Source
 from collector.trajectory import Trajectory
+from collector.trajectory.grouper import GROUP_TIMEOUT
 
-GROUP_TIMEOUT = 300.0
 # A new version rewrites the indexes and the growing shard, so a large dataset gets them less often.
 _PUBLISH_SECONDS = 1.0
 _PUBLISH_SHARE = 0.1  # of the time

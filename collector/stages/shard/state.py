@@ -195,7 +195,7 @@ class Groups(Grouper[str, CheckedRecord]):
             "UPDATE held SET reason = 'short' WHERE group_id = ? AND reason IS NULL", (name,)
         )
 
-    def _silent_since(self, since: float, status: str) -> str | None:
+    def _silent_group(self, since: float, status: str) -> str | None:
         query = f"SELECT id FROM groups WHERE {_having(status)} AND touched <= ? ORDER BY touched"
         row = self._state.one(f"{query} LIMIT 1", since)
         return row[0] if row else None

@@ -95,6 +95,7 @@ class Consumer:
         self._inbox = connection.new_inbox()
         self._pull_bytes = pull_bytes
         self.idle = False  # the last pull ran out of time, and brought nothing
+        self.pending = 1  # messages that it has yet to bring, as far as is known
         self._pulls = 0
         self._pulled_at = 0  # `_count` when the last pull began
         self._wanted = 0  # messages that the open pull may still bring
@@ -134,7 +135,7 @@ class Consumer:
             except Unavailable:
                 await self.remove()
             else:
-                checked(answer, f"read the stream {self._stream}")
+                self.pending = checked(answer, f"read the stream {self._stream}")["num_pending"]
                 return
         raise Unavailable(f"the stream {self._stream} does not answer")
 
@@ -190,7 +191,9 @@ class Consumer:
 
     def _accept(self, message: Msg) -> StoredMessage:
         tokens = message.reply.split(".")
-        seq, count, stored_ns = tokens[5:8] if len(tokens) == 9 else tokens[7:10]  # with a domain
+        start = 5 if len(tokens) == 9 else 7  # with a domain
+        seq, count, stored_ns, pending = tokens[start : start + 4]
+        self.pending = int(pending)
         self._expect(int(count), self._count + 1)
         self._count += 1
         self._wanted = max(self._wanted - 1, 0)
@@ -206,6 +209,7 @@ class Consumer:
         answer = await self._connection.api(f"CONSUMER.INFO.{self._path}")
         if "error" in answer:
             raise Unavailable(f"the broker lost our place in the stream {self._stream}")
+        self.pending = 0 if self.idle else answer["num_pending"]
         self._expect(answer["delivered"]["consumer_seq"], self._count)
 
     def _expect(self, count: int, expected: int) -> None:

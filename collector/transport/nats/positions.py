@@ -34,7 +34,7 @@ from collector.transport.nats.connection import HEADER_BYTES, RETRY_SECONDS, Con
 from collector.transport.nats.consumer import end_of_known, stored_message
 from collector.transport.nats.creation import ensure_positions_stream
 from collector.transport.nats.stream import NO_SPACE, Stream, checked, code_of
-from collector.transport.nats.subjects import ALL, position_subject, positions_stream
+from collector.transport.nats.subjects import ALL, COMMITS, position_subject, positions_stream
 
 VERSION = 2
 MAX_SPANS = 16_384
@@ -165,14 +165,20 @@ class Positions:
         self._stream = stream
         self._store = positions_stream(stream.name)
 
-    async def load(self, name: str = "*") -> dict[tuple[str, str], Position]:
-        """By name and partition."""
+    async def subjects(self, name: str) -> list[str]:
+        """Those on which a name has stored something."""
         wanted = {"subjects_filter": position_subject(self._stream.name, name, "*")}
         answer = await self._connection.api(f"STREAM.INFO.{self._store}", wanted)
-        subjects = checked(answer, f"describe the stream {self._store}")["state"].get("subjects")
+        state = checked(answer, f"describe the stream {self._store}")["state"]
+        return list(state.get("subjects") or ())
+
+    async def load(self, name: str = "*") -> dict[tuple[str, str], Position]:
+        """By name and partition."""
         found = {}
-        for subject in subjects or ():
+        for subject in await self.subjects(name):
             *_, owner, partition = subject.split(".")
+            if partition.startswith(COMMITS):
+                continue
             if (position := await self._load(subject, partition)) is not None:
                 found[owner, partition] = await position.verified(self._connection, self._stream)
         return found
@@ -199,7 +205,10 @@ class Positions:
         subject = position_subject(self._stream.name, name, position.partition)
         limit = self._connection.max_payload - HEADER_BYTES
         data = pack_position(self._stream.identity, position.done, limit, position.parts_done)
-        headers = {_NEWEST: str(position.newest_ns)}
+        return await self.store(subject, data, {_NEWEST: str(position.newest_ns)})
+
+    async def store(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> bool:
+        """False if the broker is out of space."""
         for _ in range(_LEADERLESS_TRIES):
             if reply := await self._connection.request(subject, data, headers=headers):
                 if code_of(answer := json.loads(reply.data)) in NO_SPACE:

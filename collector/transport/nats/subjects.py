@@ -10,6 +10,7 @@ from collector.limits import MAX_NAME_CHARS
 from collector.wire.record import WireRecord
 
 ALL = "all"  # in place of a partition's number
+COMMITS = "commit-"  # starts what stands in that place for a worker's commits
 
 _PLAIN = re.compile(r"[A-Za-z0-9_-]{1,64}")
 

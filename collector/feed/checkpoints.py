@@ -1,0 +1,250 @@
+"""Keeps a feed's acks from their senders until the learner has saved them with its model.
+
+It stands between the inlet and the inbox, so every way of reading gets it. A part that the inbox
+acks goes through three states:
+
+    uncommitted   it is in every state that is taken, and its ticket is kept
+    committing    a state with it was passed to `commit`; it is still in every state
+    committed     its source has stored that; it leaves later states, and its ticket is acked
+
+In all three, it is hidden from the inbox if it comes again. So after a crash each part is covered
+either by the saved state or by its source, whether or not the last commit got through.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, groupby, islice, repeat
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from collector.errors import CollectorError, UsageError
+from collector.feed.inlet import Arrival, CommitInlet
+from collector.feed.state import FeedState
+from collector.trajectory.ranges import runs_of
+from collector.wire.news import MAX_COMMIT_RUNS, Commit, ReaderCounts
+from collector.wire.part_set import PartSet, Run, pack_runs, parse_runs
+from collector.wire.subsets import subset
+
+COMMIT_SECONDS = 10.0  # that `commit` waits by default
+REMEMBERED_RUNS = 100_000  # of committed parts, which their source no longer sends anyway
+
+_Ticket: TypeAlias = tuple[Any, bytes, bytes, int]  # the inlet's own, source, writer, `seq`
+_OnEnd: TypeAlias = Callable[[bool], None]
+_OWN, _ORIGIN, _SEQ = itemgetter(0), itemgetter(1, 2), itemgetter(3)
+
+
+@dataclass(eq=False)
+class _Source:
+    uncommitted: PartSet = field(default_factory=PartSet)  # with those that are committing
+    tickets: list[_Ticket] = field(default_factory=list)  # of those
+    unsent: PartSet = field(default_factory=PartSet)  # committing, and in no piece yet
+    is_sending: bool = False
+    wanted: int = 0  # the number of the latest commit that is for it
+    stored: int = 0  # of the latest that it has stored whole
+    is_known: bool = False  # it has been heard from
+    has_missed_a_commit: bool = False  # by being away
+
+
+@dataclass(eq=False)
+class _Waiter:
+    number: int
+    on_end: _OnEnd
+    timer: asyncio.TimerHandle | None = None
+
+
+class Checkpoints:
+    """An inlet that passes acks on only once they are committed. Runs on the I/O thread."""
+
+    def __init__(
+        self, inlet: CommitInlet, resume: FeedState | None, on_error: Callable[[Exception], None]
+    ) -> None:
+        self.reader_counts: Callable[[], ReaderCounts] = ReaderCounts
+        self.uncommitted = 0  # the parts whose tickets are kept
+        self._inlet, self._on_error = inlet, on_error
+        self._resumed = resume.number if resume else None
+        self._number = self._resumed or 0  # the highest that is known
+        self._acked = PartSet()  # in any of the three states
+        self._sources: defaultdict[bytes, _Source] = defaultdict(_Source)
+        self._waiters: list[_Waiter] = []
+        self._has_ended = False  # by an error, or by closing
+        for source, parts in resume.sources.items() if resume else ():
+            self._acked.add(parts)
+            self._sources[source].uncommitted = parts
+        inlet.committer, inlet.reader_counts = self, lambda: self.reader_counts()
+
+    @property
+    def reader(self) -> str:
+        return self._inlet.reader
+
+    def state(self) -> dict[str, Any]:
+        # By the clock too, so that a run which went on from an older state still counts as later.
+        self._number = max(self._number + 1, time.time_ns() // 1000)
+        sources = {name: source.uncommitted for name, source in self._sources.items()}
+        return FeedState(self.reader, self._number, sources).as_dict()
+
+    def commit(self, state: FeedState, timeout: float | None, on_end: _OnEnd) -> None:
+        """`on_end` hears whether all sources have stored it in time."""
+        if self._has_ended:
+            on_end(False)
+            return
+        self._number = max(self._number, state.number)
+        for name in state.sources.keys() | filter(self._inlet.is_connected, self._sources):
+            source, parts = self._sources[name], state.sources.get(name, ())
+            self._acked.add(parts)
+            source.unsent.add(parts)
+            source.wanted = max(source.wanted, state.number)
+            if not source.is_sending:
+                self._send_piece(name, source)
+        self._waiters.append(waiter := _Waiter(state.number, on_end))
+        if timeout is not None:
+            waiter.timer = asyncio.get_running_loop().call_later(timeout, self._time_out, waiter)
+        self._tell_waiters()
+
+    def _time_out(self, waiter: _Waiter) -> None:
+        """A source that is gone for good must not cost every later commit its timeout."""
+        for name in self._lacking(waiter.number):
+            self._sources[name].has_missed_a_commit = not self._inlet.is_connected(name)
+        self._tell(waiter)
+
+    def _tell(self, waiter: _Waiter) -> None:
+        self._waiters.remove(waiter)
+        if waiter.timer:
+            waiter.timer.cancel()
+        waiter.on_end(not self._lacking(waiter.number))
+
+    def _lacking(self, number: int) -> list[bytes]:
+        return [name for name, it in self._sources.items() if it.stored < min(number, it.wanted)]
+
+    def _tell_waiters(self) -> None:
+        def is_gone(name: bytes) -> bool:
+            return self._sources[name].has_missed_a_commit and not self._inlet.is_connected(name)
+
+        for waiter in self._waiters.copy():
+            if self._has_ended or all(map(is_gone, self._lacking(waiter.number))):
+                self._tell(waiter)
+
+    def _send_piece(self, name: bytes, source: _Source) -> None:
+        runs = list(islice(source.unsent, MAX_COMMIT_RUNS))
+        source.unsent.discard(runs)
+        source.is_sending = True
+        self._inlet.commit(name, Commit(source.wanted, pack_runs(runs)))
+
+    # ---- as the inlet's committer ----
+
+    def on_source(self, source: bytes, number: int, committed: Iterable[Run] = ()) -> None:
+        known = self._sources[source]
+        if not known.is_known and self._resumed is not None and number > self._resumed:
+            self._fail(
+                UsageError(
+                    "the state that the feed resumes from is older than the last commit, so what "
+                    "was trained on in between is gone: resume from the latest checkpoint, or "
+                    "pass resume=None to go on from the last commit"
+                )
+            )
+        known.is_known, known.has_missed_a_commit = True, False
+        self._number = max(self._number, number)
+        self._acked.add(committed)
+
+    def on_stored(self, source: bytes, commit: Commit) -> None:
+        known, parts = self._sources[source], PartSet(parse_runs(commit.runs))
+        known.uncommitted.discard(parts)
+        kept: list[_Ticket] = []
+        done: list[_Ticket] = []
+        for ticket in known.tickets:
+            (done if parts.has(ticket[2], ticket[3]) else kept).append(ticket)
+        known.tickets, known.is_sending = kept, False
+        self.uncommitted -= len(done)
+        self._inlet.update((), list(map(_OWN, done)), ())
+        if not known.unsent:
+            known.stored = commit.number
+        if known.stored < known.wanted or known.unsent:
+            self._send_piece(source, known)
+        self._forget_oldest()
+        self._tell_waiters()
+
+    def on_failure(self, reason: str) -> None:
+        self._fail(CollectorError(f"checkpointed=True cannot work: {reason}"))
+
+    def _fail(self, error: Exception) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            self._on_error(error)
+            self._tell_waiters()
+
+    def _forget_oldest(self) -> None:
+        if sum(own.run_count for own in self._acked.by_writer.values()) > 2 * REMEMBERED_RUNS:
+            newest = reversed(self._acked.newest(REMEMBERED_RUNS))
+            self._acked = PartSet(chain(newest, *(s.uncommitted for s in self._sources.values())))
+
+    # ---- as the inbox's inlet ----
+
+    @property
+    def problem(self) -> str | None:
+        return self._inlet.problem
+
+    @property
+    def is_behind(self) -> bool:
+        return self._inlet.is_behind
+
+    @property
+    def full_store(self) -> str | None:
+        return self._inlet.full_store
+
+    def open(self, deliver: Callable[[Sequence[Arrival]], None]) -> None:
+        self._deliver = deliver
+        self._inlet.open(self._pass_on)
+
+    def update(
+        self,
+        taken: Sequence[_Ticket],
+        acked: Sequence[_Ticket],
+        refused: Sequence[tuple[_Ticket, str]],
+    ) -> None:
+        self._keep(acked)
+        if taken or refused:
+            self._inlet.update(list(map(_OWN, taken)), (), [(t[0], why) for t, why in refused])
+
+    async def close(self) -> None:
+        try:
+            await self._inlet.close()
+        finally:
+            self._has_ended = True
+            self._tell_waiters()
+
+    def _keep(self, tickets: Sequence[_Ticket]) -> None:
+        self.uncommitted += len(tickets)
+        for (name, writer), alike in groupby(tickets, _ORIGIN):
+            source, own = self._sources[name], list(alike)
+            runs = [(writer, r.start, r.stop - 1) for r in runs_of(sorted(set(map(_SEQ, own))))]
+            source.tickets += own
+            source.uncommitted.add(runs)
+            self._acked.add(runs)
+
+    def _pass_on(self, arrivals: Sequence[Arrival]) -> None:
+        if self._has_ended:
+            return
+        new: list[Arrival] = []
+        for record, own in arrivals:
+            source, writer, seqs = self._inlet.source_of(own[0]), record.writer, record.seqs
+            tickets = list(zip(own, repeat(source), repeat(writer), seqs))
+            places = self._acked.places_missing(writer, seqs)
+            if sum(map(len, places)) < record.count:
+                self._hide([t for t in tickets if self._acked.has(writer, t[3])])
+                tickets = [tickets[place] for place in chain(*places)]
+            if tickets:
+                new.append((subset(record, places), tickets))
+        self._deliver(new)
+
+    def _hide(self, tickets: list[_Ticket]) -> None:
+        """These have come again after their ack."""
+        sets = [source.uncommitted for source in self._sources.values()]
+        waiting: list[_Ticket] = []
+        committed: list[_Ticket] = []
+        for ticket in tickets:
+            is_waiting = any(parts.has(ticket[2], ticket[3]) for parts in sets)
+            (waiting if is_waiting else committed).append(ticket)
+        self._keep(waiting)
+        self._inlet.update(list(map(_OWN, tickets)), list(map(_OWN, committed)), ())

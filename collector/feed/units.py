@@ -1,0 +1,90 @@
+"""A *unit* is what `episodes` or `groups` gives at a time, from its first part to its ack."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
+
+from collector.feed.payloads import Payload
+from collector.feed.staleness import newest_versions
+from collector.trajectory import Trajectory
+from collector.trajectory.annotations import Annotation, merged
+from collector.trajectory.coverage import JoinPlan
+from collector.trajectory.grouper import GroupState
+from collector.trajectory.parts import assemble
+from collector.wire.codec import decode
+from collector.wire.record import WireRecord
+
+PartId: TypeAlias = tuple[bytes, int]  # a writer and a `seq`
+
+
+class Group(list[Trajectory]):
+    """The whole episodes of one group, in the order in which they were completed."""
+
+    def __init__(self, episodes: Iterable[Trajectory], id: str, state: GroupState) -> None:
+        super().__init__(episodes)
+        self.id = id  # the `group_id`; or, for an episode that has none, its own id
+        self.size = state.size  # the `group_size`, if that was stated
+        self.short = len(self) < (state.size or state.members)  # only ever with `keep_short`
+        self._ids = [episode.id for episode in self]  # so that a changed group is acked whole
+
+    def __repr__(self) -> str:
+        return f"Group(id={self.id!r}, episodes={len(self)}{', short' if self.short else ''})"
+
+
+class HeldPart(NamedTuple):
+    """A part that waits, with what its header says."""
+
+    id: str
+    part: int
+    first_step: int
+    length: int
+    last: bool
+    interrupted: bool
+    group_id: str | None
+    group_size: int | None
+    created_ns: int
+    version: int | None  # the newest
+    name: PartId
+    payload: Payload
+    place: int
+
+
+def held_parts(record: WireRecord, payload: Payload) -> Iterator[HeldPart]:
+    labels = map(record.values, HeldPart._fields[:9])
+    rows = zip(*labels, newest_versions(record), record.seqs, strict=True)
+    for place, (*row, seq) in enumerate(rows):
+        yield HeldPart._make((*row, (record.writer, seq), payload, place))
+
+
+@dataclass(slots=True, eq=False)
+class HeldEpisode:
+    id: str
+    plan: JoinPlan
+    parts: list[HeldPart]
+    given_up: bool
+    annotations: list[Annotation] = field(default_factory=list)
+
+    def decoded(self, load: Callable[[Payload], WireRecord]) -> Trajectory:
+        """Raises `DamagedData`."""
+        parts = self.parts
+        episode = assemble(self.plan, lambda n: decode(load(parts[n].payload), parts[n].place))
+        episode.annotations = merged(self.annotations)
+        return episode if episode.id == self.id else replace(episode, id=self.id)
+
+
+@dataclass(slots=True, eq=False)
+class Unit:
+    id: str
+    since: float  # when something last came for it
+    state: GroupState = GroupState()  # noqa: RUF009 (it is a tuple)
+    episodes: list[HeldEpisode] = field(default_factory=list)  # emptied once they are decoded
+    ids: list[str] = field(default_factory=list)  # of all its members
+    names: list[PartId] = field(default_factory=list)  # of all its parts and annotations
+    unscored: set[str] = field(default_factory=set)  # the members that lack what is required
+    skip: str | None = None  # "incomplete" or "unscored", if it is not to be given
+
+    def newest(self) -> tuple[int | None, int]:
+        """The highest policy version of its steps, and when its last part was made."""
+        parts = [part for episode in self.episodes for part in episode.parts]
+        versions = [part.version for part in parts if part.version is not None]
+        return max(versions, default=None), max(part.created_ns for part in parts)
