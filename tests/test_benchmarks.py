@@ -29,6 +29,7 @@ def test_throughput_writes_json_a_table_and_a_chart(tmp_path):
         ("recording", "Publish to"),
         ("scale", "recovery of"),
         ("reading", "times the CPU"),
+        ("groups", "memory"),
         ("batched", "RecordVector / bare"),
     ],
 )

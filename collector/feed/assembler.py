@@ -15,7 +15,7 @@ from typing import TypeAlias
 from collector.feed.payloads import Payloads
 from collector.feed.units import HeldEpisode, HeldPart, PartId, Unit
 from collector.trajectory.annotations import Annotation
-from collector.trajectory.coverage import Coverage, JoinPlan, PartSpan
+from collector.trajectory.coverage import Coverage, JoinPlan, PartSpan, is_episode
 from collector.trajectory.grouper import Grouper, GroupState
 from collector.trajectory.joiner import Joiner
 from collector.trajectory.ranges import Ranges
@@ -81,7 +81,11 @@ class Assembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
     def add_part(self, part: HeldPart, now: float) -> None:
         self._now = now
         self.waiting += 1
-        if episode := self.join(part.id, part, now):
+        id, is_whole = part.id, is_episode(part) and not part.interrupted
+        if is_whole and id not in self._taken and id not in self._open:  # nearly always
+            self._remember(id, part.length)
+            self._add_episode(HeldEpisode(id, [part]))
+        elif episode := self.join(id, part, now):
             self._add_episode(episode)
         elif part.group_id and (key := (False, part.group_id)) in self._groups:
             self._groups[key].since = now  # a member is on its way
@@ -135,14 +139,14 @@ class Assembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
         self.expire(now, since, since)
 
     def _add_episode(self, episode: HeldEpisode) -> None:
-        last = episode.parts[-1]
-        if episode.plan.late and (self.by_group or self.require):
+        last, plan = episode.parts[-1], episode.plan
+        if plan and plan.late and (self.by_group or self.require):
             self._drop(episode, "they came after their episode was given")
         elif episode.given_up and self.by_group:
             self._drop(episode, "the rest of their episode did not come")
         else:
-            if episode.plan.late:
-                episode.id += f"#{episode.parts[episode.plan.pieces[0].source].part}"
+            if plan and plan.late:
+                episode.id += f"#{episode.parts[plan.pieces[0].source].part}"
             group = last.group_id if self.by_group else None
             key = (False, group) if group else (True, episode.id)
             self.add_member(key, episode, last.group_size, self._now, solo=key[0], late=False)
@@ -200,7 +204,10 @@ class Assembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
 
     def _note_taken(self, id: str, coverage: Coverage) -> None:
         is_plain = coverage.complete and not (coverage.interrupted or coverage.unplaced)
-        self._taken[id] = coverage.steps.through if is_plain else coverage
+        self._remember(id, coverage.steps.through if is_plain else coverage)
+
+    def _remember(self, id: str, taken: Coverage | int) -> None:
+        self._taken[id] = taken
         if len(self._taken) > REMEMBERED_EPISODES + len(self._members):
             self._taken.popitem(last=False)
 
@@ -232,7 +239,7 @@ class Assembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
     def _episode(
         self, id: str, plan: JoinPlan, parts: Sequence[HeldPart], *, given_up: bool
     ) -> HeldEpisode:
-        return HeldEpisode(id, plan, list(parts), given_up)
+        return HeldEpisode(id, list(parts), plan, given_up)
 
     # ---- for `Grouper` ----
 

@@ -151,11 +151,9 @@ class Checkpoints:
     def on_stored(self, source: bytes, commit: Commit) -> None:
         known, parts = self._sources[source], PartSet(parse_runs(commit.runs))
         known.uncommitted.discard(parts)
-        kept: list[_Ticket] = []
-        done: list[_Ticket] = []
-        for ticket in known.tickets:
-            (done if parts.has(ticket[2], ticket[3]) else kept).append(ticket)
-        known.tickets, known.is_sending = kept, False
+        done, known.tickets, known.is_sending = known.tickets, [], False
+        if known.uncommitted:
+            done, known.tickets = _divided(done, [parts])
         self.uncommitted -= len(done)
         self._inlet.update((), list(map(_OWN, done)), ())
         if not known.unsent:
@@ -240,11 +238,17 @@ class Checkpoints:
 
     def _hide(self, tickets: list[_Ticket]) -> None:
         """These have come again after their ack."""
-        sets = [source.uncommitted for source in self._sources.values()]
-        waiting: list[_Ticket] = []
-        committed: list[_Ticket] = []
-        for ticket in tickets:
-            is_waiting = any(parts.has(ticket[2], ticket[3]) for parts in sets)
-            (waiting if is_waiting else committed).append(ticket)
+        waiting, committed = _divided(tickets, [s.uncommitted for s in self._sources.values()])
         self._keep(waiting)
         self._inlet.update(list(map(_OWN, tickets)), list(map(_OWN, committed)), ())
+
+
+def _divided(tickets: list[_Ticket], sets: list[PartSet]) -> tuple[list[_Ticket], list[_Ticket]]:
+    """Those whose parts are in any of the sets, and the others."""
+    inside: list[_Ticket] = []
+    for parts in sets:
+        outside: list[_Ticket] = []
+        for ticket in tickets:
+            (inside if parts.has(ticket[2], ticket[3]) else outside).append(ticket)
+        tickets = outside
+    return inside, tickets

@@ -59,15 +59,18 @@ def held_parts(record: WireRecord, payload: Payload) -> Iterator[HeldPart]:
 @dataclass(slots=True, eq=False)
 class HeldEpisode:
     id: str
-    plan: JoinPlan
     parts: list[HeldPart]
-    given_up: bool
+    plan: JoinPlan | None = None  # None if its one part is all of it
+    given_up: bool = False
     annotations: list[Annotation] = field(default_factory=list)
 
     def decoded(self, load: Callable[[Payload], WireRecord]) -> Trajectory:
         """Raises `DamagedData`."""
-        parts = self.parts
-        episode = assemble(self.plan, lambda n: decode(load(parts[n].payload), parts[n].place))
+
+        def part_at(index: int) -> Trajectory:
+            return decode(load(self.parts[index].payload), self.parts[index].place)
+
+        episode = assemble(self.plan, part_at) if self.plan else part_at(0)
         episode.annotations = merged(self.annotations)
         return episode if episode.id == self.id else replace(episode, id=self.id)
 
