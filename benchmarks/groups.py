@@ -2,17 +2,19 @@
 
 An actor process publishes groups of 8 through `collector serve` to a learner process. For `groups`,
 a second client in that process scores each episode 16 groups later, and the learner commits every
-100 groups. For `get` there are no scores and no commits.
+100 groups. For `get` there are no scores and no commits. As in asynchronous training, the actor
+stays within 1,000 groups of the learner.
 """
 
 import argparse
+import multiprocessing
 import statistics
 import time
 from collections import deque
 from contextlib import ExitStack
 from itertools import cycle, islice
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import collector
 from benchmarks.pipeline import child, cpu_seconds, memory_mib
@@ -20,7 +22,7 @@ from benchmarks.scale import serving
 from benchmarks.workloads import load
 from tests.support.processes import free_url, wait_for
 
-SIZE, SCORE_LAG, COMMIT_EVERY = 8, 16, 100
+SIZE, SCORE_LAG, COMMIT_EVERY, MOST_LEAD = 8, 16, 100, 1000
 
 
 class Result(NamedTuple):
@@ -29,13 +31,15 @@ class Result(NamedTuple):
     learner_mib: float
 
 
-def act(pipe: Connection, url: str, groups: int, is_scored: bool) -> None:
+def act(pipe: Connection, url: str, groups: int, is_scored: bool, learnt: Any) -> None:
     pool, unscored = cycle(load("tokens")), deque[tuple[str, str]]()
     with collector.Client(url, "actor") as actor, collector.Client(url, "judge") as judge:
         wait_for(lambda: actor.connected and judge.connected)
         pipe.send("ready")
         pipe.recv()
         for number in range(groups):
+            while number - learnt.value > MOST_LEAD:
+                time.sleep(0.01)
             name = f"group-{number}"
             for steps in islice(pool, SIZE):
                 id = actor.publish(steps, group_id=name, group_size=SIZE)
@@ -47,7 +51,7 @@ def act(pipe: Connection, url: str, groups: int, is_scored: bool) -> None:
     pipe.recv()
 
 
-def learn(pipe: Connection, url: str, groups: int, is_scored: bool) -> None:
+def learn(pipe: Connection, url: str, groups: int, is_scored: bool, learnt: Any) -> None:
     with collector.subscribe(url, checkpointed=is_scored) as feed:
         wait_for(lambda: feed.connected)
         pipe.send("ready")
@@ -55,21 +59,25 @@ def learn(pipe: Connection, url: str, groups: int, is_scored: bool) -> None:
             for group in islice(feed.groups(require="reward", timeout=60), groups):
                 assert sum(episode.annotations["reward"] for episode in group) == SIZE
                 feed.ack(group)
-                if feed.stats.acked % COMMIT_EVERY == 0:
+                learnt.value += 1
+                if learnt.value % COMMIT_EVERY == 0:
                     assert feed.commit(feed.state_dict())
         else:
-            for trajectory in islice(feed, groups * SIZE):
-                feed.ack(trajectory)
+            for _ in range(groups):
+                for trajectory in islice(feed, SIZE):
+                    feed.ack(trajectory)
+                learnt.value += 1
         assert feed.stats.acked == groups * (1 if is_scored else SIZE)
         pipe.send(time.monotonic())
         pipe.recv()
 
 
 def run(groups: int, *, is_scored: bool) -> Result:
+    learnt = multiprocessing.get_context("spawn").RawValue("q")
     with ExitStack() as stack:
         service = stack.enter_context(serving(url := free_url()))
-        _, actor = stack.enter_context(child(act, service.url, groups, is_scored))
-        pid, learner = stack.enter_context(child(learn, url, groups, is_scored))
+        _, actor = stack.enter_context(child(act, service.url, groups, is_scored, learnt))
+        pid, learner = stack.enter_context(child(learn, url, groups, is_scored, learnt))
         actor.recv()
         learner.recv()
         started, cpu = time.monotonic(), cpu_seconds(pid)

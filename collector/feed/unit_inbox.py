@@ -28,7 +28,7 @@ from collector.wire.codec import decode_annotations
 from collector.wire.record import WireRecord
 
 EPISODE_SECONDS = 3600.0  # without a part, after which an episode is taken as it stands
-MAX_WAITING_PARTS = 500_000  # with annotations; about 400 MB of Python objects when full
+MAX_WAITING_PARTS = 500_000  # with annotations; about 600 MB of Python objects when full
 # Past this, the oldest units are forgotten, and come again after a restart; about 200 MB.
 MAX_HELD_PARTS = 500_000
 _LEAST_READY, _MOST_READY = 2, 1024
