@@ -16,12 +16,14 @@ with needs_extra("torch"):
 from collector.torch.batch import Batch, collate
 from collector.torch.datasets import EpisodeDataset, GroupDataset, TransitionDataset, WindowDataset
 from collector.torch.live import LiveDataset
+from collector.torch.live_groups import LiveGroupDataset
 
 __all__ = [
     "Batch",
     "EpisodeDataset",
     "GroupDataset",
     "LiveDataset",
+    "LiveGroupDataset",
     "TransitionDataset",
     "WindowDataset",
     "collate",

@@ -7,6 +7,7 @@ Each answer is pickled, as the loader's own messages are: a trajectory, an error
 end of a pass.
 """
 
+import logging
 import os
 import shutil
 import socket
@@ -23,6 +24,7 @@ from typing import Any, Self
 from torch.utils.data import IterableDataset
 
 from collector.errors import CollectorError, UsageError
+from collector.feed.checkpoints import COMMIT_SECONDS
 from collector.feed.feed import Feed, subscribe
 from collector.torch.batch import Batch
 from collector.torch.epochs import current_rank
@@ -31,6 +33,8 @@ from collector.transport.address import Address, default_url
 from collector.transport.forks import ForkGuard
 
 _POLL_SECONDS = 0.2  # how soon a wait notices that the dataset has closed or its worker has gone
+
+log = logging.getLogger(__name__)
 
 
 class LiveDataset(IterableDataset[Trajectory]):
@@ -42,7 +46,8 @@ class LiveDataset(IterableDataset[Trajectory]):
                 live.ack(batch)
 
     A pass ends after `timeout` seconds without data, or at `close`. In a process group, the ranks
-    divide a NATS feed, unless `worker` or `workers` is given.
+    divide a NATS feed, unless `worker` or `workers` is given. They cannot divide a ZMQ feed:
+    `LiveGroupDataset` does that.
     """
 
     def __init__(
@@ -53,6 +58,11 @@ class LiveDataset(IterableDataset[Trajectory]):
         place, scheme = current_rank(), Address.parse(default_url() if url is None else url).scheme
         if place and scheme == "nats" and not options.keys() & {"worker", "workers"}:
             options["worker"], options["workers"] = place
+        if place and place[0] == 1 and scheme != "nats":  # so that one rank says it
+            log.warning(
+                "LiveDataset does not divide a ZMQ feed: ranks whose addresses are sinks of one "
+                "collector each get all its data. LiveGroupDataset divides the data of one address"
+            )
         self.feed = subscribe(url, **options)
         self._owner = os.getpid()
         self._server = _FeedServer(self.feed, timeout)
@@ -79,6 +89,14 @@ class LiveDataset(IterableDataset[Trajectory]):
         else:
             for trajectory in [done] if isinstance(done, Trajectory) else done:
                 self.feed.ack(trajectory)
+
+    def state_dict(self) -> dict[str, Any]:
+        """`Feed.state_dict`, of this rank. It does not cover what the loader has fetched ahead."""
+        return self.feed.state_dict()
+
+    def commit(self, state: dict[str, Any], timeout: float | None = COMMIT_SECONDS) -> bool:
+        """`Feed.commit`. Call it only after every rank has saved its state."""
+        return self.feed.commit(state, timeout)
 
     def close(self) -> None:
         """What was not acknowledged goes to the next subscriber."""

@@ -17,7 +17,7 @@ from collector.formats.folder.listing import is_folder
 from examples.cartpole import ppo
 from examples.folders import new_folder
 from examples.tokens import group_advantages
-from tests.support.processes import wait_for
+from tests.support.processes import free_url, wait_for
 
 ROOT = Path(__file__).parents[2]
 
@@ -104,6 +104,18 @@ def test_token_rollouts_move_the_policy_toward_the_reward(tmp_path):
 def test_advantages_are_relative_to_the_own_group():
     got = group_advantages(torch.tensor([1.0, 3, 10, 10, 10]), torch.tensor([0, 0, 1, 1, 1]))
     assert got.tolist() == pytest.approx([-1, 1, 0, 0, 0], abs=1e-4)
+
+
+def test_grpo_learns_to_call_the_tool_on_two_ranks(tmp_path):
+    feeds = "--judge", free_url(), "--trainer", free_url()
+    said = output("examples.grpo.run", tmp_path, "--updates", 40, *feeds)
+    rewards = list(map(float, re.findall(r"mean reward ([\d.]+)", said)))
+    assert len(rewards) == 40
+    assert np.mean(rewards[-10:]) > np.mean(rewards[:10]) + 0.15
+    best = next(each for each in collector.read(tmp_path) if each.annotations.get("reward") == 1)
+    (user, call), (tool, answer) = best.steps["messages"]
+    assert (user["role"], tool["role"], answer["content"]) == ("user", "tool", tool["content"])
+    assert call["tool_calls"][0]["name"] == best.metadata["tool"]
 
 
 def test_past_frames_tell_the_direction(tmp_path):

@@ -127,3 +127,19 @@ def test_a_batch_acks_its_own_cut_of_an_episode_and_not_one_that_was_fetched_ahe
         live.ack(collate([used]))
     with LiveDataset(url, timeout=30) as live:
         assert len(next(iter(live))) == len(ahead) == 3
+
+
+def test_a_state_leaves_out_what_the_workers_fetched_ahead(serve):
+    url = free_url()
+    ids = publish(serve(url), 8)
+    with LiveDataset(url, checkpointed=True) as live:
+        batches = iter(DataLoader(live, collate_fn=collate, num_workers=1))
+        live.ack(next(batches))
+        assert live.commit(live.state_dict(), timeout=60)
+        live.ack(next(batches))
+        wait_for(lambda: live.feed.stats.received >= 4)
+        state = live.state_dict()
+        live.ack(next(batches))
+    del batches
+    with LiveDataset(url, checkpointed=True, resume=state, timeout=60) as live:
+        assert [trajectory.id for trajectory in islice(live, 6)] == ids[2:]

@@ -1,0 +1,1 @@
+"""Asynchronous GRPO around one collector: rollout workers, a judge and a trainer."""
