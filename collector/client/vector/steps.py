@@ -62,11 +62,12 @@ def read_tree(what: str, tree: Any, axes: tuple[int, ...]) -> tuple[Forms, dict[
     forms: Forms = {}
     cells = {}
     for path, value in leaves(as_fields(what, tree)):
-        if isinstance(value, dict | tuple):
+        is_array = type(value) is np.ndarray  # nearly always
+        if not is_array and isinstance(value, dict | tuple):
             forms[path] = value
             continue
         named = path if what == "fields" else (what, *path)
-        if stays_on_device(value):
+        if not is_array and stays_on_device(value):
             dtype = tensor_dtype(named, value)
         else:
             value = as_array(named, value, batch_axes=len(axes))
@@ -96,6 +97,8 @@ def check_unchanged(prefix: FieldPath, forms: Forms | None, before: Forms | None
 
 def read_mask(name: str, mask: Any, shape: tuple[int | None, ...]) -> Any:
     """As bools. None in `shape` allows any number of steps. A mask on a device is not read."""
+    if type(mask) is np.ndarray and mask.dtype == bool and mask.shape == shape:  # nearly always
+        return mask
     if not (on_device := stays_on_device(mask)):
         try:
             plain = np.asarray(mask) if type(mask) in (list, tuple) else simplify((name,), mask)
