@@ -22,7 +22,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 from collector import Trajectory, read
-from collector.formats.folder.reader import StoredFile
+from collector.dataset.store import LocalStore
 from collector.formats.folder.writer import FILE_BYTES, FolderWriter
 from collector.limits import KIB, MIB
 
@@ -91,14 +91,14 @@ def peak_memory() -> int:
 
 
 def measure(folder: Path) -> Reading:
-    read_at, bytes_read = StoredFile._read, 0
+    read_at, bytes_read = LocalStore.read, 0
 
-    def counted(self: StoredFile, offset: int, size: int) -> bytes:
+    def counted(self: LocalStore, name: str, offset: int, size: int) -> bytes:
         nonlocal bytes_read
         bytes_read += size
-        return read_at(self, offset, size)
+        return read_at(self, name, offset, size)
 
-    StoredFile._read = counted  # type: ignore[method-assign]
+    LocalStore.read = counted  # type: ignore[method-assign]
     digest, memory, started = xxh3_64(), peak_memory(), time.process_time()
     kernel_started = os.times().system
     for episode in read(folder):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from collector.app.embedded import serve as serve
     from collector.client.asynchronous import AsyncClient as AsyncClient
     from collector.client.blocking import Client as Client
+    from collector.dataset.dataset import Dataset as Dataset
     from collector.dataset.read import read as read
     from collector.dataset.shards import ShardReader as ShardReader
     from collector.errors import BudgetFull as BudgetFull
@@ -37,6 +38,7 @@ _HOMES = {
     "Client": "client.blocking",
     "CollectorError": "errors",
     "DamagedData": "errors",
+    "Dataset": "dataset.dataset",
     "FlushTimeout": "errors",
     "FrameCache": "stages.frames",
     "InvalidValue": "errors",

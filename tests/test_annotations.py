@@ -12,12 +12,19 @@ import collector
 from collector import Client
 from collector.dataset.annotations import rows_in
 from collector.dataset.check import verify
-from collector.formats.folder.annotations import annotation_files
 from collector.stages.episode_reader import read_episodes
 from collector.stages.received import gather
 from collector.stages.source import Source
 from collector.trajectory import split
-from tests.support.folders import KINDS, annotate, annotations_in, flip_bit, write
+from tests.support.folders import (
+    KINDS,
+    annotate,
+    annotation_files,
+    annotations_in,
+    flip_bit,
+    listed,
+    write,
+)
 from tests.support.processes import free_url, run, wait_for
 from tests.support.trajectories import simple
 from tests.test_readme import blocks_of
@@ -48,7 +55,7 @@ def test_each_is_stored_once_through_a_relay_and_kills(serve, request, way):
             victim.start()
     wait_for(lambda: drained(relay) and drained(hub))
     for folder in (hub.folder / kind for kind in KINDS):
-        stored = sorted(row.number for row in rows_in(annotation_files(folder)))
+        stored = sorted(row.number for row in rows_in(listed(annotation_files(folder))))
         assert stored == list(range(1, calls + 1))
         assert (annotations_in(folder), verify(folder)) == (expected, [])
 

@@ -2,13 +2,14 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from collector.dataset.places import warn_deleted
-from collector.dataset.taken import scratch_database
-from collector.formats.annotations import ValueRow, read_rows
+import pyarrow as pa
+
+from collector.dataset.store import FileDeleted, ListedFile, warn_deleted
+from collector.formats.annotations import ValueRow, from_batch, open_annotations
+from collector.formats.base import errors_naming
 
 _SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS annotations (
@@ -72,21 +73,21 @@ class LatestValues:
         self._db.close()
 
 
-def rows_in(files: Iterable[Path]) -> Iterator[ValueRow]:
-    """Every row in some of a folder's `annotation_files`."""
+def rows_in(
+    files: Iterable[ListedFile], on_deleted: Callable[[ListedFile], None] = warn_deleted
+) -> Iterator[ValueRow]:
+    """Every row in some of a folder's files of annotations."""
     for file in files:
         try:
-            yield from read_rows(file)
-        except FileNotFoundError:
-            warn_deleted(file)
+            for _, batch in batches_in(file):
+                yield from from_batch(batch)
+        except FileDeleted:
+            on_deleted(file)
 
 
-def latest_in(files: Iterable[Path]) -> LatestValues:
-    """Reads these `annotation_files`. The result is for one process; `close` it at the end."""
-    latest = LatestValues(scratch_database())
-    try:
-        latest.add(rows_in(files))
-    except BaseException:
-        latest.close()
-        raise
-    return latest
+def batches_in(file: ListedFile, only: int | None = None) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """The batches of a file of annotations, with their numbers. Raises `FileDeleted`."""
+    with file.reading(), errors_naming(file):
+        checked = open_annotations(file.read_at, file.size)
+        for number in range(len(checked.batches)) if only is None else [only]:
+            yield number, checked.batch(checked.batches[number])

@@ -1,10 +1,9 @@
 """Decoding stored parts, a batch at a time."""
 
-from pathlib import Path
+from collections.abc import Callable
 
 from collector.dataset.packing import Place
-from collector.dataset.places import warn_deleted
-from collector.errors import CollectorError
+from collector.dataset.store import FileDeleted, ListedFile
 from collector.formats.base import ByteRange, Parts, errors_naming
 from collector.formats.folder.reader import StoredFile
 from collector.limits import MIB
@@ -14,27 +13,28 @@ _CACHED_BYTES = 64 * MIB
 _CACHED_FILES = 256
 
 
-class FileDeleted(CollectorError):
-    """A file was there when its folder was listed, and is gone."""
-
-
 class BatchCache:
     """Decodes parts. It keeps the latest batches, as neighbours are often wanted next.
 
     That is enough for a reader that takes parts in the order in which they were stored.
     """
 
-    def __init__(self) -> None:
-        self._files: dict[Path, StoredFile] = {}
-        self._batches: dict[tuple[Path, ByteRange], Parts] = {}
+    def __init__(
+        self,
+        on_deleted: Callable[[ListedFile], None] = lambda file: None,
+        *,
+        only_expected: bool = False,
+    ) -> None:
+        self._on_deleted, self._only_expected = on_deleted, only_expected
+        self._files: dict[ListedFile, StoredFile] = {}
+        self._batches: dict[tuple[ListedFile, ByteRange], Parts] = {}
         self._bytes = 0
-        self._unreported: set[Path] = set()
-        self.deleted: set[Path] = set()
+        self.deleted: set[ListedFile] = set()
 
     def part(self, place: Place) -> Trajectory:
         """Raises `FileDeleted`, as `load` does."""
-        parts = self.load(place.path, place.batch)
-        with errors_naming(place.path):
+        parts = self.load(place.file, place.batch)
+        with errors_naming(place.file):
             return parts[place.row]
 
     def part_if_left(self, place: Place) -> Trajectory | None:
@@ -42,38 +42,39 @@ class BatchCache:
         try:
             return self.part(place)
         except FileDeleted:
-            self.report_deleted()
             return None
 
-    def report_deleted(self) -> None:
-        """Warns of each deleted file once."""
-        while self._unreported:
-            warn_deleted(self._unreported.pop())
-
-    def load(self, path: Path, batch: ByteRange) -> Parts:
-        if (parts := self._batches.get((path, batch))) is not None:
+    def load(self, file: ListedFile, batch: ByteRange) -> Parts:
+        if (parts := self._batches.get((file, batch))) is not None:
             return parts
         while self._bytes > _CACHED_BYTES:
             self.drop(*next(iter(self._batches)))
         try:
-            parts = self._batches[path, batch] = self._file(path).load(batch)
-        except FileNotFoundError:
-            if path not in self.deleted:
-                self.deleted.add(path)
-                self._unreported.add(path)
-            raise FileDeleted(f"{path} was deleted after its folder was opened") from None
+            with file.reading():
+                parts = self._batches[file, batch] = self._opened(file).load(batch)
+        except FileDeleted:
+            if file not in self.deleted:
+                self.deleted.add(file)
+                self._on_deleted(file)
+            raise
         self._bytes += _memory_of(parts)
         return parts
 
-    def drop(self, path: Path, batch: ByteRange) -> None:
-        self._bytes -= _memory_of(self._batches.pop((path, batch)))
+    def drop(self, file: ListedFile, batch: ByteRange) -> None:
+        self._bytes -= _memory_of(self._batches.pop((file, batch)))
 
-    def _file(self, path: Path) -> StoredFile:
-        if path not in self._files:
+    def expect(self, places: list[Place]) -> None:
+        """These parts are wanted next. With `only_expected`, all other batches are dropped."""
+        if self._only_expected:
+            for key in self._batches.keys() - {(place.file, place.batch) for place in places}:
+                self.drop(*key)
+
+    def _opened(self, file: ListedFile) -> StoredFile:
+        if file not in self._files:
             if len(self._files) >= _CACHED_FILES:
                 del self._files[next(iter(self._files))]
-            self._files[path] = StoredFile(path)
-        return self._files[path]
+            self._files[file] = file.open()
+        return self._files[file]
 
 
 def _memory_of(parts: Parts) -> int:

@@ -9,13 +9,12 @@ from typing import Any
 
 from collector.dataset.annotations import LatestValues, rows_in
 from collector.dataset.episodes import episodes
-from collector.dataset.places import files_of, refuse_annotations
+from collector.dataset.store import FileDeleted, ListedFile, open_store, refuse_annotations
 from collector.dataset.survey import Survey
 from collector.dataset.taken import scratch_database
 from collector.errors import DamagedData
 from collector.formats.annotations import ValueRow, read_rows
 from collector.formats.folder import listing
-from collector.formats.folder.annotations import annotation_files
 from collector.formats.folder.listing import Commit, FileName
 from collector.formats.folder.reader import StoredFile, is_data_file
 from collector.storage.filesystem import LOCAL
@@ -29,10 +28,10 @@ def recognises(path: Path) -> bool:
 
 
 def inspect(path: Path) -> dict[str, Any]:
-    paths, annotations = files_of(path), annotation_files(path)
+    files, annotations = open_store(path).listing()
     totals: Counter[str] = Counter()
     actors: defaultdict[str, dict[str, int]] = defaultdict(lambda: {"episodes": 0, "steps": 0})
-    for episode in episodes(paths, unfinished=True):
+    for episode in episodes(files, unfinished=True):
         _, sources, plan = episode
         totals["parts"] += episode.parts
         if not plan.last:
@@ -42,22 +41,19 @@ def inspect(path: Path) -> dict[str, Any]:
         for counts in (totals, actors[sources[plan.pieces[-1].source].head.actor_id]):
             counts["episodes"] += 1
             counts["steps"] += plan.length
-    sizes = []
-    for file in paths + annotations:
-        with suppress(FileNotFoundError):  # old files may be deleted at any time
-            sizes.append(file.stat().st_size)
+    sizes = [file.size for file in files + annotations]
     return {
-        "format": paths[0].suffix[1:] if paths else "empty",
+        "format": files[0].name.rpartition(".")[2] if files else "empty",
         **{key: totals[key] for key in ("episodes", "steps", "interrupted", "unfinished", "parts")},
         "files": len(sizes),
         "bytes": sum(sizes),
         "actors": dict(sorted(actors.items())),
-        **_fields(paths),
+        **_fields(files),
         **(_count_annotations(annotations) if annotations else {}),
     }
 
 
-def _count_annotations(files: list[Path]) -> dict[str, Any]:
+def _count_annotations(files: list[ListedFile]) -> dict[str, Any]:
     """How many are stored, and for how many episodes each of the commonest keys has a value."""
     count, before = 0, None
 
@@ -74,14 +70,15 @@ def _count_annotations(files: list[Path]) -> dict[str, Any]:
     return {"annotations": count, "annotated": dict(keys)}
 
 
-def _fields(paths: list[Path]) -> dict[str, Any]:
+def _fields(files: list[ListedFile]) -> dict[str, Any]:
     """Each field's types, with the shapes that it has in the first part of each file."""
     seen: dict[tuple[str, str, str, int], list[object]] = {}
     left_out: set[str] = set()
-    for path in paths:
+    for listed in files:
         try:
-            part = next(iter(file := StoredFile(path)), None)
-        except FileNotFoundError:
+            with listed.reading():
+                part = next(iter(file := listed.open()), None)
+        except FileDeleted:
             continue
         left_out.update(file.decoder.left_out)
         if part is not None:
@@ -120,7 +117,8 @@ def verify(path: Path, survey: Survey | None = None) -> list[str]:
 
 # A check takes a file's final name, and where it is now.
 def _check_parts(survey: Survey | None, path: Path, source: Path) -> None:
-    for part in StoredFile(path, None if source == path else source.read_bytes()):
+    file = StoredFile(path) if source == path else StoredFile.in_memory(path, source.read_bytes())
+    for part in file:
         if survey:
             survey.add(part, path.name)
 

@@ -13,7 +13,7 @@ from collector.dataset.spill import Spill, SpilledBatch, StepForm
 from collector.dataset.waiting import PartRun
 from collector.formats.base import Head
 from collector.trajectory import Trajectory
-from collector.trajectory.coverage import Coverage, JoinPlan
+from collector.trajectory.coverage import JoinPlan
 from collector.trajectory.parts import concatenate, cut, join_pieces
 
 
@@ -27,9 +27,10 @@ class Fetcher:
     With `wanted`, only the rows that it lists are spilled.
     """
 
-    def __init__(self, wanted: Mapping[BatchKey, Sequence[int]] | None = None) -> None:
-        self._wanted = wanted
-        self._batches = BatchCache()
+    def __init__(
+        self, batches: BatchCache, wanted: Mapping[BatchKey, Sequence[int]] | None = None
+    ) -> None:
+        self._batches, self._wanted = batches, wanted
         self._spill = Spill()
         self._spilled: dict[BatchKey, SpilledBatch] = {}
 
@@ -46,15 +47,6 @@ class Fetcher:
         if not stretches[-1].last:  # these steps lie past the episode's ending, or came without it
             stretches[-1] = replace(stretches[-1], last=True, interrupted=True)
         return stretches
-
-    def without_deleted(self, stored: StoredEpisode) -> StoredEpisode | None:
-        """What is left of an episode that raised `FileDeleted`."""
-        self._batches.report_deleted()
-        places = [place for place in stored.places() if place.path not in self._batches.deleted]
-        if not places:
-            return None
-        plan = Coverage().add([place.head for place in places])._replace(late=stored.plan.late)
-        return StoredEpisode(stored.id, places, plan)
 
     def _pieces(self, stored: StoredEpisode, plan: JoinPlan) -> list[Trajectory]:
         pieces: list[Trajectory] = []
@@ -110,14 +102,14 @@ class Fetcher:
 
     def _spill_batch(self, place: Place) -> SpilledBatch | None:
         key = place.key
-        parts = self._batches.load(place.path, place.batch)
+        parts = self._batches.load(place.file, place.batch)
         kept = ~(endings := parts.endings())
         if self._wanted is not None:
             kept &= np.isin(np.arange(len(kept)), self._wanted.get(key, ()))
         if np.count_nonzero(kept) < 2 or not (batch := self._spill.add(parts, kept)):
             return None
         if not endings.any():
-            self._batches.drop(place.path, place.batch)
+            self._batches.drop(place.file, place.batch)
         self._spilled[key] = batch
         return batch
 

@@ -1,30 +1,23 @@
 """Finding the parts in a folder's files. A scan reads the `Head` of each, and no field."""
 
 import heapq
-import logging
 import marshal
 import sqlite3
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, count, groupby, islice, repeat
 from operator import attrgetter
-from pathlib import Path
+from typing import TypeVar
 
 from collector.dataset.packing import PackedPlaces, Place, PlacePacker
+from collector.dataset.store import FileDeleted, ListedFile, warn_deleted
 from collector.dataset.taken import scratch_database
-from collector.errors import CollectorError, UsageError
+from collector.errors import CollectorError
 from collector.formats.base import Head
-from collector.formats.folder.listing import (
-    ANNOTATIONS,
-    FileName,
-    committed_files,
-    is_folder,
-    sink_folder,
-)
-from collector.formats.folder.reader import StoredFile, is_data_file
+from collector.formats.folder.listing import FileName
 
-log = logging.getLogger("collector")
+T = TypeVar("T")  # a `Place`, or something else with a `head`
 
 _CHUNK_PLACES = 900  # an old SQLite takes 999 values in a statement
 # `interrupted` has the episodes whose interrupted ending was met, and `later` their parts after it.
@@ -39,37 +32,32 @@ _arrival = attrgetter("head.arrival")
 _as_place = partial(tuple.__new__, Place)  # with no Python call for each part
 
 
-def refuse_annotations(path: Path) -> None:
-    folder = (path.parent if path.is_file() else path).absolute()
-    if folder.name == ANNOTATIONS:
-        raise UsageError(f"{path} holds annotations: give their episodes' folder, {folder.parent}")
-
-
-def files_of(path: Path) -> list[Path]:
-    """The data files that a user means by `path`. They are opened later, so they are absolute."""
-    refuse_annotations(path)
-    if is_data_file(path):
-        return [path.absolute()]
-    if is_folder(path := sink_folder(path)):
-        return committed_files(path.absolute())
-    if str(path).startswith(("tcp:/", "ipc:/", "nats:/")):  # not shown: it may hold a secret
-        raise UsageError("this needs a folder, and not a URL: collector.subscribe takes those")
-    if not path.exists():
-        raise UsageError(f"{path} does not exist")
-    if not path.is_dir():
-        raise UsageError(f"{path} is not a folder, or an .arrow or .csv file")
-    inner = (child for child in sorted(path.iterdir()) if (child / "_commit").exists())
-    hint = next((f": did you mean {child}?" for child in inner), "")
-    raise UsageError(f"{path} is not a folder of trajectories{hint}")
-
-
-def scan(paths: Iterable[Path]) -> Iterator[Place]:
+def scan(
+    files: Iterable[ListedFile], on_deleted: Callable[[ListedFile], None] = warn_deleted
+) -> Iterator[Place]:
     """Every part in these files, in the order in which their writer got them."""
-    for _, commit in groupby(paths, commit_of):
-        yield from chain.from_iterable(_merge(map(_scan_file, commit)))
+    return in_arrival_order(files, _scan_file, on_deleted)
 
 
-def _merge(files: Iterable[Iterator[list[Place]]]) -> Iterator[list[Place]]:
+def in_arrival_order(
+    files: Iterable[ListedFile],
+    batches_of: Callable[[ListedFile], Iterator[list[T]]],
+    on_deleted: Callable[[ListedFile], None],
+) -> Iterator[T]:
+    """`scan`, for a reader that takes more than the place of each part."""
+
+    def while_left(file: ListedFile) -> Iterator[list[T]]:
+        try:
+            with file.reading():
+                yield from filter(None, batches_of(file))
+        except FileDeleted:
+            on_deleted(file)
+
+    for _, commit in groupby(files, commit_of):
+        yield from chain.from_iterable(_merge(map(while_left, commit)))
+
+
+def _merge(files: Iterable[Iterator[list[T]]]) -> Iterator[list[T]]:
     """The batches of one commit's files, cut and ordered so that their parts are by arrival."""
     heap = [
         (_arrival(batch[0]), number, 0, batch, file)
@@ -87,23 +75,14 @@ def _merge(files: Iterable[Iterator[list[Place]]]) -> Iterator[list[Place]]:
             heapq.heappush(heap, (_arrival(batch[stop]), number, stop, batch, file))
 
 
-def commit_of(path: Path) -> object:
-    name = FileName.parse(path.name)
-    return (path.parent, name.commit) if name else path
+def commit_of(file: ListedFile) -> int | str:
+    name = FileName.parse(file.name)
+    return name.commit if name else file.name
 
 
-def _scan_file(path: Path) -> Iterator[list[Place]]:
-    try:
-        for batch, heads in StoredFile(path).scan():
-            if heads:
-                yield list(map(_as_place, zip(heads, repeat(path), repeat(batch), count())))
-    except FileNotFoundError:
-        warn_deleted(path)
-
-
-def warn_deleted(path: Path) -> None:
-    """Old files may be deleted at any time, also between a reader's listing and its reading."""
-    log.warning("%s was deleted before it was read: going on with what is left", path)
+def _scan_file(file: ListedFile) -> Iterator[list[Place]]:
+    for batch, heads in file.open().scan():
+        yield list(map(_as_place, zip(heads, repeat(file), repeat(batch), count())))
 
 
 class Lookahead:

@@ -1,125 +1,136 @@
-"""Streams stored trajectories: a sink's folder, one of its files, or shards."""
+"""`read`, and its relatives for the stages. They stream a folder or shards, with no index."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from os import PathLike
-from os.path import expanduser
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from collector.dataset.annotations import latest_in, rows_in
-from collector.dataset.batches import BatchCache, FileDeleted
-from collector.dataset.episodes import StoredEpisode, episodes
+from collector.dataset.annotations import rows_in
+from collector.dataset.batches import BatchCache
+from collector.dataset.episodes import episodes
 from collector.dataset.fetch import Fetcher
-from collector.dataset.places import files_of, fuller_first, scan
-from collector.dataset.taken import Taken, scratch_database
+from collector.dataset.locations import Location, as_path, shards_at
+from collector.dataset.store import ListedFile, UnreadFiles, open_store, refuse_feed
+from collector.dataset.stream import POLL_SECONDS, FolderStream, annotated_episodes, new_steps
+from collector.display import quoted
+from collector.errors import UsageError
 from collector.formats.annotations import ValueRow
-from collector.formats.folder.annotations import annotation_files
-from collector.formats.folder.listing import is_folder
+from collector.formats.folder.listing import sink_folder
 from collector.trajectory import Trajectory
-from collector.trajectory.parts import cut
 
 if TYPE_CHECKING:
-    from collector.dataset.shards import Shard
+    from collector.dataset.dataset import Stored
 
-T = TypeVar("T")
+log = logging.getLogger("collector")
 
 
-def read(path: str | PathLike[str], *, unfinished: bool = False) -> Iterator[Trajectory]:
+def read(
+    path: "Stored",
+    *,
+    unfinished: bool = False,
+    follow: bool = False,
+    timeout: float | None = None,
+) -> Iterator[Trajectory]:
     """The whole episodes that `path` holds at the time of this call, each once.
 
         for trajectory in collector.read("data/arrow"):
             print(trajectory.id, len(trajectory), trajectory.steps["reward"].sum())
 
-    A folder with a sink's `arrow` or `csv` folder in it, as `collector.serve` makes, means that.
+    `path` is a sink's folder, one of its files, shards, a `Dataset`, or a list of these. A folder
+    with a sink's `arrow` or `csv` folder in it, as `collector.serve` makes, means that.
 
     Episodes come in the order in which they were completed. One with no last part yet is left
     out, unless `unfinished`: then it comes at the end, with `last` false. Raises `DamagedData` on
     reaching bytes that are not what was written. Files that are deleted meanwhile are skipped.
 
-    Each episode has the `annotations` that the folder holds for it, whenever they were stored.
+    With `follow`, it goes on with the episodes that a sink's folder gains, for ever or until
+    `timeout` seconds pass with none. Each episode has the `annotations` that are stored by then.
     """
-    path = Path(expanduser(path))
-    if (records := _shard_records(path)) is not None:
+    if follow:
+        return _follow(path, unfinished, timeout)
+    if timeout is not None:
+        raise UsageError("timeout ends a folder that is followed: give follow=True too")
+    if not isinstance(path, str | PathLike):
+        from collector.dataset.dataset import Dataset
+
+        if unfinished:
+            raise UsageError("unfinished=True needs one folder: a Dataset has finished episodes")
+        return iter(Dataset(path))
+    if (records := _shard_records(path := as_path(path))) is not None:
         return records
-    episodes = episodes_in(files_of(path), unfinished)
-    files = annotation_files(path)
-    return _annotated(episodes, files) if files else episodes
+    return annotated_episodes(_files_at(path), lambda stream: stream.present(unfinished))
 
 
-def _annotated(episodes: Iterator[Trajectory], files: list[Path]) -> Iterator[Trajectory]:
-    with closing(latest_in(files)) as latest:
-        for episode in episodes:
-            episode.annotations = latest.of(episode.id)
-            yield episode
+def _follow(location: object, unfinished: bool, timeout: float | None) -> Iterator[Trajectory]:
+    if unfinished:
+        raise UsageError("follow=True waits for episodes to finish, so it takes no unfinished=True")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise UsageError(f"timeout is None or some seconds, not {quoted(timeout)}")
+    if not isinstance(location, str | PathLike):
+        raise UsageError(f"follow=True needs one folder, and not a {type(location).__name__}")
+    refuse_feed(path := as_path(location))
+    if path.is_file() or shards_at(path) is not None:
+        raise UsageError(f"follow=True needs a sink's folder, and {path} is not one")
+    if sink_folder(path).exists():
+        open_store(path)
+    elif not path.exists():
+        log.warning("waiting for %s to appear", path)
+    return _once_there(path.absolute(), timeout)
 
 
-def episodes_in(paths: Iterable[Path], unfinished: bool = False) -> Iterator[Trajectory]:
-    """`read`, for some of a folder's files, and without annotations."""
-    return _fetch(paths, unfinished, Fetcher.episode)
+def _once_there(path: Path, timeout: float | None) -> Iterator[Trajectory]:
+    """Only the first file shows whether an empty folder is a sink's or a run's."""
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while True:
+        with suppress(UsageError):  # it is not there yet, or half made
+            if (files := _files_at(path)).listed.episodes:
+                break
+        if time.monotonic() >= deadline:
+            return
+        time.sleep(POLL_SECONDS)
+    yield from annotated_episodes(files, lambda stream: stream.follow(timeout))
 
 
-def read_stretches(path: str | PathLike[str]) -> Iterator[list[Trajectory]]:
-    """Like `episodes_in`, but an episode is cut at its gaps, so that every step keeps its place."""
-    path = Path(path)
-    if (records := _shard_records(path)) is not None:
+def episodes_in(files: list[ListedFile]) -> Iterator[Trajectory]:
+    """`read` of exactly these files, without annotations. Raises `FileDeleted`."""
+    with closing(Fetcher(BatchCache())) as fetcher:
+        yield from map(fetcher.episode, episodes(files, unfinished=False))
+
+
+def read_stretches(path: Location) -> Iterator[list[Trajectory]]:
+    """Like `read`, but an episode is cut at its gaps, so that every step keeps its place.
+
+    A folder's episodes come without their annotations, here and in `read_parts`.
+    """
+    if (records := _shard_records(path := as_path(path))) is not None:
         return ([record] for record in records)
-    return _fetch(files_of(path), False, Fetcher.stretches)
+    return FolderStream(_files_at(path), Fetcher.stretches).present()
 
 
-def _fetch(
-    paths: Iterable[Path], unfinished: bool, fetch: Callable[[Fetcher, StoredEpisode], T]
-) -> Iterator[T]:
-    with closing(Fetcher()) as fetcher:
-        for planned in episodes(paths, unfinished):
-            stored: StoredEpisode | None = planned
-            while stored and (unfinished or stored.plan.last):
-                try:
-                    fetched = fetch(fetcher, stored)
-                except FileDeleted:
-                    stored = fetcher.without_deleted(stored)
-                else:
-                    yield fetched
-                    break
-
-
-def read_parts(path: str | PathLike[str]) -> Iterator[Trajectory]:
-    """Like `episodes_in`, but gives each part as it was stored, less the steps that came before."""
-    path = Path(path)
-    if (records := _shard_records(path)) is not None:
+def read_parts(path: Location) -> Iterator[Trajectory]:
+    """Like `read`, but gives each part as it was stored, less the steps that came before."""
+    if (records := _shard_records(path := as_path(path))) is not None:
         return records
-    return _new_steps(files_of(path))
-
-
-def _new_steps(paths: Iterable[Path]) -> Iterator[Trajectory]:
-    batches = BatchCache()
-    with closing(scratch_database()) as db:
-        taken = Taken(db)
-        for place in fuller_first(scan(paths)):
-            coverage = taken.get(place.head.id)
-            if (pieces := coverage.add([place.head]).pieces) and (
-                part := batches.part_if_left(place)
-            ):
-                taken.put(part.id, coverage)
-                yield from (cut(part, piece) for piece in pieces)
+    return new_steps(_files_at(path))
 
 
 def read_annotation_rows(path: Path) -> Iterator[ValueRow]:
-    """The annotations of whatever `read` takes, with their dates. Some may have been replaced."""
-    if (shards := _shards_at(path)) is None:
-        return rows_in(annotation_files(path))
-    return (row for shard in shards for row in shard.annotation_rows())
+    """The annotations of a folder or shards, with their dates. Some may have been replaced."""
+    if (shards := shards_at(path := as_path(path))) is not None:
+        return (row for shard in shards for row in shard.annotation_rows())
+    files = _files_at(path)
+    return (row for each in files.rounds() for row in rows_in(each.annotations, files.miss))
+
+
+def _files_at(path: Path) -> UnreadFiles:
+    return UnreadFiles(open_store(path))
 
 
 def _shard_records(path: Path) -> Iterator[Trajectory] | None:
-    if (shards := _shards_at(path)) is None:
+    if (shards := shards_at(path)) is None:
         return None
     return (record for shard in shards for record in shard.records())
-
-
-def _shards_at(path: Path) -> "list[Shard] | None":
-    if is_folder(path) or path.suffix in (".arrow", ".csv"):
-        return None
-    from collector.dataset import shards  # only here, as it loads Parquet
-
-    return shards.open_shards(path)[1] if shards.is_dataset(path) else None

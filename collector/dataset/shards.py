@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, groupby
 from os import PathLike
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -46,6 +47,8 @@ class Shard(Protocol):
     def records(self) -> Iterator[Trajectory]: ...
 
     def lengths(self) -> list[int]: ...
+
+    def ids(self) -> list[str]: ...
 
     def annotation_rows(self) -> list[ValueRow]: ...
 
@@ -174,6 +177,10 @@ class ListedShard:
         rows = self._rows("record", self.record_count)
         return [rows[number]["num_steps"] for number in range(self.record_count)]
 
+    def ids(self) -> list[str]:
+        rows = self.groups()
+        return [id_ for number in range(len(self.group_ids)) for id_ in rows[number]["record_ids"]]
+
 
 class LoneShard:
     """A shard with no index: it makes one by reading itself, if something needs one."""
@@ -222,6 +229,9 @@ class LoneShard:
 
     def lengths(self) -> list[int]:
         return [length for group in self._groups for length in group["lengths"]]
+
+    def ids(self) -> list[str]:
+        return [id_ for group in self._groups for id_ in group["record_ids"]]
 
     def annotation_rows(self) -> list[ValueRow]:
         return []
@@ -276,7 +286,7 @@ class ShardReader:
     """
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self._path = Path(path)
+        self._path = Path(expanduser(path))
         self.manifest, self._shards = open_shards(self._path)
 
     @property

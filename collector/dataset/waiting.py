@@ -27,9 +27,10 @@ class PartRun(NamedTuple):
 class WaitingParts:
     """What is known of the parts that wait, without looking at each."""
 
+    is_late: bool  # other steps of the episode have been taken
+    is_run: bool
     steps: int = 0
     end: int | None = None  # of the first ending that came
-    is_run: bool = True
     held: bytearray = field(default_factory=bytearray)  # its places that are not in the database
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from collector.errors import DamagedData
 from collector.formats.arrow.file import ArrowBatches, CheckedArrow
-from collector.formats.base import errors_naming
+from collector.formats.base import ReadAt, errors_naming
 from collector.formats.rows import compact_json
 from collector.storage.filesystem import LOCAL, Buffer
 from collector.trajectory import Trajectory
@@ -113,11 +113,16 @@ class AnnotationEncoder:
         return self._batches.finish()
 
 
+def open_annotations(read: ReadAt, size: int) -> CheckedArrow:
+    checked = CheckedArrow(read, size)
+    if not set(SCHEMA) <= set(checked.schema):
+        raise DamagedData("it does not hold annotations")
+    return checked
+
+
 def read_rows(path: Path, source: Path | None = None) -> Iterator[ValueRow]:
     """A file's rows, checked a batch at a time. With `source`, `path` is only a name for errors."""
     with errors_naming(path), closing(LOCAL.open(source or path, "read")) as file:
-        checked = CheckedArrow(file.read, file.size())
-        if not set(SCHEMA) <= set(checked.schema):
-            raise DamagedData("it does not hold annotations")
+        checked = open_annotations(file.read, file.size())
         for where in checked.batches:
             yield from from_batch(checked.batch(where))

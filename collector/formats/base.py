@@ -97,6 +97,9 @@ class Decoder(Protocol):
 
     def scan(self) -> Iterator[tuple[ByteRange, list[Head]]]: ...
 
+    def outline(self, field: str) -> Iterator[tuple[ByteRange, list[Head], Parts]]:
+        """As `scan`, with the parts too. They may lack every field but this top-level one."""
+
     def load(self, where: ByteRange) -> Parts: ...
 
 

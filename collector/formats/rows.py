@@ -84,6 +84,11 @@ class FileSchema:
                 raise DamagedData(f"invalid field {quoted(field)}")
         return file_schema_of(fields)
 
+    def only(self, name: str) -> "FileSchema":
+        """The same with no step field or final field but this top-level one."""
+        kept = (f for f in self.fields if f.path == (name,) or f.section == "labels")
+        return file_schema_of(tuple(kept))
+
     def contents(self, columns: Iterable[Column]) -> dict[str, Any]:
         """From a column for each stored field: `steps`, `final` and so on, for a `Trajectory`."""
         remaining = iter(columns)

@@ -1,23 +1,23 @@
 """Reads a source's parts and annotations as they come, from a folder or from a feed alike."""
 
 import ast
+import os
 import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from collector.dataset import shards
 from collector.dataset.annotations import rows_in
 from collector.dataset.batches import BatchCache
-from collector.dataset.places import Lookahead, commit_of, files_of, scan
+from collector.dataset.places import Lookahead, commit_of, scan
+from collector.dataset.store import ListedFile, UnreadFiles, open_store
 from collector.formats.annotations import ValueRow, rows_of
-from collector.formats.folder.annotations import annotation_files
 from collector.formats.folder.listing import sink_folder
 from collector.stages.source import Source
 from collector.stages.state import has_table
@@ -79,7 +79,7 @@ class FolderPartReader:
 
     def __init__(self, source: Source, db: sqlite3.Connection) -> None:
         self._source = source
-        self._path = Path(source.location)
+        self._path = source.path
         self.finished = FinishedFiles(db, self._path)
         self._next_listing = 0.0
         self.caught_up = False
@@ -100,6 +100,7 @@ class FolderPartReader:
     def _new_parts(self) -> Iterator[SourceItem]:
         """Annotations are listed last and given first, so none comes later than it has to."""
         started = time.monotonic()
+        parts: Iterator[SourceItem]
         if shards.is_dataset(self._path):
             listed = shards.open_shards(self._path)[1]
             checksums = {key for s in listed for key in (s.checksum, s.annotations_checksum) if key}
@@ -107,17 +108,17 @@ class FolderPartReader:
         elif self._source.follow and not sink_folder(self._path).exists():
             return
         else:
-            keys = _keys_of(files_of(self._path))
-            annotations = _keys_of(annotation_files(self._path))
-            unread = self.finished.unread({*keys.values(), *annotations.values()})
-            parts = chain(
-                self._from_annotations({f: key for f, key in annotations.items() if key in unread}),
-                self._from_files({file: key for file, key in keys.items() if key in unread}),
-            )
-        self._next_listing = started + 10 * (
-            time.monotonic() - started
-        )  # a huge folder lists slowly
+            parts = self._from_folder(UnreadFiles(open_store(self._path)))
+        # A huge folder lists slowly.
+        self._next_listing = started + 10 * (time.monotonic() - started)
         yield from parts
+
+    def _from_folder(self, files: UnreadFiles) -> Iterator[SourceItem]:
+        for listing in files.rounds():
+            unread = self.finished.unread(set(map(_key_of, files.listed.all_files)))
+            episodes, annotations = ([f for f in kind if _key_of(f) in unread] for kind in listing)
+            yield from self._from_annotations(annotations, files)
+            yield from self._from_files(episodes, files)
 
     def _from_shards(self, listed: list[shards.Shard], unread: set[str]) -> Iterator[SourceItem]:
         for shard in listed:
@@ -130,20 +131,20 @@ class FolderPartReader:
                     yield record
                 self.finished.add(shard.checksum)
 
-    def _from_annotations(self, keys: dict[Path, str]) -> Iterator[SourceItem]:
-        for file, key in keys.items():
-            yield from _in_batches(rows_in([file]))
-            self.finished.add(key)
+    def _from_annotations(self, new: list[ListedFile], files: UnreadFiles) -> Iterator[SourceItem]:
+        for file in new:
+            yield from _in_batches(rows_in([file], files.miss))
+            self.finished.add(_key_of(file))
 
-    def _from_files(self, keys: dict[Path, str]) -> Iterator[SourceItem]:
-        ahead = Lookahead(scan(keys))
-        for _, commit in groupby(ahead, lambda place: commit_of(place.path)):
-            batches, files = BatchCache(), set()
+    def _from_files(self, new: list[ListedFile], files: UnreadFiles) -> Iterator[SourceItem]:
+        ahead = Lookahead(scan(new, files.miss))
+        for _, commit in groupby(ahead, lambda place: commit_of(place.file)):
+            batches, read = BatchCache(files.miss), set()
             for place in commit:
-                files.add(place.path)
+                read.add(place.file)
                 yield from filter(None, map(batches.part_if_left, ahead.fuller_first(place)))
-            for file in files:
-                self.finished.add(keys[file])
+            for file in read:
+                self.finished.add(_key_of(file))
 
     def acknowledge(self) -> None:
         self.caught_up = False
@@ -158,13 +159,8 @@ def _in_batches(rows: Iterable[ValueRow]) -> Iterator[list[ValueRow]]:
         yield batch
 
 
-def _keys_of(files: list[Path]) -> dict[Path, str]:
-    keys = {}
-    for file in files:
-        with suppress(FileNotFoundError):  # old files may be deleted at any time
-            status = file.stat()
-            keys[file] = ascii((file.name, status.st_size, status.st_mtime_ns))
-    return keys
+def _key_of(file: ListedFile) -> str:
+    return ascii((os.path.basename(file.name), file.size, file.stamp))
 
 
 class FeedPartReader:

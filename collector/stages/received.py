@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from collector.dataset import check as trajectories
-from collector.errors import UsageError
 from collector.formats.annotations import ValueRow, annotations_of
 from collector.formats.folder.writer import FolderWriter
 from collector.stages import state
@@ -22,13 +21,11 @@ FOLDER = "received"
 def gather(source: Source, folder: Path) -> Path:
     """A path that `read` takes, with the source's episodes.
 
-    A source that is neither live nor followed is that path itself. Any other is received into
-    `folder` until it ends, after what earlier runs received.
+    A source that is neither live nor followed is that path itself, and `max_episodes` is left to
+    the caller. Any other is received into `folder` until it ends, after what earlier runs received.
     """
     if not source.waits:
-        if source.max_episodes is not None:
-            raise UsageError("--max-episodes ends a live or followed SOURCE, and no other")
-        return Path(source.location)
+        return source.path
     _receive(source, folder)
     return folder
 

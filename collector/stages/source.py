@@ -11,6 +11,7 @@ import re
 import threading
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 
 from collector.errors import UsageError
 from collector.transport.address import Address
@@ -62,6 +63,11 @@ class Source:
     @classmethod
     def of(cls, source: "Source | str | os.PathLike[str]") -> "Source":
         return source if isinstance(source, Source) else cls(source)
+
+    @property
+    def path(self) -> Path:
+        """Only of a source that is not live."""
+        return Path(os.path.expanduser(self.location))
 
     @property
     def is_live(self) -> bool:

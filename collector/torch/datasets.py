@@ -1,137 +1,135 @@
-"""Datasets over a folder or shards. Each holds what was there when it was made."""
+"""Datasets over stored episodes. Each holds what was there when it was made."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import replace
 from itertools import islice, tee
-from os import PathLike
-from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
-from collector.dataset import shards
-from collector.dataset.batches import FileDeleted
-from collector.dataset.episodes import StoredEpisode
-from collector.dataset.index import EpisodeIndex
+from collector.dataset.dataset import Stored, selection_of
+from collector.dataset.selection import Selection
+from collector.dataset.shard_source import ShardSource
+from collector.dataset.store import FileDeleted
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import KIB, MIB
 from collector.stages.source import Source
 from collector.torch.batch import Transition
-from collector.torch.epochs import DatasetItem, EpochDataset, Even, ItemRun, Order, whole_number
+from collector.torch.epochs import DatasetItem, EpochDataset, Even, ItemRun, Order
 from collector.trajectory import Array, Ragged, Trajectory, flatten
+from collector.trajectory.arguments import whole_number
 from collector.trajectory.tree import tuple_like
+
+T = TypeVar("T")
 
 SHUFFLE_BYTES = 256 * MIB
 
 
-class _GaplessIndex(EpisodeIndex):
-    """An episode that lost a part is cut there, since the steps on its two sides do not follow
-    one another. Each stretch is `interrupted`."""
-
-    def _entries(self, episode: StoredEpisode) -> list[StoredEpisode]:
-        if len(stretches := episode.plan.stretches()) == 1:
-            return [episode]
-        return [episode._replace(plan=plan._replace(late=True)) for plan in stretches]
+def open_episodes(path: Stored) -> Selection:
+    if isinstance(path, str) and Source(path).is_live:
+        raise UsageError(f"{Source(path)} is a live feed: read it with LiveDataset")
+    return selection_of(path)
 
 
-class _EpisodeStore:
-    """Random access to either kind of store."""
-
-    def __init__(self, path: str | PathLike[str], kind: type[EpisodeIndex] = EpisodeIndex) -> None:
-        if Source(path).is_live:
-            raise UsageError(f"{Source(path)} is a live feed: read it with LiveDataset")
-        self.shards = shards.ShardReader(path) if shards.is_dataset(Path(path)) else None
-        if self.shards is None:
-            self._index = kind(path)
-            self.lengths = np.array(self._index.lengths, np.int64)
-        else:
-            self.lengths = self.shards.record_lengths()
-
-    def read(self, indexes: Sequence[int], even: Even = None) -> Iterator[Trajectory | None]:
-        """These episodes. One whose file has been deleted is None, with a warning."""
-        at = self._index.reader(indexes) if self.shards is None else self.shards.record_at
-        for index in indexes:
-            try:
-                yield at(index)
-            except FileDeleted as error:
-                if even:  # a rank with fewer batches would leave the others waiting for ever
-                    message = f"{error}, so ranks cannot stay even: open it again"
-                    raise FileDeleted(message) from None
-                warnings.warn(f"{error}: its episodes are left out", stacklevel=1)
-                yield None
+def _if_left(read: Callable[[int], T], numbers: Iterable[int], even: Even) -> Iterator[T | None]:
+    """What `read` gives for each. One whose file has been deleted is None, with a warning."""
+    for number in numbers:
+        try:
+            yield read(number)
+        except FileDeleted as error:
+            if even:  # a rank with fewer batches would leave the others waiting for ever
+                raise FileDeleted(f"{error}, so ranks cannot stay even: open it again") from None
+            warnings.warn(f"{error}: its episodes are left out", stacklevel=1)
+            yield None
 
 
 class EpisodeDataset(EpochDataset[Trajectory]):
     """Whole episodes."""
 
-    def __init__(self, path: str | PathLike[str], **order: Unpack[Order]) -> None:
-        self._episodes = _EpisodeStore(path)
+    def __init__(self, path: Stored, **order: Unpack[Order]) -> None:
+        self._episodes = open_episodes(path)
         super().__init__(np.ones_like(self._episodes.lengths), **order)
 
     def _items(self, runs: Iterator[ItemRun], random: object) -> Iterator[Trajectory]:
-        return filter(None, self._episodes.read([run.unit for run in runs], self._even))
+        positions = [run.unit for run in runs]
+        return filter(None, _if_left(self._episodes.reader(positions), positions, self._even))
 
 
 class GroupDataset(EpochDataset[list[Trajectory]]):
     """Whole groups, each a list of episodes. An episode with no `group_id` is a group of one.
 
-    Shards have their groups assembled. A folder is read once here to find them: groups short of
-    their `group_size` (unless `keep_short`) and members past it are left out, with a warning.
+    Shards have their groups assembled. Elsewhere, groups short of their `group_size` (unless
+    `keep_short`) and members past it are left out, with a warning.
     """
 
-    def __init__(
-        self, path: str | PathLike[str], *, keep_short: bool = False, **order: Unpack[Order]
-    ) -> None:
-        self._episodes = _EpisodeStore(path)
-        reader = self._episodes.shards
-        self._members = self._find_groups(path, keep_short) if reader is None else []
-        groups = len(self._members) if reader is None else reader.num_groups
+    def __init__(self, path: Stored, *, keep_short: bool = False, **order: Unpack[Order]) -> None:
+        self._episodes = open_episodes(path)
+        only = self._episodes.sources[0] if self._episodes.is_whole else None
+        self._shards = only.shards if isinstance(only, ShardSource) else None
+        self._members = self._find_groups(keep_short) if self._shards is None else []
+        groups = len(self._members) if self._shards is None else self._shards.num_groups
         super().__init__(np.ones(groups, np.int64), **order)
 
-    def _find_groups(self, path: object, keep_short: bool) -> list[list[int]]:
+    def _find_groups(self, keep_short: bool) -> list[list[int]]:
         groups: dict[str | int, list[int]] = {}
         sizes: dict[str | int, int] = {}
-        for index, episode in enumerate(self._episodes.read(range(len(self._episodes.lengths)))):
-            if episode is None:
-                continue
-            key = index if episode.group_id is None else episode.group_id
-            groups.setdefault(key, []).append(index)
-            if episode.group_id is not None and episode.group_size:
-                sizes.setdefault(key, episode.group_size)
+        labels = (self._episodes.labels[name].to_pylist() for name in ("group_id", "group_size"))
+        for position, (group_id, size) in enumerate(zip(*labels, strict=True)):
+            groups.setdefault(position if group_id is None else group_id, []).append(position)
+            if group_id is not None and size:
+                sizes.setdefault(group_id, size)
         whole = [
             members[: sizes.get(key)]
             for key, members in groups.items()
             if keep_short or len(members) >= sizes.get(key, 1)
         ]
-        if left := len(self._episodes.lengths) - sum(map(len, whole)):
-            message = (
-                f"{path}: left out {left} episodes, in short groups or past their group's size"
-            )
-            warnings.warn(message, stacklevel=3)
+        if left := len(self._episodes) - sum(map(len, whole)):
+            message = f"left out {left} episodes, in short groups or past their group's size"
+            warnings.warn(f"{self._episodes.name}: {message}", stacklevel=3)
         return whole
 
     def _items(self, runs: Iterator[ItemRun], random: object) -> Iterator[list[Trajectory]]:
-        if (reader := self._episodes.shards) is not None:
+        if (reader := self._shards) is not None:
             yield from (reader.group_at(run.unit) for run in runs)
             return
         groups = [self._members[run.unit] for run in runs]
-        episodes = self._episodes.read([index for group in groups for index in group], self._even)
+        positions = [position for group in groups for position in group]
+        episodes = _if_left(self._episodes.reader(positions), positions, self._even)
         for group in groups:
             if all(members := list(islice(episodes, len(group)))):
                 yield list(filter(None, members))
 
 
 class _SlicedDataset(EpochDataset[DatasetItem]):
-    """Several items to an episode. Shuffling mixes those of as many episodes as a budget holds."""
+    """Several items to an episode. Shuffling mixes those of as many episodes as a budget holds.
+
+    An episode that lost a part is cut there, and each stretch counts as an `interrupted` episode.
+    """
 
     def __init__(
-        self, episodes: _EpisodeStore, counts: Array, shuffle_bytes: int, order: Order
+        self, path: Stored, count: Callable[[Array], Array], shuffle_bytes: int, order: Order
     ) -> None:
-        self._episodes, self._shuffle_bytes = episodes, shuffle_bytes
-        super().__init__(counts, **order)
+        """`count` says how many items there are in episodes of some lengths."""
+        self._episodes, self._shuffle_bytes = open_episodes(path), shuffle_bytes
+        self._stretches = self._episodes.stretches()
+        super().__init__(count(self._stretches.lengths), **order)
+
+    def _read(self, numbers: list[int]) -> Iterator[Trajectory | None]:
+        stretches = self._stretches
+        is_whole = np.bincount(stretches.episodes)[stretches.episodes] == 1
+        whole = self._episodes.reader(stretches.episodes[n] for n in numbers if is_whole[n])
+
+        def stretch(number: int) -> Trajectory:
+            position, start, length, ends = (column.item(number) for column in stretches)
+            if is_whole[number]:
+                return whole(position)
+            window = self._episodes.window(position, range(start, start + length))
+            return replace(window, final=window.final if ends else {}, last=True)
+
+        return _if_left(stretch, numbers, self._even)
 
     def _item_at(self, episode: Trajectory, labels: Trajectory, number: int) -> DatasetItem:
         """`labels` is the episode without its fields."""
@@ -141,7 +139,7 @@ class _SlicedDataset(EpochDataset[DatasetItem]):
         self, runs: Iterator[ItemRun], random: np.random.Generator | None
     ) -> Iterator[DatasetItem]:
         ahead, runs = tee(runs)
-        episodes = self._episodes.read([run.unit for run in ahead], self._even)
+        episodes = self._read([run.unit for run in ahead])
         while held := self._take(runs, episodes, 0 if random is None else self._shuffle_bytes):
             owners = np.repeat(np.arange(len(held)), [len(items) for _, items in held])
             numbers = np.concatenate([np.arange(items.start, items.stop) for _, items in held])
@@ -184,7 +182,7 @@ class TransitionDataset(_SlicedDataset[Transition]):
 
     def __init__(
         self,
-        path: str | PathLike[str],
+        path: Stored,
         *,
         next_fields: Iterable[str] = ("obs",),
         next_key: str = "next",
@@ -193,8 +191,7 @@ class TransitionDataset(_SlicedDataset[Transition]):
     ) -> None:
         self._next_fields = [next_fields] if isinstance(next_fields, str) else list(next_fields)
         self._next_key = next_key
-        episodes = _EpisodeStore(path, _GaplessIndex)
-        super().__init__(episodes, episodes.lengths, shuffle_bytes, order)
+        super().__init__(path, lambda steps: steps, shuffle_bytes, order)
 
     def _item_at(self, episode: Trajectory, labels: Trajectory, number: int) -> Transition:
         item = Transition(_at(episode.steps, number))
@@ -225,7 +222,7 @@ class WindowDataset(_SlicedDataset[Trajectory]):
 
     def __init__(
         self,
-        path: str | PathLike[str],
+        path: Stored,
         length: int,
         *,
         stride: int | None = None,
@@ -235,13 +232,15 @@ class WindowDataset(_SlicedDataset[Trajectory]):
     ) -> None:
         self._length = length = whole_number("length", length, 1)
         self._stride = stride = length if stride is None else whole_number("stride", stride, 1)
-        episodes = _EpisodeStore(path, _GaplessIndex)
-        steps = episodes.lengths
-        counts = np.maximum((steps - length) // stride + 1, 0)
-        if keep_short:
-            covered = np.where(counts, (counts - 1) * stride + length, 0)
-            counts += steps > np.maximum(covered, counts * stride)
-        super().__init__(episodes, counts, shuffle_bytes, order)
+
+        def count(steps: Array) -> Array:
+            counts: Array = np.maximum((steps - length) // stride + 1, 0)
+            if keep_short:
+                covered = np.where(counts, (counts - 1) * stride + length, 0)
+                counts += steps > np.maximum(covered, counts * stride)
+            return counts
+
+        super().__init__(path, count, shuffle_bytes, order)
 
     def _item_at(self, episode: Trajectory, labels: Trajectory, number: int) -> Trajectory:
         start = number * self._stride

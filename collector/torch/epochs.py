@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.trajectory import Array
+from collector.trajectory.arguments import whole_number
 
 DatasetItem = TypeVar("DatasetItem")
 Even = Literal["drop", "pad"] | None
@@ -49,12 +50,6 @@ def current_rank() -> tuple[int, int] | None:
 def _divide(whole: range, index: int, shares: int) -> range:
     size, larger = divmod(len(whole), shares)
     return whole[index * size + min(index, larger) : (index + 1) * size + min(index + 1, larger)]
-
-
-def whole_number(name: str, value: object, least: int = 0) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise UsageError(f"{name} must be a whole number, {least} or more, not {quoted(value)}")
-    return int(value)
 
 
 class EpochDataset(IterableDataset[DatasetItem], Generic[DatasetItem]):

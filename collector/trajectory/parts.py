@@ -89,6 +89,19 @@ def cut(part: Trajectory, piece: Piece) -> Trajectory:
     )
 
 
+def some_steps(episode: Trajectory, steps: range) -> Trajectory:
+    """A window on an episode, which shares its memory. It has `final` only if it reaches the end."""
+    ends = steps.stop == len(episode)
+    return replace(
+        episode,
+        steps=_steps(flatten(episode.steps), slice(steps.start, steps.stop)),
+        final=episode.final if ends else {},
+        first_step=episode.first_step + steps.start,
+        last=ends,
+        length=len(steps),
+    )
+
+
 def join(parts: Sequence[Trajectory]) -> Trajectory:
     """One episode from its parts, with each step once. It is `interrupted` if some are missing."""
     return assemble(Coverage().add(parts), parts.__getitem__)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from collector.trajectory.mixed import has_values
 from collector.trajectory.model import Trajectory
 from collector.trajectory.ragged import Ragged
 
@@ -23,10 +24,20 @@ def reward_of(episode: Trajectory) -> float | None:
 
 def recorded_reward(episode: Trajectory) -> float | None:
     """Leaves out annotations. It never changes, so an index can store it, and apply them later."""
-    total = _total(episode.final.get(KEY))
-    if total is None:
-        total = _total(episode.steps.get(KEY))
-    return stated_reward(episode.metadata, finite(total))
+    given = given_reward(episode)
+    return finite(steps_total(episode) if given is None else given)
+
+
+def given_reward(ending: Trajectory) -> float | None:
+    """From the metadata or `final`, so an episode's last part is enough. It may not be finite."""
+    stated = ending.metadata.get(KEY)
+    return float(stated) if isinstance(stated, int | float) else _total(ending.final.get(KEY))
+
+
+def steps_total(part: Trajectory) -> float | None:
+    """An episode's is the sum of its parts'. It is NaN if the field holds anything but numbers."""
+    total = _total(field := part.steps.get(KEY))
+    return math.nan if total is None and has_values(field) else total
 
 
 def stated_reward(values: Mapping[str, Any], otherwise: float | None) -> float | None:

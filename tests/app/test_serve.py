@@ -46,11 +46,11 @@ def start_actor(url, name):
 
 def numbers_by_actor(*folders):
     """From the parts in the files themselves, since `read` would hide a repeat."""
-    from collector.dataset.places import files_of
+    from collector.formats.folder.listing import committed_files
     from tests.support.folders import read_files
 
     found = {}
-    for part in read_files([file for folder in folders for file in files_of(folder)]):
+    for part in read_files([file for folder in folders for file in committed_files(folder)]):
         found.setdefault(part.actor_id, []).append(int(part.steps["number"][0]))
     return found
 

@@ -9,15 +9,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import collector
+from collector import Dataset
 from collector.dataset.annotations import LatestValues
 from collector.dataset.check import inspect, verify
-from collector.dataset.index import EpisodeIndex
+from collector.dataset.dataset import selection_of
 from collector.dataset.taken import scratch_database
 from collector.errors import DamagedData, InvalidValue, NewerFormat, UsageError
 from collector.formats.annotations import annotations_of, rows_of
-from collector.formats.folder.annotations import annotation_files
 from collector.trajectory.annotations import Annotation, merged
-from tests.support.folders import KINDS, annotate, annotations_in, flip_bit, write
+from tests.support.folders import (
+    KINDS,
+    annotate,
+    annotation_files,
+    annotations_in,
+    flip_bit,
+    write,
+)
 from tests.support.trajectories import simple
 
 VALUES = {
@@ -40,8 +47,8 @@ def test_every_reader_gives_what_was_annotated_before_or_after(tmp_path, kind):
     assert annotations_in(folder) == annotations_in(tmp_path) == expected
     types = {key: type(value) for key, value in annotations_in(folder)["actor-0"].items()}
     assert types == {key: type(value) for key, value in VALUES.items()}
-    index = pickle.loads(pickle.dumps(EpisodeIndex(tmp_path)))
-    for episodes in (index, map(index.reader(range(3)), range(3))):
+    index = pickle.loads(pickle.dumps(Dataset(tmp_path)))
+    for episodes in (index, map(selection_of(index).reader(range(3)), range(3))):
         assert {episode.id: episode.annotations for episode in episodes} == expected
 
 

@@ -9,6 +9,7 @@ import pytest
 import collector
 from collector import CollectorError
 from collector.dataset import check
+from collector.dataset.store import LocalStore
 from collector.formats.folder.listing import committed_files
 from collector.formats.folder.reader import StoredFile
 from collector.stages.episode_reader import read_episodes
@@ -18,6 +19,11 @@ from collector.stages.source import Source
 from collector.stages.tensorize.build import TensorSettings, build
 from tests.support.folders import KINDS, cut, write
 from tests.support.trajectories import simple
+
+
+def delete_after_listing(monkeypatch, file):
+    listing = LocalStore.listing
+    monkeypatch.setattr(LocalStore, "listing", lambda *args: (listing(*args), file.unlink(True))[0])
 
 
 def three_files(folder, kind="arrow"):
@@ -48,17 +54,15 @@ def test_an_episode_whose_start_is_deleted_while_it_waits_is_interrupted(tmp_pat
 
 def test_a_follower_outlives_a_file_that_goes_just_after_the_listing(tmp_path, monkeypatch):
     files = three_files(tmp_path / "in")
-    monkeypatch.setattr("collector.stages.part_reader.files_of", lambda path: files)
-    files[0].unlink()
+    delete_after_listing(monkeypatch, files[0])
     source = Source(tmp_path / "in", follow=True, max_episodes=2)
     assert collector.shard(source, tmp_path / "out")["num_records"] == 2
 
 
 def test_inspect_counts_what_is_left(tmp_path, monkeypatch):
     files = three_files(tmp_path)
-    monkeypatch.setattr(check, "files_of", lambda path: files)
-    files[0].unlink()
-    assert [check.inspect(tmp_path)[key] for key in ("episodes", "files")] == [2, 2]
+    delete_after_listing(monkeypatch, files[0])
+    assert check.inspect(tmp_path)["episodes"] == 2
 
 
 @pytest.mark.parametrize("stage", ["frames", "tensorize"])

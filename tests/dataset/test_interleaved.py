@@ -18,9 +18,9 @@ import pytest
 
 import collector
 from benchmarks.reading import interleaved_parts
-from collector import Ragged, Trajectory
+from collector import Dataset, Ragged, Trajectory
 from collector.dataset import batches, check, places, spill, waiting
-from collector.dataset.index import EpisodeIndex
+from collector.dataset.dataset import selection_of
 from collector.dataset.read import read_parts, read_stretches
 from collector.formats.folder import writer
 from collector.formats.folder.listing import committed_files
@@ -95,16 +95,16 @@ def size_of(folder):
 
 
 def shuffled(folder):
-    index = EpisodeIndex(folder)
+    index = Dataset(folder)
     order = random.Random(0).sample(range(len(index)), len(index))
-    found = dict(zip(order, map(index.reader(order), order), strict=True))
+    found = dict(zip(order, map(selection_of(index).reader(order), order), strict=True))
     return [found[number] for number in range(len(index))]
 
 
 READERS = {
     "read": collector.read,
     "stretches": lambda folder: (only for (only,) in read_stretches(folder)),
-    "index": EpisodeIndex,
+    "index": Dataset,
     "shuffled": shuffled,
     "stage": lambda folder: read_episodes(Source(folder)),
 }
@@ -177,7 +177,7 @@ def test_the_temporary_file_holds_only_the_open_episodes(tmp_path, counted):
 
 def test_a_reader_of_some_episodes_spills_no_others(vector, counted):
     share = range(0, len(vector.episodes), 4)
-    at = EpisodeIndex(vector.folder).reader(share)
+    at = selection_of(vector.folder).reader(share)
     assert_same(list(map(at, share)), vector.episodes[::4])
     assert 0 < counted["spilled"] < size_of(vector.folder) / 4
 
@@ -232,7 +232,7 @@ def test_without_room_for_a_temporary_file_reading_is_only_slower(
 
 @pytest.mark.usefixtures("little_memory")
 def test_a_forked_child_leaves_its_parents_temporary_file_alone(vector):
-    index = EpisodeIndex(vector.folder)
+    index = Dataset(vector.folder)
     assert_same(index[0], vector.episodes[0])
     if not (child := os.fork()):
         try:
@@ -242,7 +242,7 @@ def test_a_forked_child_leaves_its_parents_temporary_file_alone(vector):
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     for copy in (index, pickle.loads(pickle.dumps(index))):
-        assert_same(copy[1:], vector.episodes[1:])
+        assert_same(list(copy[1:]), vector.episodes[1:])
 
 
 def test_an_episode_owns_its_arrays(vector):

@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import collector
-from collector import Client, Trajectory
+from collector import Client, Dataset, Trajectory
 from collector.dataset.check import inspect
-from collector.dataset.index import EpisodeIndex
 from collector.dataset.read import read_parts
 from collector.formats.folder.listing import committed_files
 from collector.stages.episode_reader import read_episodes
@@ -58,7 +57,7 @@ def test_every_reader_gives_each_step_once(tmp_path, parts, kind):
         write(tmp_path, [part], kind)
     for episodes in (
         collector.read(tmp_path),
-        EpisodeIndex(tmp_path),
+        Dataset(tmp_path),
         read_episodes(Source(tmp_path)),
     ):
         assert_same(list(episodes), [WHOLE])

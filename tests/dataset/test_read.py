@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import collector
+from collector import Dataset
 from collector.dataset import batches
-from collector.dataset.index import EpisodeIndex
 from collector.dataset.read import read_parts
 from collector.errors import InvalidValue, UsageError
 from collector.formats.folder.listing import committed_files, temporary_name
@@ -148,7 +148,7 @@ def test_a_commit_that_races_with_the_listing_is_left_for_the_next(tmp_path, bef
 def test_a_relative_path_outlives_a_change_of_directory(tmp_path, monkeypatch):
     write(tmp_path / "data", [simple(0)])
     monkeypatch.chdir(tmp_path)
-    reader, index = collector.read("data"), EpisodeIndex("data")
+    reader, index = collector.read("data"), Dataset("data")
     monkeypatch.chdir("data")
     assert ids(reader) == ids(index) == ["actor-0"]
 
@@ -171,8 +171,11 @@ def test_a_wrong_path_is_refused_at_the_call(tmp_path):
 def test_an_index_fetches_any_episode_in_any_process(tmp_path, kind):
     whole, parts = long(9)
     write(write(tmp_path, [simple(0), *parts[:2]], kind), [every_kind(), *parts[2:]], kind)
-    index = EpisodeIndex(tmp_path)
-    assert (index.ids, index.lengths) == (["actor-0", "every-kind", "actor-9"], [5, 3, 40])
+    index = Dataset(tmp_path)
+    assert tuple(index.index[name].to_pylist() for name in ("id", "length")) == (
+        ["actor-0", "every-kind", "actor-9"],
+        [5, 3, 40],
+    )
     index[0].steps["obs"][:] = 0
     for copy in (index, pickle.loads(pickle.dumps(index))):
         for number, want in ((-1, whole), (0, simple(0)), (1, every_kind())):

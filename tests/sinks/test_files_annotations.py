@@ -8,16 +8,15 @@ import pytest
 
 from collector.dataset.annotations import rows_in
 from collector.dataset.check import verify
-from collector.formats.folder.annotations import annotation_files
 from tests.sinks.test_files import Watched, make, store, stored_ids
-from tests.support.folders import KINDS, annotations_in, flip_bit
+from tests.support.folders import KINDS, annotation_files, annotations_in, flip_bit, listed
 from tests.support.outbox import MemoryOutbox, annotations, records
 from tests.support.trajectories import simple
 
 
 def stored_seqs(folder):
     """With repeats, which `read` would hide."""
-    return [row.seq for row in rows_in(annotation_files(folder))]
+    return [row.seq for row in rows_in(listed(annotation_files(folder)))]
 
 
 def scored_run():

@@ -1,13 +1,14 @@
 """Folders of trajectories, written without a collector."""
 
 import time
-from pathlib import Path
 
 import numpy as np
 
 from collector import Trajectory, read
 from collector.dataset.batches import BatchCache
 from collector.dataset.places import scan
+from collector.dataset.store import LocalStore
+from collector.formats.folder.listing import ANNOTATIONS, committed_files
 from collector.formats.folder.reader import StoredFile
 from collector.formats.folder.writer import FolderWriter
 from collector.trajectory.annotations import Annotation
@@ -31,18 +32,27 @@ def annotate(folder, values_by_id, kind="arrow", created_ns=None):
     return folder
 
 
+def annotation_files(folder):
+    inner = folder / ANNOTATIONS
+    return committed_files(inner) if inner.is_dir() else []
+
+
 def annotations_in(path):
     return {episode.id: episode.annotations for episode in read(path)}
 
 
+def listed(paths):
+    return [file for path in paths for file in LocalStore(path.parent).files([path.name])]
+
+
 def read_files(paths):
     """The parts in some of a folder's files, in the order of their arrival, repeats included."""
-    return filter(None, map(BatchCache().part_if_left, scan(paths)))
+    return filter(None, map(BatchCache().part_if_left, scan(listed(paths))))
 
 
 def parse_file(name, data):
     """The parts in the bytes of a file called `name`."""
-    return list(StoredFile(Path(name), data))
+    return list(StoredFile.in_memory(name, data))
 
 
 def cut(start, stop, *, last=False, **labels):

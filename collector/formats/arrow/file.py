@@ -30,6 +30,7 @@ from collector.formats.rows import FileRow, FileSchema
 from collector.limits import KIB
 from collector.storage.filesystem import Buffer
 from collector.trajectory import Ragged
+from collector.trajectory.labels import ATTRIBUTES
 
 COMPRESSIONS = ("auto", "zstd", "lz4", "none")
 
@@ -184,6 +185,16 @@ class ArrowDecoder:
         wanted = [self._file.schema.names.index(name) for name in Head._fields]
         for where in self._file.batches:
             yield where, _heads(self._file.batch(where, wanted))
+
+    def outline(self, field: str) -> Iterator[tuple[ByteRange, list[Head], TableParts]]:
+        kept = self.file_schema.only(field).stored
+        pairs = zip(self.file_schema.stored, self.file_schema.names, strict=True)
+        names = {name + end for each, name in pairs if each in kept for end in ("", ":shape")}
+        names |= {*ATTRIBUTES, "metadata", "ragged", "arrival"}
+        wanted = [n for n, name in enumerate(self._file.schema.names) if name in names]
+        for where in self._file.batches:
+            batch = self._file.batch(where, wanted)
+            yield where, _heads(batch), TableParts(batch, only=field)
 
     def load(self, where: ByteRange) -> TableParts:
         return TableParts(self._file.batch(where))

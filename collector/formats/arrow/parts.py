@@ -22,12 +22,15 @@ from collector.trajectory.ragged import Kind
 class TableParts(Sequence[Trajectory]):
     """A table's trajectories. Each is made when it is asked for, and owns its arrays."""
 
-    def __init__(self, table: pa.Table | pa.RecordBatch) -> None:
+    def __init__(self, table: pa.Table | pa.RecordBatch, only: str | None = None) -> None:
+        """With `only`, the parts have that top-level field alone."""
         self._table = table
-        self._file_schema = file_schema = file_schema_in(table.schema)
+        file_schema = file_schema_in(table.schema)
+        self._file_schema = file_schema if only is None else file_schema.only(only)
         self._fields = [
             _Cells(field, name, table)
             for field, name in zip(file_schema.stored, file_schema.names, strict=True)
+            if only is None or field in self._file_schema.stored
         ]
         self.nbytes = int(table.get_total_buffer_size())
 

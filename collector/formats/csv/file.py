@@ -238,6 +238,10 @@ class CsvDecoder:
             _, parts = _describe(self._table(where, [*_CELL_ATTRIBUTES, "metadata", "part_info"]))
             yield where, [Head(*(part[name] for name in Head._fields)) for part in parts]
 
+    def outline(self, field: str) -> Iterator[tuple[ByteRange, list[Head], "_CsvParts"]]:
+        for where, heads in self.scan():
+            yield where, heads, self.load(where)
+
     def load(self, where: ByteRange) -> "_CsvParts":
         return _CsvParts(self._table(where, []), self._csv_columns)
 

@@ -19,14 +19,6 @@ from collector.trajectory.annotations import Annotation
 _DIGEST = "00000000"  # in the files' names: they all have the same columns
 
 
-def annotation_files(path: Path) -> list[Path]:
-    """The committed files of the folder that a user means by `path`. One file alone has none."""
-    try:
-        return listing.committed_files(listing.sink_folder(path).absolute() / listing.ANNOTATIONS)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
 class _InnerCommitter(Committer):
     def acquire(self) -> None:
         """This comes in mid-run, so a disk's error stays an `OSError`, which may be transient."""

@@ -123,20 +123,28 @@ def committed_files(directory: Path, after: str = "", fs: FileSystem = LOCAL) ->
 
     A file that is not listed now will never sort before one that is.
     """
-    directory = Path(directory)
+    return [Path(directory, name) for name in committed_names(Path(directory), after, fs)]
+
+
+def committed_names(directory: Path, after: str = "", fs: FileSystem = LOCAL) -> list[str]:
+    """The names of the `committed_files`."""
     # A listing that races with renames may show a later file and miss an earlier one, so the
     # record decides first how far to trust it.
     newest = _newest_whole_commit(directory, fs)
     if (done := FileName.parse(after)) and (done.commit, done.number) == (newest, done.total):
         return []  # a follower that has caught up need not list a large folder
-    names = data_names([name for name in fs.list(directory) if name > after])
-    if any(name.commit > newest for name in names):
+    names = [name for name in fs.list(directory) if name > after and _DATA.fullmatch(name)]
+    if names and (last := _commit_in(names[-1])) > newest:
         # A writer records before it renames. So files that are still ahead of the record now
         # were copied in, or the record was lost or restored, and they count.
         later = _intact_commit(directory, fs)
-        if later is not None and later.number >= max(names).commit:
-            names = [name for name in names if name.commit <= newest]
-    return [directory / str(name) for name in names]
+        if later is not None and later.number >= last:
+            names = [name for name in names if _commit_in(name) <= newest]
+    return names
+
+
+def _commit_in(name: str) -> int:
+    return int(name[:10])
 
 
 def _intact_commit(directory: Path, fs: FileSystem) -> Commit | None:

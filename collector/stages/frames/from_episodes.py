@@ -17,8 +17,8 @@ import xxhash
 
 from collector.dataset import shards
 from collector.dataset.episodes import episodes as episodes_of
-from collector.dataset.places import files_of
 from collector.dataset.read import read_parts
+from collector.dataset.store import open_store
 from collector.display import quoted
 from collector.errors import DamagedData, UsageError
 from collector.formats.npy import digest_json, fingerprints
@@ -91,7 +91,11 @@ class _EpisodeInput:
 
     def __init__(self, path: Path, settings: EpisodeSettings, progress: Progress) -> None:
         self._path = path
-        self._files = shards.ShardReader(path).files if shards.is_dataset(path) else files_of(path)
+        if shards.is_dataset(path):
+            self._files = shards.ShardReader(path).files
+        else:
+            self._listed = open_store(path).listing().episodes
+            self._files = [Path(str(file)) for file in self._listed]
         self._settings = settings
         self._progress = progress
         self._filter = labels.WhereFilter(settings.where)
@@ -110,7 +114,7 @@ class _EpisodeInput:
         database.executescript(_SCHEMA)
         if "policy_version" in self._unseen_columns and not shards.is_dataset(self._path):
             # Parts may differ in it, and the one with the first step need not come first.
-            planned = episodes_of(self._files, unfinished=True)
+            planned = episodes_of(self._listed, unfinished=True)
             versions = ((episode.id, episode.policy_version) for episode in planned)
             database.executemany("INSERT OR IGNORE INTO versions VALUES (?, ?)", versions)
         for part in self._parts():
@@ -139,7 +143,7 @@ class _EpisodeInput:
             return
         # What each has yet to give: its steps, and one more for its ending.
         due: Counter[str] = Counter()
-        for episode in islice(episodes_of(self._files, unfinished=False), most):
+        for episode in islice(episodes_of(self._listed, unfinished=False), most):
             due[episode.sources[0].head.id] += episode.plan.length + 1
         for part in parts:
             if part.id in due:

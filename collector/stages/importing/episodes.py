@@ -21,12 +21,11 @@ from collector.client.blocking import Client
 from collector.dataset.annotations import LatestValues, rows_in
 from collector.dataset.places import scan
 from collector.dataset.read import read_annotation_rows, read_stretches
+from collector.dataset.store import LocalStore, UnreadFiles
 from collector.dataset.taken import Taken, scratch_database
 from collector.display import quoted
 from collector.errors import CollectorError, DamagedData, FlushTimeout, InvalidValue
 from collector.formats.annotations import ValueRow, annotations_of, rows_of
-from collector.formats.folder.annotations import annotation_files
-from collector.formats.folder.listing import committed_files
 from collector.formats.folder.writer import FILE_BYTES, FolderWriter
 from collector.limits import KIB, PART_BYTES
 from collector.stages.importing.log import ImportLog, default_path, key_of, key_of_annotation
@@ -145,12 +144,13 @@ class ToFolder:
         self._db = scratch_database()
         try:
             self._taken = Taken(self._db)
-            for head in (place.head for place in scan(committed_files(path))):
-                coverage = self._taken.get(head.id)
-                coverage.add([head])
-                self._taken.put(head.id, coverage)
             self._annotations = LatestValues(self._db)
-            self._annotations.add(rows_in(annotation_files(path)))
+            for listing in (files := UnreadFiles(LocalStore(path))).rounds():
+                for head in (place.head for place in scan(listing.episodes, files.miss)):
+                    coverage = self._taken.get(head.id)
+                    coverage.add([head])
+                    self._taken.put(head.id, coverage)
+                self._annotations.add(rows_in(listing.annotations, files.miss))
         except BaseException:
             self.close()
             raise

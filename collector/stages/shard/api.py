@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from collector.dataset import shards
-from collector.dataset.places import files_of
+from collector.dataset.store import open_store
 from collector.display import quoted
 from collector.errors import InvalidValue, Unavailable, UsageError
 from collector.formats.annotations import ValueRow, copy_of_annotations
@@ -43,7 +43,7 @@ def shard(
 
         report = collector.shard(collector.read("data/arrow"), "shards", shard_size=512)
 
-    `source` is any iterable of trajectories, a folder or a URL. A dataset that is already in `out`
+    `source` is a `Dataset` or any other iterable of trajectories, a folder or a URL. A dataset that is already in `out`
     gains the trajectories and annotations that it lacks. The keywords are the command's flags.
 
     With `overwrite`, the old dataset stays until the new one exists. If a folder is empty, or a
@@ -75,13 +75,13 @@ def _check_source(source: Source, out: Path) -> None:
     """Before anything is made in `out`."""
     if source.is_live:
         return
-    path = Path(source.location)
+    path = source.path
     if out.resolve() in (path.resolve(), sink_folder(path).resolve()) or (
         out.resolve() in path.resolve().parents and shards.is_dataset(path)
     ):
         raise UsageError(f"SOURCE {path} is part of --out {out}: choose another folder")
     if sink_folder(path).exists() or not source.follow:
-        (shards.open_shards if shards.is_dataset(path) else files_of)(path)
+        (shards.open_shards if shards.is_dataset(path) else open_store)(path)
 
 
 def _add(output: ShardOutput, episode: Trajectory) -> None:

@@ -11,6 +11,8 @@ from collector.stages.source import Source
 if TYPE_CHECKING:
     import torch
 
+    from collector.dataset.dataset import Stored
+
 
 class Tensors(NamedTuple):
     data: "torch.Tensor"  # [events, constituents, features]
@@ -20,7 +22,7 @@ class Tensors(NamedTuple):
 
 
 def tensorize(
-    source: Source | str | os.PathLike[str],
+    source: "Source | Stored",
     out: str | os.PathLike[str] | None = None,
     *,
     sizes: Mapping[str, int] | None = None,
@@ -40,6 +42,7 @@ def tensorize(
     The options are those of `collector tensorize`. The tensors are mapped from `out`, and writing
     to them does not change its files. With no `out` they are built in memory.
     """
+    from collector.dataset.dataset import Dataset
     from collector.stages.tensorize.build import build, layout_of
     from collector.stages.tensorize.layout import TensorSettings
     from collector.trajectory.tensors import to_tensor
@@ -52,7 +55,8 @@ def tensorize(
         dtype=None if dtype is None else _dtype_name(dtype),
         like=None if like is None else layout_of(like),
     )
-    built = build(Source.of(source), None if out is None else Path(out), settings, workers)
+    given = Source.of(source) if isinstance(source, Source | str | os.PathLike) else Dataset(source)
+    built = build(given, None if out is None else Path(out), settings, workers)
     for message in built.report["warnings"]:
         warnings.warn(message, stacklevel=2)
     data, mask, verdicts = map(to_tensor, (built.data, built.mask, built.accept))

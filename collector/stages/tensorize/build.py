@@ -5,15 +5,17 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from collector.dataset import shards
-from collector.dataset.places import files_of
+from collector.dataset.dataset import Dataset, selection_of
 from collector.dataset.read import episodes_in
+from collector.dataset.store import open_store
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
 from collector.formats.folder.listing import is_folder, sink_folder
@@ -41,11 +43,12 @@ MAX_WORKERS = 256
 
 @dataclass(frozen=True)
 class TensorInput:
-    """What a path holds. Its files are listed once, so that the key covers exactly what is read."""
+    """What is to be read. It is listed once, so that the key covers exactly what is read."""
 
     path: Path
     files: list[Path]
     content: Callable[[], Iterator[Trajectory]] | ParquetInput
+    choice: str | None = None  # says which episodes, unless they are all those in `files`
 
     def events(self, accept: str | None, workers: int) -> Events:
         if isinstance(self.content, ParquetInput):
@@ -55,7 +58,15 @@ class TensorInput:
     def fingerprints(self, known: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(self.content, ParquetInput):  # where parts of one name lie in many folders
             return named_fingerprints(self.content.files, known)
-        return fingerprints(self.files, known)
+        chosen = {"episodes": {"digest": self.choice}} if self.choice else {}
+        return fingerprints(self.files, known) | chosen
+
+    def first(self, count: int | None) -> "TensorInput":
+        if count is None:
+            return self
+        if isinstance(episodes := self.content, ParquetInput):
+            raise UsageError(f"--max-episodes counts episodes, and {self.path} has Parquet tables")
+        return replace(self, content=lambda: islice(episodes(), count), choice=f"the first {count}")
 
 
 def find_input(path: Path) -> TensorInput:
@@ -66,14 +77,26 @@ def find_input(path: Path) -> TensorInput:
     if not is_ours and (parquet := find_parquet(path)):
         return TensorInput(path, list(parquet.files.values()), parquet)
     try:
-        files = files_of(path)
+        files = open_store(path).listing().episodes
     except UsageError as error:
         if not path.is_dir():
             raise
         raise UsageError(f"there is no .parquet file, and {error}") from None
     if not files:
         raise UsageError(f"{path} is empty: it has no .parquet file and no trajectories")
-    return TensorInput(path, files, lambda: episodes_in(files))
+    paths = [Path(str(file)) for file in files]
+    return TensorInput(path, paths, lambda: episodes_in(files))
+
+
+def _input_of(source: Source | Dataset, out: Path | None) -> TensorInput:
+    if isinstance(source, Dataset):
+        episodes = selection_of(source)
+        return TensorInput(Path(episodes.name), [], source.__iter__, episodes.fingerprint())
+    if not source.waits:
+        return find_input(source.path).first(source.max_episodes)
+    if out is None:
+        raise UsageError(f"what comes from {source} needs a folder to stay in: give `out`")
+    return find_input(received.gather(source, out / received.FOLDER))
 
 
 @dataclass(frozen=True)
@@ -91,7 +114,7 @@ def layout_of(folder: str | os.PathLike[str]) -> TensorLayout:
 
 
 def build(
-    source: Source,
+    source: Source | Dataset,
     out: Path | None,
     settings: TensorSettings,
     workers: int | None = None,
@@ -100,11 +123,9 @@ def build(
     workers = min(os.cpu_count() or 1, 4) if workers is None else workers
     if workers not in range(1, MAX_WORKERS + 1):
         raise UsageError(f"--workers must be from 1 to {MAX_WORKERS}, not {quoted(workers)}")
+    tensor_input = _input_of(source, out)
     if out is None:
-        if source.waits or source.max_episodes:
-            raise UsageError(f"what comes from {source} needs a folder to stay in: give `out`")
-        return _in_memory(find_input(Path(source.location)), settings, workers, progress)
-    tensor_input = find_input(received.gather(source, out / received.FOLDER))
+        return _in_memory(tensor_input, settings, workers, progress)
     # Looking first, without the lock, lets a finished cache be read-only.
     description, inputs = _reusable(tensor_input, out, settings, {})
     # But the files of a replacement that a kill left half done may move at any time.

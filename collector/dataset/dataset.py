@@ -1,0 +1,150 @@
+"""`collector.Dataset`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
+from os import PathLike
+from typing import Any, TypeAlias, overload
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from collector.dataset.locations import Location
+from collector.dataset.selection import Selection
+from collector.dataset.tables import INDEX
+from collector.display import printable, quoted
+from collector.errors import UsageError
+from collector.trajectory import Array, Trajectory
+from collector.trajectory.arguments import whole_number
+
+Stored: TypeAlias = "Location | Dataset | Sequence[Location | Dataset]"
+
+_POSITION = "collector:position"
+
+
+class UnknownEpisode(UsageError, KeyError):
+    __str__ = UsageError.__str__  # KeyError's would put the message in quotes
+
+
+class Dataset:
+    """The finished episodes that were stored when this was made, to list, query and fetch.
+
+        data = collector.Dataset("runs/a")
+        best = data.filter(pyarrow.compute.field("reward") > 400)
+        episode = best[0]
+
+    `path` is a sink's folder, one of its files, shards, another `Dataset`, or a list of these.
+    Episodes are in the order of `read`, with their annotations. A dataset never changes: make a new
+    one to see what came since. It can be pickled, used after a fork, and shared by threads.
+
+    Fetching checks the bytes that it returns, and raises `DamagedData` if they are not as written.
+    """
+
+    def __init__(self, path: Stored) -> None:
+        self._episodes = selection_of(path)
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    @property
+    def num_steps(self) -> int:
+        return int(self._episodes.lengths.sum())
+
+    @property
+    def index(self) -> pa.Table:
+        """A row for each episode, in the order of `data[i]`."""
+        return self._episodes.labels.select(INDEX.names)
+
+    def __iter__(self) -> Iterator[Trajectory]:
+        return map(self._episodes.reader(range(len(self))), range(len(self)))
+
+    @overload
+    def __getitem__(self, position: int) -> Trajectory: ...
+    @overload
+    def __getitem__(self, position: slice) -> "Dataset": ...
+    def __getitem__(self, position: int | slice) -> "Trajectory | Dataset":
+        if isinstance(position, slice):
+            return self._take(np.arange(len(self))[position])
+        if not isinstance(position, int | np.integer):
+            raise UsageError(f"{quoted(position)} is not a position: `get` takes an id")
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"{self!r} has no episode at {position}")
+        return self._episodes.window(position)
+
+    def __contains__(self, id: object) -> bool:
+        return isinstance(id, str) and self._episodes.find(id) is not None
+
+    def get(self, id: str) -> Trajectory:
+        """The episode with this id. An unknown id is a `UsageError` and a `KeyError`."""
+        return self._episodes.window(self._position(id))
+
+    def window(self, id: str, start: int, length: int) -> Trajectory:
+        """An episode's steps from `start` on: `length` of them, or fewer if it ends first.
+
+        Only the parts with those steps are read. The result has the episode's labels, and its
+        `final` if it reaches the end; then `last` is true.
+        """
+        position = self._position(id)
+        steps = int(self._episodes.lengths[position])
+        start, length = whole_number("start", start), whole_number("length", length)
+        if start > steps:
+            raise UsageError(f"episode {quoted(id)} has {steps} steps, so none starts at {start}")
+        window = self._episodes.window(position, range(start, min(start + length, steps)))
+        window.steps = deepcopy(window.steps)  # or a few steps would keep their part in memory
+        return window
+
+    def filter(self, condition: Any) -> "Dataset":
+        """The episodes whose rows of `index` pass: a pyarrow expression, or a bool for each row."""
+        if not isinstance(condition, pc.Expression):
+            return self._take(np.flatnonzero(self._mask(condition)))
+        numbered = self.index.append_column(_POSITION, pa.array(np.arange(len(self))))
+        try:
+            passed = numbered.filter(condition)
+        except pa.ArrowException as error:
+            cause = printable(str(error).partition("\n")[0].partition(" in id:")[0], 200)
+            raise UsageError(
+                f"cannot filter by {printable(condition, 200)}: {cause}. "
+                f"The index has {', '.join(INDEX.names)}"
+            ) from None
+        return self._take(np.sort(passed[_POSITION].to_numpy()))
+
+    def _mask(self, condition: Any) -> Array:
+        if isinstance(condition, pa.Array | pa.ChunkedArray) and condition.type == pa.bool_():
+            condition = condition.fill_null(False)
+        mask = np.asarray(condition)
+        if mask.shape != (len(self),) or (mask.dtype != bool and len(self)):
+            raise UsageError(
+                'filter takes an expression, such as pyarrow.compute.field("reward") > 0, '
+                f"or {len(self)} bools, and not {quoted(condition)}"
+            )
+        return mask
+
+    def select(self, ids: Iterable[str]) -> "Dataset":
+        """The episodes with these ids, in this order."""
+        ids = [ids] if isinstance(ids, str) else ids
+        return self._take(np.fromiter(map(self._position, ids), np.int64))
+
+    def _position(self, id: Any) -> int:
+        id = id.as_py() if isinstance(id, pa.Scalar) else id  # as a column of `index` gives it
+        if not isinstance(id, str):
+            raise UsageError(f"an episode's id is text, and not {quoted(id)}")
+        if (position := self._episodes.find(id)) is None:
+            raise UnknownEpisode(f"{self!r} has no episode {quoted(id)}")
+        return position
+
+    def _take(self, positions: Array) -> "Dataset":
+        taken = object.__new__(Dataset)
+        taken._episodes = self._episodes.take(positions)
+        return taken
+
+    def __repr__(self) -> str:
+        return f"Dataset({printable(self._episodes.name)}: {len(self):,} episodes)"
+
+
+def selection_of(path: Stored) -> Selection:
+    """The inside of the `Dataset` that `path` is or would give, for our own modules."""
+    if isinstance(path, Dataset):
+        return path._episodes
+    if isinstance(path, str | bytes | PathLike) or not isinstance(path, Iterable):
+        return Selection.open(path)
+    return Selection.joined(list(map(selection_of, path)))
