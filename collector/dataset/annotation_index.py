@@ -24,7 +24,7 @@ _UNSORTED_ROWS = 1 << 20
 
 
 def update_values(old: pa.Table, old_files: list[ListedFile], files: list[ListedFile]) -> pa.Table:
-    """Raises `FileDeleted`. A file that has gone may uncover older values, so all are read again."""
+    """Raises `FileDeleted`. If a file has gone, older values may count: all are read again."""
     known = len(old_files) if files[: len(old_files)] == old_files else 0
     if known == len(files) == len(old_files):
         return old

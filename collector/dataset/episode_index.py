@@ -103,10 +103,11 @@ class _EpisodeRows:
             len(sources) == len(heads) == 1 and heads[0].last and not (plan.late or heads[0].part)
         )
         ending, total = self._from_details(rows) if is_plain else self._from_pieces(episode)
+        given = ending.given_reward
         first = next((n for n, piece in enumerate(plan.pieces) if piece.stop > piece.start), 0)
         return (
             id_, heads[-1].actor_id, ending.task_id, ending.group_id, heads[first].policy_version,
-            plan.length, reward.finite(total if ending.given_reward is None else ending.given_reward),
+            plan.length, reward.finite(total if given is None else given),
             plan.interrupted, ending.created_ns, ending.group_size, ending.last_policy_version,
             rows, [] if is_plain else [int(n) for piece in plan.pieces for n in piece], plan.late,
         )  # fmt: skip

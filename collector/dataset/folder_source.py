@@ -31,8 +31,8 @@ _EPISODE_LABELS = (
 class FolderSource:
     """The `EpisodeSource` of the episodes that a folder had when this was made.
 
-    If a file has vanished since, its episodes are looked for by their ids in a newer index. One that
-    is not there with all its steps raises `FileDeleted`.
+    If a file has vanished since, its episodes are looked for by their ids in a newer index. One
+    that is not there with all its steps raises `FileDeleted`.
     """
 
     def __init__(self, store: Store) -> None:
@@ -47,7 +47,7 @@ class FolderSource:
         return self._index.labels()
 
     def fingerprint(self) -> str:
-        return xxh3_128_hexdigest(ascii([file[1:] for file in self._index.listing.episodes]))
+        return xxh3_128_hexdigest(ascii([f[1:] for f in self._index.listing.episodes]).encode())
 
     def reader(self, rows: Sequence[int]) -> Callable[[int], Trajectory]:
         wanted: defaultdict[BatchKey, array[int]] = defaultdict(lambda: array("I"))

@@ -74,6 +74,6 @@ def pack_table(table: pa.Table) -> memoryview:
     return memoryview(sink.getvalue()).cast("B")
 
 
-def unpack_table(data: bytes) -> pa.Table:
+def unpack_table(data: bytes | memoryview) -> pa.Table:
     options = pa.ipc.IpcReadOptions(use_threads=False)  # a fork loses them
     return pa.ipc.open_stream(data, options=options).read_all()

@@ -117,7 +117,7 @@ class Selection:
         return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
     def fingerprint(self) -> str:
-        digest = xxh3_128(" ".join(source.fingerprint() for source in self.sources))
+        digest = xxh3_128(" ".join(source.fingerprint() for source in self.sources).encode())
         digest.update(self._rows.tobytes())
         return digest.hexdigest()
 

@@ -24,7 +24,7 @@ class EpisodeSource(Protocol):
         """Changes whenever the episodes may have."""
 
     def reader(self, rows: Sequence[int]) -> Callable[[int], Trajectory]:
-        """Gives these episodes in any order. It takes a few passes, however they are interleaved."""
+        """Gives these episodes in any order, in a few passes however they are interleaved."""
 
     def window(self, row: int, steps: range | None, batches: BatchCache) -> Trajectory:
         """Some steps of an episode, or with None the episode. It reads only their parts."""

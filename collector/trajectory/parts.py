@@ -90,7 +90,7 @@ def cut(part: Trajectory, piece: Piece) -> Trajectory:
 
 
 def some_steps(episode: Trajectory, steps: range) -> Trajectory:
-    """A window on an episode, which shares its memory. It has `final` only if it reaches the end."""
+    """A window on an episode, which shares its memory. Only one at the end has `final`."""
     ends = steps.stop == len(episode)
     return replace(
         episode,

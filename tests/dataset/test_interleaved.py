@@ -11,6 +11,7 @@ import tracemalloc
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from operator import attrgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,7 +23,7 @@ from collector import Dataset, Ragged, Trajectory
 from collector.dataset import batches, check, places, spill, waiting
 from collector.dataset.dataset import selection_of
 from collector.dataset.read import read_parts, read_stretches
-from collector.formats.folder import writer
+from collector.formats.folder import open_file
 from collector.formats.folder.listing import committed_files
 from collector.formats.folder.reader import StoredFile
 from collector.limits import KIB, MIB
@@ -31,17 +32,10 @@ from collector.stages.episode_reader import read_episodes
 from collector.stages.source import Source
 from collector.trajectory import join, split
 from tests.support.folders import cut, write
+from tests.support.random_folders import random_parts, store
 from tests.support.trajectories import assert_same, every_kind
 
 ENVS, LENGTH = 48, 320
-
-
-def store(folder, parts, kind="arrow", *, batch_bytes=64 * KIB, commit_parts=200):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "BATCH_BYTES", batch_bytes)
-        for start in range(0, len(parts), commit_parts):
-            write(folder, parts[start : start + commit_parts], kind)
-    return folder
 
 
 def joined(parts):
@@ -262,7 +256,8 @@ def test_files_that_are_deleted_cost_only_their_steps(vector, tmp_path, monkeypa
     # It goes once its heads have been scanned.
     monkeypatch.setattr(StoredFile, "load", lambda *args: doomed.unlink(True) or load(*args))
     left = [part for part in vector.parts if (part.id, part.part) not in lost]
-    assert_same(list(collector.read(folder)), joined(left))
+    by_id = attrgetter("id")  # those that lost steps come last
+    assert_same(sorted(collector.read(folder), key=by_id), sorted(joined(left), key=by_id))
 
 
 @pytest.mark.parametrize("kind", ["arrow", "csv"])
@@ -277,54 +272,6 @@ def test_an_episode_has_the_policy_version_of_its_first_step(tmp_path, kind, ver
         assert [episode.policy_version for episode in found] == [versions[0]] * 6
     collector.shard(folder, tmp_path / "shards")
     assert [e.policy_version for e in collector.read(tmp_path / "shards")] == [versions[0]]
-
-
-def random_steps(rng, form, start, stop):
-    t = np.arange(start, stop) + rng.randrange(100)  # so that copies of a step differ
-    return [
-        {"t": t, "obs": {"a": np.tile(t, (3, 1)).T.astype("f2"), "b": (t % 2 == 0, {})}},
-        {"t": t.astype("i2"), "obs": {"a": np.tile(t, (3, 1)).T.astype("f4")}},
-        {"t": t, "obs": {"a": np.tile(t, (2, 1)).T.astype("f2"), "b": (t % 2 == 0, {})}},
-        {"t": t, "said": Ragged.of_strings("text", [b"x" * (n % 3) or None for n in t])},
-        {"t": t * 1j, "none": np.zeros((len(t), 0))},
-    ][form]
-
-
-def random_episode(rng, id, odd):
-    """Its parts, each of which is unusual in one way or another with the chance `odd`."""
-    parts, start, count = [], 0, rng.randint(1, 8)
-    for number in range(count):
-        stop = start + (0 if rng.random() < odd else rng.randint(1, 4))
-        last = number == count - 1
-        part = Trajectory(
-            id=id,
-            actor_id=f"actor-{rng.random() < odd}",
-            steps=random_steps(rng, rng.randrange(5) if rng.random() < odd else 0, start, stop),
-            final={"t": np.int64(stop)} if last and rng.random() < 0.5 else {},
-            metadata={"n": number},
-            policy_version=rng.choice([None, number]),
-            task_id=f"task-{number}",
-            part=number + (rng.random() < odd / 4),
-            first_step=0 if rng.random() < odd / 4 else start,
-            last=last,
-            interrupted=last and rng.random() < 2 * odd,
-            created_ns=number,
-        )
-        parts += [part] * (rng.choice([0, 2]) if rng.random() < odd / 2 else 1)
-        start = stop
-    if rng.random() < odd:
-        rng.shuffle(parts)
-    return parts + (random_episode(rng, id, odd) if rng.random() < odd else [])
-
-
-def random_parts(rng):
-    odd = rng.choice([0, 0.05, 0.3])
-    episodes = [random_episode(rng, str(number), odd) for number in range(rng.randint(2, 12))]
-    episodes.append(list(split(every_kind(), 1)))
-    turns = [iter(parts) for parts in episodes]
-    turns = [turn for turn, parts in zip(turns, episodes, strict=True) for _ in parts]
-    rng.shuffle(turns)
-    return [next(turn) for turn in turns]
 
 
 def everything(folder):

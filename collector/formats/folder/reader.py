@@ -34,7 +34,7 @@ class StoredFile:
     """
 
     def __init__(self, name: Path | str, read: ReadAt | None = None, size: int = 0) -> None:
-        """Without `read` and `size`, `name` is a path. Else it only gives the format, and a name."""
+        """Without `read` and `size`, `name` is a path. Else it gives the format, and a name."""
         self.name = name
         if read is None:
             read, size = partial(_read, Path(name)), Path(name).stat().st_size

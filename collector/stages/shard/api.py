@@ -43,8 +43,9 @@ def shard(
 
         report = collector.shard(collector.read("data/arrow"), "shards", shard_size=512)
 
-    `source` is a `Dataset` or any other iterable of trajectories, a folder or a URL. A dataset that is already in `out`
-    gains the trajectories and annotations that it lacks. The keywords are the command's flags.
+    `source` is a `Dataset` or any other iterable of trajectories, a folder or a URL. A dataset
+    that is already in `out` gains the trajectories and annotations that it lacks. The keywords are
+    the command's flags.
 
     With `overwrite`, the old dataset stays until the new one exists. If a folder is empty, or a
     live or followed source gives no complete group, it stays: the report has `kept_old_dataset`.
