@@ -16,7 +16,7 @@ from collector.feed.feed import Feed, subscribe
 from collector.feed.options import check_seconds, required_keys
 from collector.feed.units import Group
 from collector.torch.batch import Batch, collate
-from collector.torch.epochs import whole_number
+from collector.trajectory.arguments import whole_number
 from collector.torch.ranks import Ranks
 from collector.trajectory import Trajectory
 from collector.trajectory.grouper import GROUP_TIMEOUT

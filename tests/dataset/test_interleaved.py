@@ -14,26 +14,24 @@ from dataclasses import replace
 from operator import attrgetter
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import collector
 from benchmarks.reading import interleaved_parts
-from collector import Dataset, Ragged, Trajectory
+from collector import Dataset, Ragged
 from collector.dataset import batches, check, places, spill, waiting
 from collector.dataset.dataset import selection_of
 from collector.dataset.read import read_parts, read_stretches
-from collector.formats.folder import open_file
 from collector.formats.folder.listing import committed_files
 from collector.formats.folder.reader import StoredFile
 from collector.limits import KIB, MIB
 from collector.stages.episode_joiner import EpisodeJoiner
 from collector.stages.episode_reader import read_episodes
 from collector.stages.source import Source
-from collector.trajectory import join, split
+from collector.trajectory import join
 from tests.support.folders import cut, write
 from tests.support.random_folders import random_parts, store
-from tests.support.trajectories import assert_same, every_kind
+from tests.support.trajectories import assert_same
 
 ENVS, LENGTH = 48, 320
 

@@ -42,7 +42,9 @@ def values_of(episode, steps=slice(None)):
         if is_column(leaf):
             values = [v if isinstance(v, str) else np.asarray(v).tolist() for v in leaf[steps]]
             if any(value is not None for value in values):
-                found[path] = repr(values) if isinstance(leaf, Ragged) and leaf.kind == "json" else values
+                found[path] = (
+                    repr(values) if isinstance(leaf, Ragged) and leaf.kind == "json" else values
+                )
     return found
 
 
