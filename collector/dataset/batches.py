@@ -1,6 +1,8 @@
 """Decoding stored parts, a batch at a time."""
 
+import threading
 from collections.abc import Callable
+from typing import Any
 
 from collector.dataset.packing import Place
 from collector.dataset.store import FileDeleted, ListedFile
@@ -75,6 +77,17 @@ class BatchCache:
                 del self._files[next(iter(self._files))]
             self._files[file] = file.open()
         return self._files[file]
+
+
+class ThreadBatches(threading.local):
+    """A `BatchCache` for each thread. A copy in another process starts empty."""
+
+    def __init__(self, only_expected: bool) -> None:
+        self._only_expected = only_expected
+        self.batches = BatchCache(only_expected=only_expected)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ThreadBatches, (self._only_expected,)
 
 
 def _memory_of(parts: Parts) -> int:

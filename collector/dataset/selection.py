@@ -1,6 +1,5 @@
 """Some episodes of some sources, in some order. It is the inside of a `Dataset`."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_128
 
-from collector.dataset.batches import BatchCache
+from collector.dataset.batches import BatchCache, ThreadBatches
 from collector.dataset.folder_source import FolderSource
 from collector.dataset.locations import as_path, shards_at
 from collector.dataset.sources import EpisodeSource
@@ -48,7 +47,7 @@ class Selection:
         self.is_whole = rows is None
         lengths = [np.zeros(0, np.int64), *(source.lengths for source in sources)]
         self.lengths: Array = np.concatenate(lengths)[self._rows]
-        self._own = _OwnBatches()
+        self._own = ThreadBatches(only_expected=True)  # so it holds only the latest fetch
 
     @classmethod
     def open(cls, location: object) -> "Selection":
@@ -179,13 +178,3 @@ class Selection:
         lengths[counts[episodes] > 1] = [length for each in cut for length in each]
         starts = offsets(lengths)[:-1] - offsets(self.lengths)[episodes]
         return Stretches(episodes, starts, lengths, np.diff(episodes, append=len(self)) > 0)
-
-
-class _OwnBatches(threading.local):
-    """A cache for each thread, which has the batches of its latest fetch."""
-
-    def __init__(self) -> None:
-        self.batches = BatchCache(only_expected=True)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _OwnBatches, ()

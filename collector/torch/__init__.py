@@ -17,6 +17,7 @@ from collector.torch.batch import Batch, collate
 from collector.torch.datasets import EpisodeDataset, GroupDataset, TransitionDataset, WindowDataset
 from collector.torch.live import LiveDataset
 from collector.torch.live_groups import LiveGroupDataset
+from collector.torch.steps import StepDataset
 
 __all__ = [
     "Batch",
@@ -24,6 +25,7 @@ __all__ = [
     "GroupDataset",
     "LiveDataset",
     "LiveGroupDataset",
+    "StepDataset",
     "TransitionDataset",
     "WindowDataset",
     "collate",

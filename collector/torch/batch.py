@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import torch
 
 from collector.errors import UsageError
-from collector.torch.padding import Tree, pad_steps, pad_values
+from collector.torch.padding import Tree, map_tensors, pad_steps, pad_values
+from collector.torch.samples import StepSample, collate_samples
 from collector.trajectory import Trajectory
-from collector.trajectory.tree import tuple_like
 
 
 class Transition(Tree):
@@ -65,25 +65,21 @@ class Batch:
         return self._map(torch.Tensor.pin_memory)
 
     def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        def walk(node: Any) -> Any:
-            if isinstance(node, dict):
-                return {key: walk(child) for key, child in node.items()}
-            if isinstance(node, tuple):
-                return tuple_like(node, map(walk, node))
-            if not isinstance(node, torch.Tensor):
-                return node
-            # An expanded mask moves small, and expands again. torch cannot pin it otherwise.
-            compact = tuple(slice(None if stride else 1) for stride in node.stride())
-            return move(node[compact]).expand(node.shape)
-
-        return replace(self, **{f.name: walk(getattr(self, f.name)) for f in fields(self)})
+        moved = {each.name: map_tensors(getattr(self, each.name), move) for each in fields(self)}
+        return replace(self, **moved)
 
 
-def collate(items: Sequence[Trajectory | Sequence[Trajectory] | Transition]) -> Batch:
+@overload
+def collate(items: Sequence[StepSample]) -> StepSample: ...
+@overload
+def collate(items: Sequence[Trajectory | Sequence[Trajectory] | Transition]) -> Batch: ...
+def collate(items: Sequence[Any]) -> Batch | StepSample:
     """Pad trajectories, groups of them, or transitions into a `Batch`, keeping dtypes and nesting.
 
-    A group's members become consecutive rows.
+    A group's members become consecutive rows. The items of a `StepDataset` keep their own type.
     """
+    if len(items) and isinstance(items[0], StepSample):
+        return collate_samples(items)
     transitions = [item for item in items if isinstance(item, Transition)]
     if transitions and len(transitions) == len(items):
         return _of_transitions(transitions)

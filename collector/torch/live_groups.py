@@ -16,9 +16,9 @@ from collector.feed.feed import Feed, subscribe
 from collector.feed.options import check_seconds, required_keys
 from collector.feed.units import Group
 from collector.torch.batch import Batch, collate
-from collector.trajectory.arguments import whole_number
 from collector.torch.ranks import Ranks
 from collector.trajectory import Trajectory
+from collector.trajectory.arguments import whole_number
 from collector.trajectory.grouper import GROUP_TIMEOUT
 
 # Rank 0 answers this often while it waits for data, so that no wait runs into a collective's

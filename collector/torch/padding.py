@@ -1,6 +1,6 @@
 """One field of several trajectories as one padded tensor, with its mask."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from collector.trajectory.dtypes import BOOL, DType, common_dtype
 from collector.trajectory.mixed import has_arrays, has_values, make_alike, with_empties_adapted
 from collector.trajectory.ragged import as_column
 from collector.trajectory.tensors import to_tensor
-from collector.trajectory.tree import branches, clashes, common_blank
+from collector.trajectory.tree import branches, clashes, common_blank, tuple_like
 
 Tree = dict[str, Any]
 _LeavesByPath = Mapping[FieldPath, Any]
@@ -22,7 +22,7 @@ _LeavesByPath = Mapping[FieldPath, Any]
 def pad_steps(trees: Sequence[Tree], lengths: Sequence[int]) -> tuple[Tree, Tree]:
     """Time-major fields as tensors [batch, steps, ...], and their masks."""
     values, masks = _pad([flatten(tree) for tree in trees], lengths)
-    return _nest(values), _nest(masks)
+    return nested(values), nested(masks)
 
 
 def pad_values(trees: Sequence[Tree]) -> tuple[Tree, Tree]:
@@ -30,7 +30,20 @@ def pad_values(trees: Sequence[Tree]) -> tuple[Tree, Tree]:
     columns = [{p: as_column(leaf, p) for p, leaf in flatten(tree).items()} for tree in trees]
     padded = _pad(columns, [1] * len(trees))
     values, masks = ({p: _only_step(x) for p, x in leaves.items()} for leaves in padded)
-    return _nest(values), _nest(masks)
+    return nested(values), nested(masks)
+
+
+def map_tensors(node: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """The same nesting, with each tensor moved."""
+    if isinstance(node, dict):
+        return {key: map_tensors(child, move) for key, child in node.items()}
+    if isinstance(node, tuple):
+        return tuple_like(node, (map_tensors(child, move) for child in node))
+    if not isinstance(node, torch.Tensor):
+        return node
+    # An expanded mask moves small, and expands again. torch cannot pin it otherwise.
+    compact = tuple(slice(None if stride else 1) for stride in node.stride())
+    return move(node[compact]).expand(node.shape)
 
 
 def _only_step(padded: Any) -> Any:
@@ -39,7 +52,7 @@ def _only_step(padded: Any) -> Any:
     return [steps[0] for steps in padded] if isinstance(padded, list) else padded
 
 
-def _nest(leaves: _LeavesByPath) -> Tree:
+def nested(leaves: _LeavesByPath) -> Tree:
     try:
         return nest(leaves)
     except DamagedData as error:
@@ -93,7 +106,7 @@ def _pad_field(
 ) -> tuple[Any, torch.Tensor]:
     dense = {row: column for row, column in columns.items() if isinstance(column, np.ndarray)}
     if len(dense) == len(columns) and len({column.shape[1:] for column in dense.values()}) == 1:
-        return _pad_dense(dense, shape, _dtype(path, list(dense.values())))
+        return _pad_dense(dense, shape, dtype_of(path, list(dense.values())))
     ragged = {row: Ragged.of(column) for row, column in columns.items()}
     forms = {(column.kind, column.shapes.shape[1]) for column in ragged.values()}
     if len(forms) > 1:
@@ -101,10 +114,10 @@ def _pad_field(
         raise UsageError(f"field {quoted(path_name(path))} mixes {' and '.join(found)} in a batch")
     if forms and forms.pop()[0] != "array":
         return _pad_strings(ragged, shape)
-    return _pad_ragged(ragged, shape, _dtype(path, [column.values for column in ragged.values()]))
+    return _pad_ragged(ragged, shape, dtype_of(path, [column.values for column in ragged.values()]))
 
 
-def _dtype(path: FieldPath, arrays: Sequence[Array]) -> DType:
+def dtype_of(path: FieldPath, arrays: Sequence[Array]) -> DType:
     if not arrays:
         return BOOL
     dtype = common_dtype(arrays)

@@ -11,6 +11,7 @@ from collector.dataset.store import LocalStore
 from collector.formats.folder.listing import ANNOTATIONS, committed_files
 from collector.formats.folder.reader import StoredFile
 from collector.formats.folder.writer import FolderWriter
+from collector.trajectory import join
 from collector.trajectory.annotations import Annotation
 
 KINDS = ("arrow", "csv")
@@ -48,6 +49,18 @@ def listed(paths):
 def read_files(paths):
     """The parts in some of a folder's files, in the order of their arrival, repeats included."""
     return filter(None, map(BatchCache().part_if_left, scan(listed(paths))))
+
+
+def merge_files(folder, files, kind="arrow"):
+    """Put some files' parts into a new file, with episodes joined if they can be; delete those."""
+    by_id = {}
+    for part in read_files(files):
+        by_id.setdefault(part.id, []).append(part)
+    joined = {id: [join(parts)] for id, parts in by_id.items()}
+    joined = {id: e for id, e in joined.items() if e[0].last and not e[0].interrupted}
+    write(folder, [part for parts in (by_id | joined).values() for part in parts], kind)
+    for file in files:
+        file.unlink()
 
 
 def parse_file(name, data):

@@ -1,0 +1,153 @@
+"""The items of a `StepDataset`, and their batches."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from operator import getitem
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data._utils.collate import default_collate_fn_map  # `default_collate` documents it
+
+from collector.display import quoted
+from collector.errors import UsageError
+from collector.torch.padding import Tree, dtype_of, map_tensors, nested
+from collector.trajectory import Array, FieldPath, flatten, path_name
+from collector.trajectory.tensors import to_tensor
+from collector.trajectory.tree import branches
+
+
+class StepSample(Tree):
+    """The fields at one step, as arrays. Collated, the same for B steps, as tensors [B, ...]."""
+
+    masks: Tree  # for each field, bools of its shape: false for padding and absent values
+    episode: Any  # its row in the dataset's index
+    step: Any  # its place in that episode
+
+    @classmethod
+    def of(cls, fields: Tree, masks: Tree, episode: Any, step: Any) -> "StepSample":
+        sample = cls(fields)
+        sample.masks, sample.episode, sample.step = masks, episode, step
+        return sample
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "StepSample":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "StepSample":
+        """What a `DataLoader` with `pin_memory=True` calls."""
+        return self._map(torch.Tensor.pin_memory)
+
+    def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "StepSample":
+        return self.of(*map_tensors((self, self.masks, self.episode, self.step), move))
+
+
+class Masked(NamedTuple):
+    """Numbers as an array; or text, bytes or JSON. Or a blank, which is its own mask."""
+
+    value: Any
+    mask: Any  # it has 1 in a dimension along which it does not change, so an image's is one byte
+
+    @classmethod
+    def of_numbers(cls, value: Any) -> "Masked":
+        """None is an absent one."""
+        if value is None:
+            return cls(np.zeros((), bool), np.zeros((), bool))
+        return cls(np.asarray(value), np.ones([1] * np.ndim(value), bool))
+
+    @property
+    def has_numbers(self) -> bool:
+        return isinstance(self.value, np.ndarray | np.generic)
+
+
+def stack(path: FieldPath, rows: Sequence[Masked | None], model: Masked | None = None) -> Masked:
+    """A field's values on a new first axis, padded. `model` gives the form if all are absent."""
+    present = {n: row for n, row in enumerate(rows) if row and np.any(row.mask)}
+    forms = list(present.values()) or [model or next(filter(None, rows))]
+    if len({(form.has_numbers, np.ndim(form.mask)) for form in forms}) > 1:
+        raise UsageError(f"field {quoted(path_name(path))} mixes kinds or numbers of dimensions")
+    shapes = {np.shape(form.value) if form.has_numbers else form.mask.shape for form in forms}
+    shape = tuple(map(max, zip(*shapes, strict=True)))
+    mask_shape = shape if len(shapes) > 1 else np.broadcast_shapes(*{f.mask.shape for f in forms})
+    mask = np.zeros((len(rows), *mask_shape), bool)
+    if not forms[0].has_numbers:
+        for n, row in present.items():
+            mask[n] = row.mask
+        absent = [None] * shape[0] if shape else None
+        return Masked(
+            [present[n].value if n in present else absent for n in range(len(rows))], mask
+        )
+    data = np.zeros((len(rows), *shape), dtype_of(path, [form.value for form in forms]))
+    for n, row in present.items():
+        where: Any = (n, *map(slice, row.value.shape))
+        data[where], mask[where] = row.value, row.mask
+    return Masked(data, mask)
+
+
+def as_sample(leaves: Mapping[FieldPath, Masked], episode: int, step: int) -> StepSample:
+    masks = {
+        path: np.broadcast_to(leaf.mask, leaf.value.shape) if leaf.has_numbers else leaf.mask
+        for path, leaf in leaves.items()
+    }
+    values = {path: leaf.value for path, leaf in leaves.items()}
+    return StepSample.of(nested(values), nested(masks), episode, step)
+
+
+class StackedSamples(Sequence[StepSample]):
+    """Samples that are a batch already, so that collating them only makes tensors of its arrays."""
+
+    def __init__(self, leaves: dict[FieldPath, Masked], episodes: Array, steps: Array) -> None:
+        self._leaves, self._episodes, self._steps = leaves, episodes, steps
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __getitem__(self, n: Any) -> Any:
+        if isinstance(n, slice):
+            return [self[each] for each in range(len(self))[n]]
+        leaves = {
+            path: Masked(leaf.value[n], leaf.mask[n]) if leaf.has_numbers else leaf
+            for path, leaf in self._leaves.items()
+        }
+        return as_sample(leaves, self._episodes.item(n), self._steps.item(n))
+
+    def collated(self) -> StepSample:
+        values, masks = {}, {}
+        for path, (value, mask) in self._leaves.items():
+            if isinstance(mask, np.ndarray):
+                mask = to_tensor(mask)
+            if isinstance(value, np.ndarray):
+                value, mask = to_tensor(value), mask.expand(value.shape)
+            values[path], masks[path] = value, mask
+        labels = to_tensor(self._episodes), to_tensor(self._steps)
+        return StepSample.of(nested(values), nested(masks), *labels)
+
+
+def collate_samples(samples: Sequence[StepSample], collate_fn_map: object = None) -> StepSample:
+    if isinstance(samples, StackedSamples):
+        return samples.collated()
+    rows = list(map(_leaves_of, samples))
+    paths = dict.fromkeys(path for row in rows for path in row)
+    above, leaves = branches(paths), {}
+    for path in paths:
+        column = [row.get(path) for row in rows]
+        filled = [leaf if leaf and isinstance(leaf.mask, np.ndarray) else None for leaf in column]
+        if path not in above or any(leaf and leaf.mask.any() for leaf in filled):
+            leaves[path] = stack(path, filled) if any(filled) else next(filter(None, column))
+    labels = (np.array([getattr(each, name) for each in samples]) for name in ("episode", "step"))
+    return StackedSamples(leaves, *labels).collated()
+
+
+def _leaves_of(sample: StepSample) -> dict[FieldPath, Masked]:
+    """The masks say where the leaves are, since a JSON value may look like more fields."""
+    leaves = {}
+    for path, mask in flatten(sample.masks).items():
+        if not isinstance(mask, np.ndarray):
+            leaves[path] = Masked(mask, mask)
+            continue
+        compact = mask[(*(slice(None if stride else 1) for stride in mask.strides), ...)]
+        value: Any = reduce(getitem, path, sample)  # type: ignore[arg-type]
+        leaves[path] = Masked(value, compact)
+    return leaves
+
+
+default_collate_fn_map[StepSample] = collate_samples

@@ -1,0 +1,236 @@
+"""`StepDataset`: any step of any episode, by its number."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from collector.dataset.batches import ThreadBatches
+from collector.dataset.dataset import Stored
+from collector.display import quoted
+from collector.errors import UsageError
+from collector.formats.arrow.elements import offsets as starts_of
+from collector.limits import GIB, MIB
+from collector.torch.datasets import open_episodes
+from collector.torch.samples import (
+    Masked,
+    StackedSamples,
+    StepSample,
+    as_sample,
+    collate_samples,
+    stack,
+)
+from collector.torch.step_table import Leaves, StepTable
+from collector.trajectory import Array, FieldPath, Ragged, Trajectory, flatten, path_name
+from collector.trajectory.arguments import whole_number
+from collector.trajectory.tree import NAMES, is_blank
+
+CACHE_BYTES = 4 * GIB
+MAX_OFFSETS = 65_536  # of one field
+_MAX_OFFSET = 1 << 40
+_WHOLE_BYTES = 64 * MIB  # a larger episode is read by parts
+_SEARCHED_EPISODES = 100  # for a field that is named, before it counts as a mistake
+
+
+class StepDataset(torch.utils.data.Dataset[StepSample]):
+    """A map-style dataset with an item for each step, so torch's samplers draw steps uniformly.
+
+        steps = StepDataset("runs/a", offsets={"obs": [0, 1], "action": range(8)})
+        for batch in DataLoader(steps, batch_size=256, shuffle=True):
+            batch["obs"], batch["action"], batch.masks["action"], batch["reward"]
+
+    A field in `offsets` has an axis with its values at those distances from the step. They never
+    cross an episode, or a gap in one: outside they are zeros, and false in `masks`. The place just
+    after the last step has the field's value in `final`, if any. With `fields`, only those
+    and the ones in `offsets` come.
+
+    If the steps are plain arrays that fit in `cache_bytes`, they are copied once to a temporary
+    file, which workers share. Otherwise each item is read from the stored files.
+    """
+
+    def __init__(
+        self,
+        path: Stored,
+        offsets: Mapping[str, Iterable[int]] | None = None,
+        *,
+        fields: Iterable[str] | None = None,
+        cache_bytes: int = CACHE_BYTES,
+    ) -> None:
+        self._choice = _FieldChoice(offsets or {}, fields)
+        self._cache_bytes = whole_number("cache_bytes", cache_bytes)
+        self._episodes = open_episodes(path)
+        self._stretches = self._episodes.stretches()
+        self._firsts = starts_of(self._stretches.lengths)
+        self._own = ThreadBatches(only_expected=False)
+        self._check_names()
+        self._table  # noqa: B018  # now, so that workers share it
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, number: Any) -> StepSample:
+        """One item. Given many numbers, as a `BatchSampler` gives them, it is their batch."""
+        if np.ndim(number):
+            return collate_samples(self.__getitems__(number))
+        return self.__getitems__([number])[0]
+
+    def __getitems__(self, numbers: Sequence[int]) -> Sequence[StepSample]:
+        """What a `DataLoader` calls for each batch."""
+        wanted = np.asarray(numbers)
+        if wanted.dtype.kind not in "iu" or wanted.ndim != 1:
+            raise UsageError(f"steps are taken by whole numbers, and not by {quoted(numbers)}")
+        if wanted.min() < -len(self) or wanted.max() >= len(self):
+            raise IndexError(f"there are {len(self)} steps, and so not {quoted(numbers)}")
+        wanted = wanted.astype(np.int64) % len(self)
+        stretches = self._firsts.searchsorted(wanted, "right") - 1
+        steps = wanted - self._firsts[stretches]
+        held = self._table.holds[stretches] if self._table else np.zeros(len(steps), bool)
+        if held.all():
+            return self._from_table(stretches, steps)
+        samples: dict[int, StepSample] = {}
+        if held.any():
+            from_table = self._from_table(stretches[held], steps[held])
+            samples.update(zip(np.flatnonzero(held).tolist(), from_table, strict=True))
+        for n in np.argsort(wanted).tolist():  # neighbours may share a batch
+            if not held[n]:
+                samples[n] = self._from_files(stretches.item(n), steps.item(n))
+        return [samples[n] for n in range(len(steps))]
+
+    def _from_table(self, stretches: Array, steps: Array) -> StackedSamples:
+        assert self._table
+        episodes, starts = self._stretches.episodes[stretches], self._stretches.starts[stretches]
+        return StackedSamples(self._table.take(stretches, steps), episodes, starts + steps)
+
+    def _from_files(self, stretch: int, step: int) -> StepSample:
+        episode, start, length, _ = (column.item(stretch) for column in self._stretches)
+        low, high = max(0, step + self._choice.least), min(length, step + self._choice.most + 1)
+        window = self._window(stretch, range(low, high))
+        final, leaves = flatten(window.final), {}
+        for path, column in self._choice.of(window).items():
+            if is_blank(column):
+                leaves[path] = Masked(column, column)
+                continue
+            leaves[path] = here = _masked(column, column[step - low])
+            if (offsets := self._choice.offsets(path)) is not None:
+                ending = final.get(path)
+                values = [
+                    _masked(column, column[at - low] if at < high else ending)
+                    if low <= at < high or (at == length and ending is not None)
+                    else None
+                    for at in (offsets + step).tolist()
+                ]
+                leaves[path] = stack(path, values, here)
+        return as_sample(leaves, episode, start + step)
+
+    def _window(self, stretch: int, steps: range) -> Trajectory:
+        episode, start, length, ends = (column.item(stretch) for column in self._stretches)
+        within = range(start + steps.start, start + steps.stop)
+        window = self._episodes.window(episode, within, self._own.batches)
+        return window if ends else replace(window, final={}, last=steps.stop == length)
+
+    def _first_steps(self) -> Iterator[Trajectory]:
+        """Of some episodes from all over the dataset."""
+        filled = np.flatnonzero(self._stretches.lengths)
+        spread = filled[:: len(filled) // _SEARCHED_EPISODES + 1].tolist()
+        return (self._window(stretch, range(1)) for stretch in spread)
+
+    def _check_names(self) -> None:
+        unseen = set(self._choice.names)
+        seen: set[FieldPath] = set()
+        for step in self._first_steps() if unseen else ():
+            seen.update(flatten(step.steps))
+            if not (unseen := unseen - {name for path in seen for name in _names_of(path)}):
+                return
+        if unseen and seen:
+            names = sorted(path_name(path) for path in seen if path[-1] != NAMES)
+            raise UsageError(f"there is no field {quoted(min(unseen))}: there are {quoted(names)}")
+
+    @cached_property
+    def _table(self) -> StepTable | None:
+        first = next(self._first_steps(), None)
+        if first is None or not StepTable.suits(model := self._choice.of(first)):
+            return None
+        table = StepTable(model, self._choice.offsets, self._stretches.lengths)
+        fits = table.size <= self._cache_bytes
+        return table if fits and table.fill(self._every_window(first)) else None
+
+    def _every_window(self, first: Trajectory) -> Iterator[Iterator[tuple[Leaves, Trajectory]]]:
+        """For each stretch, the windows that go through it."""
+        step_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in flatten(first.steps).values())
+        episodes, _, lengths, _ = self._stretches
+        is_whole = (np.bincount(episodes)[episodes] == 1) & (lengths <= _WHOLE_BYTES // step_bytes)
+        read = self._episodes.reader(episodes[is_whole])
+        for stretch, episode in enumerate(episodes.tolist()):
+            windows = [read(episode)] if is_whole[stretch] else self._by_parts(stretch)
+            yield ((self._choice.of(window), window) for window in windows)
+
+    def _by_parts(self, stretch: int) -> Iterator[Trajectory]:
+        episode, start, length, _ = (column.item(stretch) for column in self._stretches)
+        for part in self._episodes.part_windows(episode):
+            if part and start <= part.start < start + length:
+                yield self._window(stretch, range(part.start - start, part.stop - start))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that cannot share the table makes its own, when it needs it."""
+        state = dict(vars(self))
+        if state.get("_table") and not StepTable.can_be_sent():
+            del state["_table"]
+        return state
+
+
+def _masked(column: Any, value: Any) -> Masked:
+    if isinstance(column, Ragged) and column.kind != "array":
+        return Masked(value, np.array(value is not None))
+    return Masked.of_numbers(value)
+
+
+def _names_of(path: FieldPath) -> list[str]:
+    """Its own name, and then those of the fields above it."""
+    return [path_name(path[:depth]) for depth in range(len(path), 0, -1)]
+
+
+class _FieldChoice:
+    """Which fields are wanted, and at which offsets. A name covers all the fields below it."""
+
+    def __init__(self, offsets: Mapping[str, Iterable[int]], fields: Iterable[str] | None) -> None:
+        if not isinstance(offsets, Mapping):
+            raise UsageError(f'offsets is like {{"obs": [-1, 0]}}, and not {quoted(offsets)}')
+        self._offsets = {name: _checked_offsets(name, each) for name, each in offsets.items()}
+        listed = [fields] if isinstance(fields, str) else fields
+        self.names = {*self._offsets, *(listed or ())}
+        self._takes_all = fields is None
+        self.least = min([0, *(int(each.min()) for each in self._offsets.values())])
+        self.most = max([0, *(int(each.max()) for each in self._offsets.values())])
+
+    def of(self, window: Trajectory) -> Leaves:
+        leaves = flatten(window.steps)
+        if self._takes_all:
+            return leaves
+        # A place in a tuple cannot be left out, so the whole tuple comes.
+        tuples = {_above_places(p) for p in leaves if not self.names.isdisjoint(_names_of(p))}
+        return {path: leaf for path, leaf in leaves.items() if _above_places(path) in tuples}
+
+    def offsets(self, path: FieldPath) -> Array | None:
+        return next((self._offsets[n] for n in _names_of(path) if n in self._offsets), None)
+
+
+def _above_places(path: FieldPath) -> FieldPath:
+    return path[: next((n for n, key in enumerate(path) if type(key) is int), len(path))]
+
+
+def _checked_offsets(name: str, given: Any) -> Array:
+    fits = isinstance(given, Iterable) and len(given := list(islice(given, MAX_OFFSETS + 1))) > 0
+    if not fits or len(given) > MAX_OFFSETS or not all(map(_is_offset, given)):
+        raise UsageError(
+            f"the offsets of {quoted(name)} must be 1 to {MAX_OFFSETS} whole numbers, "
+            f"such as [-1, 0] or range(8), and not {quoted(given)}"
+        )
+    return np.array(given, np.int64)
+
+
+def _is_offset(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and abs(int(value)) < _MAX_OFFSET
