@@ -115,7 +115,9 @@ def test_every_kind_of_field_comes_as_collate_gives_it(tmp_path):
 
 @WAYS
 def test_it_works_with_torchs_own_parts(tmp_path, cache_bytes):
-    dataset = StepDataset(write(tmp_path, [cut(0, 6, last=True)]), {"t": [0, 1]}, cache_bytes=cache_bytes)
+    dataset = StepDataset(
+        write(tmp_path, [cut(0, 6, last=True)]), {"t": [0, 1]}, cache_bytes=cache_bytes
+    )
     batches = BatchSampler(RandomSampler(dataset), 4, drop_last=False)
     for loader in (
         DataLoader(dataset, batch_size=4, shuffle=True, num_workers=1),
