@@ -45,7 +45,7 @@ lint: $(DEV)/ready
 	$(RUN) lint-imports
 
 bench: $(DEV)/ready broker
-	for name in recording throughput scale reading batched groups nats shards frames tensorize recorders; do \
+	for name in recording throughput scale reading dataset batched groups nats shards frames tensorize recorders; do \
 		$(RUN) python -m benchmarks.$$name || exit 1; \
 	done
 

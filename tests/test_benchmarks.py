@@ -30,6 +30,7 @@ def test_throughput_writes_json_a_table_and_a_chart(tmp_path):
         ("scale", "recovery of"),
         ("reading", "times the CPU"),
         ("groups", "memory"),
+        ("dataset", "times our time"),
         ("batched", "RecordVector / bare"),
     ],
 )

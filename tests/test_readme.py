@@ -12,8 +12,9 @@ import pytest
 
 import collector
 from collector.formats.folder.listing import is_folder
+from tests.support.folders import write
 from tests.support.processes import wait_for
-from tests.support.trajectories import assert_same
+from tests.support.trajectories import assert_same, simple
 
 ROOT = Path(__file__).parents[1]
 ARROW = Path("data/arrow")
@@ -110,3 +111,13 @@ def test_the_pettingzoo_page_records_a_match(run_page):
     }
     assert len({episode.group_id for episode in stored}) == 1
     assert all(set(e.steps["log_prob"]) == {-1.79} and not e.interrupted for e in stored)
+
+
+def test_the_datasets_page_queries_and_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(
+        Path("runs/a/arrow"), [simple(n, steps=10 + n, metadata={"reward": n}) for n in range(12)]
+    )
+    exec("\n".join(blocks_of("docs/datasets.md")[:2]), names := {})
+    assert (names["episode"].id, names["window"].first_step) == ("actor-11", 2)
+    assert names["exist"].shape[:2] == (21, 8)

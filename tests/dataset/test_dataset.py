@@ -207,4 +207,5 @@ def test_tensorize_takes_a_dataset_or_the_first_episodes(tmp_path):
     built = [build(source, tmp_path / "out", TensorSettings()) for source in runs]
     assert [len(each.data) for each in built] == [20, 5, 5, 10, 15, 15]
     assert [each.reused for each in built] == [False, False, True, False, False, True]
-    assert len(collector.tensorize([data[:1], data[3:]]).data) == 10
+    with pytest.warns(UserWarning, match="every event is accepted"):
+        assert len(collector.tensorize([data[:1], data[3:]]).data) == 10

@@ -49,7 +49,7 @@ def view_command(
     from collector.stages.view.recording import Recording
 
     viewer_only = not (save or source.is_live)  # neither a file nor a collector waits for it
-    episodes = open_source(source)
+    episodes = open_source(source, episode or ())
     with ExitStack() as stack:
         files = list(dict.fromkeys(path.expanduser().resolve() for path in save or ()))
         drafts = {
@@ -75,8 +75,10 @@ def view_command(
             )
         if drafts and source.waits and not (report["episodes"] or report["filtered_out"]):
             raise CollectorError(f"{source} gave no episode, so the old recording is kept")
+        if episode and not report["episodes"]:
+            raise CollectorError(f"{source} gave no episode that matches --actor and --episode")
     if report["filtered_out"] and not report["episodes"]:
-        warn("no episode matches --actor and --episode")
+        warn("no episode matches --actor")
     if report["episodes"] and not report["returns"]:
         warn(f"no returns are shown, as no episode has numbers in {quoted(reward)}: pass --reward")
     show(report | {"viewer_missed_bytes": recording.dropped_bytes}, as_json)

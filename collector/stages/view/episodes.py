@@ -22,6 +22,7 @@ import numpy as np
 import rerun as rr
 import rerun.blueprint as rrb
 
+from collector.dataset.dataset import Dataset
 from collector.display import format_size, printable
 from collector.stages.episode_reader import LateAnnotations, read_episodes
 from collector.stages.source import Source
@@ -97,8 +98,16 @@ class ViewLayout:
         )
 
 
-def open_source(source: Source) -> Iterator[Trajectory | LateAnnotations]:
-    """The episodes. A source that cannot be read fails here, before any file is made or emptied."""
+def open_source(
+    source: Source, ids: Collection[str] = ()
+) -> Iterator[Trajectory | LateAnnotations]:
+    """The episodes, or at least those with these ids.
+
+    A source that cannot be read, or a stored one that lacks an id, fails here, before any file is
+    made or emptied.
+    """
+    if ids and not source.waits:
+        return iter(Dataset(source.path)[: source.max_episodes].select(dict.fromkeys(ids)))
     url = str(source.location)
     if url.startswith("nats://") and source.name == "default":
         # Keep no place in the stream: it would move a learner's, and stop `?reclaim` once we exit.

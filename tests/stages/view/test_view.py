@@ -148,6 +148,7 @@ def test_mistakes_get_one_line_and_leave_the_file_alone(folder, file):
         ((folder,), "needs --save"),
         ((folder, "--save", file), "exists"),
         ((folder / "nowhere", "--save", file, "--overwrite"), "nowhere"),
+        ((folder, "--save", file, "--overwrite", "--episode", "nope"), "has no episode 'nope'"),
     ]:
         done = run("view", *args)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
