@@ -107,11 +107,13 @@ class Assembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
             self.waiting += 1
             self._early.setdefault(id, _EarlyAnnotations(now)).items.append(annotation)
 
-    def release(self, unit: Unit) -> None:
-        """It is settled or forgotten, so later annotations have no use."""
+    def release(self, unit: Unit, *, is_acked: bool) -> None:
+        """If it was refused or forgotten instead, its parts are no repeats when they come again."""
         self._ready.remove(unit)
         for id in unit.ids:
             self._members.pop(id, None)
+            if not is_acked:
+                self._taken.pop(id, None)
 
     def expire(self, now: float, groups_since: float, episodes_since: float) -> None:
         """Give up on what has been silent since those times."""

@@ -133,9 +133,9 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
             if unit not in self._unsettled:
                 continue
             if refusal is None:
-                self._each_writer(self._release(unit), WriterTickets.settle)
+                self._each_writer(self._release(unit, is_acked=True), WriterTickets.settle)
             else:
-                self._refuse(self._release(unit), refusal)
+                self._refuse(self._release(unit, is_acked=False), refusal)
 
     def _gather(self, record: WireRecord, tickets: Sequence[Any]) -> None:
         writer, assembler = self._writer(record.writer), self.assembler
@@ -172,9 +172,9 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
             self._tally.warn_once(why, f"acked {why}")
         self._each_writer(names, WriterTickets.settle)
 
-    def _release(self, unit: Unit) -> list[PartId]:
+    def _release(self, unit: Unit, *, is_acked: bool) -> list[PartId]:
         del self._unsettled[unit]
-        self.assembler.release(unit)
+        self.assembler.release(unit, is_acked=is_acked)
         return unit.names
 
     def _each_writer(
@@ -195,7 +195,7 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
             return False
         for id in unit.ids:
             self._given.pop(id, None)
-        self._each_writer(self._release(unit), WriterTickets.forget)
+        self._each_writer(self._release(unit, is_acked=False), WriterTickets.forget)
         self._tally.warn_once(
             "forgotten",
             f"over {MAX_HELD_PARTS} parts are not acked: the feed forgets the oldest {self.noun}s, "

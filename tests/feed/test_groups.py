@@ -231,6 +231,15 @@ def test_parts_that_cannot_be_joined_are_refused_with_their_group(hand):
     assert "disagree on the type of field 'obs'" in hand.inlet.reasons[0]
 
 
+def test_a_group_that_comes_again_after_its_refusal_is_refused_again_and_not_acked(hand):
+    first, *rest = parts_of(simple())
+    records = [hand.record(part) for part in (replace(first, steps={"obs": np.zeros(2)}), *rest)]
+    for _ in range(2):  # as when the collector is killed before it has made the dead letters
+        hand.inlet.send(*records)
+        assert hand.ready() == []
+    assert hand.inlet.counts() == {"refused": 2 * len(records)}
+
+
 def test_past_the_limit_the_oldest_group_is_given_up(hand, monkeypatch, caplog):
     monkeypatch.setattr(unit_inbox, "MAX_WAITING_PARTS", 4)
     groups = [members(f"g{n}") for n in range(3)]
@@ -260,6 +269,8 @@ def test_a_learner_that_never_acks_is_forgotten_with_a_warning(hand, monkeypatch
     hand.feed.ack(got)
     assert hand.acked() == 6
     assert "forgets the oldest groups" in caplog.text
+    hand.send(*members("g0"))  # as after a reconnect
+    assert [group.id for group in hand.ready()] == ["g0"]
 
 
 def test_gathering_stops_while_enough_waits_for_the_learner(hand):
