@@ -19,12 +19,14 @@ def run_many(seeds):
         except Exception as error:
             print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
             totals["failed"] += 1
-        totals["parts acknowledged"] += sum(bool(sent.acknowledged) for sent in world.sent.values())
+        for sent in world.sent.values():
+            kind = "annotations" if sent.is_annotation else "parts acknowledged"
+            totals[kind] += bool(sent.acknowledged)
+        totals["groups trained on"] += world.groups_trained
         totals["blocks"] += world.blocks
         totals["restarts"] += sum(node.lives - 1 for node in world.nodes)
-    counts = (
-        f"{totals[key]} {key}" for key in ("failed", "parts acknowledged", "blocks", "restarts")
-    )
+    keys = "failed", "parts acknowledged", "annotations", "groups trained on", "blocks", "restarts"
+    counts = (f"{totals[key]} {key}" for key in keys)
     print(f"{len(seeds)} seeds", *counts, f"{time.process_time() - started:.0f} s of CPU", sep=", ")
     return totals["failed"]
 

@@ -1,4 +1,4 @@
-"""Actors on the real client session, and the record of what they were promised."""
+"""Actors and a judge on the real client session, and the record of what they were promised."""
 
 import asyncio
 from collections import deque
@@ -13,14 +13,28 @@ from collector.client.session import ClientOptions, Session
 from collector.client.vector.labels import LabelValues
 from collector.client.vector.recorder import Vector
 from collector.trajectory import Ragged
+from collector.trajectory.annotations import Annotation
+from collector.wire.codec import decode_annotation, decode_annotations
 from collector.wire.frame import pack_frame, parse_frame
+from collector.wire.metadata import pack_metadata
 from collector.wire.record import parse
 from tests.simulation.loop import Process, Violation
 from tests.simulation.network import FakeChannel
 
 LARGEST_RECORD_BYTES = 8192
-_PLACE = ("id", "part", "first_step", "length")
+_PLACE = ("id", "part", "first_step", "length", "last")
 _ENVS = 3
+
+
+def name_of(part):
+    """Its key in `world.sent`. No two annotations have the same reward."""
+    return part.id, part.values["reward"] if isinstance(part, Annotation) else part.part
+
+
+def name_in(record, place=0):
+    if record.is_annotation:
+        return name_of(decode_annotation(record, place))
+    return record.value("id", place), record.value("part", place)
 
 
 @dataclass
@@ -32,8 +46,10 @@ class Sent:
     place: tuple[int, int]  # its first step, and its length
     obs: np.ndarray  # of the whole episode
     poisoned: bool
+    last: bool
     time: float
     acknowledged: str | None = None  # by the collector at this address
+    is_annotation = False
 
     def matches(self, part):
         first, length = self.place
@@ -44,6 +60,22 @@ class Sent:
             want.dtype,
             want.tobytes(),
         )
+
+
+@dataclass
+class SentAnnotation:
+    """One annotation, known by `(id, reward)`."""
+
+    writer: bytes
+    seq: int
+    id: str
+    values: dict
+    time: float
+    acknowledged: str | None = None
+    is_annotation, poisoned = True, False
+
+    def matches(self, annotation):
+        return (annotation.id, annotation.values) == (self.id, self.values)
 
 
 class _OldChannel(FakeChannel):
@@ -79,11 +111,18 @@ class _WatchedCourier(Courier):
         super()._hold(encoded)
         record, world = parse(encoded.data), self._world
         world.blocks += record.count > 1
-        for index, seq in enumerate(() if record.is_mark else record.seqs):
-            id, number, *place = (record.value(key, index) for key in _PLACE)
+        for each in decode_annotations(record) if record.is_annotation else ():
+            sent = SentAnnotation(self.writer, each.seq, each.id, each.values, world.loop.now)
+            world.sent[name_of(each)] = self._by_seq[each.seq] = sent
+            world.scores[each.id].append(sent)
+        for index, seq in enumerate(record.seqs if record.has_episodes else ()):
+            id, number, *place, last = (record.value(key, index) for key in _PLACE)
             episode = self._actor.episode_of(id, record.value("env_index", index))
-            sent = Sent(self.writer, seq, tuple(place), *episode, world.loop.now)
+            sent = Sent(self.writer, seq, tuple(place), *episode, last, world.loop.now)
             world.sent[id, number] = self._by_seq[seq] = sent
+            world.parts += 1
+            if last:
+                world.note_ending(id, record.value("group_id", index))
 
     def on_outcome(self, outcome):
         if outcome.refused:
@@ -98,9 +137,11 @@ class _WatchedCourier(Courier):
 
 
 class Actor:
+    may_be_old = True
+
     def __init__(self, world, actor_id, pause):
         random = world.random
-        self.world, self.pause = world, pause
+        self.world, self.actor_id, self.pause = world, actor_id, pause
         self.process = Process(world.loop)
         self.episode = None  # the one being recorded: its steps, and whether it is poisoned
         self.episodes = {}  # the same, of all that have been sent, by id
@@ -110,7 +151,7 @@ class Actor:
         self._steps_left = [[] for _ in range(_ENVS)]
         self._room = None
         self._budget = Budget(random.choice((2048, 16_384, 1 << 20)))
-        kind = random.choices((FakeChannel, _OldChannel), (4, 1))[0]
+        kind = random.choices((FakeChannel, _OldChannel), (4, self.may_be_old))[0]
         self.channel = kind(world.network, self.process, random.choice(world.entrances).address)
         self._courier = _WatchedCourier(self, self.channel, self._budget)
         options = ClientOptions("collector", actor_id, "block", True, random.choice((256, 6000)))
@@ -126,15 +167,18 @@ class Actor:
         while not world.calm:
             await asyncio.sleep(self.pause * world.random.expovariate(1))
             for _ in range(world.random.choice((1, 1, 4))):
-                if len(world.sent) < world.allowance:
-                    in_vector = self._uses_vector and world.random.random() < 0.7
-                    (self._step_vector if in_vector else self._record)()
-                    await self._wait_for_room()
+                self._work()
+                await self._wait_for_room()
         self._session.stop_recording()
         flushed, check = self._session.flush()
         await _done(flushed)
         check(None)
         await self._session.shut_down()
+
+    def _work(self):
+        if self.world.parts < self.world.allowance:
+            in_vector = self._uses_vector and self.world.random.random() < 0.7
+            (self._step_vector if in_vector else self._record)()
 
     def episode_of(self, id, env):
         if id not in self.episodes:
@@ -162,13 +206,14 @@ class Actor:
         length = length if session.part_bytes > 1000 else min(length, 512 // width)
         obs = np.frombuffer(random.randbytes(length * width), dtype).reshape(length, width)
         self.episode = obs, random.random() < self.world.poison
+        labels = self.world.next_labels()
         if self.episode[1]:  # it passes for a record, and fails only when it is decoded
             words = Ragged.of_strings("text", [b"\xff"] * length)
-            session.publish({"obs": obs, "words": words}, None, {})
+            session.publish({"obs": obs, "words": words}, None, labels)
         elif length > 6 or random.random() < 0.7:
-            session.publish({"obs": obs}, None, {})
+            session.publish({"obs": obs}, None, labels)
         else:
-            with Episode(session, {}) as episode:
+            with Episode(session, labels) as episode:
                 for row in obs:
                     episode.step(obs=row)
 
@@ -179,6 +224,27 @@ class Actor:
         room, self._room = self._room, None
         if room:
             await _done(room)
+
+
+class Judge(Actor):
+    """Scores the episodes that have ended, in any order. Some get two scores, and a few none."""
+
+    may_be_old = False
+
+    def __init__(self, world, actor_id, pause):
+        super().__init__(world, actor_id, pause)
+        # It starts with those that a judge before it may not have got through.
+        scored = {id for id, own in world.scores.items() if any(s.acknowledged for s in own)}
+        world.to_judge = [id for id in world.group_of if id not in scored]
+
+    def _work(self):
+        world, random = self.world, self.world.random
+        for _ in range(min(len(world.to_judge), 3)):
+            id = world.to_judge.pop(random.randrange(len(world.to_judge)))
+            for _ in range(random.choices((0, 1, 2), (1, 25, 4))[0]):
+                header = {"id": id, "metadata": pack_metadata({"reward": random.random()})}
+                group_id = world.group_of[id]
+                self._session.annotate(header | ({"group_id": group_id} if group_id else {}))
 
 
 async def _done(future):

@@ -2,16 +2,19 @@
 
 from collections import Counter
 
-from tests.simulation.destinations import Link
+from tests.simulation.actors import name_in, name_of
+from tests.simulation.destinations import Learner, Link
 from tests.simulation.loop import Violation
 
 
 def audit(world):
     for node in world.nodes:
         for _, _, letter, destination in node.letters():
-            destination.buried.add((letter.record.id, letter.record.part))
+            destination.buried.add(name_in(letter.record))
         for destination in node.destinations:
-            if type(destination) is not Link:  # what a relay got shows in its own destinations
+            if destination is world.trainer:
+                destination.audit()
+            elif type(destination) is not Link:  # what a relay got shows in its own destinations
                 for stream in destination.streams(node):
                     _check_stream(world, destination, stream)
                 _check_nothing_is_lost(world, node, destination)
@@ -20,7 +23,7 @@ def audit(world):
 def _check_stream(world, destination, parts):
     counts, latest = Counter(), {}
     for part in parts:
-        key = part.id, part.part
+        key = name_of(part)
         sent = world.sent.get(key)
         if sent is None or sent.poisoned or not sent.matches(part):
             raise Violation(f"altered: {destination.kind} got a {key} that nobody sent")
@@ -49,6 +52,8 @@ def _check_nothing_is_lost(world, node, destination):
         return
     upstream = _upstream(world, node)
     for key, sent in world.sent.items():
+        if sent.is_annotation and isinstance(destination, Learner):  # `get` shows none
+            continue
         owed = sent.acknowledged in upstream and sent.time >= destination.owed_since
         if owed and key not in destination.kept and key not in destination.buried:
             raise Violation(f"lost: {key} was acknowledged, and {destination.kind} never got it")

@@ -4,15 +4,19 @@ import asyncio
 from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
+
 from collector.errors import BadMessage, Unavailable
 from collector.feed.feed import Feed
 from collector.feed.zmq import ZmqInlet
-from collector.formats.folder.listing import FileName
+from collector.formats.annotations import annotations_of, from_batch
+from collector.formats.folder.listing import ANNOTATIONS, FileName
 from collector.service.lane import SinkPlan
 from collector.sinks.base import key_of
 from collector.sinks.files import FileSink
 from collector.sinks.zmq import ZmqSink
-from collector.wire.codec import decode
+from collector.wire.codec import decode, decode_annotation
+from tests.simulation.actors import name_in, name_of
 from tests.simulation.loop import Process
 from tests.simulation.network import FakeChannel, FakeListener
 from tests.support.folders import parse_file
@@ -20,6 +24,12 @@ from tests.support.folders import parse_file
 
 class Sabotage(Exception):
     """A sink's bug, which the lane must survive."""
+
+
+def _annotations_in(data):
+    """Row by row, since two rows of one annotation would be joined."""
+    rows = from_batch(pa.ipc.open_file(data).read_all())
+    return [annotation for row in rows for annotation in annotations_of([row])]
 
 
 class Destination:
@@ -68,7 +78,10 @@ class Files(Destination):
             for name, data in node.disk.files(f"/out/{folder}").items():
                 if parsed := FileName.parse(name):
                     streams.setdefault((folder, parsed.digest), []).extend(parse_file(name, data))
-        self.kept = {(part.id, part.part) for parts in streams.values() for part in parts}
+            for name, data in node.disk.files(f"/out/{folder}/{ANNOTATIONS}").items():
+                if FileName.parse(name):
+                    streams.setdefault(folder, []).extend(_annotations_in(data))
+        self.kept = {name_of(part) for parts in streams.values() for part in parts}
         return list(streams.values())
 
 
@@ -110,12 +123,14 @@ class Remote(Destination):
         self._maybe_fail()
         if record.is_mark:
             return True
-        name = record.value("id", place), record.value("part", place)
+        name = name_in(record, place)
         try:
             if self.world.random.random() < self.trouble / 2:
                 self.replayed.add(name)
                 raise BadMessage("not today")
-            self.arrived.append(decode(record, place))
+            self.arrived.append(
+                (decode_annotation if record.is_annotation else decode)(record, place)
+            )
         except BadMessage as error:
             await outbox.reject(key_of(record), str(error), range(place, place + 1))
             return False

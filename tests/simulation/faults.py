@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 from collector.formats.folder.commit import Committer
 from collector.service.backlog import Backlog
+from collector.service.commits import Commits
 from collector.service.ingest import Ingest
 from collector.service.lane import Lane
 from collector.sinks.stored import StoredRecords
@@ -11,6 +12,8 @@ from collector.spool.log import LogWriter
 from collector.spool.upkeep import Upkeep
 from collector.spool.writers import Writers
 from collector.trajectory.ranges import Ranges, runs_of
+from collector.wire.part_set import parse_runs
+from tests.simulation.trainer import Trainer
 
 
 def _rename_then_record(self, state):
@@ -49,7 +52,28 @@ def _settle_whole_blocks(self, key, parts=None):
     return _settle(self, key)
 
 
+async def _commit_then_save(self, feed, model):
+    model["feed"] = feed.state_dict()
+    await self._commit(feed, model["feed"])
+    await self._save(model)
+
+
+def _restore_without_parts(self, saved):
+    _restore(self, [each._replace(runs=b"") for each in saved])
+
+
+async def _confirm_at_once(self, commit):
+    self.parts.add(parse_runs(commit.runs))
+    self.number = max(self.number, commit.number)
+    self._spool.ask_for_checkpoint()
+
+
+def _states_without_annotations(self):
+    return _take_states(self)[0], {}
+
+
 _new_parts, _settle = Writers.new_parts, Backlog.settle
+_restore, _take_states = Commits.restore, StoredRecords.take_states
 
 FAULTS = {
     "ack-before-sync": (LogWriter, "_sync", lambda self, file: None),
@@ -62,6 +86,10 @@ FAULTS = {
     "high-water-mark-in-a-folder": (StoredRecords, "new_parts", _above_the_folders_highest),
     "folder-forgets-too-soon": (Lane, "may_come_again", lambda self, writer: False),
     "block-settled-by-one-part": (Backlog, "settle", _settle_whole_blocks),
+    "folder-forgets-annotations": (StoredRecords, "take_states", _states_without_annotations),
+    "commit-before-save": (Trainer, "_checkpoint", _commit_then_save),
+    "spool-forgets-commits": (Commits, "restore", _restore_without_parts),
+    "commit-confirmed-before-sync": (Commits, "store", _confirm_at_once),
 }
 
 

@@ -1,8 +1,9 @@
 """The things that go wrong. A seed picks a few of them, so that rare ones get their turn."""
 
 from tests.simulation.destinations import Learner, Remote
+from tests.simulation.trainer import MOMENTS, Trainer
 
-MISHAPS, DETOURS = [], []
+MISHAPS, DETOURS, TRAINING_MISHAPS = [], [], []
 _WRITING = ("open", "write", "sync", "sync_directory", "rename", "unlink")
 
 
@@ -14,6 +15,12 @@ def mishap(function):
 def detour(function):
     """A mishap that gives a writer's records a second way. Only some worlds have these."""
     DETOURS.append(function)
+    return function
+
+
+def training_mishap(function):
+    """Only for worlds that have a trainer."""
+    TRAINING_MISHAPS.append(function)
     return function
 
 
@@ -141,12 +148,17 @@ def kill_an_actor(world, node, random):
 @mishap
 def trouble_a_sink(world, node, random):
     destination = random.choice(node.destinations)
-    if isinstance(destination, Learner):
+    if isinstance(destination, Learner | Trainer):
         destination.restart()
     elif isinstance(destination, Remote) and random.random() < 0.5:
         destination.stalled_until = world.loop.now + random.uniform(1, 10)
     elif isinstance(destination, Remote):
         _for_a_while(world, destination, "trouble", 0.3, 0)
+
+
+@mishap
+def crash_in_a_commit_of_annotations(world, node, random):
+    _arm(node, random, "rename", "_annotations/*.tmp", within=12)
 
 
 @mishap
@@ -185,8 +197,37 @@ def restore_the_spool_from_a_copy(world, node, random):
         world.loop.call_later(random.uniform(0.2, 3), restore, node.add_spool(copy=True))
 
 
+@training_mishap
+def kill_the_trainer(world, node, random):
+    world.trainer.restart(power=random.random() < 0.5)
+
+
+@training_mishap
+def kill_the_trainer_in_a_checkpoint(world, node, random):
+    world.trainer.fuse = random.choice(MOMENTS), lambda: kill_the_trainer(world, node, random)
+
+
+@training_mishap
+def crash_in_the_trainers_checkpoint(world, node, random):
+    """The trainer goes on. It dies a little later, with what it knows of that commit."""
+
+    def blow():
+        crash(world, world.nodes[0], random)
+        world.trainer.fuse = random.choice(MOMENTS), lambda: kill_the_trainer(world, node, random)
+
+    world.trainer.fuse = random.choice(("sent", "committed", "committed")), blow
+
+
+@training_mishap
+def pause_the_trainer(world, node, random):
+    world.trainer.process.pause()
+    world.loop.call_later(random.uniform(0.1, 7), world.trainer.process.resume)
+
+
 def heal(world):
     world.network.heal()
+    if world.trainer:
+        world.trainer.fuse = None
     for node in world.nodes:
         node.fuse, node.crash_on_ack = None, False
         node.disk.capacity, node.disk.error_rate, node.disk.sync_failure_rate = None, 0, 0

@@ -5,6 +5,7 @@ It may have several spools, for collectors that take over one another's address 
 
 import asyncio
 from contextlib import suppress
+from fnmatch import fnmatch
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -15,7 +16,7 @@ from collector.service import memory
 from collector.service.collector import Collector, Policy
 from collector.service.replay import replay
 from collector.spool.dead import DeadLetters
-from tests.simulation.actors import LARGEST_RECORD_BYTES
+from tests.simulation.actors import LARGEST_RECORD_BYTES, name_in
 from tests.simulation.disk import Disk, Mount
 from tests.simulation.loop import FakeWorker, Process, Violation
 from tests.simulation.network import FakeChannel, FakeListener
@@ -144,7 +145,7 @@ class Node:
     def _burn_fuse(self, operation, path):
         if self.fuse and operation not in _READING:
             (awaited, suffix), left, power = self.fuse
-            if awaited in (None, operation) and path.name.endswith(suffix):
+            if awaited in (None, operation) and fnmatch(str(path), f"*{suffix}"):
                 self.fuse = (None, ""), left - 1, power
                 if not left:
                     self.fuse = None
@@ -212,7 +213,7 @@ class Node:
             await asyncio.sleep(2)
             with suppress(OSError, Refused):  # its sink may just have moved
                 for store, path, letter, destination in list(self.letters()):
-                    key = letter.record.id, letter.record.part
+                    key = name_in(letter.record)
                     hopeful = destination.owed_since == 0 and not self.world.sent[key].poisoned
                     if not (hopeful and await self._replay(store, path, destination.names[-1])):
                         destination.buried.add(key)

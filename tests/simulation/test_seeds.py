@@ -23,6 +23,10 @@ _HARM = {
     "high-water-mark-in-a-folder": "lost",
     "folder-forgets-too-soon": "twice",
     "block-settled-by-one-part": "lost",
+    "folder-forgets-annotations": "twice",
+    "commit-before-save": "lost",
+    "spool-forgets-commits": "twice",
+    "commit-confirmed-before-sync": "twice",
 }
 
 

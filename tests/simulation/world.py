@@ -2,20 +2,23 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from contextlib import ExitStack
+from itertools import count, takewhile
 from random import Random
 from types import SimpleNamespace
 from unittest.mock import patch
 
 from xxhash import xxh3_64
 
-from tests.simulation.actors import Actor
+from tests.simulation.actors import Actor, Judge
 from tests.simulation.audit import audit
 from tests.simulation.destinations import Files, Learner, Link, Remote, Sabotage
 from tests.simulation.loop import Process, Violation, VirtualLoop
-from tests.simulation.nemesis import DETOURS, MISHAPS, heal
+from tests.simulation.nemesis import DETOURS, MISHAPS, TRAINING_MISHAPS, heal
 from tests.simulation.network import Network
 from tests.simulation.node import Node
+from tests.simulation.trainer import PATIENT_SECONDS, Trainer
 
 _EPOCH = 1.8e9
 _PARTS_PER_SECOND = 10  # keeps a seed cheap
@@ -26,6 +29,12 @@ _SEVERAL_WAYS = (
     {"collector": ["hub"], "neighbour": ["hub"], "hub": []},
     {"collector": ["relay", "hub"], "relay": ["hub"], "hub": []},
     {"collector": ["left", "right"], "left": ["hub"], "right": ["hub"], "hub": []},
+)
+_READ_THE_CALENDAR = (
+    "client.session",
+    "client.episode",
+    "client.vector.recorder",
+    "feed.checkpoints",
 )
 # So small that these records run into them.
 _SMALL_POOLS = {"LEAST_WINDOW_BYTES": 2048, "WINDOW_POOL_BYTES": 8192, "LOAN_POOL_BYTES": 6000}
@@ -39,8 +48,14 @@ class World(logging.Handler):
         self.random, self.loop, self._show = Random(seed), VirtualLoop(), show
         self.network = Network(self.loop, self.random, self.note)
         self.trace = xxh3_64()
-        self.sent = {}
+        self.sent = {}  # parts and annotations
+        self.parts = self.groups_trained = 0
         self.blocks = 0  # records of several parts that actors have made
+        self.groups = {}  # each group's members, with None for those that have not ended
+        self.group_of = {}  # of each episode that has ended
+        self.scores = defaultdict(list)  # the annotations of each episode
+        self.to_judge, self._free_places = [], []
+        self.trainer = None
         self.nodes, self.actors = [], []
         self.calm, self.skew = False, 0.0
         self.poison = self.random.choice((0, 0, 0.05))
@@ -76,15 +91,37 @@ class World(logging.Handler):
     def replace_actor(self, index):
         old = self.actors[index]
         old.process.kill()
-        self.actors[index] = Actor(self, f"actor-{index}", old.pause)
+        self.actors[index] = type(old)(self, old.actor_id, old.pause)
+
+    def next_labels(self):
+        """For a new episode. Two groups are open at a time, and any actor may add a member."""
+        labels = {"policy_version": int(self.loop.now)}
+        if self.random.random() < 0.2:
+            return labels
+        while len(set(self._free_places)) < 2:
+            group_id, size = f"group-{len(self.groups)}", self.random.choice((2, 2, 4))
+            self.groups[group_id] = [None] * size
+            self._free_places += [group_id] * size
+        group_id = self._free_places.pop(self.random.randrange(len(self._free_places)))
+        return labels | {"group_id": group_id, "group_size": len(self.groups[group_id])}
+
+    def note_ending(self, id, group_id):
+        self.group_of[id] = group_id
+        self.to_judge.append(id)
+        if members := self.groups.get(group_id):
+            members[members.index(None)] = id
+
+    def parts_of(self, id):
+        return list(takewhile(bool, (self.sent.get((id, number)) for number in count())))
 
     def run(self):
         """Raises `Violation`, or an error that escaped from the collector."""
         clock = SimpleNamespace(time_ns=lambda: int(self.calendar() * 1e9))
         logger = logging.getLogger("collector")
         with ExitStack() as stack:
-            for module in ("session", "episode", "vector.recorder"):
-                stack.enter_context(patch(f"collector.client.{module}.time", clock))
+            for module in _READ_THE_CALENDAR:
+                stack.enter_context(patch(f"collector.{module}.time", clock))
+            stack.enter_context(patch("collector.feed.unit_inbox.EPISODE_SECONDS", PATIENT_SECONDS))
             if self.random.random() < 0.5:
                 stack.enter_context(patch.multiple("collector.service.memory", **_SMALL_POOLS))
             if self.has_one_way:  # then a folder needs only the writers that a crash can bring back
@@ -115,7 +152,11 @@ class World(logging.Handler):
     def _lay_out(self):
         random = self.random
         destinations = [Files(self, random.choices(("arrow", "csv"), (4, 1))[0])]
-        for make in (Remote, Learner):
+        # A commit holds for one spool, so a trainer is promised its data once only on one way.
+        if self.has_one_way and random.random() < 0.4:
+            self.trainer = Trainer(self)
+            destinations.append(self.trainer)
+        for make in (Remote,) if self.trainer else (Remote, Learner):
             if random.random() < 0.4:
                 destinations.append(make(self, best_effort=random.random() < 0.3))
         if random.random() < 0.3:
@@ -129,12 +170,16 @@ class World(logging.Handler):
             self.nodes.append(Node(self, address, destinations + links))
         for index in range(random.randint(1, 3)):
             self.actors.append(Actor(self, f"actor-{index}", random.choice((0.05, 0.3, 1))))
+        if self.trainer or random.random() < 0.3:
+            self.actors.append(Judge(self, "judge", random.choice((0.05, 0.3))))
 
     async def _storm(self):
         random = self.random
         mishaps = random.sample(MISHAPS, random.choice((2, 4, 8, len(MISHAPS))))
         if not self.has_one_way:
             mishaps += random.choices(DETOURS, k=1 + len(mishaps) // 2)
+        if self.trainer:
+            mishaps += random.choices(TRAINING_MISHAPS, k=1 + len(mishaps) // 2)
         pause, end = random.choice((0.2, 0.5, 1)), random.uniform(3, 9)
         while self.loop.now < end:
             await asyncio.sleep(pause * random.expovariate(1))
