@@ -51,6 +51,7 @@ class FairQueue(Generic[T]):
     """Gives out items by their actors' ranks. One actor's leave in the order in which they came."""
 
     def __init__(self, weights: Weights) -> None:
+        self.count = 0  # that of all its items together
         self._weights = weights
         self._actors: dict[str, _Actor[T]] = {}
         self._waiting: dict[str, _Actor[T]] = {}
@@ -66,6 +67,7 @@ class FairQueue(Generic[T]):
         self._weights, self._built = weights, None
 
     def push(self, item: T) -> None:
+        self.count += item.count
         if actor := self._waiting.get(item.actor_id):
             actor.items.append(item)
             return
@@ -89,6 +91,7 @@ class FairQueue(Generic[T]):
             item, rest = cut(item)
             if rest:
                 actor.items.appendleft(rest)
+        self.count -= item.count
         units = max(item.count, item.size / UNIT_BYTES)
         actor.burden += units
         self._units += units
@@ -103,13 +106,14 @@ class FairQueue(Generic[T]):
         """Put items back in front, given in the order in which they left."""
         for item in reversed(list(items)):
             self._wake(item.actor_id).items.appendleft(item)
+            self.count += item.count
             self._built = None
 
     def drop_while(self, actor_id: str, is_unwanted: Callable[[T], bool]) -> None:
         """Remove an actor's next items, at no burden."""
         items = actor.items if (actor := self._waiting.get(actor_id)) else deque()
         while items and is_unwanted(items[0]):
-            items.popleft()
+            self.count -= items.popleft().count
         if not items:
             self._waiting.pop(actor_id, None)
         self._built = None

@@ -38,6 +38,13 @@ groups:
         annotations:
           summary: "The sink {{ $labels.sink }} is {{ $value | humanizeDuration }} behind."
 
+      - alert: CollectorLearnerFillsSpool
+        expr: collector_sink_stalled == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The learner of {{ $labels.sink }} holds its acks, and actors wait for it."
+
       - alert: CollectorDeadLetters
         expr: increase(collector_sink_dead_letters_total[15m]) > 0
         labels: {severity: warning}

@@ -12,7 +12,7 @@ from collector.display import format_size, printable
 Status: TypeAlias = Mapping[str, Any]
 
 _WIDEST = 110  # columns; a wider row is hard to follow
-_SINK_COLUMNS = {"STATE": 9, "BACKLOG": 8, "SIZE": 11, "LAG": 8, "DELIVERED": 10}
+_SINK_COLUMNS = {"STATE": 9, "BACKLOG": 8, "SIZE": 11, "LAG": 8, "UNACKED": 8, "DELIVERED": 10}
 _ACTOR_COLUMNS = {"STEPS/S": 9, "EPISODES": 9, "BACKLOG": 8, "SIZE": 11, "BURDEN": 8, "SEEN": 8}
 _STATE_STYLES = {"ok": "", "broken": "red"}  # the others are yellow
 _HELD_BACK = " (held back)"
@@ -76,6 +76,7 @@ def _sink(sink: Status, width: int) -> Iterator[Text]:
         _count(sink["backlog"]),
         format_size(sink["backlog_bytes"]),
         _duration(sink["oldest_age"]) if sink["backlog"] else "-",
+        _count(sink["unacked"]) if "unacked" in sink else "-",  # release 0.1.0 does not say
         _count(sink["delivered"]),
     )
     yield _row(sink["name"], "", cells, _SINK_COLUMNS, width, style)
@@ -83,10 +84,33 @@ def _sink(sink: Status, width: int) -> Iterator[Text]:
         yield from _note("  ", sink["problem"], style, width)
     elif sink["last_error"]:
         yield from _note("  ", f"last error: {sink['last_error']}", "dim", width)
+    if sink.get("reader") and not sink["problem"]:
+        yield from _note("  ", _what_waits(sink), "dim", width)
+    for feed in sink.get("feeds", ()):
+        age, count = _duration(feed["lag_seconds"]), feed["lag_messages"]
+        state = f"is {age} and {_count(count)} messages behind" if count else "has acked everything"
+        yield from _note("  ", f"feed {_fit(feed['name'], 34)} {state}", "", width)
+    if more := sink.get("more_feeds"):
+        yield from _note("  ", f"and {more:,} more feeds", "dim", width)
     counts = {key: sink[key] for key in ("retries", "skipped", "dead_letters")} | sink["events"]
     if any(counts.values()):
         lost = sink["skipped"] or sink["dead_letters"]
         yield from _note("  ", _counts(counts), "red" if lost else "dim", width)
+
+
+def _what_waits(sink: Status) -> str:
+    """Of a ZMQ sink whose peer is there."""
+    if not sink["backlog"]:
+        return "no data: all that came is acked"
+    reader = sink["reader"]
+    counts = {
+        "not sent": sink["unsent"],
+        "sent and not acked": sink["unacked"],
+        "awaiting a commit": reader["uncommitted"],
+        "groups that lack members": reader["waiting_for_members"],
+        "groups that lack scores": reader["waiting_for_scores"],
+    }
+    return "; ".join(f"{what}: {_count(count)}" for what, count in counts.items() if count)
 
 
 def _actor(actor: Status, width: int) -> Text:

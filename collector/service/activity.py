@@ -3,12 +3,13 @@
 import asyncio
 import heapq
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from collector.service.lanes import Lanes
+from collector.spool.quota import Quota
 from collector.spool.store import Spool
 from collector.transport.receiver import Link
 from collector.wire.record import WireRecord
@@ -53,31 +54,32 @@ class Activity:
     def by_actor(self, spool: Spool, lanes: Lanes, waiting: list[Link]) -> list[dict[str, Any]]:
         """Rows for `/status`: the actors with the largest backlogs, and then the most recent."""
         now = asyncio.get_running_loop().time()
-        seen, holdings = self.actors, spool.quota.holdings
+        seen, (costs, parts) = self.actors, _backlogs(spool.quota)
+        ranked_as = {recorder: holder for holder, recorder in spool.quota.forwarded}
         rankings = [lane.backlog.ranking for lane in lanes]
-        names = dict.fromkeys([*reversed(seen), *holdings])
+        names = dict.fromkeys([*reversed(seen), *parts])
         held_back = {link.actor_id for link in waiting}
         rows = []
-        for name in heapq.nlargest(
-            _LISTED_ACTORS,
-            names,
-            lambda n: (holdings[n].cost, holdings[n].parts) if n in holdings else (0, 0),
-        ):
-            actor, holding = seen.get(name), holdings.get(name)
+        for name in heapq.nlargest(_LISTED_ACTORS, names, lambda n: (costs[n], parts[n])):
+            actor, holder = seen.get(name), ranked_as.get(name, name)
             rows.append(
                 {
                     "actor_id": name,
                     "trajectories": actor.trajectories if actor else 0,
                     "steps": actor.steps if actor else 0,
                     "steps_per_second": actor.steps_per_second(now) if actor else 0.0,
-                    "backlog": holding.parts if holding else 0,
-                    "backlog_bytes": holding.cost if holding else 0,
-                    "burden": max((ranking.burden(name) for ranking in rankings), default=0.0),
-                    "held_back": name in held_back or spool.room(name) <= 0,
+                    "backlog": parts[name],
+                    "backlog_bytes": costs[name],
+                    "burden": max((ranking.burden(holder) for ranking in rankings), default=0.0),
+                    "held_back": holder in held_back or spool.room(holder) <= 0,
                     "last_seen": now - actor.seen if actor else None,
+                    "ranked_as": holder,
                 }
             )
         return rows
+
+    def actor_count(self, quota: Quota) -> int:
+        return len({*self.actors, *quota.holdings, *(recorder for _, recorder in quota.forwarded)})
 
     def _touch(self, actor_id: str, now: float) -> ActorActivity:
         actor = self.actors.setdefault(actor_id, ActorActivity(now))
@@ -86,3 +88,14 @@ class Activity:
         if len(self.actors) > _REMEMBERED_ACTORS:
             self.actors.popitem(last=False)
         return actor
+
+
+def _backlogs(quota: Quota) -> tuple[Counter[str], Counter[str]]:
+    """The cost and the parts of what each actor has recorded, whoever has sent it."""
+    costs = Counter({name: holding.cost for name, holding in quota.holdings.items()})
+    parts = Counter({name: holding.parts for name, holding in quota.holdings.items()})
+    for (holder, recorder), share in quota.forwarded.items():
+        for counts, amount in ((costs, share.cost), (parts, share.parts)):
+            counts[holder] -= amount
+            counts[recorder] += amount
+    return costs, parts

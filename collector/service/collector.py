@@ -182,7 +182,7 @@ class Collector:
         found = [listener.problem for listener in self.ingest.listeners if self.state == "running"]
         found += [
             spool.problem,
-            *(lane.problem and f"{lane.name}: {lane.problem}" for lane in lanes),
+            *(f"{lane.name}: {why}" for lane in lanes if (why := lane.problem or lane.stall)),
         ]
         if spool.damaged_records:
             found.append(f"damage in the spool cost {spool.damaged_records} parts")
@@ -213,7 +213,7 @@ class Collector:
                 "damaged_records": spool.damaged_records,
             },
             "sinks": [lane.status() for lane in self.lanes],
-            "actor_count": len(activity.actors.keys() | spool.quota.holdings.keys()),
+            "actor_count": activity.actor_count(spool.quota),
             "actors": activity.by_actor(spool, self.lanes, ingest.held_back()) if actors else [],
         }
 

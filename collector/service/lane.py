@@ -20,11 +20,13 @@ from collector.service.lane_state import (
     LaneEvent,
     LaneState,
 )
+from collector.service.readers import Readers
 from collector.sinks.base import Key, Sink
 from collector.spool.checkpoint import SavedLane
 from collector.spool.entry import Entry, route_to
 from collector.spool.store import Spool
 from collector.tasks import Backoff, Wakeup, first_error
+from collector.transport.base import StreamLag
 from collector.wire.news import Commit, ReaderCounts, SinkNews
 from collector.wire.record import WireRecord
 from collector.wire.subsets import subset
@@ -32,6 +34,8 @@ from collector.wire.subsets import subset
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
 _TRANSIENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO)
 _WARNING_SECONDS = 10.0
+_PATIENCE_SECONDS = 3.0  # before a wait is logged: every connection begins with a short one
+_STALL_SECONDS = 2.0  # a receiver that settles sooner than this is merely the slowest stage
 _GOODBYE_SECONDS = 0.25  # for a sink that holds nothing, to close in its own way
 _COMMIT_SECONDS = 2.0  # the end of a drain, in which a sink gets no more and only settles
 _CANCEL_SECONDS = 2.0  # for a cancelled sink to end
@@ -77,7 +81,7 @@ class Lane:
         self.kind = ""
         self.commits = Commits(spool)
         self.backlog = Backlog(spool, weights, self.commits.parts)
-        self.reader = ReaderCounts()  # as its learner last said, if it has one
+        self.readers = Readers()
         self.health = "starting"
         self.problem: str | None = None
         self._spool = spool
@@ -95,6 +99,7 @@ class Lane:
         self._unsaved: dict[bytes, int] = {}
         self._snapshots = self._give_backs = 0
         self._warned = float("-inf")
+        self._wait_warning: asyncio.TimerHandle | None = None
 
     # ---- its life ----
 
@@ -197,7 +202,8 @@ class Lane:
         sink.close()
 
     def _let_go_of_task(self) -> None:
-        self._task = None
+        self._task, self.readers = None, Readers()
+        self._cancel_wait_warning()
         self.give_back()
         self._change(LaneEvent.SINK_ENDED)
 
@@ -208,6 +214,7 @@ class Lane:
             log.warning("sink %s: %s", self.name, reason, exc_info=None if known else error)
         self.health = "retrying" if _is_transient(error) else "broken"
         self.problem = self._last_error = reason
+        self._cancel_wait_warning()
         self._totals["retries"] += 1
         self._flush_progress.set()
 
@@ -282,19 +289,33 @@ class Lane:
         return SavedLane(serials, until, self.kind, settled_parts, commits), saved
 
     def status(self) -> dict[str, Any]:
-        oldest, totals = self.backlog.oldest, ("delivered", "retries", "skipped", "dead_letters")
+        stall, totals = self.stall, ("delivered", "retries", "skipped", "dead_letters")
         return {
             "name": self.name,
-            "state": self.health,
+            "state": "stalled" if stall else self.health,
             "required": self.required,
             "backlog": len(self.backlog),
             "backlog_bytes": self.backlog.cost,
-            "oldest_age": max(0.0, self._spool.host.now() - oldest.arrived) if oldest else 0.0,
+            "unsent": self.backlog.ranking.count,
+            "unacked": len(self.backlog) - self.backlog.ranking.count,
+            "oldest_age": self._oldest_age(),
             **{key: self._totals[key] for key in totals},
-            "problem": self.problem,
+            "problem": self.problem or stall,
             "last_error": self._last_error,
             "events": dict(self._events),
+            **self.readers.status(self._spool.host.now(), is_connected=self.health == "ok"),
         }
+
+    @property
+    def stall(self) -> str | None:
+        """Why actors wait for a receiver that is there, and has been sent everything."""
+        if self.health == "ok" and self._oldest_age() > _STALL_SECONDS and self.fills_spool:
+            return self.readers.why_spool_is_full(len(self.backlog))
+        return None
+
+    def _oldest_age(self) -> float:
+        oldest = self.backlog.oldest
+        return max(0.0, self._spool.host.now() - oldest.arrived) if oldest else 0.0
 
     def _warn(self, message: str, *values: object) -> None:
         now = asyncio.get_running_loop().time()
@@ -419,17 +440,31 @@ class Lane:
         await self.commits.store(commit)
 
     def note_reader(self, counts: ReaderCounts) -> None:
-        self.reader = counts
+        self.readers.counts = counts
+
+    def note_lag(self, lag: StreamLag) -> None:
+        self.readers.lag = lag
 
     def report(self, problem: str | None) -> None:
         if problem is None and self._backoff.failures and self.backlog:
             return  # reaching the destination is not yet delivering to it
         if problem != self.problem:
             if problem is None:
+                self._cancel_wait_warning()
                 log.info("sink %s is ready", self.name)
-            else:
-                self._warn("is waiting: %s", problem)
+            elif self._wait_warning is None:
+                later = asyncio.get_running_loop().call_later
+                self._wait_warning = later(_PATIENCE_SECONDS, self._warn_of_wait)
         self.health, self.problem = "waiting" if problem else "ok", problem
+
+    def _warn_of_wait(self) -> None:
+        self._wait_warning = None
+        self._warn("is waiting: %s", self.problem)
+
+    def _cancel_wait_warning(self) -> None:
+        if self._wait_warning:
+            self._wait_warning.cancel()
+            self._wait_warning = None
 
     def count(self, event: str, amount: int = 1) -> None:
         self._events[event] += amount

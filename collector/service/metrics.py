@@ -1,7 +1,7 @@
 """`/metrics`. Counts are read from the status at each scrape, so the hot path pays for none.
 
 The labels are bounded: sinks come from the settings, reasons and events from the code, and actors
-are never a label.
+are never a label. A NATS sink lists only so many of the names that read its stream.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,8 +40,21 @@ _BY_SINK = (
     (_Counter, "sink_dead_letters", "dead_letters", "Parts that became dead letters."),
     (_Gauge, "sink_backlog", "backlog", "Parts not yet settled."),
     (_Gauge, "sink_backlog_bytes", "backlog_bytes", "What the backlog counts against the limit."),
+    (_Gauge, "sink_unsent", "unsent", "Parts of the backlog that were not sent."),
+    (_Gauge, "sink_unacked", "unacked", "Parts of the backlog that were sent."),
     (_Gauge, "sink_oldest_age_seconds", "oldest_age", "The age of the oldest unsettled part."),
     (_Gauge, "sink_up", "up", "1 while the sink is reachable and working."),
+    (_Gauge, "sink_stalled", "stalled", "1 while what its learner holds makes actors wait."),
+)
+# These have their key in a sink's `reader`, or in each of its `feeds`.
+_BY_READER = (
+    ("learner_waiting_for_members", "waiting_for_members", "Groups that lack members."),
+    ("learner_waiting_for_scores", "waiting_for_scores", "Groups that lack annotations."),
+    ("learner_uncommitted", "uncommitted", "Parts that are acked and not committed."),
+)
+_BY_FEED = (
+    ("feed_lag_messages", "lag_messages", "From the oldest unacked message to the stream's end."),
+    ("feed_lag_seconds", "lag_seconds", "The age of the oldest unacked message."),
 )
 
 
@@ -71,7 +84,10 @@ class Metrics:
         for reason, count in (dict.fromkeys(_REASONS, 0) | status["refusals"]).items():
             refusals.add_metric([reason], count)
         yield refusals
-        sinks = [sink | {"up": sink["state"] == "ok"} for sink in status["sinks"]]
+        sinks = [
+            sink | {"up": sink["state"] in ("ok", "stalled"), "stalled": sink["state"] == "stalled"}
+            for sink in status["sinks"]
+        ]
         for kind, name, key, text in _BY_SINK:
             family = kind(f"collector_{name}", text, labels=["sink"])
             for sink in sinks:
@@ -82,3 +98,19 @@ class Metrics:
             for event, count in sink["events"].items():
                 events.add_metric([sink["name"], event], count)
         yield events
+        yield from _of_readers(sinks)
+
+
+def _of_readers(sinks: list[dict[str, Any]]) -> Iterator[Metric]:
+    for name, key, text in _BY_READER:
+        family = _Gauge(f"collector_{name}", text, labels=["sink"])
+        for sink in sinks:
+            if sink["reader"]:
+                family.add_metric([sink["name"]], sink["reader"][key])
+        yield family
+    for name, key, text in _BY_FEED:
+        family = _Gauge(f"collector_{name}", text, labels=["sink", "name"])
+        for sink in sinks:
+            for feed in sink["feeds"]:
+                family.add_metric([sink["name"], feed["name"]], feed[key])
+        yield family

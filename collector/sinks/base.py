@@ -12,6 +12,7 @@ again.
 from collections.abc import Iterable
 from typing import Protocol, TypeAlias
 
+from collector.transport.base import StreamLag
 from collector.wire.news import Commit, ReaderCounts, SinkNews
 from collector.wire.record import WireRecord
 
@@ -73,6 +74,9 @@ class Outbox(Protocol):
 
     def note_reader(self, counts: ReaderCounts) -> None:
         """For status: why a learner holds what it was sent."""
+
+    def note_lag(self, lag: StreamLag) -> None:
+        """For status: how far behind those are who read the destination."""
 
     def report(self, problem: str | None) -> None:
         """For health: `None` once the destination is reached, or what the sink is waiting for."""

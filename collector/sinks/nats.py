@@ -11,7 +11,9 @@ what is left of a block after a failure is still one run of parts.
 
 import asyncio
 import json
+import logging
 from collections import defaultdict, deque
+from functools import partial
 from typing import NamedTuple, NoReturn, TypeAlias
 
 from nats.aio.msg import Msg
@@ -25,14 +27,17 @@ from collector.storage.filesystem import Buffer
 from collector.tasks import Wakeup, run_until_first_ends
 from collector.trajectory.ranges import runs_of
 from collector.transport.address import Address
+from collector.transport.base import StreamLag
 from collector.transport.nats.connection import (
     BEAT_SECONDS,
     SILENT_BEATS,
     Broker,
     Connection,
+    Work,
     status_of,
 )
 from collector.transport.nats.creation import ensure_stream
+from collector.transport.nats.lag import measure_lag
 from collector.transport.nats.positions import Positions
 from collector.transport.nats.stream import Stream, StreamOptions, checked
 from collector.transport.nats.subjects import partition_of
@@ -46,8 +51,13 @@ _STORED_OVERHEAD = 256  # at most, for each message: our prefix, subject, header
 _SLICE_BYTES = 4 * MIB  # with 16 partitions, the block of each then fits one chunk
 _SLICE_PARTS = 4096
 _TURN_SECONDS = 0.005  # of making records, after which the loop's other work gets a turn
+_LAG_SECONDS = 2.0  # at least, between looks at the readers' positions
+_LAG_SHARE = 0.05  # of the time, at most
+_LAG_RETRY_SECONDS = 30.0
 
 _Share: TypeAlias = tuple[Key, range]  # some parts of a record that was taken
+
+log = logging.getLogger(__name__)
 
 
 class NatsSink:
@@ -59,6 +69,7 @@ class NatsSink:
     def __init__(self, address: Address) -> None:
         self._settings = StreamOptions.parse(address, address.options)
         self._broker = Broker(address, self._settings)
+        self._lag = _LagWatch(self._broker, self._settings.name)
 
     def prepare(self) -> None:
         pass
@@ -67,12 +78,65 @@ class NatsSink:
         async def work(connection: Connection) -> None:
             stream = await ensure_stream(connection, self._settings)
             outbox.report(None)
-            await _Publisher(connection, self._settings, stream, outbox).run()
+            publisher = _Publisher(connection, self._settings, stream, outbox)
+            await run_until_first_ends(publisher.run, partial(self._lag.follow, outbox))
 
-        await self._broker.run(work)
+        try:
+            await self._broker.run(work)
+        except _StreamFull:  # runs are short now, and who is behind matters most
+            await self._lag.look_if_due(outbox)
+            raise
+        except CollectorError:
+            outbox.note_lag(StreamLag())
+            raise
 
     def close(self) -> None:
         pass
+
+
+class _LagWatch:
+    """Tells status how far behind the stream's readers are.
+
+    It has a connection of its own. A broker that denies it the positions would otherwise end the
+    deliveries too, and its requests would wait behind them.
+    """
+
+    def __init__(self, broker: Broker, stream: str) -> None:
+        self._broker, self._stream = broker, stream
+        self._due: float | None = None
+
+    async def follow(self, outbox: Outbox) -> NoReturn:
+        async def keep_looking(connection: Connection) -> None:
+            while True:
+                await self._look(outbox, connection)
+                await asyncio.sleep(self._seconds_left())
+
+        while True:
+            await asyncio.sleep(self._seconds_left())
+            await self._try(outbox, keep_looking)
+
+    async def look_if_due(self, outbox: Outbox) -> None:
+        if self._seconds_left() <= 0:
+            await self._try(outbox, partial(self._look, outbox))
+
+    def _seconds_left(self) -> float:
+        now = asyncio.get_running_loop().time()
+        self._due = self._due or now + _LAG_SECONDS
+        return self._due - now
+
+    async def _look(self, outbox: Outbox, connection: Connection) -> None:
+        now = asyncio.get_running_loop().time
+        started = now()
+        outbox.note_lag(await measure_lag(connection, self._stream))
+        self._due = now() + max(_LAG_SECONDS, (now() - started) / _LAG_SHARE)
+
+    async def _try(self, outbox: Outbox, work: Work) -> None:
+        try:
+            await self._broker.run(work)
+        except CollectorError as error:
+            log.debug("cannot tell the lag in the stream %s: %s", self._stream, error)
+            outbox.note_lag(StreamLag())
+            self._due = asyncio.get_running_loop().time() + _LAG_RETRY_SECONDS
 
 
 class _StreamFull(Unavailable):

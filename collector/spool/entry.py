@@ -48,6 +48,7 @@ class Entry:
         "damaged",
         "holders",
         "offset",
+        "recorded_by",
         "route",
         "segment",
         "seq",
@@ -62,6 +63,7 @@ class Entry:
     def __init__(self, serial: int, record: WireRecord, arrived: float, route: int) -> None:
         self.serial = serial
         self.writer, self.seq, self.actor_id = record.writer, record.seq, record.actor_id
+        self.recorded_by: str | None = None  # set if it is ranked as another actor's
         self.count = record.count  # its parts, of which the first has that `seq`
         seqs = record.header["seq"]
         self.seqs_with_gaps = array("q", seqs) if type(seqs) is list else None

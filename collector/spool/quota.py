@@ -30,6 +30,8 @@ class Quota:
         self.limit = limit
         self.used = self.parts = 0
         self.holdings: dict[str, Holding] = {}
+        # For status: the shares of those that others recorded, by the holder and the recorder.
+        self.forwarded: dict[tuple[str, str], Holding] = {}
         self._overflowing: Entry | None = None
         self._overflow_bytes = 0
 
@@ -58,6 +60,8 @@ class Quota:
         holding.parts += entry.count
         self.used += cost
         self.parts += entry.count
+        if entry.recorded_by:
+            self._count_forwarded((entry.actor_id, entry.recorded_by), cost, entry.count)
 
     def refund(self, entry: Entry) -> None:
         if entry is self._overflowing:
@@ -69,3 +73,12 @@ class Quota:
             del self.holdings[entry.actor_id]
         self.used -= entry.cost
         self.parts -= entry.count
+        if entry.recorded_by:
+            self._count_forwarded((entry.actor_id, entry.recorded_by), -entry.cost, -entry.count)
+
+    def _count_forwarded(self, key: tuple[str, str], cost: int, parts: int) -> None:
+        share = self.forwarded.setdefault(key, Holding())
+        share.cost += cost
+        share.parts += parts
+        if not share.parts:
+            del self.forwarded[key]

@@ -8,6 +8,7 @@ Silence is measured while the collector runs: neither downtime nor a jump of the
 writer.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -54,6 +55,8 @@ class Writers:
         writer = self._writers[entry.writer]
         if not writer.pending:
             writer.actor_id = entry.actor_id
+        elif entry.actor_id != writer.actor_id:
+            entry.recorded_by = sys.intern(entry.actor_id)
         writer.pending += 1
         entry.writer, entry.actor_id = writer.id, writer.actor_id  # shared by all its entries
 

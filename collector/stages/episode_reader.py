@@ -21,10 +21,16 @@ from typing import Any, NamedTuple, Self
 
 from collector.dataset.annotations import LatestValues
 from collector.dataset.taken import scratch_database
+from collector.errors import Unavailable
 from collector.formats.annotations import ValueRow
 from collector.limits import MIB
 from collector.stages.episode_joiner import REMEMBERED_EPISODES, EpisodeJoiner
-from collector.stages.part_reader import FeedPartReader, FolderPartReader, PartReader
+from collector.stages.part_reader import (
+    CONNECT_SECONDS,
+    FeedPartReader,
+    FolderPartReader,
+    PartReader,
+)
 from collector.stages.source import IDLE_TIMEOUT, Source
 from collector.trajectory import Trajectory
 
@@ -56,6 +62,7 @@ class EpisodeReader:
         self._active: float | None = time.monotonic()
         if source.is_live and not (source.follow or source.idle_timeout or source.max_episodes):
             self._idle_seconds, self._active = IDLE_TIMEOUT, None
+        self._away_since: float | None = None  # while a broker is out of reach
         self._use(db)
         self._was_caught_up = False
         self.has_received = False  # any part at all, in this run
@@ -155,10 +162,24 @@ class EpisodeReader:
 
     def _is_idle(self) -> bool:
         now = time.monotonic()
+        if self._source.is_broker and not self.caught_up:
+            self._wait_for_broker(now)
+            return False
         # A broker hands over its backlog at once. A collector may well connect before its actors.
-        if self._active is None and self._source.is_broker and self.caught_up:
-            self._active = now
+        if self._source.is_broker and (self._active is None or self._away_since is not None):
+            self._active, self._away_since = now, None
         return self._active is not None and now - self._active >= self._idle_seconds
+
+    def _wait_for_broker(self, now: float) -> None:
+        """A run that would end for want of data fails instead: the stream may well have some."""
+        self._away_since = self._away_since or now
+        patience = max(self._idle_seconds, CONNECT_SECONDS)
+        if self._active is not None and now - self._away_since >= patience:
+            raise Unavailable(f"cannot read {self._source}: {self.problem}")
+
+    @property
+    def problem(self) -> str | None:
+        return self._parts.problem
 
     def commit(self) -> None:
         self._db.commit()

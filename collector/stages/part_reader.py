@@ -28,13 +28,17 @@ SourceItem: TypeAlias = Trajectory | list[ValueRow]  # a part, or some annotatio
 
 _ROWS_AT_ONCE = 64  # each may hold a MiB
 _POLL_SECONDS = 0.1
-_CONNECT_SECONDS = 5.0  # after this, the user is told why a feed has not connected
+CONNECT_SECONDS = 5.0  # after this, the user is told why a feed has not connected
 
 
 class PartReader(Protocol):
     @property
     def caught_up(self) -> bool:
         """Whether something that has not come yet is late, as opposed to merely not yet read."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why a feed gives nothing."""
 
     def get(self) -> SourceItem | None:
         """The next item. None if there is none for now, after a short wait if more may come."""
@@ -76,6 +80,8 @@ class FinishedFiles:
 
 class FolderPartReader:
     """Reads a folder or shards. It notes each file that it has finished, and reads none twice."""
+
+    problem = None
 
     def __init__(self, source: Source, db: sqlite3.Connection) -> None:
         self._source = source
@@ -178,12 +184,16 @@ class FeedPartReader:
         self._unacknowledged: list[Callable[[], object]] = []
         self._has_received = False
         self._reported: object = None
-        self._report_after = time.monotonic() + _CONNECT_SECONDS
+        self._report_after = time.monotonic() + CONNECT_SECONDS
 
     @property
     def caught_up(self) -> bool:
         # A broker is meant to be there always. A sender that has left may simply be done.
         return self._feed.connected or (not self._source.is_broker and self._has_received)
+
+    @property
+    def problem(self) -> str | None:
+        return self._feed.problem
 
     def get(self) -> SourceItem | None:
         if not self._arrived and (part := self._feed.get(timeout=_POLL_SECONDS)):

@@ -3,8 +3,8 @@
 A transport moves whole frames. It may lose or repeat them: the link protocol in `wire` recovers.
 """
 
-from collections.abc import Callable, Hashable
-from typing import Protocol, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from collector.storage.filesystem import Buffer
 
@@ -17,6 +17,19 @@ class Denied(str):
 
 class Ended(Denied):
     """The receiver has ended, and no other will ever have its address."""
+
+
+class NameLag(NamedTuple):
+    """How far behind the feeds of one name are in a broker's stream."""
+
+    name: str
+    messages: int  # from the oldest that it has not acked to the stream's end
+    since: float | None  # when that one was stored, in seconds since the Unix epoch
+
+
+class StreamLag(NamedTuple):
+    names: Sequence[NameLag] = ()
+    unlisted: int = 0  # further names
 
 
 class Channel(Protocol):

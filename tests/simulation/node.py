@@ -187,6 +187,9 @@ class Node:
             raise Violation(f"{self._mount.open_files} files are open")
         if self.is_up:
             self._check_credit()
+            for lane in self.collector.lanes:
+                if bool(lane.status()["unacked"]) != bool(lane.backlog.taken):
+                    raise Violation(f"{lane.name} miscounts what it has sent")
 
     def _check_credit(self):
         alive_since = self.world.loop.now - 2

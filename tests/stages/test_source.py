@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from collector import Client, CollectorError, DamagedData, UsageError, read, subscribe
+from collector import Client, CollectorError, DamagedData, UsageError, read, shard, subscribe
 from collector.errors import NewerFormat
 from collector.formats.folder.listing import committed_files
 from collector.stages import state
@@ -140,6 +140,15 @@ def test_by_default_a_zmq_feed_waits_for_its_first_trajectory_and_then_ends_when
         sender = threading.Timer(1, client.forward, [simple()])
         sender.start()
         assert_same(list(read_episodes(Source(url))), [simple()])
+
+
+def test_a_broker_that_is_out_of_reach_is_not_taken_for_an_idle_one(tmp_path, broker, monkeypatch):
+    monkeypatch.setattr("collector.stages.episode_reader.CONNECT_SECONDS", 1)
+    with pytest.raises(CollectorError, match="has no stream named trajectories"):
+        gather(Source(broker.url, idle_timeout=0.1), tmp_path / "received")
+    broker.kill()
+    with pytest.raises(CollectorError, match="no broker at .* connection refused"):
+        shard(Source(broker.url, idle_timeout=0.1), tmp_path / "out")
 
 
 def test_by_default_a_nats_feed_with_nothing_new_ends(tmp_path, serve, broker, monkeypatch):

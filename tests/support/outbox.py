@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 from collector.sinks.base import key_of
 from collector.trajectory.ranges import runs_of
+from collector.transport.base import StreamLag
 from collector.wire.codec import Columns, columns_of, encode, header_of, pack_parts
 from collector.wire.metadata import pack_metadata
 from collector.wire.news import SinkNews
@@ -78,6 +79,7 @@ class MemoryOutbox:
         self.problems = []
         self.counts = Counter()
         self.commits = []
+        self.lag = StreamLag()
         self._closed = closed
         self._changed = asyncio.Event()
 
@@ -161,6 +163,9 @@ class MemoryOutbox:
 
     def note_reader(self, counts):
         self.reader = counts
+
+    def note_lag(self, lag):
+        self.lag = lag
 
     def report(self, problem):
         self.problems.append(problem)

@@ -122,7 +122,7 @@ def _from_source(
             reader.commit()
             progress(reader.count, None)
         if dataset.is_draft and source.is_broker and reader.is_cut_short:
-            raise Unavailable(f"{source} is out of reach, so the old dataset is kept")
+            raise Unavailable(f"the old dataset is kept: {reader.problem}")
         if reader.exhausted:
             dataset.output.groups.close_all()
         waiting = {"unfinished_episodes": reader.episodes.unfinished}

@@ -172,15 +172,19 @@ class Positions:
         state = checked(answer, f"describe the stream {self._store}")["state"]
         return list(state.get("subjects") or ())
 
-    async def load(self, name: str = "*") -> dict[tuple[str, str], Position]:
-        """By name and partition."""
+    async def load(
+        self, name: str = "*", *, verify: bool = True
+    ) -> dict[tuple[str, str], Position]:
+        """By name and partition. Only a verified position may decide what is read or purged."""
         found = {}
         for subject in await self.subjects(name):
             *_, owner, partition = subject.split(".")
             if partition.startswith(COMMITS):
                 continue
             if (position := await self._load(subject, partition)) is not None:
-                found[owner, partition] = await position.verified(self._connection, self._stream)
+                if verify:
+                    position = await position.verified(self._connection, self._stream)
+                found[owner, partition] = position
         return found
 
     async def _load(self, subject: str, partition: str) -> Position | None:

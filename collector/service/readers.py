@@ -1,0 +1,41 @@
+"""What a lane knows of those who read its sink. It is for status, and decides nothing."""
+
+from typing import Any
+
+from collector.transport.base import StreamLag
+from collector.wire.news import ReaderCounts
+
+
+class Readers:
+    """A ZMQ sink has one peer, which has `counts`. A NATS sink's stream has a `lag` by name."""
+
+    def __init__(self) -> None:
+        self.counts: ReaderCounts | None = None  # as the peer last said
+        self.lag = StreamLag()
+
+    def status(self, now: float, *, is_connected: bool) -> dict[str, Any]:
+        feeds = [
+            {"name": name, "lag_messages": messages, "lag_seconds": max(0.0, now - (since or now))}
+            for name, messages, since in self.lag.names
+        ]
+        return {
+            "reader": self.counts._asdict() if self.counts and is_connected else None,
+            "feeds": feeds,
+            "more_feeds": self.lag.unlisted,
+        }
+
+    def why_spool_is_full(self, unacked: int) -> str | None:
+        """With the likeliest cause among the peer's counts. None if the sink has no peer."""
+        if self.counts is None:
+            return None
+        members, scores, uncommitted = self.counts
+        if 2 * uncommitted >= unacked:
+            cause = f"has not committed ({uncommitted}): commit more often"
+        elif members or scores:
+            cause = (
+                f"holds in groups that lack members ({members}) or scores ({scores}): "
+                "check the actors and the judge, lower group_timeout"
+            )
+        else:
+            cause = f"was sent and has not acked ({unacked}): ack sooner"
+        return f"the spool is full of parts that its learner {cause}, or raise --spool-limit"
