@@ -175,11 +175,10 @@ class EpisodeReader:
         self._away_since = self._away_since or now
         patience = max(self._idle_seconds, CONNECT_SECONDS)
         if self._active is not None and now - self._away_since >= patience:
-            raise Unavailable(f"cannot read {self._source}: {self.problem}")
+            raise self.out_of_reach()
 
-    @property
-    def problem(self) -> str | None:
-        return self._parts.problem
+    def out_of_reach(self) -> Unavailable:
+        return Unavailable(f"cannot read the source: {self._parts.problem}")
 
     def commit(self) -> None:
         self._db.commit()

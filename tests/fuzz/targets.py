@@ -27,9 +27,13 @@ from collector.formats.shards import jsonl, manifest
 from collector.formats.spreadsheet import Sheet, read_table_text
 from collector.spool import checkpoint, segment
 from collector.spool.recovery import recover
+from collector.trajectory.ranges import Ranges
+from collector.transport.nats import commits, positions
 from collector.wire import chunks, compression, frame, record
 from collector.wire.codec import decode, encode
 from collector.wire.link import Outgoing, ReceivingEnd, SendingEnd, refusal
+from collector.wire.news import Commit, ReaderCounts, SinkNews
+from collector.wire.part_set import PartSet, pack_runs, parse_runs
 from collector.wire.subsets import as_version_1, subset
 from tests.simulation.disk import Disk, Mount
 from tests.support.blocks import vector_block
@@ -38,6 +42,7 @@ from tests.support.outbox import block
 from tests.support.trajectories import assert_same, every_kind, ragged, simple
 
 _CUT = b"\xfe|\xfe"  # between the pieces of one input
+_RUNS = [(bytes(16), 1, 2), (b"w" * 16, 5, 5)]
 
 
 def _pieces(data, count):
@@ -96,7 +101,15 @@ class Wire:
 
     @staticmethod
     def _use(head):
+        if head["type"] in ("hello", "data") and (news := head.get("news")):
+            assert SinkNews(*news[:5]).commit >= 0
         if head["type"] == "ack":
+            assert min(ReaderCounts(*(head.get("reader") or ())[:3])) >= 0
+            if row := head.get("commit"):
+                commit = Commit(*row[:2])
+                parts = PartSet(runs := parse_runs(commit.runs))
+                assert len(commit.id) == 8
+                assert all(parts.has(writer, last) for writer, _, last in runs)
             end = SendingEnd(head["link"])
             end.data([Outgoing(token, range(size), b"x") for size, token in enumerate("abc", 1)])
             outcome = end.on_ack(head)
@@ -105,7 +118,9 @@ class Wire:
 
     @staticmethod
     def examples():
-        sending, receiving = SendingEnd(bytes(16), "sink"), ReceivingEnd(bytes(16))
+        news = SinkNews(bytes(16), 7, has_more=True, full=False, stored=bytes(8))
+        sending, receiving = SendingEnd(bytes(16), "sink", lambda: news), ReceivingEnd(bytes(16))
+        receiving.terms |= {"commit": Commit(7, pack_runs(_RUNS)), "reader": ReaderCounts(1, 2, 3)}
         receiving.settle(1, 2)
         receiving.refuse(3, 3, "malformed", "why")
         receiving.refuse(4, 6, "malformed", "why")
@@ -175,6 +190,7 @@ class Spool:
             return segment.entry(0, 0, len(data), serial, 0.0, 0)[:-8] + bytes(8) + data
 
         writers, lanes = {bytes(16): (2, 0.5, False)}, {"sink": ({bytes(16): 2}, None)}
+        lanes["learner"] = {bytes(16): 1}, None, "zmq", {}, (bytes(16), 7, pack_runs(_RUNS))
         saved = {"through": 2, "writers": writers, "lanes": lanes, "extents": [(1, 400, 1)]}
         logs = [segment.header() + b"".join(map(entry, s)) for s in ((1, 2, 0), (2, 0, 3, 4))]
         yield _CUT.join([msgpack.packb(saved), *logs])
@@ -212,7 +228,7 @@ class Chunks:
 
 
 class Manifests:
-    """A dataset's manifest, a cache's description and a folder's commit record."""
+    """A manifest, a cache's description, a folder's commit record, and a feed's two on NATS."""
 
     @staticmethod
     def run(data):
@@ -227,6 +243,12 @@ class Manifests:
             assert (
                 folder.read_commit(_file(folder.RECORD, prefix + data).parent).renames is not None
             )
+        with suppress(CollectorError):
+            signed = commits._ENVELOPE.prefix(1, data) + data
+            assert commits.pack_commit(commits.parse_commit(signed, "fuzzed")) == signed
+        for version in (1, 2):
+            with suppress(CollectorError):
+                positions.parse_position(positions._ENVELOPE.prefix(version, data) + data, "fuzzed")
 
     @staticmethod
     def examples():
@@ -234,6 +256,8 @@ class Manifests:
         yield b"".join([*manifest.pack(head, [{"path": "shards/shard_000000.jsonl"}])][:-1])
         yield json.dumps({"version": 1, "files": {}}).encode()[:-1] + b",\n"
         yield folder.Commit("arrow", 1, ["0000000001-1of1-00000000.arrow"], {b"w": 1}).pack()[16:]
+        yield commits.pack_commit(commits.StoredCommit(1, 7, _RUNS))[16:]
+        yield positions.pack_position(1, Ranges([(1, 4), (9, 9)]), 1000, {6: 0b101})[16:]
 
 
 class Csv:

@@ -147,7 +147,7 @@ def test_a_broker_that_is_out_of_reach_is_not_taken_for_an_idle_one(tmp_path, br
     with pytest.raises(CollectorError, match="has no stream named trajectories"):
         gather(Source(broker.url, idle_timeout=0.1), tmp_path / "received")
     broker.kill()
-    with pytest.raises(CollectorError, match="no broker at .* connection refused"):
+    with pytest.raises(CollectorError, match=r"no broker at .* connection refused"):
         shard(Source(broker.url, idle_timeout=0.1), tmp_path / "out")
 
 

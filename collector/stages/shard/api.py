@@ -67,9 +67,13 @@ def shard(
         overwrite=overwrite,
         source=source if isinstance(source, Source) else None,
     ) as dataset:
-        if isinstance(source, Source):
+        if not isinstance(source, Source):
+            return _from_iterable(source, dataset, progress)
+        try:
             return _from_source(source, dataset, group_timeout, progress)
-        return _from_iterable(source, dataset, progress)
+        except Unavailable as error:
+            kept = ". The old dataset is kept" if dataset.is_draft else ""
+            raise Unavailable(f"{error}{kept}") from None
 
 
 def _check_source(source: Source, out: Path) -> None:
@@ -122,7 +126,7 @@ def _from_source(
             reader.commit()
             progress(reader.count, None)
         if dataset.is_draft and source.is_broker and reader.is_cut_short:
-            raise Unavailable(f"the old dataset is kept: {reader.problem}")
+            raise reader.out_of_reach()
         if reader.exhausted:
             dataset.output.groups.close_all()
         waiting = {"unfinished_episodes": reader.episodes.unfinished}
