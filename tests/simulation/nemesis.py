@@ -74,6 +74,13 @@ def crash_in_a_reclaim(world, node, random):
 
 
 @mishap
+def lose_acks_then_crash_in_a_reclaim(world, node, random):
+    world.network.mute.add(node.address)
+    world.loop.call_later(2, world.network.mute.discard, node.address)
+    _arm(node, random, "unlink", ".segment", within=2)
+
+
+@mishap
 def lose_acks_then_crash_as_a_drain_ends(world, node, random):
     def end():
         drain(world, node, random)
