@@ -32,13 +32,13 @@ class _EarlyAnnotations:
 
 
 @dataclass(slots=True)
-class _OpenEpisode:
+class _PartialEpisode:
     since: float
     parts: dict[PartSpan, HeldPart] = field(default_factory=dict)
     has_ending: bool = False
 
 
-class Assembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
+class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
     """Each part or annotation ends in a unit that is passed to `on_ready`, or in `on_unused`.
 
     `on_unused` gets None for a repeat; otherwise a warning, or "" if there is nothing to warn of.
@@ -58,7 +58,7 @@ class Assembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
         self._payloads, self._on_ready, self._on_unused = payloads, on_ready, on_unused
         self._now = 0.0
         # The stages, each with what has been silent longest first.
-        self._open: OrderedDict[str, _OpenEpisode] = OrderedDict()
+        self._open: OrderedDict[str, _PartialEpisode] = OrderedDict()
         self._groups: OrderedDict[_GroupKey, Unit] = OrderedDict()
         self._unscored: OrderedDict[Unit, None] = OrderedDict()
         self._early: OrderedDict[str, _EarlyAnnotations] = OrderedDict()  # by episode
@@ -135,7 +135,7 @@ class Assembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
                 self._drop_annotations(id, "their episode did not come")
 
     def expire_oldest(self, now: float) -> None:
-        stages: list[Collection[Unit | _OpenEpisode | _EarlyAnnotations]] = [self._unscored]
+        stages: list[Collection[Unit | _PartialEpisode | _EarlyAnnotations]] = [self._unscored]
         stages += self._open.values(), self._groups.values(), self._early.values()
         since = min(next(iter(stage)).since for stage in stages if stage)
         self.expire(now, since, since)
@@ -217,7 +217,7 @@ class Assembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
         return id in self._open
 
     def _hold(self, id: str, part: HeldPart, now: float) -> bool:
-        episode = self._open.setdefault(id, _OpenEpisode(now))
+        episode = self._open.setdefault(id, _PartialEpisode(now))
         episode.since = now
         episode.has_ending |= part.last
         self._open.move_to_end(id)

@@ -24,7 +24,7 @@ from collector.errors import CollectorError, UsageError
 from collector.feed.inlet import Arrival, CommitInlet
 from collector.feed.state import FeedState
 from collector.trajectory.ranges import runs_of
-from collector.wire.news import MAX_COMMIT_RUNS, Commit, ReaderCounts
+from collector.wire.news import MAX_COMMIT_RUNS, FeedCommit, ReaderCounts
 from collector.wire.part_set import PartSet, Run, pack_runs, parse_runs
 from collector.wire.subsets import subset
 
@@ -37,7 +37,7 @@ _OWN, _ORIGIN, _SEQ = itemgetter(0), itemgetter(1, 2), itemgetter(3)
 
 
 @dataclass(eq=False)
-class _Source:
+class _CommitSource:
     uncommitted: PartSet = field(default_factory=PartSet)  # with those that are committing
     tickets: list[_Ticket] = field(default_factory=list)  # of those
     unsent: PartSet = field(default_factory=PartSet)  # committing, and in no piece yet
@@ -67,7 +67,7 @@ class Checkpoints:
         self._resumed = resume.number if resume else None
         self._number = self._resumed or 0  # the highest that is known
         self._acked = PartSet()  # in any of the three states
-        self._sources: defaultdict[bytes, _Source] = defaultdict(_Source)
+        self._sources: defaultdict[bytes, _CommitSource] = defaultdict(_CommitSource)
         self._waiters: list[_Waiter] = []
         self._has_ended = False  # by an error, or by closing
         for source, parts in resume.sources.items() if resume else ():
@@ -126,11 +126,11 @@ class Checkpoints:
             if self._has_ended or all(map(is_gone, self._lacking(waiter.number))):
                 self._tell(waiter)
 
-    def _send_piece(self, name: bytes, source: _Source) -> None:
+    def _send_piece(self, name: bytes, source: _CommitSource) -> None:
         runs = list(islice(source.unsent, MAX_COMMIT_RUNS))
         source.unsent.discard(runs)
         source.is_sending = True
-        self._inlet.commit(name, Commit(source.wanted, pack_runs(runs)))
+        self._inlet.commit(name, FeedCommit(source.wanted, pack_runs(runs)))
 
     # ---- as the inlet's committer ----
 
@@ -148,7 +148,7 @@ class Checkpoints:
         self._number = max(self._number, number)
         self._acked.add(committed)
 
-    def on_stored(self, source: bytes, commit: Commit) -> None:
+    def on_stored(self, source: bytes, commit: FeedCommit) -> None:
         known, parts = self._sources[source], PartSet(parse_runs(commit.runs))
         known.uncommitted.discard(parts)
         done, known.tickets, known.is_sending = known.tickets, [], False

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from collector.wire.news import Commit, ReaderCounts
+from collector.wire.news import FeedCommit, ReaderCounts
 from collector.wire.part_set import Run
 from collector.wire.record import WireRecord
 
@@ -39,13 +39,13 @@ class Inlet(Protocol):
         """Send the acks given so far, within a bounded time, and let the rest come again."""
 
 
-class Committer(Protocol):
+class CommitObserver(Protocol):
     """Hears from an inlet about commits. A *source* is one collector's sink, or the broker."""
 
     def on_source(self, source: bytes, number: int, committed: Iterable[Run] = ()) -> None:
         """Before any of its records: its last commit, and what it may send in spite of that."""
 
-    def on_stored(self, source: bytes, commit: Commit) -> None: ...
+    def on_stored(self, source: bytes, commit: FeedCommit) -> None: ...
 
     def on_failure(self, reason: str) -> None:
         """A sender cannot store commits."""
@@ -54,7 +54,7 @@ class Committer(Protocol):
 class CommitInlet(Inlet, Protocol):
     """An inlet whose sources can store commits."""
 
-    committer: Committer | None  # set before `open`, if the feed is checkpointed
+    committer: CommitObserver | None  # set before `open`, if the feed is checkpointed
 
     @property
     def reader(self) -> str:
@@ -64,5 +64,5 @@ class CommitInlet(Inlet, Protocol):
 
     def is_connected(self, source: bytes) -> bool: ...
 
-    def commit(self, source: bytes, commit: Commit) -> None:
+    def commit(self, source: bytes, commit: FeedCommit) -> None:
         """Send it until it is stored, whenever that source is there. One at a time for each."""

@@ -35,7 +35,7 @@ from collector.errors import (
     Unavailable,
     UsageError,
 )
-from collector.feed.inlet import Arrival, Committer
+from collector.feed.inlet import Arrival, CommitObserver
 from collector.limits import KIB, MIB
 from collector.tasks import BackgroundTask, Wakeup, run_until_first_ends
 from collector.trajectory.ranges import runs_of
@@ -62,7 +62,7 @@ from collector.transport.nats.stream import Stream, StreamOptions, find_stream
 from collector.transport.nats.subjects import ALL, partition_subject, token
 from collector.transport.nats.unfinished import Pieces, Span, Unfinished
 from collector.wire.chunks import Message, parse_chunk
-from collector.wire.news import SOURCE_BYTES, Commit, ReaderCounts
+from collector.wire.news import SOURCE_BYTES, FeedCommit, ReaderCounts
 from collector.wire.part_set import parse_runs
 from collector.wire.record import parse
 from collector.wire.subsets import subset
@@ -155,9 +155,9 @@ class NatsInlet:
         self.reader_counts: Callable[[], ReaderCounts] = ReaderCounts  # not for a broker
         self.full_store: str | None = None
         self.reader = f"stream {self._stream}, name {self._name}, worker {worker} of {workers}"
-        self.committer: Committer | None = None
+        self.committer: CommitObserver | None = None
         self._commits = CommitStore(self._name, worker, workers)
-        self._unsaved_commit: Commit | None = None
+        self._unsaved_commit: FeedCommit | None = None
 
     @property
     def is_behind(self) -> bool:
@@ -169,7 +169,7 @@ class NatsInlet:
     def is_connected(self, source: bytes) -> bool:
         return self.problem is None
 
-    def commit(self, source: bytes, commit: Commit) -> None:
+    def commit(self, source: bytes, commit: FeedCommit) -> None:
         self._unsaved_commit = commit
         self._changed.set()
 

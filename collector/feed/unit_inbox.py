@@ -13,7 +13,7 @@ from typing import Any
 
 from collector.display import printable, quoted
 from collector.errors import DamagedData
-from collector.feed.assembler import Assembler
+from collector.feed.assembler import UnitAssembler
 from collector.feed.gatherer import REMEMBERED_RUNS, Gatherer
 from collector.feed.handover import Waker, drain
 from collector.feed.inlet import Inlet
@@ -47,7 +47,7 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
         self.noun = "group" if by_group else "episode"
         self.timeout: float | None = GROUP_TIMEOUT
         self._payloads = Payloads()
-        self.assembler = Assembler(
+        self.assembler = UnitAssembler(
             self._payloads, self._on_ready, self._on_unused, by_group=by_group
         )
         self._unsettled: dict[Unit, None] = {}  # those that are ready or held; oldest first
@@ -225,6 +225,6 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
         super()._let_go()
         self._unsettled.clear()
         old, self._payloads = self.assembler, Payloads()
-        self.assembler = Assembler(
+        self.assembler = UnitAssembler(
             self._payloads, self._on_ready, self._on_unused, by_group=old.by_group
         )

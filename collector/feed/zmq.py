@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from itertools import count, groupby, repeat
 from operator import itemgetter
 
-from collector.feed.inlet import Arrival, Committer
+from collector.feed.inlet import Arrival, CommitObserver
 from collector.feed.pace import Pace
 from collector.limits import MIB
 from collector.trajectory.ranges import runs_of
 from collector.transport.base import Listener
 from collector.transport.receiver import Link, Receiver
 from collector.transport.sender import PROBE_SECONDS
-from collector.wire.news import Commit, ReaderCounts, SinkNews
+from collector.wire.news import FeedCommit, ReaderCounts, SinkNews
 from collector.wire.record import WireRecord
 
 _REPEAT_SECONDS = 0.5  # a commit may be large, so not every ack has it
@@ -42,8 +42,8 @@ class ZmqInlet(Receiver):
         self._pace = Pace()
         self._awaits_refill = False
         self.reader_counts: Callable[[], ReaderCounts] = ReaderCounts
-        self.committer: Committer | None = None
-        self._commits: dict[bytes, Commit] = {}  # that are not yet stored, by source
+        self.committer: CommitObserver | None = None
+        self._commits: dict[bytes, FeedCommit] = {}  # that are not yet stored, by source
         self._commit_sent: dict[Link, float] = {}  # when
 
     @property
@@ -66,7 +66,7 @@ class ZmqInlet(Receiver):
     def is_connected(self, source: bytes) -> bool:
         return source in map(_source_of, self._live_links())
 
-    def commit(self, source: bytes, commit: Commit) -> None:
+    def commit(self, source: bytes, commit: FeedCommit) -> None:
         self._commits[source] = commit
         for link in self.links.values():
             if _source_of(link) == source:

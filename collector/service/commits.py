@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from collector.spool.checkpoint import SavedCommits
 from collector.spool.store import Spool
 from collector.trajectory.ranges import limit_runs
-from collector.wire.news import SOURCE_BYTES, Commit
+from collector.wire.news import SOURCE_BYTES, FeedCommit
 from collector.wire.part_set import PartSet, pack_runs, parse_runs
 
 MAX_RUNS = 65_536  # past this the lowest are forgotten, and may come again after a restart
@@ -33,7 +33,7 @@ class Commits:
             self.source, self.number = each.source, each.number
             self.parts.add(parse_runs(each.runs))
 
-    async def store(self, commit: Commit) -> None:
+    async def store(self, commit: FeedCommit) -> None:
         """Takes effect at once, and returns when it is durable. Raises `BadMessage`."""
         self.parts.add(parse_runs(commit.runs))
         self.number = max(self.number, commit.number)

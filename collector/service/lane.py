@@ -27,7 +27,7 @@ from collector.spool.entry import Entry, route_to
 from collector.spool.store import Spool
 from collector.tasks import Backoff, Wakeup, first_error
 from collector.transport.base import StreamLag
-from collector.wire.news import Commit, ReaderCounts, SinkNews
+from collector.wire.news import FeedCommit, ReaderCounts, SinkNews
 from collector.wire.record import WireRecord
 from collector.wire.subsets import subset
 
@@ -436,7 +436,7 @@ class Lane:
         has_more = bool(self.backlog.ranking)
         return SinkNews(self.commits.source, self.commits.number, has_more, self.fills_spool)
 
-    async def commit(self, commit: Commit) -> None:
+    async def commit(self, commit: FeedCommit) -> None:
         await self.commits.store(commit)
 
     def note_reader(self, counts: ReaderCounts) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from typing import Protocol, TypeAlias
 
 from collector.transport.base import StreamLag
-from collector.wire.news import Commit, ReaderCounts, SinkNews
+from collector.wire.news import FeedCommit, ReaderCounts, SinkNews
 from collector.wire.record import WireRecord
 
 Key: TypeAlias = tuple[bytes, int]  # a record's writer, and the `seq` of its first part
@@ -69,7 +69,7 @@ class Outbox(Protocol):
     def news(self) -> SinkNews:
         """What a learner's feed is told about this lane."""
 
-    async def commit(self, commit: Commit) -> None:
+    async def commit(self, commit: FeedCommit) -> None:
         """A learner's word that these parts must never be taken again. Returns once durable."""
 
     def note_reader(self, counts: ReaderCounts) -> None:

@@ -17,7 +17,7 @@ from collector.transport.base import Channel
 from collector.transport.sender import Parcel, Sender
 from collector.wire.frame import FrameHead
 from collector.wire.link import Outcome
-from collector.wire.news import Commit, ReaderCounts, SinkNews
+from collector.wire.news import FeedCommit, ReaderCounts, SinkNews
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class _Delivery:
             channel, self, random, idle_probes=1, news=self._news, on_ack=self._read_ack
         )
         self._changed, self._refusal, self._commit_came = Wakeup(), Wakeup(), Wakeup()
-        self._commit = Commit(0, b"")  # the latest that came
+        self._commit = FeedCommit(0, b"")  # the latest that came
         self._stored = b""  # the id of the latest that is durable
         self._refused: deque[tuple[Key, range, str]] = deque()
         self._must_give_back = self._has_warned = False
@@ -106,7 +106,7 @@ class _Delivery:
     def _read_ack(self, ack: FrameHead) -> None:
         self._outbox.note_reader(ReaderCounts(*(ack.get("reader") or ())[:3]))
         if commit := ack.get("commit"):
-            self._commit = Commit(*commit[:2])
+            self._commit = FeedCommit(*commit[:2])
             self._commit_came.set()
 
     def _give_back(self) -> None:

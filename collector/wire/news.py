@@ -24,7 +24,7 @@ class SinkNews(NamedTuple):
     stored: bytes = b""  # the id of the commit that was last made durable
 
 
-class Commit(NamedTuple):
+class FeedCommit(NamedTuple):
     """From the feed, in an ack: parts that must never come again."""
 
     number: int

@@ -32,7 +32,7 @@ from collector.transport.nats import commits, positions
 from collector.wire import chunks, compression, frame, record
 from collector.wire.codec import decode, encode
 from collector.wire.link import Outgoing, ReceivingEnd, SendingEnd, refusal
-from collector.wire.news import Commit, ReaderCounts, SinkNews
+from collector.wire.news import FeedCommit, ReaderCounts, SinkNews
 from collector.wire.part_set import PartSet, pack_runs, parse_runs
 from collector.wire.subsets import as_version_1, subset
 from tests.simulation.disk import Disk, Mount
@@ -106,7 +106,7 @@ class Wire:
         if head["type"] == "ack":
             assert min(ReaderCounts(*(head.get("reader") or ())[:3])) >= 0
             if row := head.get("commit"):
-                commit = Commit(*row[:2])
+                commit = FeedCommit(*row[:2])
                 parts = PartSet(runs := parse_runs(commit.runs))
                 assert len(commit.id) == 8
                 assert all(parts.has(writer, last) for writer, _, last in runs)
@@ -120,7 +120,10 @@ class Wire:
     def examples():
         news = SinkNews(bytes(16), 7, has_more=True, full=False, stored=bytes(8))
         sending, receiving = SendingEnd(bytes(16), "sink", lambda: news), ReceivingEnd(bytes(16))
-        receiving.terms |= {"commit": Commit(7, pack_runs(_RUNS)), "reader": ReaderCounts(1, 2, 3)}
+        receiving.terms |= {
+            "commit": FeedCommit(7, pack_runs(_RUNS)),
+            "reader": ReaderCounts(1, 2, 3),
+        }
         receiving.settle(1, 2)
         receiving.refuse(3, 3, "malformed", "why")
         receiving.refuse(4, 6, "malformed", "why")
