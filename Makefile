@@ -19,7 +19,7 @@ NATS_TESTS := $(wildcard tests/test_nats*.py tests/*/test_nats*.py) tests/transp
 QUICK_TESTS := tests/test_layout.py tests/test_ranking.py tests/wire tests/client/test_values.py \
 	tests/spool tests/simulation/test_stories.py tests/compatibility/test_interface.py
 
-.PHONY: demo check test test-nats test-newer-nats lint broker bench simulate chaos fuzz soak cartpole image validate constraints
+.PHONY: demo check test test-nats test-newer-nats lint broker minio bench simulate chaos chaos-s3 fuzz soak cartpole image validate constraints
 
 demo: $(BASE)/ready
 	$(BASE)/bin/collector demo
@@ -55,6 +55,9 @@ simulate: $(DEV)/ready
 chaos: $(DEV)/ready broker
 	$(RUN) python -m tests.chaos.chaos $(ARGS)
 
+chaos-s3: $(DEV)/ready minio
+	$(RUN) python -m tests.chaos.bucket $(ARGS)
+
 soak: $(DEV)/ready
 	$(RUN) python -m tests.chaos.soak
 
@@ -78,6 +81,10 @@ ifdef NATS
 else
 	@$(RUN) sh tests/support/get-nats-server.sh .tools/nats
 endif
+
+# Without it, the tests of S3 are skipped.
+minio:
+	@[ -n "$$MINIO_SERVER" ] || sh tests/support/get-minio.sh .tools/minio
 
 $(BASE)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(BASE)

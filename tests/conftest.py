@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from tests.support.minio import gateway, minio  # noqa: F401
 from tests.support.nats import broker, cluster  # noqa: F401
 from tests.support.processes import Collector
 from tests.support.trajectories import cartpole, made_up_cartpole

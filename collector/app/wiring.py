@@ -17,12 +17,16 @@ from collector.service.lane import SinkPlan
 from collector.sinks.base import Sink
 from collector.sinks.null import NullSink
 from collector.sinks.zmq import ZmqSink
+from collector.storage.object_store import BucketUrl, is_url
 from collector.transport.address import SCHEMES, Address, redact, split_options
 from collector.transport.base import Listener
 from collector.transport.options import Options
 from collector.transport.zmq import ZmqChannel, ZmqListener
 
-_SINK_FORMS = "arrow:DIR, csv:DIR, tcp://HOST:PORT, ipc://PATH, nats://HOST:PORT or null"
+_SINK_FORMS = (
+    "arrow:DIR, csv:DIR, arrow:s3://BUCKET/PREFIX, tcp://HOST:PORT, ipc://PATH, nats://HOST:PORT "
+    "or null"
+)
 
 
 class LaneOptions(Options):
@@ -65,6 +69,13 @@ def _plan(text: str, settings: Settings, host: Host, sink_root: Path) -> SinkPla
     if base == "null":
         LaneOptions.parse("the sink null", all_options)  # it has none of its own
         name, make = base, NullSink
+    elif kind == "arrow" and is_url(place):
+        from collector.sinks.bucket import BucketSink
+
+        url, spool = BucketUrl.parse(place), Path(os.path.abspath(settings.spool))
+        name, make = f"{kind}:{url}", partial(BucketSink, url, spool, options, host)
+    elif kind == "csv" and is_url(place):
+        raise UsageError("a csv: sink takes a folder; for a bucket, use arrow:s3://BUCKET/PREFIX")
     elif kind in ("arrow", "csv") and place and "\0" not in place:
         from collector.sinks.files import FileSink
 

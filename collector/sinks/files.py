@@ -111,6 +111,21 @@ class _WriteResult:
     not_reached: list[Key] = field(default_factory=list)  # and before these
 
 
+@dataclass(frozen=True)
+class CommittedRecords:
+    """The records of one commit: those that it holds whole, and one that it may hold in part."""
+
+    written: list[Key]
+    unfinished: _OpenRecord | None
+
+    def settle(self, outbox: Outbox) -> None:
+        outbox.delivered(self.written)
+        if self.unfinished:  # its other parts go back, so that other actors get their turn
+            key = key_of(self.unfinished.record)
+            outbox.delivered_parts([(key, range(self.unfinished.places[0]))])
+            outbox.give_back([key])
+
+
 async def _settle_unwritten(outbox: Outbox, result: _WriteResult) -> None:
     """Deal with the records that do not wait for the commit."""
     if result.not_reached:
@@ -131,15 +146,16 @@ class FileSink:
     done by one worker thread, never by the event loop.
     """
 
-    def __init__(self, kind: str, directory: Path, options: Mapping[str, str], host: Host) -> None:
+    def __init__(
+        self, kind: str, directory: Path, options: Mapping[str, str] | ArrowOptions, host: Host
+    ) -> None:
         owner = f"the sink {kind}:{directory}"
+        model = ArrowOptions if kind == "arrow" else CsvOptions
+        self._options = model.parse(owner, options) if isinstance(options, Mapping) else options
         format_: Format
-        self._options: FileOptions
-        if kind == "arrow":
-            self._options = ArrowOptions.parse(owner, options)
+        if isinstance(self._options, ArrowOptions):
             format_ = ArrowFormat(self._options.compression)
         else:
-            self._options = CsvOptions.parse(owner, options)
             format_ = CsvFormat(self._options.max_field_values)
         self._batch_bytes = min(_BATCH_BYTES, self._options.roll_bytes)
         self._warned: set[str] = set()
@@ -152,26 +168,29 @@ class FileSink:
         self._committer.acquire()
 
     async def run(self, outbox: Outbox) -> None:
+        stored = await self._resume(outbox)
+        outbox.report(None)
+        while not outbox.finished:
+            (await self._next_commit(outbox, stored)).settle(outbox)
+
+    async def _resume(self, outbox: Outbox) -> StoredRecords:
         stored, damage = await self._disk.run(self._recover)
         if damage:
             _log.warning("%s; trajectories of its last commit may be stored twice", damage)
             outbox.count("damaged_commit_records")
-        outbox.report(None)
-        while not outbox.finished:
-            written, unfinished = await self._fill(outbox, stored)
-            left_out = self._partitions.left_out
-            if self._partitions.rows:
-                # If the commit fails, the next run reads what is stored from the folder again.
-                stored.forget_old(outbox.may_come_again)
-                await self._disk.run(self._commit, stored)
-                outbox.delivered(written)
-            if unfinished:  # its other parts go back, so that other actors get their turn
-                key = key_of(unfinished.record)
-                outbox.delivered_parts([(key, range(unfinished.places[0]))])
-                outbox.give_back([key])
-            if left_out:
-                outbox.count("fields_left_out", left_out.total())
-                self._warn_of_left_out(left_out)
+        return stored
+
+    async def _next_commit(self, outbox: Outbox, stored: StoredRecords) -> CommittedRecords:
+        written, unfinished = await self._fill(outbox, stored)
+        left_out = self._partitions.left_out
+        if self._partitions.rows:
+            # If the commit fails, the next run reads what is stored from the folder again.
+            stored.forget_old(outbox.may_come_again)
+            await self._disk.run(self._commit, stored)
+        if left_out:
+            outbox.count("fields_left_out", left_out.total())
+            self._warn_of_left_out(left_out)
+        return CommittedRecords(written, unfinished)
 
     def _warn_of_left_out(self, left_out: Iterable[str]) -> None:
         for name in left_out:

@@ -19,13 +19,16 @@ from collector.dataset.read import read_parts
 from collector.feed.feed import subscribe
 from collector.host import Host
 from collector.sinks.base import Sink, key_of
+from collector.sinks.bucket import BucketSink
 from collector.sinks.files import FileSink
 from collector.sinks.null import NullSink
 from collector.sinks.zmq import ZmqSink
+from collector.storage.object_store import BucketUrl
 from collector.trajectory import Trajectory, split
 from collector.transport.address import Address
 from collector.transport.zmq.channel import ZmqChannel
 from tests.support.jetstream import nats_destination
+from tests.support.minio import BUCKET, Minio, skip_without_minio
 from tests.support.outbox import WRITER, MemoryOutbox, block, mark, records, running, until
 from tests.support.processes import free_url
 from tests.support.trajectories import assert_same, every_kind, simple
@@ -48,6 +51,15 @@ def null(folder):
 def files(kind, folder):
     sink = FileSink(kind, folder, {"roll-seconds": "0.02"}, Host())
     yield Case(sink, lambda: list(read_parts(folder)))
+
+
+@contextmanager
+def bucket(folder):
+    skip_without_minio()
+    with Minio(folder / "minio") as minio:
+        url = BucketUrl.parse(f"s3://{BUCKET}/a")
+        sink = BucketSink(url, folder / "spool", {"roll-seconds": "0.02"}, Host())
+        yield Case(sink, lambda: minio.parts("a"))
 
 
 @contextmanager
@@ -85,6 +97,7 @@ CASES = {
     "zmq": zmq,
     "arrow": partial(files, "arrow"),
     "csv": partial(files, "csv"),
+    "bucket": bucket,
 }
 
 

@@ -1,4 +1,4 @@
-"""Real MinIO processes on loopback, and the fixture `minio`.
+"""Real MinIO processes on loopback, and the fixtures `minio` and `gateway`.
 
 A client that finds no keys, endpoint or region asks its cloud's metadata address for them. So
 nothing here reaches a store without `Minio.variables` in its environment.
@@ -17,6 +17,7 @@ import pytest
 from pyarrow.fs import FileSelector, S3FileSystem
 
 from collector.formats.folder.reader import StoredFile
+from tests.support.gateway import Gateway
 from tests.support.processes import free_port, wait_for
 
 BUCKET, KEY, SECRET = "runs", "key-id-of-the-tests", "secret-of-the-tests"
@@ -145,4 +146,12 @@ class Minio:
 def minio(tmp_path):
     skip_without_minio()
     with Minio(tmp_path / "minio") as server:
+        yield server
+
+
+@pytest.fixture
+def gateway(minio):
+    """Stores that are made after this go through it."""
+    with Gateway(minio) as server:
+        os.environ["AWS_ENDPOINT_URL"] = server.endpoint  # `minio` undoes this
         yield server

@@ -27,8 +27,8 @@ def serve(
         list[str] | None,
         _option(
             "SINK",
-            "arrow:DIR, csv:DIR, tcp://HOST:PORT, ipc://PATH, nats://HOST:PORT or null; "
-            "may be repeated. [default: arrow:data/arrow]",
+            "arrow:DIR, csv:DIR, arrow:s3://BUCKET/PREFIX, tcp://HOST:PORT, ipc://PATH, "
+            "nats://HOST:PORT or null; may be repeated. [default: arrow:data/arrow]",
         ),
     ] = None,
     spool: Annotated[str | None, _option("DIR", "The durable log. [default: data/spool]")] = None,

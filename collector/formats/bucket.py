@@ -1,0 +1,39 @@
+"""A prefix that any number of collectors write: the names under it, and its version.
+
+    _format                                       {"version": 1}
+    5c1f0e7a9b3d2c48/0000000012-1of2-9f3a1c2b.arrow    a file, as `folder/listing.py` names them
+    _annotations/5c1f0e7a9b3d2c48/0000000003-1of1-00000000.arrow
+
+Each collector has a random *uploader id*, which it keeps for as long as its spool. Its rules:
+
+- It puts its objects one at a time, in the order of their names, and never replaces one. So a
+  reader that has listed an uploader's folder up to some name need only list after that name.
+- It puts a commit's annotations before its episodes. So whoever lists the episodes first, and then
+  the annotations, has every annotation that was stored together with one of those episodes.
+- The files of a commit appear one by one. A listing may end before the last of them.
+
+There is no order between uploaders, and their clocks decide nothing.
+"""
+
+import json
+from contextlib import suppress
+
+from collector.errors import DamagedData, NewerFormat
+from collector.storage.object_store import ObjectStore
+
+VERSION = 1
+FORMAT = "_format"
+FORMAT_BYTES = json.dumps({"version": VERSION}).encode()
+
+_MAX_FORMAT_BYTES = 4096
+
+
+def check_version(store: ObjectStore) -> None:
+    """Raises `MissingObject` if no collector has come here, `NewerFormat` or `DamagedData`."""
+    data, version = store.read(FORMAT, 0, _MAX_FORMAT_BYTES), None
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        version = json.loads(data)["version"]
+    if type(version) is not int:
+        raise DamagedData(f"{store.url}/{FORMAT} is damaged, or is another program's")
+    if version > VERSION:
+        raise NewerFormat(store.url, version, VERSION)
