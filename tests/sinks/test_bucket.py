@@ -20,9 +20,9 @@ from collector.storage.filesystem import LocalFileSystem
 from collector.storage.object_store import BucketUrl, ObjectStore
 from tests.support.folders import flip_bit
 from tests.support.gateway import Request
-from tests.support.minio import BUCKET, KEY, SECRET
+from tests.support.minio import BUCKET, KEY, SECRET, Minio
 from tests.support.outbox import MemoryOutbox, annotations, block, records, running, until
-from tests.support.processes import run, wait_for
+from tests.support.processes import free_url, run, wait_for
 from tests.support.trajectories import assert_same, simple
 
 URL = BucketUrl("s3", BUCKET, "a")
@@ -52,7 +52,7 @@ def assert_each_once(minio, prefix="a"):
 
 
 def staged(spool):
-    return sorted(spool.rglob("*.arrow"))
+    return sorted((spool / "staging").rglob("*.arrow"))
 
 
 def refuse_data(request):
@@ -273,9 +273,10 @@ def test_commit_returns_once_the_objects_are_there_and_the_page_reads_them(minio
         (["--sink", "null", "--spool", "s3://runs/a"], "needs a local folder"),
     ],
 )
-def test_what_cannot_work_on_a_url_says_so_and_makes_no_folder(minio, tmp_path, flags, cause):
+def test_what_cannot_work_on_a_url_says_so_and_makes_no_folder(tmp_path, flags, cause):
     (here := tmp_path / "here").mkdir()
-    result = run("serve", "--http", "off", "--listen", f"ipc://{tmp_path}/s", *flags, cwd=here)
+    with Minio(tmp_path / "minio").in_environment():
+        result = run("serve", "--http", "off", "--listen", free_url(), *flags, cwd=here)
     assert (result.returncode, os.listdir(here)) == (2, [])
     assert cause in result.stderr
     assert SECRET not in result.stderr

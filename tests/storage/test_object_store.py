@@ -1,4 +1,4 @@
-"""`gs://`, `az://` and missing keys are only parsed here: a client for them could leave loopback."""
+"""`gs://`, `az://` and missing keys are only parsed: a client for them would leave loopback."""
 
 import os
 import signal
