@@ -49,12 +49,13 @@ def test_a_planted_fault_is_caught_by_the_harm_that_it_does(fault):
 
 
 def test_a_seed_replays_to_the_same_trace_in_another_process():
+    seed, world = next((n, w) for n in SEEDS if (w := World(n).run()).groups_trained)
     result = subprocess.run(
-        [sys.executable, "-m", "tests.simulation", "--seed", "7"],
+        [sys.executable, "-m", "tests.simulation", "--seed", str(seed)],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"PYTHONHASHSEED": "12345"},
         capture_output=True,
         text=True,
         check=True,
     )
-    assert result.stdout.split()[-1] == World(7).run().digest != World(8).run().digest
+    assert result.stdout.split()[-1] == world.digest != World(seed + 1).run().digest
