@@ -14,6 +14,7 @@ from collector.spool.recovery import Recovered
 from collector.spool.store import Spool
 
 _HANDOVER_SECONDS = 10.0  # for a sink that is being replaced, to settle what it holds
+_REPLAY_POLL_SECONDS = 0.01
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +77,8 @@ class Lanes:
                 (await self._free_lane(plan, removed)).start(plan, sink, prepare)
             elif lane := self._named(plan.name):
                 lane.plan = plan
+        if removed:
+            await self._let_replays_arrive()
         for lane in removed:
             owed = f", once it has its last {len(lane.backlog)}" if lane.backlog else ""
             log.info("sink %s is removed%s", lane.name, owed)
@@ -135,8 +138,15 @@ class Lanes:
             removed.remove(lane)
         lane.restore()
         await lane.stop(_HANDOVER_SECONDS)
+        if lane.name != plan.name:
+            await self._let_replays_arrive()
         log.info("sink %s is now %s, with its %d waiting", lane.name, plan.name, len(lane.backlog))
         return lane
+
+    async def _let_replays_arrive(self) -> None:
+        """A replayed dead letter finds its lane by name once it is synced, so names must wait."""
+        while self._spool.durable < self._spool.last_routed:  # noqa: ASYNC110 (rare and short)
+            await asyncio.sleep(_REPLAY_POLL_SECONDS)
 
     def _named(self, name: str) -> Lane | None:
         return next((lane for lane in self if lane.name == name), None)

@@ -58,6 +58,7 @@ class Spool:
         self.dead_letters = DeadLetterWriter(host, directory, lambda: self.quota.limit // 4)
         self.disk_bytes = 0
         self.appended = self.durable = 0  # serials
+        self.last_routed = 0  # the serial of the latest record that is for one sink alone
         self.damaged_records = 0
         self.problem: str | None = None  # why it cannot be written now
         self.on_durable: Callable[[NewRecords, float], None] = lambda records, sync_seconds: None
@@ -136,6 +137,8 @@ class Spool:
     def append(self, record: WireRecord, route: int) -> None:
         """Queue a record with no duplicate part. It is safe once `durable` reaches `appended`."""
         self.appended += 1
+        if route:
+            self.last_routed = self.appended
         entry = Entry(self.appended, record, self.host.now(), route)
         self.writers.hold(entry)
         self.writers.note_appended(entry)

@@ -87,3 +87,26 @@ def test_a_sink_that_is_back_gets_what_came_before_any_checkpoint_said_so():
             node.crash(power=False)
 
     tell(story)
+
+
+def test_a_replayed_dead_letter_that_is_being_synced_follows_its_sink_through_a_move():
+    async def story(node, sink):
+        await asyncio.sleep(1.1)  # until just after the operator's round
+        while not list(node.letters()):
+            sink.trouble = 0.3
+            await asyncio.sleep(0.05)
+        sink.trouble = 0
+        spool, append = node.collector.spool, node.collector.spool.append
+
+        def append_then_move(record, route):
+            append(record, route)
+            if route and len(sink.names) == 1:
+                node.disk.capacity = 0  # until the story's end
+                sink.move()
+                node.reload()
+
+        with patch.object(spool, "append", append_then_move):
+            await asyncio.sleep(6)
+        assert len(sink.names) == 2
+
+    tell(story)
