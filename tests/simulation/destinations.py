@@ -34,6 +34,7 @@ def _annotations_in(data):
 
 class Destination:
     exactly_once = False
+    gets_replays = True  # of its dead letters
 
     def __init__(self, world, kind, *, best_effort=False):
         self.world, self.kind, self.best_effort = world, kind, best_effort

@@ -217,7 +217,8 @@ class Node:
             with suppress(OSError, Refused):  # its sink may just have moved
                 for store, path, letter, destination in list(self.letters()):
                     key = name_in(letter.record)
-                    hopeful = destination.owed_since == 0 and not self.world.sent[key].poisoned
+                    hopeful = destination.gets_replays and destination.owed_since == 0
+                    hopeful &= not self.world.sent[key].poisoned
                     if not (hopeful and await self._replay(store, path, destination.names[-1])):
                         destination.buried.add(key)
                         store.remove(path)

@@ -30,6 +30,8 @@ def _load(fs):
 class Trainer(Link):
     """It has a disk of its own. A kill loses all that it has trained on since its last save."""
 
+    gets_replays = False  # it refuses a group whole, and the sound members are no use alone
+
     def __init__(self, world):
         super().__init__(world, "learner")
         random = world.random
@@ -135,8 +137,7 @@ class Trainer(Link):
                 fates[id, number].append("trained on")
         for key, sent in world.sent.items():
             own = fates[key]
-            # A group that cannot be decoded is in the dead letters, which may be replayed twice.
-            if len(own) > 1 and ("trained on" in own or not world.poison):
+            if len(own) > 1:
                 raise Violation(f"twice: {key} was {', and '.join(own)}")
             if sent.acknowledged and not (own or sent.is_annotation or key in self.buried):
                 raise Violation(f"lost: {key} was acknowledged, and not trained on or skipped")
