@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cache
 from random import SystemRandom
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from collector.client import sigterm
 from collector.client.budget import Budget, ClientStats, Wait
@@ -27,6 +27,9 @@ from collector.transport import background
 from collector.transport.address import Address, default_url
 from collector.transport.base import Channel
 from collector.wire.metadata import pack_metadata
+
+if TYPE_CHECKING:
+    from collector.client.lossy import LossyFields
 
 log = logging.getLogger("collector.client")
 
@@ -47,6 +50,16 @@ def make_channel(address: Address) -> Channel:
     return ZmqChannel(address)
 
 
+def _lossy_fields(settings: Mapping[str, str] | None) -> "LossyFields | None":
+    if not isinstance(settings, Mapping | None) or not all(type(n) is str for n in settings or ()):
+        raise UsageError(f"lossy is a dict such as {{'obs.front': 'h264'}}, not {quoted(settings)}")
+    if not settings:
+        return None
+    from collector.client.lossy import LossyFields
+
+    return LossyFields(settings)
+
+
 class BaseClient(ABC):
     def __init__(
         self,
@@ -60,6 +73,7 @@ class BaseClient(ABC):
         part_bytes: int = PART_BYTES,
         handle_sigterm: bool = True,
         flush_interval: float | None = None,
+        lossy: Mapping[str, str] | None = None,
     ) -> None:
         if on_full not in ("block", "raise", "drop"):
             raise UsageError(f"on_full is 'block', 'raise' or 'drop', not {quoted(on_full)}")
@@ -79,7 +93,13 @@ class BaseClient(ABC):
         self.actor_id = check_name("actor_id", actor_id)
         compress = compression in ("zstd", True)
         self._options = ClientOptions(
-            str(self._address), self.actor_id, on_full, compress, int(part_bytes), flush_interval
+            str(self._address),
+            self.actor_id,
+            on_full,
+            compress,
+            int(part_bytes),
+            flush_interval,
+            _lossy_fields(lossy),
         )
         self._budget_bytes, self._handle_sigterm = int(budget_bytes), handle_sigterm
         self._close_timeout = math.inf if close_timeout is None else float(close_timeout)

@@ -26,6 +26,8 @@ class Client(BaseClient):
     waits, raises `BudgetFull`, or drops and counts. It is safe from several threads, and after
     a fork. Leaving the block flushes for `close_timeout` seconds, then raises `FlushTimeout`.
 
+    `lossy={"obs.front": "h264"}` stores those fields of images as video. Nothing else is lossy.
+
     Unless the program handles SIGTERM itself, or `handle_sigterm` is false, that signal closes the
     client before it ends the process. `flush` and `close` are safe in a signal handler.
     """

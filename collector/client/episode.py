@@ -15,11 +15,10 @@ from collector.client.lockfree import Call, apply_at_once
 from collector.client.session import Session
 from collector.client.shortcut import NO_PATTERN, Pattern
 from collector.client.values import check_version
-from collector.client.whole import Leaves, check_totals, final_columns, size_of
+from collector.client.whole import Leaves, check_totals, final_columns, part_columns, size_of
 from collector.display import quoted
 from collector.limits import KIB, MAX_RAW_BYTES, MAX_STEPS, MIB
 from collector.trajectory.labels import LAST_VERSION
-from collector.wire.codec import Columns
 
 _FIRST_LEASE_BYTES, _LONGEST_LEASE_BYTES = 128 * KIB, MIB
 
@@ -182,6 +181,8 @@ class Episode(WarnsOfNewAttributes):
             first = not (part.first_step or self._rows)
             pattern = NO_PATTERN if first else part.pattern
             layout, row, size = pattern.layout.admit(fields, self._rows)
+            if lossy := self._session.lossy:  # the shortcut takes only what has passed here
+                lossy.check_step(layout, row)
             if layout is not pattern.layout:
                 pattern = Pattern(layout)
                 if first:
@@ -347,9 +348,11 @@ class Episode(WarnsOfNewAttributes):
         pattern = part.pattern if rows or part.first_step else NO_PATTERN
         uniform = bool(part.uniform and rows and pattern.step)
         steps = partial(pattern.layout.columns, rows, uniform=uniform)
+        if session.lossy:
+            steps = partial(session.lossy.encode, steps)
         size, charge = part.without_lease(len(rows))
         session.usual_part_bytes = max(size, session.usual_part_bytes * 7 // 8)
-        raw = header, partial(_columns, steps, final), charge + final_size
+        raw = header, partial(part_columns, steps, final), charge + final_size
         return session.courier.submit([raw], calls, part.charge)
 
     def _note_versions(self, header: dict[str, Any], first_step: int, steps: int) -> None:
@@ -366,10 +369,3 @@ class Episode(WarnsOfNewAttributes):
         """In a forked child, which has one thread."""
         self._part = replace(self._part, paid=0, closed=reason)
         del self.step
-
-
-def _columns(steps: Callable[[], Leaves], final: Leaves) -> Columns:
-    columns = Columns()
-    columns.add("steps", steps())
-    columns.add("final", final)
-    return columns

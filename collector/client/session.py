@@ -9,11 +9,11 @@ Any call may be interrupted at any instruction, or run inside another: `lockfree
 import itertools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import setitem
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from collector.client import whole
 from collector.client.budget import Budget, Wait
@@ -24,6 +24,9 @@ from collector.display import format_size, quoted
 from collector.errors import BudgetFull, FlushTimeout, Refused, UsageError
 from collector.transport.base import Denied, Ended
 from collector.wire.codec import Columns
+
+if TYPE_CHECKING:
+    from collector.client.lossy import LossyFields
 
 MAX_OPEN_EPISODES = 65_536
 _TICKS = 4  # in a `flush_interval`; an episode that lasts under three of them is never cut
@@ -37,6 +40,7 @@ class ClientOptions:
     compress: bool
     part_bytes: int
     flush_interval: float | None = None
+    lossy: "LossyFields | None" = None
 
 
 class OpenEpisode(Protocol):
@@ -64,7 +68,7 @@ class Session:
     ) -> None:
         self.budget, self.courier = budget, courier
         self.actor_id, self.compress = options.actor_id, options.compress
-        self.part_bytes = options.part_bytes
+        self.part_bytes, self.lossy = options.part_bytes, options.lossy
         self.open_episodes: dict[OpenEpisode, None] = {}
         self.first_pattern = NO_PATTERN
         self.usual_part_bytes = 0  # about the largest of those lately recorded by step
@@ -93,7 +97,11 @@ class Session:
     ) -> str:
         """`header` has the labels, and for a stored trajectory also its identity and place."""
         length = header.get("length", 0)
-        copies = whole.copy_parts(steps, final, self.part_bytes, length, self.compress)
+        copies: Sequence[tuple[int, Columns | whole.UnencodedColumns]]
+        if self.lossy:
+            copies = whole.copy_lossy_parts(steps, final, self.part_bytes, length, self.lossy)
+        else:
+            copies = whole.copy_parts(steps, final, self.part_bytes, length, self.compress)
         if "id" not in header:
             header["id"], header["actor_id"] = next(self._ids), self.actor_id
         header["created_ns"] = header.get("created_ns") or time.time_ns()
@@ -112,7 +120,7 @@ class Session:
     def annotate(self, header: dict[str, Any], created_ns: int | None = None) -> None:
         """`header` has the episode's id and group, and the values as its metadata."""
         if created_ns is None:  # a clock that is set back must not let an earlier value win
-            created_ns = self._annotated_ns = max(self._annotated_ns, time.time_ns())
+            created_ns = self._annotated_ns = max(self._annotated_ns + 1, time.time_ns())
         header |= {"actor_id": self.actor_id, "created_ns": created_ns, "length": 0}
         self._submit([(header | {"annotation": True}, Columns(), 0)], len(header["metadata"]))
 

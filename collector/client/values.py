@@ -8,12 +8,14 @@ import numpy as np
 from collector.display import quoted
 from collector.errors import InvalidValue
 from collector.limits import MAX_INTEGER, MAX_NAME_CHARS, MAX_NESTING
-from collector.trajectory import FieldPath, Ragged, path_name
+from collector.trajectory import FieldPath, LossyImages, Ragged, path_name
 from collector.trajectory.tree import NAMES, names_of, places_of
 from collector.trajectory.values import invalid, key_text, simplify
 from collector.wire.metadata import pack_metadata
 
-_NEVER_NESTED = frozenset((float, int, bool, str, list, Ragged, np.float32, np.int64, np.bool_))
+_NEVER_NESTED = frozenset(
+    (float, int, bool, str, list, Ragged, LossyImages, np.float32, np.int64, np.bool_)
+)
 
 
 def check_name(what: str, name: object) -> str:

@@ -1,8 +1,10 @@
 """Checks and copies an episode that is given all at once."""
 
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from collector.client.values import as_fields, check_name, leaves
 from collector.display import quoted
 from collector.errors import InvalidValue
 from collector.limits import MAX_DIMENSIONS, MAX_FIELDS, MAX_RAW_BYTES, MAX_STEPS, MIB
-from collector.trajectory import FieldPath, Ragged, nest, path_name
+from collector.trajectory import FieldPath, LossyImages, Ragged, nest, path_name
 from collector.trajectory.dtypes import DType, name_of
 from collector.trajectory.parts import cuts, is_column
 from collector.trajectory.ragged import as_column
@@ -20,6 +22,9 @@ from collector.trajectory.values import as_array, invalid
 from collector.wire import changed_words, compression
 from collector.wire.codec import ChangedColumn, Columns
 from collector.wire.schema import Field
+
+if TYPE_CHECKING:
+    from collector.client.lossy import LossyFields
 
 Leaves = dict[FieldPath, Any]
 
@@ -104,7 +109,7 @@ def _step_columns(steps: Mapping[str, Any]) -> tuple[Leaves, int | None]:
             columns[path] = value
             continue
         else:
-            if not isinstance(value, Ragged):
+            if not isinstance(value, Ragged | LossyImages):
                 scalar = value is None or isinstance(value, str | bytes)
                 if scalar or not (value := as_array(path, value, batch_axes=1)).ndim:
                     raise invalid(path, "has no time axis: give an array or a list of steps")
@@ -151,9 +156,8 @@ def copy_parts(
     finals = final_columns(final)
     length = length if own_length is None else own_length
     parts = []
-    for cut in cuts([leaf for leaf in found.values() if is_column(leaf)], length, part_bytes):
+    for cut, own in _cut(found, length, part_bytes):
         part = Columns()
-        own = {path: leaf[cut] if is_column(leaf) else leaf for path, leaf in found.items()}
         if compress:
             own = {path: _changes_of(leaf) or leaf for path, leaf in own.items()}
         part.add("steps", own, copy=True)
@@ -161,4 +165,47 @@ def copy_parts(
             part.add("final", finals)
         check_totals(len(part.fields), part.size)
         parts.append((cut.stop - cut.start, part))
+    return parts
+
+
+def _cut(found: Leaves, length: int, part_bytes: int) -> Iterator[tuple[slice, Leaves]]:
+    for cut in cuts([leaf for leaf in found.values() if is_column(leaf)], length, part_bytes):
+        yield cut, {path: leaf[cut] if is_column(leaf) else leaf for path, leaf in found.items()}
+
+
+def part_columns(steps: Callable[[], Leaves], final: Leaves) -> Columns:
+    """On the I/O thread."""
+    columns = Columns()
+    columns.add("steps", steps())
+    columns.add("final", final)
+    return columns
+
+
+@dataclass(slots=True)
+class UnencodedColumns:
+    """A part whose lossy fields are still images. The I/O thread calls it."""
+
+    lossy: "LossyFields"
+    steps: Leaves
+    final: Leaves
+    size: int
+
+    def __call__(self) -> Columns:
+        return part_columns(partial(self.lossy.encode, self.steps.copy), self.final)
+
+
+def copy_lossy_parts(
+    steps: Any, final: Any, part_bytes: int, length: int, lossy: "LossyFields"
+) -> list[tuple[int, UnencodedColumns]]:
+    """As `copy_parts`, for a client that has lossy fields."""
+    found, own_length = _step_columns(steps)
+    finals = final_columns(final)
+    lossy.check_columns(found)
+    length = length if own_length is None else own_length
+    parts = []
+    for cut, own in _cut(found, length, part_bytes):
+        ending = finals if cut.stop == length else {}
+        check_totals(len(own) + len(ending), size := size_of(own) + size_of(ending))
+        copies = {path: deepcopy(leaf) if is_column(leaf) else leaf for path, leaf in own.items()}
+        parts.append((cut.stop - cut.start, UnencodedColumns(lossy, copies, ending, size)))
     return parts

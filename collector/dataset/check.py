@@ -19,6 +19,7 @@ from collector.formats.folder.listing import Commit, FileName
 from collector.formats.folder.reader import StoredFile, is_data_file
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import Ragged, flatten, path_name
+from collector.video.form import image_form
 
 _LISTED_KEYS = 100
 
@@ -74,6 +75,7 @@ def _fields(files: list[ListedFile]) -> dict[str, Any]:
     """Each field's types, with the shapes that it has in the first part of each file."""
     seen: dict[tuple[str, str, str, int], list[object]] = {}
     left_out: set[str] = set()
+    lossy: dict[str, str] = {}
     for listed in files:
         try:
             with listed.reading():
@@ -87,6 +89,9 @@ def _fields(files: list[ListedFile]) -> dict[str, Any]:
                 if section not in leaves:
                     continue
                 shape = _step_shape(leaves[section].get(field), section, rank)
+                if form := image_form(type_):
+                    lossy[path_name(field)] = type_ = form.codec
+                    shape = list(form.shape)
                 known = seen.setdefault((section, path_name(field), type_, rank), shape)
                 known[:] = [a if a == b else "?" for a, b in zip(known, shape, strict=True)]
     report: dict[str, dict[str, str]] = {"steps": {}, "final": {}}
@@ -94,7 +99,8 @@ def _fields(files: list[ListedFile]) -> dict[str, Any]:
         text = f"{type_}[{', '.join(map(str, shape))}]" if shape else type_
         fields = report[section]
         fields[name] = f"{fields[name]} or {text}" if name in fields else text
-    return {"fields": report["steps"], "final": report["final"], "left_out": sorted(left_out)}
+    found = {"fields": report["steps"], "final": report["final"], "left_out": sorted(left_out)}
+    return found | ({"lossy": lossy} if lossy else {})
 
 
 def _step_shape(leaf: Any, section: str, rank: int) -> list[object]:

@@ -4,9 +4,9 @@ The mark has `done` and `active`. One environment's parts, in the order of `seq`
 environment's active steps. A *cell* is a place in the flattened [T, N]: `t * N + n`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from math import prod
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
@@ -15,13 +15,16 @@ import numpy as np
 from collector.display import format_size, quoted
 from collector.errors import BadMessage, DamagedData
 from collector.limits import GIB, MAX_ROLLOUT_STEPS
-from collector.trajectory import Array, FieldPath, Ragged, flatten, nest, path_name
-from collector.trajectory.dtypes import DType
+from collector.trajectory import Array, FieldPath, LossyImages, Ragged, flatten, nest, path_name
+from collector.trajectory.dtypes import UINT8, DType
+from collector.trajectory.lossy import join_lossy
 from collector.trajectory.tree import blank_of, is_blank_kind
+from collector.video.form import image_form
 from collector.wire.block_header import shortest
 from collector.wire.codec import decode, decode_buffers
 from collector.wire.metadata import unpack_metadata
 from collector.wire.record import WireRecord, is_count
+from collector.wire.schema import LOSSY_BUFFERS
 
 MAX_ROLLOUT_BYTES = 4 * GIB  # of `steps` and `final`
 
@@ -87,8 +90,7 @@ def assemble_rollout(mark: WireRecord, records: Sequence[WireRecord]) -> Rollout
     steps, final = _zeros(step_types, done.size), _zeros(final_types, len(endings))
     given = {path: np.zeros(len(endings), bool) for path in final}
     for record, (cells, rows, ends) in zip(records, places.by_record(), strict=True):
-        dense = [each for each in record.schema.fields if each.kind == "dense"]
-        for (section, path, *_), column in zip(dense, decode_buffers(record), strict=True):
+        for section, path, column in _dense_columns(record):
             if section == "steps":
                 steps[path][cells] = column
             else:
@@ -105,6 +107,28 @@ def assemble_rollout(mark: WireRecord, records: Sequence[WireRecord]) -> Rollout
         actor_id=mark.actor_id,
         _mark=(mark.writer, mark.seq),
     )
+
+
+def _dense_columns(record: WireRecord) -> Iterator[tuple[str, FieldPath, Array]]:
+    """Each field's rows in all the parts. A rollout is arrays, so lossy fields are decoded now."""
+    buffers = iter(decode_buffers(record))
+    parts = [decode(record, n) for n in range(record.count)] if record.schema.lossy else []
+    for section, path, kind, _ in record.schema.fields:
+        if kind == "dense":
+            yield section, path, next(buffers)
+        elif form := image_form(kind):
+            list(islice(buffers, LOSSY_BUFFERS))
+            column = join_lossy(form, [flatten(part.steps)[path] for part in parts])
+            yield section, path, _images(path, column)
+
+
+def _images(path: FieldPath, column: LossyImages) -> Array:
+    try:
+        if not column.present.all():
+            raise DamagedData("some of its steps have no image")
+        return np.asarray(column)
+    except DamagedData as error:
+        raise BadMessage(f"field {quoted(path_name(path))}: {error}") from None
 
 
 def _open_mark(mark: WireRecord) -> tuple[Array, Array, dict[str, Any]]:
@@ -197,6 +221,10 @@ def _row_types(records: Sequence[WireRecord]) -> tuple[_RowTypes, _RowTypes]:
         for section, path, kind, _ in record.schema.fields:
             if is_blank_kind(kind):
                 own[section][path] = blank_of(kind)
+                continue
+            if form := image_form(kind):
+                own[section][path] = _RowType(UINT8, form.shape)
+                list(islice(buffers, LOSSY_BUFFERS))
                 continue
             (dtype, _), shape = next(buffers)
             if kind != "dense" or shape is None:

@@ -18,11 +18,21 @@ from xxhash import xxh3_64_hexdigest
 from collector.display import quoted
 from collector.errors import DamagedData, InvalidValue
 from collector.limits import MAX_DIMENSIONS
-from collector.trajectory import Column, FieldPath, Ragged, Trajectory, flatten, nest, path_name
+from collector.trajectory import (
+    Column,
+    FieldPath,
+    LossyImages,
+    Ragged,
+    Trajectory,
+    flatten,
+    nest,
+    path_name,
+)
 from collector.trajectory.dtypes import BOOL, BY_NAME, name_of
 from collector.trajectory.labels import ATTRIBUTES, LAST_VERSION
 from collector.trajectory.ragged import as_column
 from collector.trajectory.tree import NAMES, blank_kind, blank_of, is_blank_kind
+from collector.video.form import ImageForm, image_form
 from collector.wire.codec import decode
 from collector.wire.record import WireRecord
 from collector.wire.schema import parse_schema
@@ -43,8 +53,12 @@ compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encod
 class FileField(NamedTuple):
     section: str  # "steps" or "final"; or "labels", which are stored as final fields are
     path: FieldPath
-    type: str  # a dtype, one of `STRINGS`, "none" if never present, or a `blank_kind`
-    rank: int  # the dimensions of one step's array
+    type: str  # a dtype, one of `STRINGS`, "none" if never present, an `ImageForm` or a blank
+    rank: int  # the dimensions of one step's array; 0 if it is lossy
+
+    @property
+    def lossy(self) -> ImageForm | None:
+        return None if self.type in _TYPES else image_form(self.type)
 
 
 _LAST_VERSION_FIELD = FileField("labels", (LAST_VERSION.name,), "int64", 0)
@@ -63,7 +77,8 @@ class FileSchema:
         self.digest = xxh3_64_hexdigest(self.json.encode())[:8]
         self._flat = all(len(field.path) == 1 for field in fields)
         is_new = any(
-            f.type == "json" or f.section == "labels" or f.path[-1] == NAMES for f in fields
+            f.type == "json" or f.lossy or f.section == "labels" or f.path[-1] == NAMES
+            for f in fields
         )
         self.version = 2 if is_new else 1
 
@@ -78,7 +93,8 @@ class FileSchema:
         """From the value of `json`."""
         fields = tuple(FileField(section, tuple(path), *rest) for section, path, *rest in entries)
         for field in fields:
-            known = field.type in _TYPES or is_blank_kind(field.type)
+            is_lossy = field.lossy is not None and (field.section, field.rank) == ("steps", 0)
+            known = field.type in _TYPES or is_blank_kind(field.type) or is_lossy
             known = known and (field.section in ("steps", "final") or field == _LAST_VERSION_FIELD)
             if not known or not field.path or field.rank not in range(MAX_DIMENSIONS + 1):
                 raise DamagedData(f"invalid field {quoted(field)}")
@@ -99,7 +115,7 @@ class FileSchema:
             if section == "labels":
                 last_version = int(next(remaining)[0])
                 continue
-            if type_ not in _TYPES:
+            if type_ not in _TYPES and is_blank_kind(type_):
                 leaf = blank_of(type_)
             else:
                 leaf = next(remaining) if section == "steps" else next(remaining)[0]
@@ -199,6 +215,8 @@ def _describe(path: FieldPath, leaf: Any) -> tuple[str, int]:
         rank = leaf.shapes.shape[1]
         untyped = not rank and leaf.dtype == BOOL and not len(leaf.values)
         return "none" if untyped else name, rank
+    if isinstance(leaf, LossyImages):
+        return str(leaf.form), 0
     if isinstance(leaf, dict | tuple):
         return blank_kind(leaf), 0
     raise InvalidValue(f"field {quoted(path_name(path))} is not a numeric array or a Ragged")

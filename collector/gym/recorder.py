@@ -107,6 +107,8 @@ class Recorder:
         metadata: Mapping[str, Any] | None,
         infos: bool | Collection[str],
         count: int | None = None,
+        *,
+        lossy: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(client, Client | str | None):
             raise UsageError(f"client is a collector.Client or a URL, not {type(client).__name__}")
@@ -114,13 +116,15 @@ class Recorder:
             raise UsageError(f"infos is True, False or a list of keys, not {quoted(infos)}")
         if not isinstance(metadata, Mapping | None):
             raise UsageError(f"metadata is a dict, not {type(metadata).__name__}")
+        if lossy and isinstance(client, Client):
+            raise UsageError("this wrapper was given a client, so give lossy to that Client(...)")
         self.labels = labels
         self.metadata = {**environment, **(metadata or {})}
         pack_metadata(self.metadata)  # refuse it now, and not in the middle of a run
         self.infos = [infos] if isinstance(infos, str) else infos
         self.left_out = LeftOut()
         self._owns_client = not isinstance(client, Client)
-        self.client = client if isinstance(client, Client) else Client(client)
+        self.client = client if isinstance(client, Client) else Client(client, lossy=lossy)
         self.env_recorders = [EnvRecorder(self, i) for i in (range(count) if count else [None])]
 
     def observed(self, obs: Any, info: Mapping[str, Any]) -> dict[str, Any]:

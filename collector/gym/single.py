@@ -30,6 +30,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], RecordingWrapper):
 
     Given a URL or nothing in place of a client, it makes its own, and closes that one in `close`.
     `infos` is true to record every info, or the keys to record. `metadata` goes on each episode.
+    `lossy` is for the client that it makes, as in `{"obs.front": "h264"}`.
     """
 
     _RECORDING_STATE = ("_recorder", "_env_recorder", "_copy_obs", "_copy_action")
@@ -41,6 +42,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], RecordingWrapper):
         *,
         infos: bool | Collection[str] = False,
         metadata: Mapping[str, Any] | None = None,
+        lossy: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(env, gymnasium.Env):
             raise UsageError(
@@ -49,7 +51,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], RecordingWrapper):
             )
         super().__init__(env)
         shared = environment_metadata(env.spec, env.observation_space, env.action_space)
-        self._recorder = Recorder(self, client, shared, metadata, infos)
+        self._recorder = Recorder(self, client, shared, metadata, infos, lossy=lossy)
         self._env_recorder = self._recorder.env_recorders[0]
         self._copy_obs, self._copy_action = copier(env.observation_space), copier(env.action_space)
         self._attached: dict[str, Any] = {}

@@ -54,6 +54,7 @@ class RecordVector(VectorWrapper, RecordingWrapper):
         *,
         infos: bool | Collection[str] = False,
         metadata: Mapping[str, Any] | None = None,
+        lossy: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(envs, VectorEnv):
             raise UsageError(
@@ -71,7 +72,7 @@ class RecordVector(VectorWrapper, RecordingWrapper):
         spec = base.envs[0].spec if isinstance(base, SyncVectorEnv) else None
         shared = environment_metadata(spec, obs_space, action_space)
         shared["env_id"] = shared["env_id"] or _env_id(base)
-        self._recorder = Recorder(self, client, shared, metadata, infos, count)
+        self._recorder = Recorder(self, client, shared, metadata, infos, count, lossy=lossy)
         fits_arrays = not infos and has_only_arrays(obs_space) and has_only_arrays(action_space)
         self._arrays = ArrayRecorder(self._recorder, is_in_use=fits_arrays)
         self._copy_obs = batch_copier(obs_space, count)

@@ -16,6 +16,7 @@ from collector.display import quoted
 from collector.errors import CollectorError, UsageError, needs_extra
 from collector.minari.remainder import ATTRIBUTE, pack_remainder
 from collector.trajectory import Array, Ragged, Trajectory, flatten, nest, path_name
+from collector.trajectory.ragged import decoded
 
 with needs_extra("minari"):
     import h5py  # noqa: F401  Minari would name its own extra, and only once it is half done
@@ -283,7 +284,7 @@ def _leaf(path: tuple[Any, ...], column: Any, ends: dict[Any, Any]) -> Any:
     if isinstance(column, dict | tuple):
         return column
     end = [ends[path]] if path in ends else []
-    if isinstance(column, Ragged):
+    if isinstance(column := decoded(column), Ragged):
         texts = [*column, *end]
         if all(isinstance(text, str) and "\0" not in text for text in texts):
             return texts

@@ -48,6 +48,7 @@ class RecordParallel(BaseParallelWrapper[Any, Any, Any], RecordingWrapper):
         *,
         infos: bool | Collection[str] = False,
         metadata: Mapping[str, Any] | None = None,
+        lossy: Mapping[str, str] | None = None,
     ) -> None:
         if isinstance(env, AECEnv):
             raise UsageError(
@@ -58,7 +59,7 @@ class RecordParallel(BaseParallelWrapper[Any, Any, Any], RecordingWrapper):
             raise UsageError(f"Record takes a pettingzoo.ParallelEnv, not {type(env).__name__}")
         super().__init__(env)
         shared = {"env_id": getattr(env, "metadata", {}).get("name")}
-        self._recorder = Recorder(self, client, shared, metadata, infos)
+        self._recorder = Recorder(self, client, shared, metadata, infos, lossy=lossy)
         self._match: Match | None = None  # None until a reset, and after a step went unrecorded
         self._attached: dict[str, Any] = {}
         self._known_spaces: dict[tuple[int, int], AgentSpaces] = {}

@@ -77,11 +77,12 @@ class SameStepRecorder(RecordVector):
         client: Client | str | None,
         infos: bool | Collection[str],
         metadata: Mapping[str, Any] | None,
+        lossy: Mapping[str, str] | None,
     ) -> None:
         self._view, named = SameStepView(venv, gives_infos=bool(infos)), _id_and_spec(venv)
         if isinstance(metadata, Mapping | None):  # `RecordVector` refuses anything else
             metadata = {**named, **(metadata or {})}
-        super().__init__(self._view, client, infos=infos, metadata=metadata)
+        super().__init__(self._view, client, infos=infos, metadata=metadata, lossy=lossy)
         self._copy_final = copier(venv.observation_space)  # the view has cast it
         self._actions: Any = None
 

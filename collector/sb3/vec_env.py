@@ -35,6 +35,7 @@ class RecordVecEnv(VecEnvWrapper, RecordingWrapper):
         *,
         infos: bool | Collection[str] = False,
         metadata: Mapping[str, Any] | None = None,
+        lossy: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(venv, VecEnv):
             raise UsageError(
@@ -42,7 +43,7 @@ class RecordVecEnv(VecEnvWrapper, RecordingWrapper):
                 "Gymnasium's environments take collector.gym.Record or RecordVector"
             )
         super().__init__(venv)
-        self._vector = SameStepRecorder(venv, client, infos, metadata)
+        self._vector = SameStepRecorder(venv, client, infos, metadata, lossy)
         self._recorder = self._vector._recorder
         self._recorder.labels = self
 

@@ -248,7 +248,7 @@ class _Publisher:
             by_partition[partition_of(record, len(self._subjects), place)].append(place)
         messages = []
         for partition, own in by_partition.items():
-            if self._sends_blocks or not record.has_episodes:
+            if self._sends_blocks or not record.has_episodes or record.schema.lossy:
                 data = subset(record, runs_of(own)).data
             else:
                 data = as_version_1(record, own[0])

@@ -19,8 +19,9 @@ from collector.limits import KIB, MIB
 from collector.stages.source import Source
 from collector.torch.batch import Transition
 from collector.torch.epochs import DatasetItem, EpochDataset, Even, ItemRun, Order
-from collector.trajectory import Array, Ragged, Trajectory, flatten
+from collector.trajectory import Array, Trajectory, flatten
 from collector.trajectory.arguments import whole_number
+from collector.trajectory.parts import is_column
 from collector.trajectory.tree import tuple_like
 
 T = TypeVar("T")
@@ -167,7 +168,7 @@ class _SlicedDataset(EpochDataset[DatasetItem]):
 
 def _at(node: Any, where: int | slice) -> Any:
     """A step, or some steps, of every field."""
-    if isinstance(node, np.ndarray | Ragged):
+    if is_column(node):
         return node[where]
     if isinstance(node, dict):
         return {key: _at(child, where) for key, child in node.items()}

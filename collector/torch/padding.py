@@ -11,7 +11,7 @@ from collector.errors import DamagedData, UsageError
 from collector.trajectory import Array, Column, FieldPath, Ragged, flatten, nest, path_name
 from collector.trajectory.dtypes import BOOL, DType, common_dtype
 from collector.trajectory.mixed import has_arrays, has_values, make_alike, with_empties_adapted
-from collector.trajectory.ragged import as_column
+from collector.trajectory.ragged import as_column, decoded
 from collector.trajectory.tensors import to_tensor
 from collector.trajectory.tree import branches, clashes, common_blank, tuple_like
 
@@ -21,7 +21,7 @@ _LeavesByPath = Mapping[FieldPath, Any]
 
 def pad_steps(trees: Sequence[Tree], lengths: Sequence[int]) -> tuple[Tree, Tree]:
     """Time-major fields as tensors [batch, steps, ...], and their masks."""
-    values, masks = _pad([flatten(tree) for tree in trees], lengths)
+    values, masks = _pad([_with_images(flatten(tree)) for tree in trees], lengths)
     return nested(values), nested(masks)
 
 
@@ -44,6 +44,10 @@ def map_tensors(node: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     # An expanded mask moves small, and expands again. torch cannot pin it otherwise.
     compact = tuple(slice(None if stride else 1) for stride in node.stride())
     return move(node[compact]).expand(node.shape)
+
+
+def _with_images(leaves: _LeavesByPath) -> _LeavesByPath:
+    return {path: decoded(leaf) for path, leaf in leaves.items()}
 
 
 def _only_step(padded: Any) -> Any:

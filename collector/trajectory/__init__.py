@@ -1,6 +1,7 @@
 """The data model: a trajectory, its columns and labels, and how its parts are cut and joined."""
 
 from collector.trajectory.dtypes import Array
+from collector.trajectory.lossy import LossyImages
 from collector.trajectory.model import Trajectory
 from collector.trajectory.parts import join, split
 from collector.trajectory.ragged import Column, Ragged
@@ -10,6 +11,7 @@ __all__ = [
     "Array",
     "Column",
     "FieldPath",
+    "LossyImages",
     "Ragged",
     "Trajectory",
     "flatten",

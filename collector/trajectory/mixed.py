@@ -9,8 +9,9 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from collector.trajectory.dtypes import Array, DType
+from collector.trajectory.dtypes import DType
 from collector.trajectory.json_values import EMPTY_LIST, pack_json
+from collector.trajectory.lossy import LossyImages
 from collector.trajectory.ragged import Column, Ragged
 from collector.trajectory.tree import NAMES, FieldPath, branches, nest
 
@@ -19,7 +20,9 @@ Leaves = Mapping[FieldPath, Any]
 
 def has_values(leaf: object) -> TypeGuard[Column]:
     """False for a blank, and for a column that is None on every step."""
-    return isinstance(leaf, np.ndarray) or (isinstance(leaf, Ragged) and bool(leaf.present.any()))
+    if isinstance(leaf, Ragged):
+        return bool(leaf.present.any())
+    return isinstance(leaf, np.ndarray | LossyImages)
 
 
 def is_json(leaf: object) -> TypeGuard[Ragged]:
@@ -74,7 +77,7 @@ def _is_only_empty_lists(path: FieldPath, items: Sequence[Leaves]) -> bool:
 
 def _with_json(path: FieldPath, leaves: Leaves, steps: int) -> Leaves:
     inside = {p: leaf for p, leaf in leaves.items() if p[: len(path)] == path}
-    columns = {p: leaf for p, leaf in inside.items() if isinstance(leaf, np.ndarray | Ragged)}
+    columns = {p: leaf for p, leaf in inside.items() if not isinstance(leaf, dict | tuple)}
     if not inside or is_json(inside.get(path)):
         return leaves
     blanks = {p: leaf for p, leaf in inside.items() if p not in columns}
@@ -92,7 +95,7 @@ def _with_json(path: FieldPath, leaves: Leaves, steps: int) -> Leaves:
 
 def has_arrays(column: Column) -> bool:
     """Of one dimension or more."""
-    if isinstance(column, np.ndarray):
+    if not isinstance(column, Ragged):
         return column.ndim > 1
     return column.kind == "array" and column.shapes.shape[1] > 0
 
@@ -100,11 +103,8 @@ def has_arrays(column: Column) -> bool:
 def _is_empty(column: Column) -> bool:
     if is_json(column):
         return column.values.tobytes() == EMPTY_LIST * int(column.present.sum())
-    return has_arrays(column) and not _values_of(column).size
-
-
-def _values_of(column: Column) -> Array:
-    return column.values if isinstance(column, Ragged) else column
+    shape = column.values.shape if isinstance(column, Ragged) else column.shape
+    return has_arrays(column) and 0 in shape
 
 
 def with_empties_adapted(columns: Sequence[Column]) -> Sequence[Column]:
@@ -124,7 +124,7 @@ def with_empties_adapted(columns: Sequence[Column]) -> Sequence[Column]:
 
 
 def _empty_like(column: Column, dtype: DType, model: list[int]) -> Column:
-    if isinstance(column, np.ndarray):
+    if not isinstance(column, Ragged):
         return np.zeros((len(column), *empty_shape(column.shape[1:], model)), dtype)
     shapes = column.shapes
     if is_json(column) or shapes.shape[1] != len(model):

@@ -11,8 +11,8 @@ from collector.trajectory.tree import flatten
 class Trajectory:
     """An episode, or one part of a long one.
 
-    `steps` maps field names to time-major arrays, or to `Ragged` columns, nested in dicts and
-    tuples as they were recorded. `final` holds what was passed to `end`, with no time axis.
+    `steps` maps field names to time-major arrays, or to `Ragged` or `LossyImages` columns,
+    nested as they were recorded. `final` holds what was passed to `end`, with no time axis.
     """
 
     id: str

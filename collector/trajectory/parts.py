@@ -10,10 +10,11 @@ from collector.display import quoted
 from collector.errors import DamagedData
 from collector.limits import MAX_STEPS, PART_BYTES
 from collector.trajectory.coverage import Coverage, JoinPlan, Piece
-from collector.trajectory.dtypes import common_dtype
+from collector.trajectory.dtypes import Array, common_dtype
+from collector.trajectory.lossy import LossyImages, join_lossy
 from collector.trajectory.mixed import has_values, make_alike, with_empties_adapted
 from collector.trajectory.model import Trajectory
-from collector.trajectory.ragged import Column, Ragged
+from collector.trajectory.ragged import Column, Ragged, decoded
 from collector.trajectory.tree import (
     NAMES,
     FieldPath,
@@ -27,28 +28,41 @@ from collector.trajectory.tree import (
 
 def is_column(leaf: object) -> bool:
     """False for the other kind of leaf: a blank."""
-    return isinstance(leaf, np.ndarray | Ragged)
+    return isinstance(leaf, np.ndarray | Ragged | LossyImages)
 
 
 def cuts(columns: Sequence[Column], steps: int, part_bytes: int) -> Iterator[slice]:
-    """Consecutive runs of steps, each within `part_bytes` unless a single step is larger."""
+    """Consecutive runs of steps, each within `part_bytes` unless a single step is larger.
+
+    A run of a lossy column takes up to a keyframe interval more, for the packets before it.
+    """
     ragged = [column for column in columns if isinstance(column, Ragged)]
+    lossy = [_packet_bytes_before(c) for c in columns if isinstance(c, LossyImages)]
     fixed = sum(c[:1].nbytes for c in columns if isinstance(c, np.ndarray))
     fixed += sum(8 + 8 * column.shapes.shape[1] for column in ragged)
     most = min(MAX_STEPS, max(1, part_bytes // max(fixed, 1)))
     start = 0
     while True:
         stop = min(steps, start + most)
-        if ragged and stop > start:
+        if (ragged or lossy) and stop > start:
             sizes = np.arange(stop - start + 1) * fixed
             for column in ragged:
                 offsets = column.offsets[start : stop + 1]
                 sizes += (offsets - offsets[0]) * column.dtype.itemsize
+            for before in lossy:
+                sizes += before[start : stop + 1] - before[start]
             stop = start + max(1, int(np.searchsorted(sizes, part_bytes, "right")) - 1)
         yield slice(start, stop)
         if stop == steps:
             return
         start = stop
+
+
+def _packet_bytes_before(column: LossyImages) -> Array:
+    """For each step, and for the end."""
+    packets = np.maximum.accumulate(np.append(0, column.table[:, 1] + 1))
+    before: Array = column.offsets[packets] + 8 * packets + 16 * np.arange(len(packets))
+    return before
 
 
 def split(whole: Trajectory, part_bytes: int = PART_BYTES) -> Iterator[Trajectory]:
@@ -157,9 +171,20 @@ def concatenate(parts: Sequence[Trajectory]) -> Trajectory:
 
 def _concatenate(path: FieldPath, pieces: list[Any], lengths: list[int]) -> Column:
     given = [piece for piece in pieces if has_values(piece)]
-    typed: Sequence[Any] = with_empties_adapted(
-        [piece for piece in given if len(piece)] or given[:1]
-    )
+    given = [piece for piece in given if len(piece)] or given[:1]
+    if LossyImages in map(type, given):
+        forms = {piece.form if isinstance(piece, LossyImages) else None for piece in given}
+        if len(forms) == 1 and (form := forms.pop()):
+            pairs = zip(pieces, lengths, strict=True)
+            return join_lossy(form, [p if type(p) is LossyImages and n else n for p, n in pairs])
+        given = list(map(decoded, given))  # copies of the episode were stored in different ways
+    return _concatenate_values(path, pieces, lengths, with_empties_adapted(given))
+
+
+def _concatenate_values(
+    path: FieldPath, pieces: list[Any], lengths: list[int], typed: Sequence[Any]
+) -> Column:
+    """`typed` stands for those of the pieces that have values."""
     dtype = common_dtype([p.values if isinstance(p, Ragged) else p for p in typed])
     if (
         dtype is not None

@@ -7,6 +7,7 @@ import numpy as np
 
 from collector.trajectory.dtypes import Array
 from collector.trajectory.json_values import pack_json, unpack_json
+from collector.trajectory.lossy import LossyImages
 from collector.trajectory.tree import FieldPath
 from collector.trajectory.values import as_numbers
 
@@ -35,6 +36,7 @@ class Ragged(Sequence[Any]):
     @classmethod
     def of(cls, column: "Column") -> "Ragged":
         """Any column in ragged form, for code that wants to handle just one."""
+        column = decoded(column)
         if isinstance(column, Ragged):
             return column
         shapes = np.tile(np.array(column.shape[1:], np.int64), (len(column), 1))
@@ -107,7 +109,25 @@ class Ragged(Sequence[Any]):
         return f"Ragged({self.dtype if self.kind == 'array' else self.kind}, {len(self)} steps)"
 
 
-Column: TypeAlias = Array | Ragged
+Column: TypeAlias = Array | Ragged | LossyImages
+
+
+def decoded(column: Column) -> Array | Ragged:
+    """A lossy column as its images. Any other column as it is."""
+    if not isinstance(column, LossyImages):
+        return column
+    present = column.present
+    if present.all():
+        return np.asarray(column)
+    shapes = np.array(column.form.shape, np.int64) * present[:, None]
+    return Ragged("array", column[present].reshape(-1), shapes, present)
+
+
+def stored_values(column: Column) -> Array:
+    """Flat. Of text, bytes, JSON and lossy images, they are the encoded bytes."""
+    if isinstance(column, LossyImages):
+        return column.data
+    return column.values if isinstance(column, Ragged) else column.reshape(-1)
 
 
 def _are_equal(ours: Any, theirs: Any) -> bool:

@@ -11,12 +11,22 @@ from collector.display import quoted
 from collector.errors import BadMessage, DamagedData, InvalidValue
 from collector.limits import MAX_DIMENSIONS, MAX_RAW_BYTES, MIB
 from collector.storage.filesystem import Buffer
-from collector.trajectory import Array, FieldPath, Ragged, Trajectory, flatten, nest, path_name
+from collector.trajectory import (
+    Array,
+    FieldPath,
+    LossyImages,
+    Ragged,
+    Trajectory,
+    flatten,
+    nest,
+    path_name,
+)
 from collector.trajectory.annotations import Annotation
 from collector.trajectory.dtypes import DType, name_of
 from collector.trajectory.labels import LABEL_NAMES, LAST_VERSION
 from collector.trajectory.ragged import Kind, as_column
 from collector.trajectory.tree import blank_kind, blank_of, is_blank_kind
+from collector.video.form import ImageForm, image_form
 from collector.wire import compression
 from collector.wire.block import Block
 from collector.wire.block_header import DEFAULTS, WRITER_BYTES, each, shortest, total
@@ -29,6 +39,7 @@ from collector.wire.record import (
     assemble,
     assemble_block,
     check_unsent,
+    parse,
 )
 from collector.wire.schema import Field, Schema, pack_schema, parse_schema, plain_schema_keys
 
@@ -55,7 +66,7 @@ class Columns:
         self.fields: list[Any] = []  # each has the items of a `Field`
         self.buffers: list[tuple[tuple[int, ...], Buffer]] = []
         self.size = 0
-        self.needs_block = False  # a buffer is changed words, which version 1 does not have
+        self.needs_block = False  # version 1 has neither changed words nor lossy fields
         self._changes: dict[int, ChangedWords] = {}  # by the place of its buffer, until `compress`
 
     def add(self, section: str, leaves: Mapping[FieldPath, Any], *, copy: bool = False) -> None:
@@ -79,6 +90,11 @@ class Columns:
                 self._changes[len(self.buffers)] = leaf.changes
                 self.buffers.append((leaf.shape, b""))
                 self.size += leaf.changes.steps * leaf.changes.step_bytes
+            elif isinstance(leaf, LossyImages):
+                self.fields.append((section, path, str(leaf.form), None))
+                for array in lossy_buffers(leaf):
+                    self._add_buffer(array, copy)
+                self.needs_block = True
             elif isinstance(leaf, dict | tuple):
                 self.fields.append((section, path, blank_kind(leaf), None))
             else:
@@ -131,6 +147,10 @@ class Columns:
         header |= plain_schema_keys(pack_schema(tuple(self.fields)))
         header["buffers"] = entries
         return assemble(header, body)
+
+
+def lossy_buffers(column: LossyImages) -> tuple[Array, Array, Array]:
+    return column.table, column.sizes, column.data
 
 
 def pack_parts(
@@ -195,7 +215,7 @@ def encode(
     columns = columns_of(trajectory)
     if compress:
         columns.compress(only_zstd=True)
-    return columns.pack(header)
+    return pack_parts(writer, seq, [header], [columns])
 
 
 def columns_of(trajectory: Trajectory, *, copy: bool = False) -> Columns:
@@ -211,11 +231,14 @@ def columns_of(trajectory: Trajectory, *, copy: bool = False) -> Columns:
 def checked_copy(part: Trajectory) -> tuple[Trajectory, int]:
     """A copy of a part that passes every check and limit of the wire, or else `InvalidValue`.
 
-    It equals what `decode` would give, but no record is made, and its arrays may be read-only.
+    It equals what `decode` would give, but mostly makes no record, and its arrays may be read-only.
     Also returns the size that its record would have, uncompressed.
     """
     try:
         columns = columns_of(part, copy=True)
+        if columns.needs_block:
+            data = pack_parts(bytes(WRITER_BYTES), 1, [header_of(part)], [columns])
+            return decode(parse(data)), len(data)
         header = {"writer": bytes(WRITER_BYTES), "seq": 1} | header_of(part)
         header |= plain_schema_keys(pack_schema(tuple(columns.fields)))
         header["buffers"] = [(len(data), *shape) for shape, data in columns.buffers]
@@ -349,6 +372,8 @@ def _nested(fields: tuple[Field, ...], arrays: list[Array]) -> tuple[dict[str, A
         leaf: Any
         if is_blank_kind(field.kind):
             leaf = blank_of(field.kind)
+        elif field.dtype is None and (form := image_form(field.kind)):
+            leaf = _lossy(field, form, next(remaining), next(remaining), next(remaining))
         else:
             leaf = next(remaining)
             if field.kind != "dense":
@@ -357,6 +382,13 @@ def _nested(fields: tuple[Field, ...], arrays: list[Array]) -> tuple[dict[str, A
                 leaf = leaf[0]
         sections[field.section][field.path] = leaf
     return nest(sections["steps"]), nest(sections["final"])
+
+
+def _lossy(field: Field, form: ImageForm, table: Array, sizes: Array, data: Array) -> LossyImages:
+    try:
+        return LossyImages(form, data, sizes, table)
+    except DamagedData as error:
+        raise BadMessage(f"field {quoted(path_name(field.path))}: {error}") from None
 
 
 def _ragged(field: Field, index: Array, values: Array) -> Ragged:

@@ -13,12 +13,14 @@ import msgpack
 from collector.display import quoted
 from collector.errors import BadMessage, DamagedData
 from collector.limits import MAX_DIMENSIONS, MAX_FIELDS, MAX_NAME_CHARS, MAX_NESTING
-from collector.trajectory import FieldPath, nest
+from collector.trajectory import FieldPath, nest, path_name
 from collector.trajectory.dtypes import BY_NAME, INT64, UINT8, DType
 from collector.trajectory.tree import NAMES, TupleNames, blank_of, is_blank_kind
+from collector.video.form import image_form
 
 MAX_BUFFER_ENTRY = MAX_DIMENSIONS + 2  # the stored size, the time axis and a step's dimensions
 MAX_EMPTY_SPAN = 1 << 44  # an array with a zero in its shape must still fit numpy's index
+LOSSY_BUFFERS = 3  # of a lossy field: its table, its packets' sizes, and their bytes
 
 _CACHED_BYTES = 16 * 1024  # with the caches' lengths, this bounds their memory
 _CACHED_FIELDS = 64
@@ -30,7 +32,7 @@ _STRINGS = ("text", "bytes", "json")
 class Field(NamedTuple):
     section: str  # "steps" or "final"
     path: FieldPath
-    kind: str  # "dense", "ragged", "text", "bytes", "json", or a `blank_kind`
+    kind: str  # "dense", "ragged", "text", "bytes", "json", an `ImageForm` or a `blank_kind`
     dtype: str | None = None  # of dense and ragged fields
 
 
@@ -41,6 +43,7 @@ class Schema(NamedTuple):
     step_fields: int
     step_buffers: int
     version_1: bytes | None  # what stands for it in version 1, if that cannot express it
+    lossy: tuple[FieldPath, ...]  # these fields have no form at all in version 1
 
 
 def unpack(data: Any, what: str, most_items: int) -> Any:
@@ -99,6 +102,7 @@ def _parse(data: bytes) -> Schema:
         len(steps),
         len(_buffers_of(steps)),
         None if older == fields else pack_schema(older),
+        tuple(field.path for field in steps if image_form(field.kind)),
     )
 
 
@@ -109,15 +113,24 @@ def _in_version_1(fields: tuple[Field, ...]) -> tuple[Field, ...]:
 
 
 def plain_schema_keys(packed: bytes) -> dict[str, bytes]:
-    """The keys of a plain record's header for this schema. Older readers ignore `full_schema`."""
-    older = parse_schema(packed).version_1
+    """The keys of a plain record's header for this schema. Older readers ignore `full_schema`.
+
+    Raises `BadMessage` if there is none.
+    """
+    schema = parse_schema(packed)
+    if schema.lossy:
+        raise BadMessage(
+            f"field {quoted(path_name(schema.lossy[0]))} is lossy, and the receiver is of "
+            "release 0.1.0, which takes no video: upgrade it"
+        )
+    older = schema.version_1
     return {"schema": packed} if older is None else {"schema": older, "full_schema": packed}
 
 
 def plain_schema(header: dict[str, Any]) -> Schema:
     """The inverse of `plain_schema_keys`. Raises `BadMessage`."""
     schema = parse_schema(header["schema"])
-    if schema.version_1 is not None:
+    if schema.version_1 is not None or schema.lossy:
         raise BadMessage("the schema has a kind of field that version 1 lacks")
     if "full_schema" not in header:
         return schema
@@ -133,6 +146,8 @@ def _buffers_of(fields: Sequence[Field]) -> tuple[tuple[DType, str], ...]:
         dtype = BY_NAME[field.dtype] if field.dtype else UINT8
         if field.kind == "dense":
             buffers.append((dtype, field.section))
+        elif image_form(field.kind):
+            buffers += [(INT64, field.section), (INT64, "values"), (UINT8, "values")]
         elif not is_blank_kind(field.kind):
             buffers += [(INT64, field.section), (dtype, "values")]
     return tuple(buffers)
@@ -148,7 +163,7 @@ def _parse_field(entry: Any) -> Field:
         if (
             section in _SECTIONS
             and type(kind) is str
-            and (typed or (dtype is None and (kind in _STRINGS or is_blank_kind(kind))))
+            and (typed or (dtype is None and _is_untyped(section, kind)))
             and type(path) is list
             and 0 < len(path) <= MAX_NESTING
             and is_name(path[0])
@@ -157,6 +172,12 @@ def _parse_field(entry: Any) -> Field:
         ):
             return Field(section, tuple(path), kind, dtype)
     raise BadMessage(f"the schema has an invalid field: {quoted(entry)}")
+
+
+def _is_untyped(section: str, kind: str) -> bool:
+    return (
+        kind in _STRINGS or is_blank_kind(kind) or (section == "steps" and bool(image_form(kind)))
+    )
 
 
 def _has_valid_names(path: list[Any], kind: str) -> bool:

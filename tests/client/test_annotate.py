@@ -42,6 +42,15 @@ def test_the_later_value_wins_though_the_clock_went_back(wire, monkeypatch):
     assert merged(found[::-1]) == {"reward": 2, "why": "first"}
 
 
+def test_each_call_is_dated_after_the_one_before_though_the_clock_stands_still(wire, monkeypatch):
+    client = wire.client()
+    monkeypatch.setattr("time.time_ns", lambda: 5)
+    for reward in range(3):
+        client.annotate("e", reward=reward)
+    found = [each for record in sent(wire, 3) for each in decode_annotations(record)]
+    assert [each.created_ns for each in found] == [5, 6, 7]
+
+
 def test_get_settles_annotations_unseen(wire):
     client = wire.client()
     client.annotate("e", reward=1)

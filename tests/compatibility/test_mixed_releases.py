@@ -14,6 +14,7 @@ import collector
 from tests.support.folders import write
 from tests.support.processes import free_url, run, wait_for
 from tests.support.trajectories import simple
+from tests.support.videos import lossy_episode, numbered, shown
 
 COMMIT = "12a23a9"
 ROOT = Path(__file__).parents[2]
@@ -121,3 +122,51 @@ def test_the_release_reads_the_episodes_of_a_folder_with_annotations(release, tm
     collector.shard(folder, shards := tmp_path / "shards")
     assert json.loads(run("inspect", shards, "--json", **old).stdout)["num_records"] == 2
     assert run("verify", shards, **old).returncode == 0
+
+
+def test_a_collector_of_the_release_is_refused_video_with_the_reason(release, serve):
+    served = serve("arrow:out", env={"PYTHONPATH": str(release)})
+    with collector.Client(served.url, lossy={"front": "h264"}) as client:
+        client.publish({"front": [numbered(1)]})
+        plain = client.publish({"t": [1]})
+        with pytest.raises(collector.Refused, match=r"'front' is lossy.*0\.1\.0.*upgrade"):
+            client.flush(60)
+    assert served.stop() == 0
+    assert [episode.id for episode in collector.read(served.folder / "out")] == [plain]
+
+
+def test_video_for_a_learner_of_the_release_waits_in_dead_letters(release, serve):
+    served = serve(url := free_url())
+    with collector.Client(served.url) as client:
+        client.forward(lossy_episode(range(5)))
+    finish(start("act", served.url, ROOT), ROOT)
+    finish(start("learn", url, release), release)
+    wait_for(lambda: served.status()["sinks"][0]["dead_letters"] == 1)
+    assert "is lossy" in run("dead-letters", "list", served.spool, "--json").stdout
+    with collector.subscribe(url) as feed:
+        assert run("dead-letters", "replay", served.spool, "--url", served.url).returncode == 0
+        assert shown(feed.get(60).steps["obs"]["front"]) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("kind", ["arrow", "csv", "parquet", "jsonl"])
+def test_the_release_names_the_version_of_a_file_with_video(release, tmp_path, kind):
+    path = write(tmp_path / "out", [lossy_episode(range(3))], "csv" if kind == "csv" else "arrow")
+    if kind in ("parquet", "jsonl"):
+        collector.shard(path, path := tmp_path / "shards", format=kind)
+    refused = run("verify", path, env=os.environ | {"PYTHONPATH": str(release)}, cwd=tmp_path)
+    assert refused.returncode == 1
+    assert "has format version 2" in refused.stdout + refused.stderr
+
+
+def test_a_stream_of_plain_records_carries_video_and_the_release_says_why_it_stops(
+    release, serve, broker
+):
+    served = serve(broker.url)
+    with collector.Client(served.url) as client:
+        client.forward(lossy_episode(range(5)))
+    script = f"import collector\nwith collector.subscribe({broker.url!r}) as feed: feed.get(30)"
+    old = {"env": os.environ | {"PYTHONPATH": str(release)}, "cwd": served.folder}
+    stopped = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, **old)
+    assert "has format version 2" in stopped.stderr
+    with collector.subscribe(broker.url) as feed:
+        assert shown(feed.get(60).steps["obs"]["front"]) == [0, 1, 2, 3, 4]

@@ -8,6 +8,9 @@ import av
 import numpy as np
 from av.video.reformatter import Interpolation
 
+from collector import Trajectory
+from collector.client.lossy import encode_images, encoder_for
+
 BITS = 16
 SIZE = (16, 128)
 
@@ -22,6 +25,20 @@ def number_in(rgb):
     """Of a [3, H, W] frame."""
     bars = rgb.reshape(-1, BITS, rgb.shape[-1] // BITS).mean(axis=(0, 2))
     return int(((bars > 127) << np.arange(BITS)).sum())
+
+
+def shown(images):
+    """The number in each [H, W, 3] image, or None."""
+    return [None if image is None else number_in(image.transpose(2, 0, 1)) for image in images]
+
+
+def lossy_column(numbers, setting="h264"):
+    return encode_images(encoder_for("test", setting), np.stack(list(map(numbered, numbers))))
+
+
+def lossy_episode(numbers, setting="h264", id="e", **labels):
+    steps = {"obs": {"front": lossy_column(numbers, setting)}, "t": np.array(numbers)}
+    return Trajectory(id=id, actor_id="actor", steps=steps, **labels)
 
 
 def write_video(path, stamps, *, rate=16, codec="libx264", options=None, muxer=None, prepare=None):

@@ -23,12 +23,13 @@ from collector.client.vector.steps import (
 from collector.client.whole import Leaves
 from collector.limits import MAX_BLOCK_PARTS, MAX_BLOCK_PIECES, MAX_RAW_BYTES, MAX_STEPS
 from collector.storage.filesystem import Buffer
-from collector.trajectory import Array, FieldPath
+from collector.trajectory import Array, FieldPath, LossyImages
 from collector.trajectory.dtypes import is_wide_integer, name_of
 from collector.trajectory.labels import LAST_VERSION
 from collector.trajectory.tree import blank_kind, is_blank
 from collector.wire import compression
 from collector.wire.block_header import DEFAULTS, PerPart
+from collector.wire.codec import lossy_buffers
 from collector.wire.record import PackedBuffer, assemble_block, has_legal_header_size
 from collector.wire.schema import Field, pack_schema
 
@@ -181,6 +182,7 @@ class _BlockPacker:
         self, session: Session, batch: VectorBatch, joined: JoinedSteps, out: _Output
     ) -> None:
         self._batch, self._joined, self._out = batch, joined, out
+        self._lossy = session.lossy
         self._compress, self._block_bytes = session.compress, session.part_bytes
         self._step_bytes, self._final_bytes = cell_bytes(batch.forms), cell_bytes(batch.final_forms)
         room = min(session.part_bytes, MAX_RAW_BYTES - self._final_bytes)
@@ -194,7 +196,7 @@ class _BlockPacker:
     def _ranges(self, header: dict[str, Array]) -> Iterator[tuple[int, int]]:
         sizes = header["length"] * self._step_bytes + header["final"] * self._final_bytes
         ends, start = np.cumsum(sizes), 0
-        buffers = len(self._batch.forms) + len(self._batch.final_forms)
+        buffers = len(self._batch.forms) * (3 if self._lossy else 1) + len(self._batch.final_forms)
         most = min(MAX_BLOCK_PARTS, MAX_BLOCK_PIECES // max(buffers, 1))
         while start < len(ends):
             limit = ends[start] - sizes[start] + self._block_bytes
@@ -205,9 +207,8 @@ class _BlockPacker:
     def _pack_range(self, parts: VectorParts, starts: Array, start: int, stop: int) -> None:
         own = {key: values[start:stop] for key, values in parts.header.items()}
         cells = parts.cells[starts[start] : starts[stop]]
-        forms, joined = self._batch.forms, self._joined
-        fields = _fields("steps", forms)
-        buffers = self._buffers(forms, joined.fields, cells, own["length"])
+        joined = self._joined
+        fields, buffers = self._steps(cells, own["length"])
         # Even if no part has them, so that a rollout in which nothing ends knows the final fields.
         if forms := self._batch.final_forms:
             finals = parts.finals[start:stop][has_final := own["final"]]
@@ -227,6 +228,25 @@ class _BlockPacker:
         else:  # their labels are very long
             self._pack_range(parts, starts, start, (start + stop) // 2)
             self._pack_range(parts, starts, (start + stop) // 2, stop)
+
+    def _steps(self, cells: Array, counts: Array) -> tuple[tuple[Field, ...], list[PackedBuffer]]:
+        """The step fields, and their buffers."""
+        forms, arrays, lossy = self._batch.forms, self._joined.fields, self._lossy
+        if not lossy:
+            return _fields("steps", forms), self._buffers(forms, arrays, cells, counts)
+        fields: list[Field] = []
+        buffers: list[PackedBuffer] = []
+        for path, form in forms.items():
+            if form and lossy.encodes(path):
+                images = arrays[path] if len(cells) else np.zeros((0, *form.shape), form.dtype)
+                of_parts = np.split(cells, np.cumsum(counts)[:-1])
+                columns = [lossy.encode_field(path, images[own]) for own in of_parts]
+                fields.append(Field("steps", path, str(columns[0].form)))
+                buffers += _lossy_buffers(columns)
+            else:
+                fields += _fields("steps", {path: form})
+                buffers += self._buffers({path: form}, arrays, cells, counts)
+        return tuple(fields), buffers
 
     def _buffers(
         self, forms: Forms, arrays: Leaves, cells: Array, counts: Array
@@ -250,6 +270,14 @@ def _fields(section: str, forms: Forms) -> tuple[Field, ...]:
         else Field(section, path, blank_kind(form))
         for path, form in forms.items()
     )
+
+
+def _lossy_buffers(columns: list[LossyImages]) -> list[PackedBuffer]:
+    tables, *flat = zip(*map(lossy_buffers, columns), strict=True)
+    return [
+        PackedBuffer([table.tobytes() for table in tables], [2]),
+        *(PackedBuffer([a.tobytes() for a in arrays], [list(map(len, arrays))]) for arrays in flat),
+    ]
 
 
 def _per_part(values: Array) -> PerPart:

@@ -232,6 +232,8 @@ class Vector(WithLabels):
         if new.forms is not batch.forms or new.final_forms is not batch.final_forms:
             both = new.forms or {}, new.final_forms or {}
             check_totals(sum(map(len, both)), sum(map(cell_bytes, both)))
+            if self._session.lossy and new.forms is not None:
+                self._session.lossy.check_forms(new.forms)
         return new
 
     def _try_drop(self, batch: OpenBatch, new: OpenBatch, steps: CopiedSteps) -> bool:

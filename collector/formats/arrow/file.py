@@ -29,8 +29,8 @@ from collector.formats.checksums import (
 from collector.formats.rows import FileRow, FileSchema
 from collector.limits import KIB
 from collector.storage.filesystem import Buffer
-from collector.trajectory import Ragged
 from collector.trajectory.labels import ATTRIBUTES
+from collector.trajectory.ragged import stored_values
 
 COMPRESSIONS = ("auto", "zstd", "lz4", "none")
 
@@ -81,7 +81,7 @@ class _Capture:
 def _compresses(row: FileRow | BlockRows) -> bool:
     """Judges parts by a sample of their largest field."""
     if isinstance(row, FileRow):
-        arrays, parts = [c.values if isinstance(c, Ragged) else c for c in row.columns], 1
+        arrays, parts = list(map(stored_values, row.columns)), 1
     else:
         arrays = [np.frombuffer(b"".join(c.pieces), c.dtype) for c in row.columns]
         parts = len(row.arrivals)

@@ -13,10 +13,11 @@ from collector.formats.arrow import elements
 from collector.formats.arrow.table import file_schema_in
 from collector.formats.base import DenseSteps
 from collector.formats.rows import STRINGS, FileField
-from collector.trajectory import Array, Column, Ragged, Trajectory
+from collector.trajectory import Array, Column, LossyImages, Ragged, Trajectory
 from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
 from collector.trajectory.labels import ATTRIBUTES
 from collector.trajectory.ragged import Kind
+from collector.video.form import ImageForm
 
 
 class TableParts(Sequence[Trajectory]):
@@ -28,7 +29,7 @@ class TableParts(Sequence[Trajectory]):
         file_schema = file_schema_in(table.schema)
         self._file_schema = file_schema if only is None else file_schema.only(only)
         self._fields = [
-            _Cells(field, name, table)
+            _LossyCells(field.lossy, name, table) if field.lossy else _Cells(field, name, table)
             for field, name in zip(file_schema.stored, file_schema.names, strict=True)
             if only is None or field in self._file_schema.stored
         ]
@@ -85,6 +86,33 @@ def _items(array: pa.Array) -> pa.Array:
     return array.values[offsets[0].as_py() : offsets[-1].as_py()]
 
 
+def _bytes_and_offsets(strings: pa.Array) -> tuple[Array, Array]:
+    _, index, data = (strings := strings.cast(pa.large_binary())).buffers()
+    if not len(strings):
+        return np.zeros(0, np.uint8), elements.offsets(())
+    return np.frombuffer(data or b"", np.uint8), np.frombuffer(index, np.int64)[strings.offset :]
+
+
+class _LossyCells:
+    """One lossy field of a whole table."""
+
+    def __init__(self, form: ImageForm, name: str, table: pa.Table | pa.RecordBatch) -> None:
+        self.name, self._form = name, form
+        packets, tables = _whole(table[name]), _whole(table[f"{name}:table"])
+        self._first_packets, self._table_starts = _bounds(packets), _bounds(tables)
+        self._data, self._offsets = _bytes_and_offsets(_items(packets))
+        self._tables = elements.to_numpy(_items(tables), INT64)
+
+    def dense(self, starts: Array) -> None:
+        return None
+
+    def column(self, row: int, ragged: bool) -> LossyImages:
+        offsets = self._offsets[self._first_packets[row] : self._first_packets[row + 1] + 1]
+        table = self._tables[self._table_starts[row] : self._table_starts[row + 1]]
+        data = self._data[offsets[0] : offsets[-1]].copy()
+        return LossyImages(self._form, data, np.diff(offsets), table.reshape(-1, 2).copy())
+
+
 class _Cells:
     """One field of a whole table as flat numpy arrays, from which a row's column is a slice."""
 
@@ -116,13 +144,7 @@ class _Cells:
         if field.type == "none":
             return np.zeros(0, bool), None
         if field.type in STRINGS:
-            _, index, data = (cells := cells.cast(pa.large_binary())).buffers()
-            offsets = (
-                np.frombuffer(index, np.int64)[cells.offset :]
-                if len(cells)
-                else elements.offsets(())
-            )
-            return np.frombuffer(data or b"", np.uint8), offsets
+            return _bytes_and_offsets(cells)
         dtype = BY_NAME[field.type]
         if field.rank:
             return elements.to_numpy(_items(cells), dtype), _bounds(cells)

@@ -2,6 +2,7 @@
 
 A field's *cell* is its value at one step: a scalar, a string, or an array as a flat list. A step
 field is a list of cells, and a final field is one cell. It is written a column at a time.
+A lossy field is a list of packets, with its table in a column beside it.
 """
 
 import json
@@ -24,7 +25,7 @@ from collector.formats.rows import (
     FileSchema,
     compact_json,
 )
-from collector.trajectory import Array, Column, Ragged
+from collector.trajectory import Array, Column, LossyImages, Ragged
 from collector.trajectory.dtypes import BY_NAME, INT64, DType
 from collector.trajectory.labels import ATTRIBUTE_TYPES, ATTRIBUTES
 
@@ -45,6 +46,9 @@ def to_batch(rows: Sequence[FileRow | BlockRows]) -> pa.RecordBatch:
     ragged: list[tuple[str, ...]] = [()] * len(lengths)
     by_field = zip(*(row.columns for row in rows), strict=True)
     for field, name, columns in zip(file_schema.stored, file_schema.names, by_field, strict=True):
+        if field.lossy:
+            arrays[name], arrays[f"{name}:table"] = _lossy_columns(columns)
+            continue
         counts = lengths if field.section == "steps" else np.ones_like(lengths)
         if Ragged not in map(type, columns):
             cells, shapes = _dense_cells(field, columns, counts)
@@ -149,6 +153,20 @@ def _ragged_cells(field: FileField, columns: Sequence[Column]) -> tuple[pa.Array
         elements.lists(offsets, elements.to_arrow(values), present),
         elements.lists(
             elements.offsets([shape.size for shape in shapes]), elements.to_arrow(_joined(shapes))
+        ),
+    )
+
+
+def _lossy_columns(columns: Sequence[LossyImages]) -> tuple[pa.Array, pa.Array]:
+    sizes = [column.sizes for column in columns]
+    offsets, data = elements.offsets(_joined(sizes)), _joined([column.data for column in columns])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    packets = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+    tables = [column.table.reshape(-1) for column in columns]
+    return (
+        elements.lists(elements.offsets(list(map(len, sizes))), packets),
+        elements.lists(
+            elements.offsets(list(map(len, tables))), elements.to_arrow(_joined(tables))
         ),
     )
 

@@ -17,7 +17,7 @@ from collector.formats.rows import STRINGS, FileField, FileSchema
 from collector.trajectory import Array, Column, Ragged
 from collector.trajectory.dtypes import BOOL, BY_NAME, INT64
 from collector.trajectory.labels import LABEL_NAMES
-from collector.trajectory.ragged import Kind, json_as_text
+from collector.trajectory.ragged import Kind, json_as_text, stored_values
 
 # A shape gives each element a column; "list" puts a step's array in one cell; "out" leaves it out.
 Form: TypeAlias = tuple[int, ...] | Literal["list", "out"]
@@ -63,10 +63,6 @@ def _headers(field: FileField, name: str, form: Form) -> Iterator[str]:
             yield from (name + "".join(f"[{i}]" for i in index) + half for half in halves)
 
 
-def flat_values(column: Column) -> Array:
-    return column.values if isinstance(column, Ragged) else column.reshape(-1)
-
-
 def format_field(field: FileField, form: Form, columns: Sequence[Column]) -> list[pa.Array]:
     """For each of the field's headers, a cell for each step of these columns."""
     if form == "out":
@@ -74,7 +70,7 @@ def format_field(field: FileField, form: Form, columns: Sequence[Column]) -> lis
     if field.type in (*STRINGS, "none"):
         items = (item for column in columns for item in json_as_text(column))
         return [pa.array(list(map(_string, items)), cells.TEXT)]
-    values = cells.reals(np.concatenate(list(map(flat_values, columns))))
+    values = cells.reals(np.concatenate(list(map(stored_values, columns))))
     halves = 2 if field.type.startswith("complex") else 1
     texts = cells.format_numbers(values, as_json=form == "list")
     present = np.concatenate(

@@ -26,7 +26,6 @@ from collector.formats.csv.columns import (
     PART_COLUMNS,
     CsvColumns,
     Form,
-    flat_values,
     format_field,
     parse_field,
 )
@@ -34,9 +33,10 @@ from collector.formats.rows import FileField, FileRow, FileSchema, compact_json
 from collector.limits import GIB, KIB
 from collector.storage.filesystem import Buffer
 from collector.storage.text import check_line_ends
-from collector.trajectory import Array, Column, Ragged, Trajectory
+from collector.trajectory import Array, Column, LossyImages, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
 from collector.trajectory.labels import ATTRIBUTE_TYPES
+from collector.trajectory.ragged import stored_values
 
 FIELD_VALUES = 4096  # in one step; above it a field, such as an image, is left out
 STRING_BYTES_PER_VALUE = 8  # so text is kept up to about what a spreadsheet's cell holds
@@ -87,6 +87,8 @@ class CsvFormat:
         return self._csv_columns
 
     def _form(self, file_schema: FileSchema, number: int, column: Column) -> Form:
+        if isinstance(column, LossyImages):
+            return "out"
         if isinstance(column, Ragged):
             scale = 1 if column.kind == "array" else STRING_BYTES_PER_VALUE
             if np.diff(column.offsets).max(initial=0) > scale * self._field_values:
@@ -139,7 +141,7 @@ def _part_info(row: FileRow, csv_columns: CsvColumns) -> str:
             info.setdefault("ragged", []).append(name)
         elif not len(column):
             info.setdefault("shapes", {})[name] = column.shape[1:]
-        if cells.is_float(column.dtype) and (nans := cells.unusual_nans(flat_values(column))):
+        if cells.is_float(column.dtype) and (nans := cells.unusual_nans(stored_values(column))):
             info.setdefault("nans", {})[name] = nans
     return compact_json(info)
 

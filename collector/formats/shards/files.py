@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from collector.formats.rows import FileField
 from collector.formats.shards import jsonl, parquet
 from collector.storage.atomic import replacing
 from collector.storage.filesystem import LOCAL, make_directories
@@ -20,6 +21,9 @@ class ShardFile(Protocol):
 
     def scan(self) -> Iterator[tuple[Trajectory, int | None]]:
         """Every record, with its byte offset if the format has those."""
+
+    def fields(self) -> Iterator[FileField]:
+        """Those of its records, as far as they are known without reading them all."""
 
 
 class Written(NamedTuple):

@@ -19,7 +19,7 @@ from collector.errors import DamagedData, NewerFormat
 from collector.formats.rows import LATEST_VERSION, STRINGS, FileField, FileRow, FileSchema
 from collector.formats.shards import SCHEMA_VERSION
 from collector.storage.text import check_line_ends
-from collector.trajectory import Column, Ragged, Trajectory
+from collector.trajectory import Column, LossyImages, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
 from collector.trajectory.json_values import pack_array, unpack_values
 from collector.trajectory.labels import ATTRIBUTES
@@ -65,10 +65,13 @@ def unpack_line(line: bytes) -> dict[str, Any]:
 
 
 def _pack_column(field: FileField, column: Column) -> dict[str, Any]:
+    if isinstance(column, LossyImages):
+        packets = [b64encode(packet).decode() for packet in column.packets()]
+        return {"packets": packets, "table": column.table.tolist()}
     if not isinstance(column, Ragged):
         return pack_array(column)
     if field.type in ("text", "json"):
-        return {"values": json_as_text(column).tolist()}
+        return {"values": list(json_as_text(column))}
     if field.type == "bytes":
         return {"values": [None if b is None else b64encode(b).decode() for b in column]}
     steps = zip(column.shapes.tolist(), column.present, strict=True)
@@ -77,6 +80,9 @@ def _pack_column(field: FileField, column: Column) -> dict[str, Any]:
 
 
 def _unpack_column(field: FileField, entry: Mapping[str, Any]) -> Column:
+    if field.lossy:
+        packets = list(map(b64decode, entry["packets"]))
+        return LossyImages.of_packets(field.lossy, packets, entry["table"])
     if field.type in STRINGS:
         unpack = b64decode if field.type == "bytes" else str.encode
         items = [None if item is None else unpack(item) for item in entry["values"]]
@@ -143,3 +149,8 @@ class JsonlShard:
                 offset, whole = offset + len(data), line["last_row"]
         if not whole:
             raise DamagedData("it is cut short")
+
+    def fields(self) -> Iterator[FileField]:
+        with open(self._path, "rb") as file:
+            check_line_ends(first := file.readline())
+            yield from FileSchema.parse(unpack_line(first)["fields"]).stored

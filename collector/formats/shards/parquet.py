@@ -26,7 +26,7 @@ from xxhash import xxh3_64_hexdigest
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.arrow.parts import TableParts
 from collector.formats.arrow.table import file_schema_in, to_batch
-from collector.formats.rows import FileRow, FileSchema
+from collector.formats.rows import FileField, FileRow, FileSchema
 from collector.formats.shards import SCHEMA_VERSION
 from collector.formats.shards.jsonl import dumps
 from collector.limits import KIB
@@ -263,3 +263,7 @@ class ParquetShard:
 
     def scan(self) -> Iterator[tuple[Trajectory, int | None]]:
         return ((self._record(row), None) for row in range(self._file.first_rows[-1]))
+
+    def fields(self) -> Iterator[FileField]:
+        for layout in self._file.details["layouts"]:
+            yield from file_schema_in(pa.schema([], layout["stamp"])).stored

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collector.stages.frames.settings import VideoSettings
-from collector.stages.frames.timeline import Timeline
 from collector.trajectory import Array
+from collector.video.timeline import Timeline
 
 # Above what float64 arithmetic loses on a week of seconds, and far below any frame's duration.
 EPSILON = 1e-9

@@ -21,12 +21,12 @@ from collector.errors import CollectorError
 from collector.formats.npy import digest_json, fingerprint
 from collector.stages.frames.build import REVISION, FrameFile
 from collector.stages.frames.cells import frames_for, in_video
-from collector.stages.frames.decoding import UnreliableIndex, Video
 from collector.stages.frames.settings import VideoSettings
-from collector.stages.frames.timeline import Timeline
-from collector.stages.frames.video_files import UNREADABLE, BadVideo, check_whole
 from collector.stages.frames.video_plan import moments_of
 from collector.trajectory import Array
+from collector.video.files import UNREADABLE, BadVideo, check_whole
+from collector.video.reading import UnreliableIndex, Video
+from collector.video.timeline import Timeline
 
 _QUEUED_PER_WORKER = 16  # results are used in order, so this many may wait behind a long video
 

@@ -38,7 +38,7 @@ from collector.stages.frames.labels import StepLabels, label_at
 from collector.stages.frames.plan import Sample, SamplePlan, chunks
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source
-from collector.trajectory import Array, Column, Ragged, Trajectory, flatten, path_name
+from collector.trajectory import Array, Column, LossyImages, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
 
 _STEP_BITS = 36
@@ -171,9 +171,14 @@ class _EpisodeInput:
             plan.add(self._samples(plan, part, columns, first_id))
 
     def _steps_with_images(self, part: Trajectory, name: str, field: Column) -> list[int]:
-        steps = np.flatnonzero(field.present if isinstance(field, Ragged) else np.ones(len(field)))
+        present = np.ones(len(field)) if isinstance(field, np.ndarray) else field.present
+        steps = np.flatnonzero(present)
         for step in steps if isinstance(field, Ragged) else steps[:1]:
-            self._channel_axis(part, name, field[step])  # to refuse a bad layout before any work
+            # To refuse a bad layout before any work, which decoding would be.
+            like = (
+                np.empty(field.shape[1:], np.uint8) if type(field) is LossyImages else field[step]
+            )
+            self._channel_axis(part, name, like)
         steps_with_image: list[int] = steps.tolist()
         return steps_with_image
 
@@ -254,10 +259,13 @@ class _EpisodeInput:
         field = _columns(part).get(name)
         span = {"name": part.id, "camera": camera, "first": first, "last": first + len(part) - 1}
         wanted = plan.database.execute(_FRAMES_OF_PART, span | {"stored": stored}).fetchall()
-        for due, (step, number) in enumerate(wanted, stored + 1):
-            if field is None or number != due:
-                raise self._changed()
-            image = field[step - first]
+        if not wanted:
+            return
+        steps, numbers = np.array(wanted).T
+        if field is None or not np.array_equal(numbers, stored + 1 + np.arange(len(numbers))):
+            raise self._changed()
+        steps -= first
+        for image in field.at(steps) if type(field) is LossyImages else (field[t] for t in steps):
             yield images.as_frame(image, self._channel_axis(part, name, image), self._settings.size)
 
     def _changed(self) -> DamagedData:

@@ -18,9 +18,9 @@ from collector.stages.frames.extraction import ExtractionResult, VideoJob
 from collector.stages.frames.plan import CHUNK, Sample, SamplePlan
 from collector.stages.frames.settings import VideoSettings
 from collector.stages.frames.table import SampleTable, open_table
-from collector.stages.frames.video_files import MISSING, locate
 from collector.stages.frames.video_plan import PlannedMoment, VideoPlan, moments_of
 from collector.stages.frames.video_rows import PAST_THE_END, VideoRow, VideoRows
+from collector.video.files import MISSING, locate
 
 MAX_WORKERS = 256
 

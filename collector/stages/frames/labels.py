@@ -16,7 +16,7 @@ import numpy as np
 
 from collector.limits import KIB
 from collector.storage.filesystem import Buffer
-from collector.trajectory import Column, Ragged
+from collector.trajectory import Column, LossyImages, Ragged
 
 # With more different values than these, a column is summarised by its range.
 MAX_CLASSES = 100
@@ -183,7 +183,7 @@ def _has_values(column: Column) -> bool:
 
 
 def _form(column: Column) -> _LabelForm:
-    if column.dtype.kind == "c" or column.dtype.itemsize > 8:
+    if isinstance(column, LossyImages) or column.dtype.kind == "c" or column.dtype.itemsize > 8:
         return None
     if not isinstance(column, Ragged):
         return column.shape[1:] if column[:1].nbytes <= MAX_LABEL_BYTES else None

@@ -29,7 +29,7 @@ from collector.formats.annotations import ValueRow, annotations_of, rows_of
 from collector.formats.folder.writer import FILE_BYTES, FolderWriter
 from collector.limits import KIB, PART_BYTES
 from collector.stages.importing.log import ImportLog, default_path, key_of, key_of_annotation
-from collector.trajectory import Ragged, Trajectory, flatten, split
+from collector.trajectory import LossyImages, Ragged, Trajectory, flatten, split
 from collector.trajectory.annotations import Annotation
 from collector.trajectory.coverage import Coverage
 from collector.trajectory.parts import cut
@@ -259,10 +259,11 @@ def content_id(name: str, episode: Trajectory) -> str:
     final = {path: as_column(value) for path, value in flatten(episode.final).items()}
     for leaves in (flatten(episode.steps), final):
         for path in sorted(leaves, key=repr):
-            leaf = leaves[path]
-            arrays = (
-                [leaf.present, leaf.shapes, leaf.values] if isinstance(leaf, Ragged) else [leaf]
-            )
+            arrays = [leaf := leaves[path]]
+            if isinstance(leaf, Ragged):
+                arrays = [leaf.present, leaf.shapes, leaf.values]
+            elif isinstance(leaf, LossyImages):
+                arrays = [leaf.table, leaf.data]
             digest.update(repr(path).encode())
             for array in arrays:
                 if isinstance(array, np.ndarray):

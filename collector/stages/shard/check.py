@@ -1,7 +1,8 @@
 """`collector inspect` and `collector verify` for a dataset, its manifest or one shard."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,8 +20,9 @@ from collector.dataset.shards import (
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.base import errors_naming
 from collector.formats.shards import jsonl, manifest
-from collector.formats.shards.files import checksum_of
+from collector.formats.shards.files import checksum_of, open_shard
 from collector.stages import state
+from collector.trajectory import path_name
 
 recognises = is_dataset
 
@@ -54,7 +56,17 @@ def inspect(path: Path) -> dict[str, Any]:
         if annotated := sum(entry.get("record_count", 0) for entry in listed):
             summary["annotated_records"] = annotated
         summary["records_set_aside"] = dict(aside)
-    return summary
+    return summary | ({"lossy": lossy} if (lossy := _lossy_fields(reader.files)) else {})
+
+
+def _lossy_fields(files: Sequence[Path]) -> dict[str, str]:
+    codecs: dict[str, str] = {}
+    for path in files:
+        # A running writer replaces some files, and damage is for `verify` to report.
+        with suppress(FileNotFoundError, DamagedData), errors_naming(path):
+            fields = open_shard(path).fields()
+            codecs |= {path_name(field.path): field.lossy.codec for field in fields if field.lossy}
+    return codecs
 
 
 def verify(path: Path) -> list[str]:

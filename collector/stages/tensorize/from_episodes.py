@@ -11,14 +11,23 @@ from collector.errors import UsageError
 from collector.limits import MAX_FIELDS
 from collector.stages.tensorize.check import IDS, STEPS
 from collector.stages.tensorize.events import BATCH_BYTES, EventBatch, Feature, Lists
-from collector.trajectory import Array, Column, FieldPath, Ragged, Trajectory, flatten, path_name
+from collector.trajectory import (
+    Array,
+    Column,
+    FieldPath,
+    LossyImages,
+    Ragged,
+    Trajectory,
+    flatten,
+    path_name,
+)
 from collector.trajectory.parts import is_column
 from collector.trajectory.tree import branches
 
 _MAX_BATCH_EPISODES = 1024  # each brings Python objects that its bytes do not count
 
 
-def _lengths(column: Column) -> Array:
+def _lengths(column: Array | Ragged) -> Array:
     """Constituents per step: the first dimension, 1 for a scalar, 0 where absent or empty."""
     if isinstance(column, np.ndarray):
         return np.full(len(column), (*column.shape, 1)[1] if column.size else 0)
@@ -37,6 +46,9 @@ class _FieldSummary:
     kind: str | None = None  # unless real numbers
 
     def add(self, column: Column) -> None:
+        if isinstance(column, LossyImages):
+            self.kind = "lossy images"
+            return
         lengths = _lengths(column)
         if isinstance(column, Ragged):
             if column.kind != "array":

@@ -204,7 +204,7 @@ def _total(rewards: Any) -> Any:
     """The sum over the steps: one for each objective or agent, if the rewards are vectors."""
     if isinstance(rewards, Ragged):
         rewards = rewards.values if rewards.kind == "array" and rewards.present.any() else None
-    if rewards is None or rewards.dtype.kind == "c":
+    if not isinstance(rewards, np.ndarray) or rewards.dtype.kind == "c":
         return None
     with np.errstate(all="ignore"):  # infinities and NaN are the user's to see
         return rewards.astype(np.float64).sum(axis=0)

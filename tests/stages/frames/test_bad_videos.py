@@ -93,5 +93,5 @@ def test_a_playlist_is_refused(build, videos, monkeypatch, text):
     (videos / "list.mp4").write_text(text)
     with pytest.raises(UsageError, match=re.escape("list.mp4 is a playlist")):
         build([GOOD, ("list.mp4", 5)])
-    monkeypatch.setattr("collector.stages.frames.video_files._PLAYLISTS", ())
+    monkeypatch.setattr("collector.video.files._PLAYLISTS", ())
     assert build([GOOD, ("list.mp4", 5)]).audit["missing"] == {"unreadable video": 1}

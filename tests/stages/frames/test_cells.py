@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from collector.stages.frames.cells import Moments, cells_of, frames_for, tolerances_of
 from collector.stages.frames.settings import VideoSettings
-from collector.stages.frames.timeline import Timeline
+from collector.video.timeline import Timeline
 
 DTYPES = st.sampled_from([np.float16, np.float32, np.float64])
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from collector.stages.frames import decoding as video_module
-from collector.stages.frames.decoding import Video
 from collector.stages.frames.settings import VideoSettings
+from collector.video import reading as video_module
+from collector.video.reading import Video
 from tests.support.videos import (
     SIZE,
     expected_frames,

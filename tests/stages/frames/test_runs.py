@@ -14,7 +14,7 @@ from collector import FrameCache
 from collector.errors import CollectorError, UsageError
 from collector.stages.frames import check
 from collector.stages.frames.cache import FILES
-from collector.stages.frames.decoding import Video
+from collector.video.reading import Video
 from tests.support.processes import COMMAND, run, wait_for
 from tests.support.videos import number_in, write_table, write_video
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from collector.trajectory import Array
+from collector.video import Array
 
 
 @dataclass(frozen=True)

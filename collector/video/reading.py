@@ -1,12 +1,10 @@
-"""Exact frames from one video, with PyAV.
+"""Exact frames from one video file, or its packets as they are.
 
-Frame n is the n-th that a plain full decode gives. Nothing here seeks, as seeking by timestamp
-misses frames. The packets are listed first, without decoding, and the list says which of them a
+Frame n is the n-th that a plain full decode gives. No frame is found by its timestamp, as a seek
+can miss. The packets are listed first, without decoding, and the list says which of them a
 wanted frame depends on; the others are skipped. Whenever the decoder contradicts the list,
 `UnreliableIndex` is raised, and the caller starts again from `Video.scanned`, which decodes
 every frame.
-
-This module, `timeline` and `video_files` know nothing of samples or caches.
 """
 
 from array import array
@@ -14,21 +12,22 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import dropwhile, groupby
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from collector.errors import needs_extra
-from collector.stages.frames.timeline import Timeline
-from collector.stages.frames.video_files import UNREADABLE, BadVideo
-from collector.trajectory import Array
+from collector.video import Array
+from collector.video.decoding import PixelConverter, decode_run, prepare
+from collector.video.files import UNREADABLE, BadVideo
+from collector.video.form import CODECS, ImageForm
+from collector.video.timeline import Timeline
 
 with needs_extra("video"):
     import av
-    from av.video.reformatter import Interpolation, VideoReformatter
 
-MAX_PIXELS = 8192 * 8192
 # A jump empties the decoder's pipeline, which costs about as much as decoding a few frames.
 LONG_GAP_PACKETS = 32
 
@@ -42,8 +41,13 @@ _EXACT_CONTAINERS = ("mov", "matroska")
 _EXACT_CODECS = ("h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "png")
 # Also the number of frames in flight. With one for each core, the decoder stalls while we scale.
 _DECODER_THREADS = 8
-# Without colour for every pixel, FFmpeg's scaler takes a short cut that turns white to 253.
-_SCALING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT
+# What turns a container's packets into those of a bare video, which has its headers among them.
+_TO_BARE = {
+    "h264": "h264_mp4toannexb",
+    "hevc": "hevc_mp4toannexb",
+    "av1": "av1_metadata=td=insert",
+    "jpeg": "null",
+}
 
 
 class UnreliableIndex(Exception):
@@ -59,12 +63,16 @@ class _Packets:
     shown: Array  # the position of each frame's packet, in the frames' order
     exact: bool
 
-    def needed_for(self, frames: Array) -> Array:
-        """For each packet, whether to decode it."""
+    def spans(self, frames: Array) -> tuple[Array, Array]:
+        """For each frame, the keyframe to decode from, and its own packet."""
         last = self.shown[frames]
         # By timestamp: in an open group, a frame shown before its keyframe needs the group before.
         group = np.searchsorted(self.stamps[self.keyframes], self.stamps[last], side="right") - 1
-        first = self.keyframes[group]
+        return self.keyframes[group], last
+
+    def needed_for(self, frames: Array) -> Array:
+        """For each packet, whether to decode it."""
+        first, last = self.spans(frames)
         order = np.argsort(first, kind="stable")
         needed = np.zeros(len(self.stamps), bool)
         reached = 0
@@ -162,15 +170,30 @@ class Video:
 
     def pictures(self, frames: Array, size: tuple[int, int]) -> Generator[Array, None, None]:
         """These frames, whose numbers ascend, as upright uint8 [3, height, width]."""
-        scaler, orientation = VideoReformatter(), None
+        converter, orientation = PixelConverter(), None
         with _open(self._path) as (container, stream):
             for frame in self._decoded(container, stream, frames):
                 orientation = orientation or _Orientation(frame)
-                height, width = size[:: -1 if orientation.swap else 1]
-                scaled = scaler.reformat(
-                    frame, width, height, "rgb24", interpolation=_SCALING, threads=1
-                )
-                yield orientation.apply(scaled.to_ndarray().transpose(2, 0, 1))
+                pixels = converter.pixels(frame, size[::-1] if orientation.swap else size)
+                yield orientation.apply(pixels.transpose(2, 0, 1))
+
+    def copy(self, frames: Array) -> tuple[ImageForm, list[bytes], Array] | None:
+        """These frames as the arguments of `LossyImages.of_packets`, with no decoding.
+
+        Their numbers ascend, and may repeat. They are as stored, with no rotation. None if the
+        codec or the container allows no copy.
+        """
+        codec = next((ours for ours, name in CODECS.items() if name == self.facts["codec"]), None)
+        if codec is None or self._packets is None or not self._packets.exact:
+            return None
+        table = np.column_stack(self._packets.spans(frames))
+        stamps = self._packets.stamps[table.min() : table.max() + 1].tolist()
+        with _open(self._path) as (container, stream):
+            form = ImageForm(codec, (stream.codec_context.height, stream.codec_context.width, 3))
+            to_bare = av.BitStreamFilterContext(_TO_BARE[codec], stream)
+            listed = _packets_at(container, stream, stamps)
+            packets = [b"".join(map(bytes, to_bare.filter(packet))) for packet in listed]
+        return form, packets, table - table.min()
 
     def _decoded(self, container: Any, stream: Any, frames: Array) -> Iterator[Any]:
         wanted = np.zeros(len(self._stamps), bool)
@@ -208,20 +231,27 @@ class Video:
 
 def _decode(container: Any, stream: Any, packets: _Packets, frames: Array) -> Iterator[Any]:
     """At least these frames, in order, from as few packets as is safe."""
-    decoder = stream.codec_context
     needed = packets.needed_for(frames) if packets.exact else np.ones(len(packets.stamps), bool)
-    # H.264 marks the frames that no other depends on. HEVC's marks hold only within a layer.
-    optional = np.full(len(needed), packets.exact and decoder.name == "h264")
-    optional[packets.shown[frames]] = False
-    pending = needed[: np.flatnonzero(needed)[-1] + 1]
-    for position, packet in zip(range(len(pending)), _packets(container, stream), strict=False):
-        if not pending[position]:
-            continue
-        decoder.skip_frame = "NONREF" if optional[position] else "DEFAULT"
-        yield from decoder.decode(packet)
-        if not pending[position + 1 : position + 2].any():
-            yield from decoder.decode(None)
-            decoder.flush_buffers()
+    wanted = np.full(len(needed), not packets.exact)
+    wanted[packets.shown[frames]] = True
+    positions = range(np.flatnonzero(needed)[-1] + 1)
+    listed = zip(positions, _packets(container, stream), strict=False)
+    for is_needed, run in groupby(listed, lambda item: needed[item[0]]):
+        if is_needed:
+            yield from decode_run(stream.codec_context, ((p, wanted[at]) for at, p in run))
+
+
+def _packets_at(container: Any, stream: Any, stamps: list[int]) -> Iterator[Any]:
+    """The consecutive packets that have these stamps. The first is a keyframe.
+
+    A seek only saves reading here: each packet is known by its stamp.
+    """
+    container.seek(stamps[0], stream=stream)
+    packets = dropwhile(lambda packet: packet.pts != stamps[0], _packets(container, stream))
+    for stamp in stamps:
+        if (packet := next(packets, None)) is None or packet.pts != stamp:
+            raise BadVideo(UNREADABLE, f"it lacks the packet that it listed at {stamp}")
+        yield packet
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
@@ -237,8 +267,7 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
             stream = next((s for s in file.streams.video if not s.disposition & cover), None)
             if stream is None or stream.codec_context is None:
                 raise BadVideo(UNREADABLE, "it has no video stream in a known codec")
-            stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-            stream.codec_context.thread_count = 1
+            prepare(stream.codec_context)
             yield file, stream
     except av.FFmpegError as error:
         raise BadVideo(
