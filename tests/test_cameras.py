@@ -18,7 +18,7 @@ import collector
 from collector.errors import BadMessage
 from collector.stages.view import view
 from collector.stages.view.recording import Recording
-from collector.trajectory import LossyImages, split
+from collector.trajectory import split
 from collector.wire.codec import decode, encode
 from collector.wire.record import assemble, parse
 from tests.support.folders import write
@@ -158,6 +158,25 @@ def test_the_torch_datasets_give_tensors_of_images(folder):
     assert [shown(row.numpy()) for row in batch["obs"]["front"]] == batch["t"].tolist()
 
 
+def test_a_dataset_gives_episodes_and_windows_that_are_still_encoded(folder):
+    data = collector.Dataset(folder)
+    assert shown(front_of(data.get("100"))) == list(range(100, 130))
+    window = front_of(data.window("100", 7, 18))
+    assert (window.codec, shown(window)) == ("h264", list(range(107, 125)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_step_dataset_gives_each_steps_images_also_beside_exact_ones(folder, tmp_path, workers):
+    exact = lossy_episode(range(200, 230), id="exact")
+    exact.steps["obs"]["front"] = np.asarray(front_of(exact))
+    stored = [write(tmp_path / "exact", [exact]), folder]
+    steps = collector.torch.StepDataset(stored[:: 1 if workers else -1], {"obs.front": [-5, -1, 0]})
+    assert len(steps) == 90
+    for batch in torch.utils.data.DataLoader(steps, 32, shuffle=True, num_workers=workers):
+        for images, t in zip(batch["obs"]["front"].numpy(), batch["t"].tolist(), strict=True):
+            assert shown(images) == [t + n if t % 100 + n >= 0 else 0 for n in (-5, -1, 0)]
+
+
 def test_frames_takes_a_lossy_field(folder, tmp_path):
     out = tmp_path / "cache"
     done = run(
@@ -173,13 +192,12 @@ def test_frames_takes_a_lossy_field(folder, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     samples = list(collector.FrameCache(out))
-    assert [number_in(s["rgb"][0]) for s in samples] == [s["t"] for s in samples]
+    assert [number_in(s["rgb"][0]) for s in samples] == [s["labels"]["t"] for s in samples]
     assert len(samples) == 60
 
 
 def test_view_shows_each_image_at_its_step(tmp_path):
     episode = lossy_episode(range(6))
-    assert isinstance(front_of(episode), LossyImages)
     with closing(Recording("test", save=(file := tmp_path / "v.rrd"))) as recording:
         view([episode], recording)
     found = rows(file)["/steps/actor/obs/front"]

@@ -25,7 +25,15 @@ from collector.torch.samples import (
     stack,
 )
 from collector.torch.step_table import Leaves, StepTable
-from collector.trajectory import Array, FieldPath, Ragged, Trajectory, flatten, path_name
+from collector.trajectory import (
+    Array,
+    FieldPath,
+    LossyImages,
+    Ragged,
+    Trajectory,
+    flatten,
+    path_name,
+)
 from collector.trajectory.arguments import whole_number
 from collector.trajectory.tree import NAMES, is_blank
 
@@ -114,8 +122,11 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
             if is_blank(column):
                 leaves[path] = Masked(column, column)
                 continue
+            offsets = self._choice.offsets(path)
+            if offsets is not None and isinstance(column, LossyImages):
+                column = _images_at(column, np.union1d(offsets, [0]) + step - low)
             leaves[path] = here = _masked(column, column[step - low])
-            if (offsets := self._choice.offsets(path)) is not None:
+            if offsets is not None:
                 ending = final.get(path)
                 values = [
                     _masked(column, column[at - low] if at < high else ending)
@@ -180,6 +191,12 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
         if state.get("_table") and not StepTable.can_be_sent():
             del state["_table"]
         return state
+
+
+def _images_at(column: LossyImages, steps: Array) -> dict[int, Any]:
+    """All in one pass, since neighbours depend on the same packets."""
+    steps = steps[(steps >= 0) & (steps < len(column))]
+    return dict(zip(steps.tolist(), column.at(steps), strict=True))
 
 
 def _masked(column: Any, value: Any) -> Masked:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import av
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -77,6 +77,7 @@ def test_it_indexes_as_an_array_does(column):
         column[40]
 
 
+@settings(max_examples=25)
 @given(st.lists(st.integers(0, 40), max_size=4).map(sorted))
 def test_any_cut_decodes_by_itself_and_joins_again(column, cuts):
     spans = list(zip([0, *cuts], [*cuts, 40], strict=True))

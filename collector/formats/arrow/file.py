@@ -189,7 +189,8 @@ class ArrowDecoder:
     def outline(self, field: str) -> Iterator[tuple[ByteRange, list[Head], TableParts]]:
         kept = self.file_schema.only(field).stored
         pairs = zip(self.file_schema.stored, self.file_schema.names, strict=True)
-        names = {name + end for each, name in pairs if each in kept for end in ("", ":shape")}
+        ends = "", ":shape", ":table"
+        names = {name + end for each, name in pairs if each in kept for end in ends}
         names |= {*ATTRIBUTES, "metadata", "ragged", "arrival"}
         wanted = [n for n, name in enumerate(self._file.schema.names) if name in names]
         for where in self._file.batches:
