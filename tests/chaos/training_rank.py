@@ -1,0 +1,57 @@
+"""A rank of the GRPO example, watched: `training_rank.py FOLDER LIFE FAULTS ARGUMENT...`.
+
+It notes the groups of each update in a journal, and stands still just before or after saving for as
+long as a file tells it to. FAULTS are the mistakes to plant in it, with commas between them.
+"""
+
+import itertools
+import os
+import sys
+import time
+from pathlib import Path
+
+from collector.torch import LiveGroupDataset
+from examples.grpo import trainer
+from tests.chaos.roles import write_journal
+from tests.chaos.training_audit import batch_digests
+
+
+def main(folder, life, faults, *arguments):
+    folder, faults = Path(folder), faults.split(",")
+    journal = folder / f"rank-{os.environ['RANK']}"
+    update, save = trainer.update, trainer.save
+    versions = itertools.count(trainer.load(Path(arguments[1])).get("version", 0))
+
+    def noted_update(model, optimizer, batch):
+        groups = " ".join(map(":".join, batch_digests(batch).items()))
+        write_journal(journal, f"update {life} {next(versions)} {groups}")
+        return update(model, optimizer, batch)
+
+    def hold(moment):
+        if (folder / moment).exists():
+            (folder / "holding").touch()
+        while (folder / moment).exists():
+            time.sleep(0.001)
+
+    def held_save(path, checkpoint):
+        hold("before-save")
+        save(path, checkpoint)
+        hold("after-save")
+
+    class PlantedDataset(LiveGroupDataset):
+        def __init__(self, *url, resume, **options):
+            super().__init__(*url, resume=None if "no-resume" in faults else resume, **options)
+
+        def state_dict(self):
+            state = super().state_dict()
+            if "commit-first" in faults:
+                self.commit(state)
+            return state
+
+    trainer.update, trainer.save, trainer.LiveGroupDataset = noted_update, held_save, PlantedDataset
+    sys.argv[1:] = arguments
+    trainer.main()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
