@@ -54,6 +54,7 @@ simulate: $(DEV)/ready
 
 chaos: $(DEV)/ready broker
 	$(RUN) python -m tests.chaos.chaos $(ARGS)
+	$(RUN) python -m tests.chaos.training $(ARGS)
 
 chaos-s3: $(DEV)/ready minio
 	$(RUN) python -m tests.chaos.bucket $(ARGS)

@@ -21,7 +21,7 @@ import collector
 from examples.grpo.policy import load
 from examples.grpo.run import ONE_MACHINE
 from tests.chaos.roles import read_journal
-from tests.chaos.training_audit import count, stored_digests, surviving
+from tests.chaos.training_audit import MUST_BE_NONE, count, stored_digests, surviving
 from tests.support.nats import Broker
 from tests.support.processes import Collector, free_url, wait_for
 
@@ -39,7 +39,8 @@ STRIKES = [
     ("collector trainer", "any"),
     *[("judge", "any")] * 4,
 ]
-_MAX_LAG = 60  # so that some of a backlog is trained on, and some is skipped
+# By turns, a life of the trainer skips the backlog of its downtime, or trains on it.
+_MAX_LAGS, _LAST_MAX_LAG = (60, 5), 500
 _PATIENCE_SECONDS = 180
 
 
@@ -67,7 +68,7 @@ class Run:
         if role == "collector":
             self.collector.start(wait=False)
         elif role == "trainer":
-            self._start_trainer(2)
+            self._start_trainer(2, "--max-lag", _MAX_LAGS[self.life % 2])
         else:
             argument = self.judge_url if role == "judge" else self.checkpoint
             self._spawn(role, f"examples.grpo.{role}", argument)
@@ -76,7 +77,7 @@ class Run:
         self.life += 1
         arguments = [self.folder, self.life, self.faults, self.trainer_url, self.checkpoint]
         arguments += ["--init-method", f"file://{self.folder}/meet-{self.life}"]
-        arguments += ["--updates", 10**9, "--max-lag", _MAX_LAG, *options]
+        arguments += ["--updates", 10**9, *options]
         for rank in range(ranks):
             place = {"RANK": str(rank), "WORLD_SIZE": str(ranks)}
             self._spawn(f"rank-{rank}", "tests.chaos.training_rank", *arguments, **place)
@@ -142,7 +143,9 @@ class Run:
         self._kill_trainer(0)
         stored, counts = stored_digests(self._wait_for(self._all_scored)), None
         while True:  # more than once only if a group is missing, or was slow to come
-            self._start_trainer(1, "--groups-per-rank", 1, "--timeout", 3)
+            self._start_trainer(
+                1, "--groups-per-rank", 1, "--max-lag", _LAST_MAX_LAG, "--timeout", 3
+            )
             self._wait_for(lambda: self.processes["rank-0"].poll() == 0)
             before, counts = counts, self._audit(stored)
             if not counts["lost"] or counts == before:
@@ -162,7 +165,8 @@ class Run:
         saved = load(self.checkpoint)
         journal = read_journal(self.folder / "rank-0") + read_journal(self.folder / "rank-1")
         trained, rolled_back = surviving(journal, saved["version"])
-        return count(trained, saved["skipped"], stored) | {"rolled back": rolled_back}
+        counts = count(trained, saved["skipped_groups"].split(), saved["skipped"], stored)
+        return counts | {"rolled back": rolled_back}
 
     def end(self):
         self.collector.kill()
@@ -201,7 +205,7 @@ def chaos(folder, transport, strikes, random, faults=""):
     for (victim, moment), times in sorted(kills.items()):
         print(f"  {victim:10} {moment:12} {times}")
     print("  groups:", ", ".join(f"{number} {key}" for key, number in counts.items()))
-    return [f"{counts[key]} {key}" for key in ("lost", "repeated", "torn") if counts[key]]
+    return [f"{counts[key]} {key}" for key in MUST_BE_NONE if counts[key]]
 
 
 def main():

@@ -7,6 +7,8 @@ the batch that the model got, and the other from an Arrow sink, which no feed ha
 import hashlib
 from collections import Counter, defaultdict
 
+MUST_BE_NONE = ("lost", "repeated", "torn", "miscounted")
+
 
 def digests(rows):
     """By group, from (group, id, the messages of each turn, the replies, reward)."""
@@ -51,14 +53,15 @@ def surviving(journal, saved_version):
     return trained, sum(len(pairs) for *_, pairs in updates) - len(trained)
 
 
-def count(trained, skipped, stored):
-    times = Counter(group for group, _ in trained)
-    untrained = len(stored.keys() - times.keys())
+def count(trained, skipped, counted, stored):
+    """`skipped` has the groups that the feed skipped, and `counted` is what its stats said."""
+    times = Counter([*(group for group, _ in trained), *skipped])
     return {
         "scored": len(stored),
-        "trained": len(times),
-        "skipped": skipped,
-        "lost": max(0, untrained - skipped),
-        "repeated": len(trained) - len(times) + max(0, skipped - untrained),  # or skipped again
+        "trained": len(trained),
+        "skipped": counted,
+        "lost": len(stored.keys() - times.keys()),
+        "repeated": times.total() - len(times),
         "torn": sum(stored.get(group) != digest for group, digest in trained),
+        "miscounted": abs(len(skipped) - counted),
     }

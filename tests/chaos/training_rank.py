@@ -1,7 +1,8 @@
 """A rank of the GRPO example, watched: `training_rank.py FOLDER LIFE FAULTS ARGUMENT...`.
 
-It notes the groups of each update in a journal, and stands still just before or after saving for as
-long as a file tells it to. FAULTS are the mistakes to plant in it, with commas between them.
+It notes the groups of each update in a journal, and those that the feed skips in the checkpoint. It
+stands still just before or after saving for as long as a file tells it to. FAULTS are the mistakes
+to plant in it, with commas between them.
 """
 
 import itertools
@@ -10,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+from collector.feed.unit_inbox import UnitInbox
 from collector.torch import LiveGroupDataset
 from examples.grpo import trainer
 from tests.chaos.roles import write_journal
@@ -19,8 +21,15 @@ from tests.chaos.training_audit import batch_digests
 def main(folder, life, faults, *arguments):
     folder, faults = Path(folder), faults.split(",")
     journal = folder / f"rank-{os.environ['RANK']}"
-    update, save = trainer.update, trainer.save
-    versions = itertools.count(trainer.load(Path(arguments[1])).get("version", 0))
+    update, save, judge = trainer.update, trainer.save, UnitInbox._judge
+    saved = trainer.load(Path(arguments[1]))
+    versions = itertools.count(saved.get("version", 0))
+    skipped = saved.get("skipped_groups", "").split()
+
+    def noted_judge(inbox, unit, *rest):
+        if (group := judge(inbox, unit, *rest)) is None:
+            skipped.append(unit.id)
+        return group
 
     def noted_update(model, optimizer, batch):
         groups = " ".join(map(":".join, batch_digests(batch).items()))
@@ -35,7 +44,7 @@ def main(folder, life, faults, *arguments):
 
     def held_save(path, checkpoint):
         hold("before-save")
-        save(path, checkpoint)
+        save(path, checkpoint | {"skipped_groups": " ".join(skipped)})
         hold("after-save")
 
     class PlantedDataset(LiveGroupDataset):
@@ -49,6 +58,7 @@ def main(folder, life, faults, *arguments):
             return state
 
     trainer.update, trainer.save, trainer.LiveGroupDataset = noted_update, held_save, PlantedDataset
+    UnitInbox._judge = noted_judge
     sys.argv[1:] = arguments
     trainer.main()
 
