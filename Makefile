@@ -13,7 +13,8 @@ ifdef NATS
 export NATS_SERVER := $(CURDIR)/.tools/nats-$(NATS)/usr/sbin/nats-server
 endif
 NATS_TESTS := $(wildcard tests/test_nats*.py tests/*/test_nats*.py) tests/transport/nats \
-	tests/chaos/test_short_runs.py tests/test_topologies.py tests/sinks/test_contract.py tests/deploy/test_compose.py
+	tests/chaos/test_short_runs.py tests/chaos/test_training.py \
+	tests/test_topologies.py tests/sinks/test_contract.py tests/deploy/test_compose.py
 
 # The tests that start few processes, or none.
 QUICK_TESTS := tests/test_layout.py tests/test_ranking.py tests/wire tests/client/test_values.py \

@@ -1,27 +1,42 @@
 """Short runs of the trainer's part of `make chaos`."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
 from random import Random
 
 import pytest
 
-from tests.chaos.training import chaos, plan
+from tests.chaos.training import plan
 from tests.chaos.training_audit import MUST_BE_NONE, count, surviving
+
+
+def chaos(folder, transport, *options):
+    """In a process of its own, since it needs a fork server of its own."""
+    command = [sys.executable, "-m", "tests.chaos.training", "--transport", transport, *options]
+    command += ["--folder", folder]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("transport", ["zmq", "nats"])
 def test_a_kill_between_save_and_commit_loses_and_repeats_no_group(tmp_path, transport):
-    strikes = [("judge", "any"), ("collector trainer", "after-save")]
-    assert chaos(tmp_path, transport, strikes, Random(1)) == []
+    strikes = "--strike", "judge", "any", "--strike", "collector trainer", "after-save"
+    done = chaos(tmp_path, transport, *strikes)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_a_trainer_that_does_not_resume_is_caught(tmp_path):
-    (problem,) = chaos(tmp_path, "zmq", [("trainer", "after-save")], Random(1), "no-resume")
-    assert problem.endswith("repeated")
-
-
-def test_a_trainer_that_commits_before_it_saves_cannot_start_again(tmp_path):
-    (problem,) = chaos(tmp_path, "zmq", [("trainer", "before-save")], Random(1), "commit-first")
-    assert "older than the last commit" in problem
+@pytest.mark.parametrize(
+    ("mistake", "moment", "problem"),
+    [
+        ("no-resume", "after-save", r"\d+ repeated\nFAILED"),
+        ("commit-first", "before-save", "older than the last commit"),
+    ],
+)
+def test_a_mistake_in_the_trainer_is_caught(tmp_path, mistake, moment, problem):
+    done = chaos(tmp_path, "zmq", "--plant", mistake, "--strike", "trainer", moment)
+    assert done.returncode == 1
+    assert re.search(problem, done.stderr), done.stderr
 
 
 @pytest.mark.parametrize(

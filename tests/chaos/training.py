@@ -6,14 +6,15 @@ The seed fixes the order of the kills, but not their timing.
 """
 
 import argparse
+import multiprocessing
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from random import Random
 
@@ -25,7 +26,8 @@ from tests.chaos.training_audit import MUST_BE_NONE, count, stored_digests, surv
 from tests.support.nats import Broker
 from tests.support.processes import Collector, free_url, wait_for
 
-_ROOT = Path(__file__).parents[2]
+# It has imported torch, so that a process is back within moments of its kill.
+_FORK_SERVER = multiprocessing.get_context("forkserver")
 # Who is killed, and when. A run goes through all of these before any comes again.
 STRIKES = [
     ("trainer", "after-save"),
@@ -48,6 +50,15 @@ class EndedByItself(Exception):
     pass
 
 
+def _run_module(module, arguments, env, log):
+    os.environ |= env
+    sys.argv[1:] = arguments
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    import_module(module).main()
+
+
 class Run:
     def __init__(self, folder, judge_url, trainer_url, faults):
         self.folder, self.checkpoint = folder, folder / "checkpoint.pt"
@@ -57,12 +68,10 @@ class Run:
         self.processes, self.life = {}, 0
 
     def _spawn(self, name, module, *arguments, **env):
-        command = [sys.executable, "-m", module, *map(str, arguments)]
-        env = os.environ | ONE_MACHINE | {"COLLECTOR_URL": self.collector.url} | env
-        with open(self.folder / f"{name}.log", "ab") as log:
-            self.processes[name] = subprocess.Popen(
-                command, cwd=_ROOT, env=env, stdout=log, stderr=log
-            )
+        env |= {"COLLECTOR_URL": self.collector.url}
+        call = module, list(map(str, arguments)), env, self.folder / f"{name}.log"
+        self.processes[name] = _FORK_SERVER.Process(target=_run_module, args=call)
+        self.processes[name].start()
 
     def start(self, role):
         if role == "collector":
@@ -86,7 +95,7 @@ class Run:
         def check():
             assert self.collector.process.poll() is None, self.collector.log
             for name, process in self.processes.items():
-                if process.poll():
+                if process.exitcode:
                     log = (self.folder / f"{name}.log").read_text().strip()
                     raise EndedByItself(f"{name} ended by itself: {log.splitlines()[-1]}")
             return condition()
@@ -100,7 +109,7 @@ class Run:
     def _kill(self, name):
         process = self.processes.pop(name)
         process.kill()
-        process.wait()
+        process.join()
 
     def strike(self, victims, moment, random):
         if moment != "any" or random.random() < 0.75:  # else it may catch a start or a recovery
@@ -125,6 +134,7 @@ class Run:
         hold.unlink(missing_ok=True)
         (self.folder / "holding").unlink(missing_ok=True)
         for victim in victims:
+            time.sleep(random.choice((0, 0, 0.5, 2)))  # in which a backlog grows
             self.start(victim)
 
     def _kill_trainer(self, rank):
@@ -132,21 +142,21 @@ class Run:
         has_met, other = self._updates(), f"rank-{1 - rank}"
         self._kill(f"rank-{rank}")
         if has_met:
-            assert self.processes[other].wait(_PATIENCE_SECONDS) != 0
+            wait_for(lambda: self.processes[other].exitcode, _PATIENCE_SECONDS)
         self._kill(other)
 
     def finish(self):
         """Returns the audit, once the trainer finds nothing more to train on."""
         self._wait_for(self._updates)
         self.processes["rollouts"].terminate()
-        self._wait_for(lambda: self.processes["rollouts"].poll() == 0)
+        self._wait_for(lambda: self.processes["rollouts"].exitcode == 0)
         self._kill_trainer(0)
         stored, counts = stored_digests(self._wait_for(self._all_scored)), None
         while True:  # more than once only if a group is missing, or was slow to come
             self._start_trainer(
-                1, "--groups-per-rank", 1, "--max-lag", _LAST_MAX_LAG, "--timeout", 3
+                1, "--groups-per-rank", 1, "--max-lag", _LAST_MAX_LAG, "--timeout", 2
             )
-            self._wait_for(lambda: self.processes["rank-0"].poll() == 0)
+            self._wait_for(lambda: self.processes["rank-0"].exitcode == 0)
             before, counts = counts, self._audit(stored)
             if not counts["lost"] or counts == before:
                 return counts
@@ -213,6 +223,7 @@ def main():
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--transport", choices=["zmq", "nats"], help="by default, each in turn")
+    parser.add_argument("--folder", help="where to work; by default in the temporary folder")
     parser.add_argument(
         "--plant",
         choices=["commit-first", "no-resume"],
@@ -220,10 +231,22 @@ def main():
         default=[],
         help="a mistake in the trainer, with which the run must fail",
     )
+    parser.add_argument(
+        "--strike",
+        nargs=2,
+        action="append",
+        metavar=("VICTIMS", "MOMENT"),
+        help="in place of the random ones, as in: --strike 'collector trainer' after-save",
+    )
     options = parser.parse_args()
+    os.environ |= ONE_MACHINE
+    _FORK_SERVER.set_forkserver_preload(
+        ["torch._dynamo", "tests.chaos.training_rank", "tests.support.nats"]
+    )
     for transport in [options.transport] if options.transport else ["zmq", "nats"]:
-        folder, random = Path(tempfile.mkdtemp(prefix="chaos-")), Random(options.seed)
-        strikes = list(plan(options.kills, random))
+        folder = Path(tempfile.mkdtemp(prefix="chaos-", dir=options.folder))
+        random = Random(options.seed)
+        strikes = options.strike or list(plan(options.kills, random))
         if problems := chaos(folder, transport, strikes, random, ",".join(options.plant)):
             sys.exit("\n".join([*problems, f"FAILED; everything is kept in {folder}"]))
         shutil.rmtree(folder)

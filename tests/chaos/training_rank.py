@@ -1,4 +1,4 @@
-"""A rank of the GRPO example, watched: `training_rank.py FOLDER LIFE FAULTS ARGUMENT...`.
+"""A rank of the GRPO example, watched. Its arguments are FOLDER LIFE FAULTS, then the example's.
 
 It notes the groups of each update in a journal, and those that the feed skips in the checkpoint. It
 stands still just before or after saving for as long as a file tells it to. FAULTS are the mistakes
@@ -18,7 +18,8 @@ from tests.chaos.roles import write_journal
 from tests.chaos.training_audit import batch_digests
 
 
-def main(folder, life, faults, *arguments):
+def main():
+    folder, life, faults, *arguments = sys.argv[1:]
     folder, faults = Path(folder), faults.split(",")
     journal = folder / f"rank-{os.environ['RANK']}"
     update, save, judge = trainer.update, trainer.save, UnitInbox._judge
@@ -61,7 +62,3 @@ def main(folder, life, faults, *arguments):
     UnitInbox._judge = noted_judge
     sys.argv[1:] = arguments
     trainer.main()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
