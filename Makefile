@@ -45,8 +45,8 @@ lint: $(DEV)/ready
 	$(RUN) mypy
 	$(RUN) lint-imports
 
-bench: $(DEV)/ready broker
-	for name in recording throughput scale reading dataset batched groups nats shards frames tensorize recorders; do \
+bench: $(DEV)/ready broker minio
+	for name in recording throughput scale reading dataset batched groups nats bucket shards frames tensorize recorders; do \
 		$(RUN) python -m benchmarks.$$name || exit 1; \
 	done
 

@@ -144,16 +144,23 @@ CASES: dict[str, Callable[[Path, list[bytes]], float]] = {
 }
 
 
-def measure(size: int, count: int, rounds: int) -> None:
+def measure(
+    cases: dict[str, Callable[[Path, list[bytes]], float]],
+    yardsticks: tuple[str, str],
+    size: int,
+    count: int,
+    rounds: int,
+) -> None:
+    """Each case is compared with the slower of the yardsticks."""
     random = np.random.default_rng(0)
     blobs = [random.bytes(size) for _ in range(count)]
-    seconds: dict[str, list[float]] = {name: [] for name in CASES}
+    seconds: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds):
-        for name, case in CASES.items():
+        for name, case in cases.items():
             with tempfile.TemporaryDirectory() as folder:
                 seconds[name].append(case(Path(folder), blobs))
     rates = {name: count / statistics.median(times) for name, times in seconds.items()}
-    yardstick = min((DISK, BARE), key=rates.__getitem__)
+    yardstick = min(yardsticks, key=rates.__getitem__)
     print(f"\n{count} trajectories of {format_size(size)}; the yardstick is {yardstick}")
     print(f"{'':38}{'per second':>12}{'MiB/s':>8}{'of yardstick':>14}")
     for name, rate in rates.items():
@@ -167,7 +174,7 @@ def main() -> None:
     arguments = parser.parse_args()
     workloads = [(MIB, 4)] if arguments.tiny else [(MIB, 400), (20 * KIB, 5000)]
     for size, count in workloads:
-        measure(size, count, 1 if arguments.tiny else arguments.rounds)
+        measure(CASES, (DISK, BARE), size, count, 1 if arguments.tiny else arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
-# Extras, by commas: torch, video, rerun, gym, sb3, pettingzoo, minari, nkeys.
+# Extras, by commas: torch, video, rerun, gym, sb3, pettingzoo, minari, s3, nkeys.
 # The `video` wheel has GPL encoders.
 ARG EXTRAS=""
 WORKDIR /src

@@ -1,6 +1,7 @@
 # Actors, each pod with its own collector. It needs Kubernetes 1.29 or newer, for native sidecars.
-# Replace the two images and the NATS address. A StatefulSet gives each pod its spool back after a
-# restart or a move, so that what was acknowledged is still delivered.
+# Replace the two images, the bucket and the NATS address, or remove the sink that you do not need.
+# A StatefulSet gives each pod its spool back after a restart or a move, so that what was
+# acknowledged is still delivered.
 apiVersion: v1
 kind: Service
 metadata:
@@ -35,7 +36,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: collector
-          image: rl-collector:0.1.0
+          image: rl-collector:0.1.0  # built with EXTRAS=s3
           # This makes it a sidecar: it starts before the actor, and is stopped after it.
           restartPolicy: Always
           args:
@@ -44,8 +45,12 @@ spec:
             - --http=0.0.0.0:9464
             - --spool=/data/spool
             - --spool-limit=8GiB
+            - --sink=arrow:s3://my-bucket/runs/a
             - --sink=nats://nats:4222?format=2&replicas=3
             - --drain-timeout=30
+          # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION; off AWS, also AWS_ENDPOINT_URL.
+          envFrom:
+            - secretRef: {name: bucket-keys}
           ports:
             - {name: metrics, containerPort: 9464}
           # Five minutes to recover a full spool.
@@ -81,4 +86,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: 12Gi}
+          requests: {storage: 13Gi}

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.minio import skip_without_minio
+
 
 def run(name, *flags):
     command = [sys.executable, "-m", f"benchmarks.{name}", "--tiny", *flags]
@@ -36,3 +38,8 @@ def test_throughput_writes_json_a_table_and_a_chart(tmp_path):
 )
 def test_it_runs_to_its_last_figure(name, last):
     assert last in run(name).splitlines()[-1]
+
+
+def test_the_bucket_benchmark_runs_to_its_last_figure():
+    skip_without_minio()
+    assert "actor > collector > bucket" in run("bucket").splitlines()[-1]

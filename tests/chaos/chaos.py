@@ -37,7 +37,7 @@ _STRIKES = {
 _FIRST_STRIKES = [("actor", SIGTERM), ("broker", SIGTERM), ("workers", SIGTERM)]  # in any run
 _MOST_WORKERS = 3
 _KILLS_TO_FILL_THE_STREAM = 20  # a run of so many that reclaimed nothing has not tested that
-_PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = 180
 
 
 def stored_parts(folder):
@@ -72,6 +72,23 @@ class Role:
         if self.process:
             self.process.kill()
             self.process.wait()
+
+
+def await_death(actor):
+    """With a collector or without, an actor dies of its SIGTERM, and on time."""
+    assert actor.process.wait(2 * CLOSE_SECONDS) == -SIGTERM, f"see {actor.journal}.log"
+    write_journal(actor.journal, TERMINATED)
+
+
+def end_without_loss(actor):
+    def since():
+        return read_journal(actor.journal)[before:]
+
+    before = len(read_journal(actor.journal))
+    wait_for(lambda: ["flushed"] in since(), PATIENCE_SECONDS)
+    actor.process.terminate()
+    await_death(actor)
+    assert ["loss"] not in since(), f"see {actor.journal}.log"
 
 
 class Run:
@@ -114,7 +131,7 @@ class Run:
         victims = self.workers if kind == "workers" else [random.choice(self.kinds[kind])]
         if random.random() < 0.85:  # else it may be caught starting up, or in recovery
             for member in (*victims, self.collector):
-                wait_for(member._ready, _PATIENCE_SECONDS)
+                wait_for(member._ready, PATIENCE_SECONDS)
         time.sleep(random.uniform(0.05, 0.7))
         for victim in victims:
             assert victim.process.poll() is None, f"the {kind} ended by itself: see {self.folder}"
@@ -126,42 +143,27 @@ class Run:
             return
         for victim in victims:
             if (kind, number) == ("actor", SIGTERM):
-                self._await_death(victim)
-            victim.process.wait(_PATIENCE_SECONDS)
+                await_death(victim)
+            victim.process.wait(PATIENCE_SECONDS)
         if kind == "workers":
             others = [n for n in range(1, _MOST_WORKERS + 1) if n != len(victims)]
             victims = self.workers = self._make_workers(random.choice(others))
         for victim in victims:
             victim.start(wait=False)
 
-    def _await_death(self, actor):
-        """With a collector or without, an actor dies of its SIGTERM, and on time."""
-        assert actor.process.wait(2 * CLOSE_SECONDS) == -SIGTERM, f"see {actor.journal}.log"
-        write_journal(actor.journal, TERMINATED)
-
     def settle(self):
         """With no more faults, the actors must store all they hold, and each backlog must empty."""
         for member in self.everyone:
-            wait_for(member._ready, _PATIENCE_SECONDS)
+            wait_for(member._ready, PATIENCE_SECONDS)
         for actor in self.actors:
-            self._end_without_loss(actor)
-        wait_for(lambda: not self.collector.status()["spool"]["pending"], _PATIENCE_SECONDS)
+            end_without_loss(actor)
+        wait_for(lambda: not self.collector.status()["spool"]["pending"], PATIENCE_SECONDS)
         assert self.collector.stop() == 0, self.collector.log
         state = self.broker.stream()["state"]
         self.reclaimed = state["last_seq"] - state["messages"]
-        deadline, promised = time.monotonic() + _PATIENCE_SECONDS, self.promised()
+        deadline, promised = time.monotonic() + PATIENCE_SECONDS, self.promised()
         while count(self._learnt("nats-?"), promised)["lost"] and time.monotonic() < deadline:
             time.sleep(0.5)
-
-    def _end_without_loss(self, actor):
-        def since():
-            return read_journal(actor.journal)[before:]
-
-        before = len(read_journal(actor.journal))
-        wait_for(lambda: ["flushed"] in since(), _PATIENCE_SECONDS)
-        actor.process.terminate()
-        self._await_death(actor)
-        assert ["loss"] not in since(), f"see {actor.journal}.log"
 
     def promised(self):
         return promises(line for actor in self.actors for line in read_journal(actor.journal))
@@ -216,14 +218,14 @@ def chaos(folder, kills, seed, seconds):
     return problems
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+def main(run=chaos, description=__doc__, kills=200):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--kills", type=int, default=kills)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1800, help="the most time for the kills")
     options = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
-    if problems := chaos(folder, options.kills, options.seed, options.seconds):
+    if problems := run(folder, options.kills, options.seed, options.seconds):
         sys.exit("\n".join([*problems, f"FAILED; everything is kept in {folder}"]))
     shutil.rmtree(folder)
     print("passed")

@@ -5,12 +5,19 @@ import sys
 import pytest
 
 from tests.chaos.audit import count, promises
+from tests.chaos.bucket import chaos_in_a_bucket
 from tests.chaos.chaos import chaos
 from tests.chaos.soak import soak
+from tests.support.minio import skip_without_minio
 
 
 def test_a_few_kills_lose_nothing_and_repeat_nothing_in_files(tmp_path):
     assert chaos(tmp_path, kills=3, seed=3, seconds=200) == []
+
+
+def test_three_collectors_put_each_part_in_a_bucket_once_through_kills_and_a_freeze(tmp_path):
+    skip_without_minio()
+    assert chaos_in_a_bucket(tmp_path, kills=3, seed=1, seconds=200) == []
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import yaml
 import collector
 from collector.config import Settings
 from deploy.image.__main__ import pip_secrets
+from tests.support.minio import BUCKET
 from tests.support.nats import server_program
 from tests.support.processes import COMMAND, free_port, run, wait_for
 
@@ -77,12 +78,48 @@ def test_the_image_names_its_stop_signal_so_that_a_reload_is_not_taken_for_a_sto
     assert "STOPSIGNAL SIGTERM" in last_stage.splitlines()
 
 
-def test_the_sidecar_stores_in_the_three_node_cluster_with_a_node_down(tmp_path, request):
+@pytest.fixture
+def start(tmp_path, request):
     def start(command, **variables):
         process = subprocess.Popen(command, env=os.environ | variables, cwd=tmp_path)
         request.addfinalizer(lambda: (process.kill(), process.wait()))
         return process
 
+    return start
+
+
+def publish_through_sidecar(start, written, real):
+    """Runs the sidecar with only the sink that has `written` in it. Returns the episode's id."""
+    _, workload = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    pod = workload["spec"]["template"]["spec"]
+    (sidecar,), (actor,) = pod["initContainers"], pod["containers"]
+    port, http = free_port(), f"127.0.0.1:{free_port()}"
+    args = " ".join(arg for arg in sidecar["args"] if written in arg or "--sink" not in arg)
+    args = args.replace(":7776", f":{port}").replace("0.0.0.0:9464", http)
+    service = start(COMMAND + args.replace(written, real).replace("/data/", "").split())
+    wait_for(lambda: run("status", "--ready", "--http", http).returncode == 0)
+
+    with collector.Client(actor["env"][0]["value"].replace("7776", str(port))) as client:
+        sent = client.publish({"reward": [1.0]})
+    wait_for(
+        lambda: (
+            json.loads(run("status", "--json", "--http", http).stdout)["sinks"][0]["delivered"]
+            or "s3://" in written
+        )  # it waits for more, until the drain
+    )
+    service.terminate()
+    assert service.wait(90) == 0
+    assert sidecar["restartPolicy"] == "Always"
+    assert pod["terminationGracePeriodSeconds"] > int(re.search(r"drain-timeout=(\d+)", args)[1])
+    return sent
+
+
+def test_the_sidecar_leaves_its_data_in_the_bucket_when_it_is_stopped(minio, start):
+    sent = publish_through_sidecar(start, "s3://my-bucket", f"s3://{BUCKET}")
+    assert [part.id for part in minio.parts("runs/a")] == [sent]
+
+
+def test_the_sidecar_stores_in_the_three_node_cluster_with_a_node_down(tmp_path, start):
     clients, routes = ([f"127.0.0.1:{free_port()}" for _ in range(3)] for _ in range(2))
     nodes = []
     for n in range(3):
@@ -94,31 +131,11 @@ def test_the_sidecar_stores_in_the_three_node_cluster_with_a_node_down(tmp_path,
         command = [server_program(), "--config", f"{n}.conf"]
         nodes.append(start(command, NATS_NAME=f"nats-{n + 1}", NATS_PASSWORD='"1secret"'))
 
-    _, workload = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
-    pod = workload["spec"]["template"]["spec"]
-    (sidecar,), (actor,) = pod["initContainers"], pod["containers"]
-    port, http, stream = (
-        free_port(),
-        f"127.0.0.1:{free_port()}",
-        f"nats://collector:1secret@{','.join(clients)}",
-    )
-    args = " ".join(sidecar["args"]).replace(":7776", f":{port}").replace("0.0.0.0:9464", http)
-    args = args.replace("nats://nats:4222", stream).replace("/data/", "")
-    service = start(COMMAND + args.split())
-    wait_for(lambda: run("status", "--ready", "--http", http).returncode == 0)
-
-    with collector.Client(actor["env"][0]["value"].replace("7776", str(port))) as client:
-        sent = client.publish({"reward": [1.0]})
-    wait_for(
-        lambda: json.loads(run("status", "--json", "--http", http).stdout)["sinks"][0]["delivered"]
-    )
-    service.terminate()
-    assert service.wait(90) == 0
+    stream = f"nats://collector:1secret@{','.join(clients)}"
+    sent = publish_through_sidecar(start, "nats://nats:4222", stream)
     nodes[0].kill()
     with collector.subscribe(stream) as feed:
         assert feed.get(timeout=120).id == sent
-    assert sidecar["restartPolicy"] == "Always"
-    assert pod["terminationGracePeriodSeconds"] > int(re.search(r"drain-timeout=(\d+)", args)[1])
 
 
 def test_the_builder_gets_pips_indexes_and_certificate_but_not_its_folders(tmp_path):
