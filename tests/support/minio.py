@@ -135,7 +135,7 @@ class Minio:
         names = [name for name in self.names(prefix) if not name.startswith("_")]
         rows = []
         for name in names:
-            file = StoredFile(Path(name), self.get(f"{prefix}/{name}"))
+            file = StoredFile.in_memory(name, self.get(f"{prefix}/{name}"))
             arrivals = [head.arrival for _, heads in file.scan() for head in heads]
             commit = name.partition("-")[0]
             rows += [(commit, *pair) for pair in zip(arrivals, file, strict=True)]
