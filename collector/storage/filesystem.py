@@ -80,7 +80,7 @@ class FileSystem(Protocol):
 def make_directories(fs: FileSystem, path: Path) -> None:
     """Make a directory and its parents, durably."""
     if scheme := next((name for name in STORE_SCHEMES if f"{name}:" in path.parts), None):
-        raise UsageError(f"this needs a local folder, and cannot write to a {scheme}:// URL")
+        raise UsageError(f"this needs a local folder, and cannot write to {scheme}://")
     if not fs.exists(path.parent):
         make_directories(fs, path.parent)
     fs.make_directory(path)

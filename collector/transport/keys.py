@@ -11,6 +11,7 @@ from zmq.utils import z85
 
 from collector.errors import UsageError
 from collector.limits import MIB
+from collector.storage.filesystem import LOCAL, make_directories
 from collector.storage.text import decode_text
 
 SECRET, PUBLIC = "curve-secret-1", "curve-public-1"
@@ -26,7 +27,7 @@ def generate(stem: Path) -> tuple[Path, Path]:
     for path in (secret_path, public_path):
         if path.exists():
             raise UsageError(f"{path} exists already; a key is never overwritten")
-    stem.parent.mkdir(parents=True, exist_ok=True)
+    make_directories(LOCAL, stem.parent)
     public, secret = zmq.curve_keypair()
     with open(os.open(secret_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
         file.write(f"{SECRET} {secret.decode()}\n")

@@ -10,6 +10,7 @@ import typer
 from collector.cli.output import JsonFlag, progress, show
 from collector.display import printable
 from collector.errors import UsageError
+from collector.storage.filesystem import LOCAL, make_directories
 
 app = typer.Typer()
 
@@ -28,7 +29,7 @@ def demo(
     if out and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} is not an empty folder")
     folder = (out or Path(tempfile.mkdtemp(prefix="collector-demo-"))).absolute()
-    folder.mkdir(parents=True, exist_ok=True)
+    make_directories(LOCAL, folder)
 
     def say(line: str) -> None:
         print(line, file=sys.stderr if as_json else sys.stdout, flush=True)

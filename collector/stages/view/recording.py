@@ -19,6 +19,7 @@ from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
 from collector.limits import MIB
 from collector.stages.view.viewer import RecordingBuffer, ViewerSender, spawn_viewer, viewer_url
+from collector.storage.filesystem import LOCAL, make_directories
 
 SavePath: TypeAlias = str | os.PathLike[str]
 
@@ -43,7 +44,7 @@ def _create(paths: list[Path], overwrite: bool) -> list[rr.FileSink]:
     made: list[Path] = []
     try:
         for path in paths:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_directories(LOCAL, path.parent)
             existed = path.exists()
             path.open("ab" if overwrite or path.is_dir() else "xb").close()
             made += [] if existed else [path]
