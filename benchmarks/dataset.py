@@ -31,7 +31,7 @@ DATASETS = "datasets==4.4.1"
 class Sizes(NamedTuple):
     files: int = 20_000
     episodes: int = 10_000  # and ten times as many
-    step_episodes: int = 5_000
+    step_episodes: int = 1_000  # Minari lists all its files again for each one that it writes
     repeats: int = 1_000
 
 
