@@ -56,7 +56,7 @@ class FolderStream(Generic[T]):
             while True:
                 for episode in self._complete():
                     yield episode
-                    active, pause = time.monotonic(), 0
+                    active, pause = time.monotonic(), 0  # more may have come meanwhile
                 now = time.monotonic()
                 since = {key: since.get(key, now) for key in self._planner.with_gaps().items()}
                 late = [id_ for (id_, _), began in since.items() if now - began >= GAP_SECONDS]
@@ -74,9 +74,7 @@ class FolderStream(Generic[T]):
         for listing in self._files.rounds():
             self._on_round(listing)
             unread += listing.episodes
-            if (
-                self._files.has_missed
-            ):  # some annotations, which must be found before their episodes
+            if self._files.has_missed:  # some annotations: find those before their episodes
                 continue
             places, unread = scan(unread, self._files.miss), []
             yield from self._fetched(self._planner.complete(places))
