@@ -21,6 +21,7 @@ from collector.limits import KIB, MAX_RAW_BYTES, MAX_STEPS, MIB
 from collector.trajectory.labels import LAST_VERSION
 
 _FIRST_LEASE_BYTES, _LONGEST_LEASE_BYTES = 128 * KIB, MIB
+_CAMERA_LEASE_STEPS = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -261,6 +262,8 @@ class Episode(WarnsOfNewAttributes):
     def _lease_steps(self, part_size: int, charge: int, size: int, cost: int, extra: int) -> int:
         session = self._session
         wanted = min(max(_FIRST_LEASE_BYTES, charge), _LONGEST_LEASE_BYTES)
+        if session.lossy:  # one step of a camera may be larger than that
+            wanted = max(wanted, _CAMERA_LEASE_STEPS * cost)
         steps = min(
             min(wanted, session.spare_bytes() - extra) // cost,
             (session.part_bytes - part_size) // max(size, 1),

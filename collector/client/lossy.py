@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 import numpy as np
 from pydantic import Field
 
-from collector.client.columns import NONE, Row
+from collector.client.columns import NONE, Row, RowField
 from collector.client.layout import RowLayout
 from collector.display import quoted
 from collector.errors import UsageError
@@ -97,6 +97,7 @@ class LossyFields:
     def __init__(self, settings: Mapping[str, str]) -> None:
         self._encoders = {name: encoder_for(name, setting) for name, setting in settings.items()}
         self._unseen = frozenset(settings)
+        self._checked: tuple[RowLayout | None, list[RowField]] = None, []  # the latest
 
     def encodes(self, path: FieldPath) -> bool:
         return path_name(path) in self._encoders
@@ -104,16 +105,23 @@ class LossyFields:
     # ---- on the actor's thread ----
 
     def check_step(self, layout: RowLayout, row: Row) -> None:
-        for path, item in layout.fields.items():
-            if self.encodes(path):
-                if item.kind != "array":
-                    raise _not_an_image(path, item.kind)
-                _check_image(path, item.dtype, item.first_shape)
-                if isinstance(cell := row[item.place], np.ndarray):
-                    raise _changes_shape(path, cell.shape, item.first_shape)
-        if self._unseen:
-            absent = [path for path, blank in layout.blanks.items() if blank.kind == NONE]
-            self._check_names([*layout.fields, *absent])
+        checked, items = self._checked
+        if layout is not checked:
+            self._checked = layout, (items := self._check_layout(layout))
+        for item in items:
+            if type(cell := row[item.place]) is np.ndarray:  # one of the first shape is bytes
+                raise _changes_shape(item.path, cell.shape, item.first_shape)
+
+    def _check_layout(self, layout: RowLayout) -> list[RowField]:
+        """Returns its lossy fields."""
+        items = [item for path, item in layout.fields.items() if self.encodes(path)]
+        for item in items:
+            if item.kind != "array":
+                raise _not_an_image(item.path, item.kind)
+            _check_image(item.path, item.dtype, item.first_shape)
+        absent = [path for path, blank in layout.blanks.items() if blank.kind == NONE]
+        self._check_names([*layout.fields, *absent])
+        return items
 
     def check_forms(self, forms: Mapping[FieldPath, Any]) -> None:
         """Those of a vector."""
