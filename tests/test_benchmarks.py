@@ -33,6 +33,7 @@ def test_throughput_writes_json_a_table_and_a_chart(tmp_path):
         ("reading", "times the CPU"),
         ("groups", "memory"),
         ("dataset", "times our time"),
+        ("cameras", "| jpeg |"),
         ("batched", "RecordVector / bare"),
     ],
 )

@@ -110,6 +110,7 @@ class LossyFields:
             self._checked = layout, (items := self._check_layout(layout))
         for item in items:
             if type(cell := row[item.place]) is np.ndarray:  # one of the first shape is bytes
+                _check_image(item.path, cell.dtype, item.first_shape)
                 raise _changes_shape(item.path, cell.shape, item.first_shape)
 
     def _check_layout(self, layout: RowLayout) -> list[RowField]:

@@ -249,7 +249,7 @@ def test_a_refused_step_leaves_the_episode_whole(wire):
     episode = client.episode()
     for t in range(2):
         episode.step(front=numbered(t))
-        for value in (numbered(9)[:8], numbered(9) / 255, "text", {"a": 1}, []):
+        for value in (numbered(9)[:8], numbered(9) / 255, numbered(9) > 0, "text", {"a": 1}, []):
             with pytest.raises(InvalidValue, match="field 'front'"):
                 episode.step(front=value)
     episode.end()

@@ -18,10 +18,11 @@ from collector.trajectory import Ragged
 from collector.trajectory.dtypes import BY_NAME
 from collector.wire.codec import decode, encode
 from collector.wire.frame import pack_frame, parse_frame
-from collector.wire.record import parse
+from collector.wire.record import assemble, parse
 from collector.wire.subsets import as_version_1
 from tests.support.outbox import block
 from tests.support.trajectories import every_kind
+from tests.support.videos import lossy_episode
 
 PROTO = Path(__file__).parents[2] / "proto"
 VECTORS = json.loads((PROTO / "vectors.json").read_text())
@@ -114,6 +115,20 @@ def test_the_schemas_admit_all_that_we_write_and_no_more():
         validate(as_json(header | {"seq": 0}), "record-header")
     with pytest.raises(jsonschema.ValidationError):
         validate([["steps", ["x"], "dense", "object"]], "fields")
+
+
+def test_a_lossy_field_is_as_its_page_says_and_only_in_a_block():
+    episode = lossy_episode(range(5))
+    record, packets = parse(encode(episode)), episode.steps["obs"]["front"].packets()
+    fields = msgpack.unpackb(record.header["schema"])
+    assert (record.version, fields[0]) == (2, ["steps", ["obs", "front"], "h264:16,128,3", None])
+    validate(fields, "fields")
+    validate(as_json(head_of(record.data)), "block-header")
+    numbers = struct.pack("<15q", 0, 0, 0, 1, 0, 2, 0, 3, 4, 4, *map(len, packets))
+    assert record.data[record.body_start :].startswith(numbers + b"".join(packets))
+    plain = parse(encode(every_kind())).header | {"schema": record.header["schema"]}
+    with pytest.raises(BadMessage, match="version 1 lacks"):
+        parse(assemble(plain, []))
 
 
 def test_a_collector_holds_the_exchange_of_the_vectors(serve):
