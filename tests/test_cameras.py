@@ -177,6 +177,24 @@ def test_step_dataset_gives_each_steps_images_also_beside_exact_ones(folder, tmp
             assert shown(images) == [t + n if t % 100 + n >= 0 else 0 for n in (-5, -1, 0)]
 
 
+def test_a_slower_camera_is_masked_where_it_has_no_image(tmp_path):
+    want = [None, None, 2, None, 4, None]
+    with collector.serve(tmp_path), collector.Client(lossy={"front": "h264"}, part_bytes=7000) as c:
+        c.publish({"front": [number and numbered(number) for number in want]})
+    (episode,) = collector.read(tmp_path)
+    assert (episode.steps["front"].codec, shown(episode.steps["front"])) == ("h264", want)
+    whole = collector.torch.collate([episode])
+    steps = collector.torch.StepDataset(tmp_path)[list(range(6))]
+    for images, masks in [
+        (whole["front"][0], whole.masks["front"][0]),
+        (steps["front"], steps.masks["front"]),
+    ]:
+        assert (
+            shown(i.numpy() if m.any() else None for i, m in zip(images, masks, strict=True))
+            == want
+        )
+
+
 def test_frames_takes_a_lossy_field(folder, tmp_path):
     out = tmp_path / "cache"
     done = run(

@@ -5,8 +5,8 @@ needs. Only a record of one chunk has a `Nats-Msg-Id`: if the broker dropped som
 attempt as repeats, readers would depend on what remains of the first.
 
 A block goes in *slices* of consecutive parts. With `format=2` a slice becomes a smaller block for
-each partition; otherwise it is one part, as a plain record. A slice is delivered as a whole, so
-what is left of a block after a failure is still one run of parts.
+each partition; otherwise it is one part, as a plain record if it has one. A slice is delivered as a
+whole, so what is left of a block after a failure is still one run of parts.
 """
 
 import asyncio

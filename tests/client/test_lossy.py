@@ -116,6 +116,13 @@ def test_forward_does_not_encode_again(wire, lossy):
     assert join(parts).steps["obs"]["front"].packets() == stored.steps["obs"]["front"].packets()
 
 
+def test_a_feed_joins_the_parts_of_an_episode_and_decodes_none(wire):
+    stored = lossy_episode(range(30))
+    wire.client(part_bytes=1000).forward(stored)
+    wire.feed.ack(episode := next(wire.feed.episodes(timeout=60)))
+    assert episode.steps["obs"]["front"].packets() == stored.steps["obs"]["front"].packets()
+
+
 def step_vector(envs, t):
     images = np.stack([numbered(100 * env + t) for env in range(3)])
     done = np.arange(3) * 2 + 1 == t

@@ -158,15 +158,22 @@ def test_the_release_names_the_version_of_a_file_with_video(release, tmp_path, k
     assert "has format version 2" in refused.stdout + refused.stderr
 
 
-def test_a_stream_of_plain_records_carries_video_and_the_release_says_why_it_stops(
-    release, serve, broker
-):
+READ_UNTIL_LOGGED = """
+import logging.handlers, sys, collector
+logging.getLogger().addHandler(logged := logging.handlers.BufferingHandler(100))
+with collector.subscribe(sys.argv[1]) as feed:
+    while not logged.buffer:
+        assert feed.get(0.05) is None
+print(logged.buffer[0].getMessage())
+"""
+
+
+def test_a_stream_of_plain_records_keeps_video_that_the_release_cannot_read(release, serve, broker):
     served = serve(broker.url)
     with collector.Client(served.url) as client:
         client.forward(lossy_episode(range(5)))
-    script = f"import collector\nwith collector.subscribe({broker.url!r}) as feed: feed.get(30)"
     old = {"env": os.environ | {"PYTHONPATH": str(release)}, "cwd": served.folder}
-    stopped = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, **old)
-    assert "has format version 2" in stopped.stderr
+    command = [sys.executable, "-c", READ_UNTIL_LOGGED, broker.url]
+    assert "has format version 2" in subprocess.check_output(command, text=True, timeout=60, **old)
     with collector.subscribe(broker.url) as feed:
         assert shown(feed.get(60).steps["obs"]["front"]) == [0, 1, 2, 3, 4]

@@ -5,8 +5,8 @@ need, and hand both to `build`, which writes the files that `cache` reads. `chec
 
 For videos, `table` reads the rows, with `csv_labels` and `vector_labels` for their types.
 `video_rows` finds each row's videos, time and episode, and `video_plan` keeps those. `cells` says
-which frames a sample needs, and `extraction` gets them from each video, by way of `video_files` and
-`decoding`. For episodes, `images` resizes the frames.
+which frames a sample needs, and `extraction` gets them from each video, by way of
+`collector.video`. For episodes, `images` resizes the frames.
 """
 
 from collector.stages.frames.cache import FrameCache
