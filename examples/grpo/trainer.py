@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -68,14 +69,12 @@ def train(args: argparse.Namespace) -> None:
         live.policy_version = version
         if not saved:
             checkpoint()  # the first weights, for the rollout workers
-        for batch in live:
+        for batch in islice(live, max(0, args.updates - version)):
             reward = update(model, optimizer, batch)
             live.ack(batch)
             live.policy_version = version = version + 1
             if live.feed:
                 print(f"version {version:3}: mean reward {reward:.2f}", flush=True)
-            if version >= args.updates:
-                break
             if version % SAVE_EVERY == 0:
                 checkpoint()
         checkpoint()
