@@ -20,6 +20,11 @@ def quoted(text: object) -> str:
     return printable(repr(text), 120)
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 step`, or `1,024 steps`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def parse_size(text: str) -> int:
     """Bytes from text such as `4096`, `500MB` or `8GiB`."""
     match = _SIZE.fullmatch(text)

@@ -4,9 +4,10 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import set_cell_size
 from rich.text import Text
 
+from collector.cli.table import fit
 from collector.display import format_size, printable
 
 Status: TypeAlias = Mapping[str, Any]
@@ -42,7 +43,7 @@ def render(status: Status, width: int, height: int | None = None) -> Text:
 def _summary(status: Status, width: int) -> Iterator[Text]:
     done, spool = status["acknowledged"], status["spool"]
     title = (
-        f"collector {_fit(status['name'], 24)}: {status['state']}, "
+        f"collector {fit(status['name'], 24)}: {status['state']}, "
         f"up {_duration(status['uptime'])}, {status['links']:,} connected"
     )
     totals = (
@@ -89,7 +90,7 @@ def _sink(sink: Status, width: int) -> Iterator[Text]:
     for feed in sink.get("feeds", ()):
         age, count = _duration(feed["lag_seconds"]), feed["lag_messages"]
         state = f"is {age} and {_count(count)} messages behind" if count else "has acked everything"
-        yield from _note("  ", f"feed {_fit(feed['name'], 34)} {state}", "", width)
+        yield from _note("  ", f"feed {fit(feed['name'], 34)} {state}", "", width)
     if more := sink.get("more_feeds"):
         yield from _note("  ", f"and {more:,} more feeds", "dim", width)
     counts = {key: sink[key] for key in ("retries", "skipped", "dead_letters")} | sink["events"]
@@ -134,7 +135,7 @@ def _row(
     name: str, mark: str, cells: Sequence[str], columns: Mapping[str, int], width: int, style: str
 ) -> Text:
     room = max(width - sum(columns.values()), len(mark) + 5)
-    label = set_cell_size(_fit(name, room - len(mark)) + mark, room)
+    label = set_cell_size(fit(name, room - len(mark)) + mark, room)
     row = label + "".join(map(str.rjust, cells, columns.values()))
     return Text(set_cell_size(row, width), style)
 
@@ -143,16 +144,6 @@ def _note(lead: str, note: str, style: str, width: int) -> Iterator[Text]:
     options = {"initial_indent": lead, "subsequent_indent": "  ", "placeholder": " …"}
     for line in textwrap.wrap(printable(note), max(width, 20), max_lines=3, **options):  # type: ignore[arg-type]
         yield Text(line, style)
-
-
-def _fit(name: str, cells: int) -> str:
-    """Cut in the middle, since paths and numbered actors differ at their ends."""
-    text = printable(name)
-    if cell_len(text) <= cells:
-        return text
-    head = cells // 3
-    tail = set_cell_size(text[::-1], cells - head - 1)[::-1]
-    return f"{set_cell_size(text, head)}…{tail}"
 
 
 def _counts(counts: Mapping[str, int]) -> str:

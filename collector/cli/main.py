@@ -36,6 +36,7 @@ def build() -> typer.Typer:
         import_export,
         inspect_verify,
         keygen,
+        ls_show,
         serve,
         shard,
         status,
@@ -47,7 +48,7 @@ def build() -> typer.Typer:
         callback=_root, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     service = (serve, status, keygen, dead_letters, demo)
-    data = (inspect_verify, shard, frames, tensorize, view, import_export)
+    data = (ls_show, inspect_verify, shard, frames, tensorize, view, import_export)
     for module in (*service, *data):
         app.add_typer(module.app)
     return app

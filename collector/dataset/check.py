@@ -1,6 +1,7 @@
 """`inspect` and `verify` for a sink's folder, or one of its files."""
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -8,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from collector.dataset.annotations import LatestValues, rows_in
-from collector.dataset.episodes import episodes
+from collector.dataset.episode_index import count_parts
+from collector.dataset.index import FolderIndex, current_tables
 from collector.dataset.store import FileDeleted, ListedFile, open_store, refuse_annotations
+from collector.dataset.summary import counts_by, summarise
 from collector.dataset.survey import Survey
 from collector.dataset.taken import scratch_database
 from collector.errors import DamagedData
@@ -22,6 +25,7 @@ from collector.trajectory import Ragged, flatten, path_name
 from collector.video.form import image_form
 
 _LISTED_KEYS = 100
+_OPENED_FILES = 100  # of each schema
 
 
 def recognises(path: Path) -> bool:
@@ -29,29 +33,35 @@ def recognises(path: Path) -> bool:
 
 
 def inspect(path: Path) -> dict[str, Any]:
-    files, annotations = open_store(path).listing()
-    totals: Counter[str] = Counter()
-    actors: defaultdict[str, dict[str, int]] = defaultdict(lambda: {"episodes": 0, "steps": 0})
-    for episode in episodes(files, unfinished=True):
-        _, sources, plan = episode
-        totals["parts"] += episode.parts
-        if not plan.last:
-            totals["unfinished"] += 1
-            continue
-        totals["interrupted"] += plan.interrupted
-        for counts in (totals, actors[sources[plan.pieces[-1].source].head.actor_id]):
-            counts["episodes"] += 1
-            counts["steps"] += plan.length
+    tables = current_tables(open_store(path))
+    files, annotations = tables.listing
+    labels = FolderIndex(tables).labels()
+    parts, unfinished = count_parts(tables.parts, tables.episodes)
     sizes = [file.size for file in files + annotations]
     return {
         "format": files[0].name.rpartition(".")[2] if files else "empty",
-        **{key: totals[key] for key in ("episodes", "steps", "interrupted", "unfinished", "parts")},
+        "episodes": len(labels),
+        "steps": int(labels["length"].to_numpy().sum()),
+        "interrupted": int(labels["interrupted"].to_numpy().sum()),
+        "unfinished": unfinished,
+        "parts": parts,
         "files": len(sizes),
         "bytes": sum(sizes),
-        "actors": dict(sorted(actors.items())),
-        **_fields(files),
+        "actors": counts_by(labels, "actor_id"),
+        **summarise(labels),
+        **_fields(_some_of_each_schema(files)),
         **(_count_annotations(annotations) if annotations else {}),
     }
+
+
+def _some_of_each_schema(files: list[ListedFile]) -> list[ListedFile]:
+    """Evenly spread, so that a day's files need not all be opened."""
+    by_digest: defaultdict[str | None, list[ListedFile]] = defaultdict(list)
+    for file in files:
+        name = FileName.parse(file.name)
+        by_digest[name.digest if name else None].append(file)
+    strides = ((alike, math.ceil(len(alike) / _OPENED_FILES)) for alike in by_digest.values())
+    return [file for alike, stride in strides for file in alike[::stride]]
 
 
 def _count_annotations(files: list[ListedFile]) -> dict[str, Any]:

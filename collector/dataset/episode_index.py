@@ -6,7 +6,7 @@ only the episodes that gained or lost a part are planned again.
 
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import count, repeat
+from itertools import chain, count, repeat
 from typing import Any
 
 import msgpack
@@ -61,6 +61,22 @@ def _with_rows(episodes: pa.Table, new_rows: Array) -> pa.Table:
     return pa.table({name: changed.get(name, episodes[name]) for name in EPISODES.names}, EPISODES)
 
 
+def count_parts(parts: PartIndex, episodes: pa.Table) -> tuple[int, int]:
+    """How many parts `read(unfinished=True)` would use, and how many episodes are unfinished."""
+    plain = episodes["parts"].filter(pc.equal(pc.list_value_length(episodes["pieces"]), 0))
+    is_other = np.ones(len(parts.places), bool)
+    is_other[pc.list_flatten(plain).to_numpy()] = False
+    ids = parts.details["id"]
+    rows = np.flatnonzero(pc.is_in(ids, ids.filter(pa.array(is_other))).to_numpy())
+    used, unfinished = len(ids) - len(rows), 0
+    with closing(Planner()) as planner:
+        complete = planner.complete(_EpisodeRows(parts).places(rows))
+        for episode in chain(complete, planner.incomplete(unfinished=True)):
+            used += episode.parts
+            unfinished += not episode.plan.last
+    return used, unfinished
+
+
 class _EpisodeRows:
     """Makes the rows of `EPISODES`."""
 
@@ -84,10 +100,10 @@ class _EpisodeRows:
             return (*self._describe(episode), lacks_steps, turn)
 
         with closing(Planner()) as planner:
-            yield from map(row_of, planner.complete(self._places(rows)), repeat(False))
+            yield from map(row_of, planner.complete(self.places(rows)), repeat(False))
             yield from map(row_of, planner.incomplete(unfinished=False), repeat(True))
 
-    def _places(self, rows: Array) -> Iterator[Place]:
+    def places(self, rows: Array) -> Iterator[Place]:
         for start in range(0, len(rows), _PLACES_AT_ONCE):
             chunk = rows[start : start + _PLACES_AT_ONCE]
             ids, packed = self._ids.take(chunk).to_pylist(), self._parts.places[chunk].tobytes()

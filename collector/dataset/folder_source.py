@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from collector.dataset.batches import BatchCache
 from collector.dataset.fetch import Fetcher
-from collector.dataset.index import FolderIndex, as_pieces
+from collector.dataset.index import FolderIndex, as_pieces, current_tables
 from collector.dataset.packing import BatchKey
 from collector.dataset.store import FileDeleted, Store
 from collector.formats.arrow.elements import offsets
@@ -37,7 +37,7 @@ class FolderSource:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._index = self._newest = FolderIndex(store)
+        self._index = self._newest = FolderIndex(current_tables(store))
         self.name, self.lengths = store.location, self._index.lengths
 
     def ids(self) -> pa.ChunkedArray:
@@ -82,7 +82,7 @@ class FolderSource:
                 return read(index, at)
             except FileDeleted:
                 if index is self._newest:
-                    self._newest = FolderIndex(self._store, has_missed=True)
+                    self._newest = FolderIndex(current_tables(self._store, has_missed=True))
                 tried, index = index, self._newest
                 found = index.find(self._index.value(row, "id"))
                 if found is None or index.lengths[found] != self.lengths[row]:

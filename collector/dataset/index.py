@@ -59,7 +59,8 @@ class _IndexTables(NamedTuple):
         return cls(parts, episodes, annotation_files, values)
 
 
-def _current_tables(store: Store, has_missed: bool) -> _IndexTables:
+def current_tables(store: Store, *, has_missed: bool = False) -> _IndexTables:
+    """`has_missed` says that a file has gone, so that no earlier listing is trusted."""
     if document := index_cache.load(store.key):
         tables = kept = _IndexTables.unpack(document, store)
     else:
@@ -91,9 +92,7 @@ class FolderIndex:
     Episodes are known by their rows, which are in the order of `read`.
     """
 
-    def __init__(self, store: Store, *, has_missed: bool = False) -> None:
-        """`has_missed` says that a file has gone, so that no earlier listing is trusted."""
-        tables = _current_tables(store, has_missed)
+    def __init__(self, tables: _IndexTables) -> None:
         self.listing = tables.listing
         self.episodes = episodes = tables.episodes
         self.lengths: Array = episodes["length"].to_numpy()

@@ -72,7 +72,7 @@ class FileSchema:
     def __init__(self, fields: tuple[FileField, ...]) -> None:
         self.fields = fields
         self.stored = tuple(field for field in fields if not is_blank_kind(field.type))
-        self.names = _column_names(self.stored)
+        self.names = column_names(self.stored)
         self.json = json.dumps(fields, separators=(",", ":"))
         self.digest = xxh3_64_hexdigest(self.json.encode())[:8]
         self._flat = all(len(field.path) == 1 for field in fields)
@@ -145,14 +145,16 @@ def _escape(key: str | int) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else quote(c) for c in text)
 
 
-def _column_names(fields: tuple[FileField, ...]) -> tuple[str, ...]:
-    names = []
+def column_names(fields: tuple[FileField, ...], reserved: Iterable[str] = ()) -> tuple[str, ...]:
+    """None is the name of a column that every file has, or one of `reserved`."""
+    names, ours = [], _OURS.union(reserved)
     uses: dict[str, int] = {}
     for field in fields:
         keys = [_escape(key) for key in field.path]
         # pyarrow keeps `__` for itself, and a spreadsheet runs a header that starts with a sign.
-        plain = keys[0][0].isalpha() and keys[0].casefold() not in _OURS
-        name = ".".join(keys if plain and field.section != "final" else [field.section, *keys])
+        plain = keys[0][:1].isalpha() and keys[0].casefold() not in ours
+        is_bare = plain and field.section in ("steps", "labels")
+        name = ".".join(keys if is_bare else [field.section, *keys])
         folded = name.casefold()  # SQL does not tell `a` from `A`
         uses[folded] = uses.get(folded, 0) + 1
         names.append(name if uses[folded] == 1 else f"{name}~{uses[folded]}")

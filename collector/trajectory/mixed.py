@@ -72,7 +72,7 @@ def _is_only_empty_lists(path: FieldPath, items: Sequence[Leaves]) -> bool:
     if any(isinstance(leaf, dict | tuple) for leaf in given):
         return False
     columns = filter(has_values, given)
-    return all(_is_empty(column) or has_arrays(column) for column in columns)
+    return all(is_empty(column) or has_arrays(column) for column in columns)
 
 
 def _with_json(path: FieldPath, leaves: Leaves, steps: int) -> Leaves:
@@ -100,7 +100,8 @@ def has_arrays(column: Column) -> bool:
     return column.kind == "array" and column.shapes.shape[1] > 0
 
 
-def _is_empty(column: Column) -> bool:
+def is_empty(column: Column) -> bool:
+    """Whether each of its values is `[]`, or an array with no elements."""
     if is_json(column):
         return column.values.tobytes() == EMPTY_LIST * int(column.present.sum())
     shape = column.values.shape if isinstance(column, Ragged) else column.shape
@@ -114,11 +115,11 @@ def with_empties_adapted(columns: Sequence[Column]) -> Sequence[Column]:
     arrays = [column for column in columns if has_arrays(column)]
     if not arrays:
         return columns
-    model = next((column for column in arrays if not _is_empty(column)), arrays[0])
+    model = next((column for column in arrays if not is_empty(column)), arrays[0])
     ragged = Ragged.of(model)
     shape = ragged.shapes[ragged.present][0] if len(model) else ragged.shapes.sum(axis=0)
     return [
-        _empty_like(column, model.dtype, shape.tolist()) if _is_empty(column) else column
+        _empty_like(column, model.dtype, shape.tolist()) if is_empty(column) else column
         for column in columns
     ]
 

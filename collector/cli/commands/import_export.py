@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from collector.cli import choosing
 from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.shared_options import set_parameters
+from collector.display import printable
 from collector.errors import CollectorError, UsageError
 
 if TYPE_CHECKING:
@@ -171,3 +173,35 @@ def export_to_minari(
     show(vars(report), as_json)
     if skipped := report.skipped.total():
         warn(f"{skipped} of {skipped + report.episodes} episodes are not in the dataset")
+
+
+@exports.command("parquet")
+def export_to_parquet(
+    paths: choosing.Paths,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Leave out a field, such as obs.front; repeatable."),
+    ] = None,
+    sort: choosing.SortColumn = None,
+    reverse: choosing.Reverse = False,
+    limit: choosing.Limit = None,
+    actors: choosing.Actors = None,
+    tasks: choosing.Tasks = None,
+    conditions: choosing.Conditions = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a row for each step, for Hugging Face datasets, pandas and DuckDB.
+
+    Episodes are chosen and ordered as in `collector ls`.
+    """
+    from collector.dataset.dataset import Dataset
+    from collector.stages.parquet.export import export_parquet
+
+    choice = choosing.EpisodeChoice(actors, tasks, conditions, sort, reverse, limit)
+    with progress("exporting") as update:
+        report = export_parquet(choice.of(Dataset(paths)), out, exclude or (), update)
+    show(report._asdict(), as_json)
+    if report.mixed:
+        names = printable(", ".join(report.mixed), 200)
+        warn(f"episodes disagree on the type of {names}: each value is written as JSON text")

@@ -8,14 +8,15 @@ import typer
 
 from collector.cli.formats import check_for, examine
 from collector.cli.output import JsonFlag, show
-from collector.display import format_size, printable, quoted
+from collector.cli.table import number
+from collector.display import counted, format_size, printable, quoted
 from collector.errors import UsageError
 
 app = typer.Typer()
 
 StoredPath = Annotated[Path, typer.Argument(help="A folder or file that collector wrote.")]
 
-_SHOWN_ACTORS = 20
+_SHOWN_GROUPS = 20
 _MEANINGS = {
     "repeats": "parts that are stored again; readers give them once",
     "overlaps": "parts that share steps with one cut another way; readers give each step once",
@@ -32,7 +33,7 @@ def inspect(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Summarise stored data: episodes, steps, actors, fields and sizes."""
+    """Summarise stored data: episodes, steps, returns, actors, tasks, fields and sizes."""
     check, path = check_for(path)
     report = check.inspect(path)
     if contact_sheet is not None:
@@ -55,16 +56,34 @@ def _for_people(report: dict[str, object]) -> dict[str, object]:
     shown = dict(report)
     if isinstance(size := report.get("bytes"), int):
         shown["bytes"] = f"{size} ({format_size(size)})"
-    if isinstance(actors := report.get("actors"), dict):
-        lines = {name: _counts(counts) for name, counts in list(actors.items())[:_SHOWN_ACTORS]}
-        if len(actors) > len(lines):
-            lines["…"] = f"{len(actors) - len(lines)} more, which --json lists"
-        shown["actors"] = lines
+    for key in ("returns", "lengths"):
+        if isinstance(spread := report.get(key), dict):
+            figures = (f"{k} {number(n)}" for k, n in spread.items() if k != "episodes")
+            shown[key] = f"{', '.join(figures)}, of {counted(spread['episodes'], 'episode')}"
+    for key in ("actors", "tasks", "policy_versions"):
+        if isinstance(groups := report.get(key), dict):
+            shown[key] = _some_groups(groups, both_ends=key == "policy_versions")
     return shown
 
 
+def _some_groups(groups: dict[object, object], *, both_ends: bool) -> dict[object, object]:
+    lines = [(name, _counts(counts)) for name, counts in groups.items()]
+    if (more := len(lines) - _SHOWN_GROUPS) > 0:
+        start = _SHOWN_GROUPS // 2 if both_ends else _SHOWN_GROUPS
+        lines[start : start + more] = [("…", f"{more} more, which --json lists")]
+    return dict(lines)
+
+
 def _counts(counts: object) -> object:
-    return ", ".join(f"{n} {k}" for k, n in counts.items()) if isinstance(counts, dict) else counts
+    if not isinstance(counts, dict):
+        return counts
+    return ", ".join(_figure(key, n) for key, n in counts.items() if n is not None)
+
+
+def _figure(key: str, value: Any) -> str:
+    if key in ("episodes", "steps"):
+        return counted(value, key.removesuffix("s"))
+    return f"mean return {number(value)}" if key == "mean_return" else f"{value} {key}"
 
 
 @app.command()

@@ -4,7 +4,8 @@
     entry:   the 16-byte key of an episode, and the checksum of those 16 bytes
 
 A key is the digest of the episode's id and of which steps were published. Release 0.1.0 took the
-digest of the id alone, and such a key stands for all of the episode. An annotation has a key too.
+digest of the id alone, and such a key stands for all of the episode. An annotation has a key too,
+which starts with the bytes "note". One episode's key in four billion does, and is only miscounted.
 
 Checksums are 8 bytes of xxh3. An entry is added after the acknowledgement, so losing one causes a
 repeat, which readers drop, and never a gap. That is why a damaged entry is simply skipped.
@@ -29,6 +30,7 @@ from collector.transport.address import Address
 VERSION = 1
 SUFFIX = ".imported"
 _MAGIC = b"RLIMPORT"
+_ANNOTATION = b"note"
 _HEADER_BYTES = 20
 _ENTRY_BYTES = 24
 
@@ -39,7 +41,7 @@ def key_of(episode_id: str, stretches: Iterable[Part] = ()) -> bytes:
 
 
 def key_of_annotation(annotation: Annotation) -> bytes:
-    return xxh3_128_digest(b"\0" + msgpack.packb(annotation))
+    return _ANNOTATION + xxh3_128_digest(msgpack.packb(annotation))[len(_ANNOTATION) :]
 
 
 def default_path(address: Address) -> Path:
@@ -100,7 +102,9 @@ def recognises(path: Path) -> bool:
 
 
 def inspect(path: Path) -> dict[str, Any]:
-    return {"format": "import ledger", "episodes": len(_parse(path)[0])}
+    keys = _parse(path)[0]
+    notes = sum(key.startswith(_ANNOTATION) for key in keys)
+    return {"format": "import ledger", "episodes": len(keys) - notes, "annotations": notes}
 
 
 def verify(path: Path) -> list[str]:

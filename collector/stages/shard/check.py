@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from collector.dataset.dataset import Dataset
 from collector.dataset.shards import (
     ListedShard,
     LoneShard,
@@ -17,6 +18,7 @@ from collector.dataset.shards import (
     lone_shards,
     manifest_of,
 )
+from collector.dataset.summary import summarise
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.base import errors_naming
 from collector.formats.shards import jsonl, manifest
@@ -56,6 +58,7 @@ def inspect(path: Path) -> dict[str, Any]:
         if annotated := sum(entry.get("record_count", 0) for entry in listed):
             summary["annotated_records"] = annotated
         summary["records_set_aside"] = dict(aside)
+    summary |= summarise(Dataset(path).index)
     return summary | ({"lossy": lossy} if (lossy := _lossy_fields(reader.files)) else {})
 
 

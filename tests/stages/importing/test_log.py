@@ -5,6 +5,7 @@ import pytest
 from collector.errors import CollectorError, NewerFormat
 from collector.stages.importing import log as ledger
 from collector.stages.importing.log import ImportLog, key_of
+from collector.trajectory.annotations import Annotation
 from tests.support.processes import run
 
 pytestmark = pytest.mark.usefixtures("private_folders")
@@ -36,6 +37,13 @@ def test_a_torn_entry_is_forgotten_and_later_ones_are_kept(path):
         book.add([C])
     with closing(ImportLog(path)) as book:
         assert book.keys == {A, C}
+
+
+def test_inspect_tells_annotations_from_episodes(path):
+    notes = [Annotation(1, b"j" * 16, seq, "a", {"reward": 1}) for seq in range(3)]
+    with closing(ImportLog(path)) as book:
+        book.add(map(ledger.key_of_annotation, notes))
+    assert ledger.inspect(path) == {"format": "import ledger", "episodes": 2, "annotations": 3}
 
 
 def test_one_import_holds_it_at_a_time(path):

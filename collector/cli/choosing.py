@@ -1,0 +1,146 @@
+"""The arguments by which `ls` and `export parquet` choose and order episodes."""
+
+import math
+import operator
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from collector.display import quoted
+from collector.errors import UsageError
+from collector.limits import MAX_INTEGER
+
+if TYPE_CHECKING:
+    from collector.dataset.dataset import Dataset
+
+Paths = Annotated[
+    list[str], typer.Argument(metavar="PATH...", help="Folders of trajectories, or shards.")
+]
+Actors = Annotated[
+    list[str] | None, typer.Option("--actor", metavar="ID", help="Only this actor's; repeatable.")
+]
+Tasks = Annotated[
+    list[str] | None, typer.Option("--task", metavar="ID", help="Only this task's; repeatable.")
+]
+Conditions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--where", metavar="CONDITION", help="Only those that pass, as in 'reward>400'; repeatable."
+    ),
+]
+SortColumn = Annotated[
+    str | None,
+    typer.Option("--sort", metavar="COLUMN", help="Numbers go from high to low, text from A to Z."),
+]
+Reverse = Annotated[bool, typer.Option("--reverse", help="Turn the order round.")]
+Limit = Annotated[int | None, typer.Option("--limit", metavar="N", min=0, help="Only the first N.")]
+
+# What `ls` writes above a column is a name for it too.
+_HEADINGS = {
+    "actor": "actor_id",
+    "task": "task_id",
+    "group": "group_id",
+    "policy": "policy_version",
+    "steps": "length",
+    "return": "reward",
+    "created": "created_ns",
+}
+_COMPARISONS = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+    "=": operator.eq,
+}
+_CONDITION = re.compile(rf"([^<>=!]+)({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
+
+
+class EpisodeChoice:
+    """Checks the arguments when it is made, since opening a large folder may take a while."""
+
+    def __init__(
+        self,
+        actors: Sequence[str] | None,
+        tasks: Sequence[str] | None,
+        conditions: Sequence[str] | None,
+        sort: str | None,
+        reverse: bool,
+        limit: int | None,
+    ) -> None:
+        import pyarrow.compute as pc
+
+        self._conditions = list(map(_condition, conditions or ()))
+        for flag, names in (("actor", actors), ("task", tasks)):
+            if names:
+                values = [_value(f"--{flag}", _HEADINGS[flag], name) for name in names]
+                self._conditions.append(pc.field(_HEADINGS[flag]).isin(values))
+        self._sort = None if sort is None else _column("--sort", sort)
+        self._reverse, self._limit = reverse, limit
+
+    def of(self, data: "Dataset") -> "Dataset":
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        for condition in self._conditions:
+            data = data.filter(condition)
+        if self._sort is None:
+            return data[:: -1 if self._reverse else 1][: self._limit]
+        column = data.index[self._sort]
+        ascends = pa.types.is_large_string(column.type) != self._reverse
+        # Either way, equal episodes keep their order, and those with no value come last.
+        order = pc.array_sort_indices(column, "ascending" if ascends else "descending")
+        return data._take(order.to_numpy())[: self._limit]
+
+
+def _column(flag: str, name: str) -> str:
+    from collector.dataset.tables import INDEX
+
+    folded = name.strip().lower()
+    if (column := _HEADINGS.get(folded, folded)) not in INDEX.names:
+        raise UsageError(f"{flag}: {quoted(name)} is none of the columns {', '.join(INDEX.names)}")
+    return column
+
+
+def _condition(text: str) -> Any:
+    import pyarrow.compute as pc
+
+    flag = f"--where {quoted(text)}"
+    if not (match := _CONDITION.fullmatch(text)):
+        raise UsageError(
+            f"{flag} is not a condition such as 'reward>400': a shell needs the quotes"
+        )
+    column, compare = _column(flag, match[1]), _COMPARISONS[match[2]]
+    value = match[3].strip()
+    if len(value) > 1 and value[0] == value[-1] in "'\"":
+        value = value[1:-1]
+    passes = compare(pc.field(column), _value(flag, column, value))
+    return passes | pc.field(column).is_null() if compare is operator.ne else passes
+
+
+def _value(flag: str, column: str, text: str) -> Any:
+    import pyarrow as pa
+
+    from collector.dataset.tables import INDEX
+
+    type_, wanted = INDEX.field(column).type, "valid text"
+    try:
+        if type_ == pa.bool_():
+            wanted = "true or false"
+            return bool(("false", "true").index(text.lower()))
+        if type_ == pa.int64():
+            wanted = "a whole number"
+            if abs(whole := int(text)) <= MAX_INTEGER:
+                return whole
+        elif type_ == pa.float64():
+            wanted = "a number"
+            if not math.isnan(real := float(text)):
+                return real
+        else:
+            return text.encode().decode()
+    except ValueError:
+        pass
+    raise UsageError(f"{flag}: {column} is {wanted}, and {quoted(text)} is not")

@@ -1,0 +1,142 @@
+"""`collector ls` and `collector show`: which episodes are stored, and what is in one."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from collector.cli import choosing
+from collector.cli.output import JsonFlag
+from collector.display import counted, printable, quoted
+from collector.errors import UsageError
+
+if TYPE_CHECKING:
+    from collector.dataset.dataset import Dataset
+
+app = typer.Typer()
+
+_NAMES = {"id": "ID", "actor_id": "ACTOR", "task_id": "TASK", "group_id": "GROUP"}
+
+
+@app.command()
+def ls(
+    paths: choosing.Paths,
+    sort: choosing.SortColumn = None,
+    reverse: choosing.Reverse = False,
+    limit: choosing.Limit = None,
+    actors: choosing.Actors = None,
+    tasks: choosing.Tasks = None,
+    conditions: choosing.Conditions = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List stored episodes. The ten best are --sort reward --limit 10.
+
+    The columns are id, actor_id, task_id, group_id, policy_version, length, reward, interrupted
+    and created_ns.
+    """
+    from collector.dataset.dataset import Dataset
+
+    choice = choosing.EpisodeChoice(actors, tasks, conditions, sort, reverse, limit)
+    chosen = choice.of(data := Dataset(paths))
+    _print(_json_list(chosen) if as_json else _listing(chosen, len(data)))
+
+
+def _print(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line)
+    print(end="", flush=True)  # now, while a closed pipe can still be handled
+
+
+def _json_list(data: "Dataset") -> Iterator[str]:
+    rows = (row for batch in data.index.to_batches(4096) for row in batch.to_pylist())
+    yield "["
+    for count, row in enumerate(rows, 1):
+        yield f"  {json.dumps(row)}{',' * (count < len(data))}"
+    yield "]"
+
+
+def _listing(data: "Dataset", total: int) -> Iterator[str]:
+    from collector.cli.table import number, screen_width, table
+
+    index = data.index
+
+    def cells(heading: str, column: str, text: Callable[[Any], str]) -> list[list[str]]:
+        """The column, unless no episode has a value for it."""
+        if index[column].null_count == len(index):
+            return []
+        return [[heading, *("-" if v is None else text(v) for v in index[column].to_pylist())]]
+
+    if len(data):
+        names = [each for name, heading in _NAMES.items() for each in cells(heading, name, str)]
+        flags = index["interrupted"].to_pylist()
+        pairs = zip(index["length"].to_pylist(), flags, strict=True)
+        steps = ["STEPS", *(f"{'*' * flag}{length}" for length, flag in pairs)]
+        numbers = [*cells("POLICY", "policy_version", str), steps]
+        numbers += cells("REWARD", "reward", number)
+        if (width := screen_width()) >= 100 or len(names) <= 2:
+            numbers += cells("CREATED", "created_ns", _minute)
+        yield from table(names + numbers, range(len(names)), width)
+    episodes = counted(total, "episode")
+    episodes = episodes if len(data) == total else f"{len(data):,} of {episodes}"
+    marked = f"; {sum(flags):,} interrupted (*)" if len(data) and any(flags) else ""
+    yield f"{episodes}, {counted(data.num_steps, 'step')}{marked}"
+
+
+def _minute(time_ns: int) -> str:
+    return f"{datetime.fromtimestamp(time_ns / 1e9):%m-%d %H:%M}"
+
+
+@app.command()
+def show(
+    path: Annotated[str, typer.Argument(help="A folder of trajectories, or shards.")],
+    id: Annotated[str, typer.Argument(help="An episode's id: whole, or as `ls` shortened it.")],
+    steps: Annotated[
+        str | None,
+        typer.Option(metavar="A:B", help="These steps, as in Python: 5, 10:20, -5: or : for all."),
+    ] = None,
+    fields: Annotated[
+        list[str] | None,
+        typer.Option("--field", metavar="NAME", help="Only this field of the steps; repeatable."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show an episode: its labels, annotations and steps, with its text as a transcript."""
+    from collector.cli.episode_json import json_lines
+    from collector.cli.episode_text import text_lines
+    from collector.cli.shown_episode import ShownEpisode
+    from collector.dataset.dataset import Dataset
+
+    chosen = None if steps is None else _slice(steps)
+    data = Dataset(path)
+    episode = ShownEpisode(data.select(_whole_id(data, id)), chosen, fields or ())
+    _print(json_lines(episode) if as_json else text_lines(episode))
+
+
+def _slice(text: str) -> slice:
+    if not (match := re.fullmatch(r"(?=.)(-?\d{1,18})?(:(-?\d{1,18})?)?", text.replace(" ", ""))):
+        raise UsageError(f"--steps {quoted(text)} is not a step or a range, such as 5 or 10:20")
+    start, stop = (None if each is None else int(each) for each in (match[1], match[3]))
+    return slice(start, stop if match[2] or start is None else start + 1 or None)
+
+
+def _whole_id(data: "Dataset", given: str) -> str:
+    """The id that `ls` printed as `given`. If there is none, `given`, for `Dataset` to refuse."""
+    if given in data:
+        return given
+    head, cut, tail = given.replace("...", "…", "…" not in given).partition("…")
+    head, tail = head.rstrip(), tail.lstrip()  # a wide character that was cut leaves a space
+    found = [
+        id
+        for id in data.index["id"].to_pylist()
+        if (shown := printable(id)) == given
+        or (cut and shown.startswith(head) and shown.endswith(tail))
+    ]
+    if len(found) > 1:
+        raise UsageError(
+            f"{quoted(given)} fits {len(found):,} episodes, such as {quoted(found[0])} and "
+            f"{quoted(found[1])}: `collector ls --json` gives whole ids"
+        )
+    return found[0] if found else given
