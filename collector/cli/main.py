@@ -30,6 +30,7 @@ def build() -> typer.Typer:
     # Imported here, so that `main` can report an unsupported system, such as Windows, in one line.
     import collector.storage.filesystem  # noqa: F401
     from collector.cli.commands import (
+        compact,
         dead_letters,
         demo,
         frames,
@@ -48,7 +49,7 @@ def build() -> typer.Typer:
         callback=_root, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     service = (serve, status, keygen, dead_letters, demo)
-    data = (ls_show, inspect_verify, shard, frames, tensorize, view, import_export)
+    data = (ls_show, inspect_verify, compact, shard, frames, tensorize, view, import_export)
     for module in (*service, *data):
         app.add_typer(module.app)
     return app

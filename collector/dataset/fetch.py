@@ -54,20 +54,20 @@ class Fetcher:
             if isinstance(source := stored.sources[piece.source], PartRun):
                 pieces += self._run(source)
             elif piece is plan.pieces[-1]:
-                pieces.append(cut(self._decoded(source), piece))
+                pieces.append(cut(self.decoded(source), piece))
             else:
-                pieces.append(cut(self._unlabelled(source), piece))
+                pieces.append(cut(self.unlabelled(source), piece))
         if pieces[-1].id != stored.id:
             pieces[-1] = replace(pieces[-1], id=stored.id)
         return pieces
 
-    def _decoded(self, place: Place) -> Trajectory:
+    def decoded(self, place: Place) -> Trajectory:
         part = self._batches.part(place)
         if not place.head.last and (batch := self._spilled.get(place.key)):
             self._take(batch, place)  # or its batch would wait for it
         return part
 
-    def _unlabelled(self, place: Place) -> Trajectory:
+    def unlabelled(self, place: Place) -> Trajectory:
         """The part, perhaps with no more than its steps and what its `Head` says."""
         if not place.head.last:
             batch = self._spilled.get(place.key) or self._spill_batch(place)
@@ -82,7 +82,7 @@ class Fetcher:
         return data
 
     def _run(self, run: PartRun) -> Iterator[Trajectory]:
-        """Its parts, as `_unlabelled` gives them. Dense neighbours of one form come as one."""
+        """Its parts, as `unlabelled` gives them. Dense neighbours of one form come as one."""
         rows: list[bytes] = []
         form = None
         for n, (key, row) in enumerate(run.places.rows()):
@@ -97,7 +97,7 @@ class Fetcher:
             else:
                 yield from _as_one(run, n, form, rows)
                 form, rows = None, []
-                yield self._unlabelled(run.places[n])
+                yield self.unlabelled(run.places[n])
         yield from _as_one(run, len(run.places), form, rows)
 
     def _spill_batch(self, place: Place) -> SpilledBatch | None:

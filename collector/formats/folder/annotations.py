@@ -16,7 +16,7 @@ from collector.formats.folder.open_file import OpenFile
 from collector.storage.filesystem import FileSystem, lock_folder
 from collector.trajectory.annotations import Annotation
 
-_DIGEST = "00000000"  # in the files' names: they all have the same columns
+DIGEST = "00000000"  # in the files' names: they all have the same columns
 
 
 class _InnerCommitter(Committer):
@@ -63,7 +63,7 @@ class AnnotationWriter:
             if self._file is None:
                 if not self._exists:
                     self._open_folder()
-                self._file = OpenFile(self._committer.create(_DIGEST), AnnotationEncoder())
+                self._file = OpenFile(self._committer.create(DIGEST), AnnotationEncoder())
             self._file.add(row)
             size += row.size
         return size

@@ -12,6 +12,7 @@ from typing import Any
 
 from collector.errors import CollectorError, DamagedData, Unavailable, UsageError
 from collector.formats.folder import listing
+from collector.formats.folder.journal import JOURNAL, intact_journal
 from collector.formats.folder.listing import Commit, FileName
 from collector.storage.atomic import replace_file
 from collector.storage.filesystem import Closable, File, FileSystem, lock_folder
@@ -96,6 +97,10 @@ class Committer:
             commit = Commit(self.last.kind)
         # Files may be ahead of a record that was lost or restored. Never reuse their names.
         newest = max((name.commit for name in listing.data_names(names)), default=0)
+        if JOURNAL in names:  # nor those of files that `compact` has dropped, or is to delete
+            journal = intact_journal(self.directory, self.fs)
+            hidden = [name.commit for name in listing.data_names(list(journal.hidden))]
+            newest = max(newest, *hidden, *(merge.last for merge in journal.merges), 0)
         if newest > commit.number:
             return Commit(self.last.kind, newest, [], commit.state)
         return Commit(self.last.kind, commit.number, commit.files, commit.state)

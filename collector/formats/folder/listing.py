@@ -5,6 +5,7 @@
     _commit                          a msgpack map, in an envelope with the magic "RLCM"
     _annotations/                    a folder like this one, of annotations: see `annotations.py`
     .lock                            empty; held by the one writer
+    _compact, .compact.lock          those of `collector compact`: see `journal.py`
 
 Other readers skip names that start with a dot or an underscore.
 """
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from collector.errors import DamagedData
+from collector.formats.folder.journal import JOURNAL, intact_journal
 from collector.storage.envelope import FileEnvelope
 from collector.storage.filesystem import LOCAL, FileSystem, read_file
 
@@ -24,6 +26,7 @@ KINDS = ("arrow", "csv")
 RECORD = "_commit"
 ANNOTATIONS = "_annotations"
 LOCK = ".lock"
+COMPACT_LOCK = ".compact.lock"
 RUN_LOCK = ".run.lock"  # one level up, in a folder that was given to `collector.serve`
 
 _ENVELOPE = FileEnvelope(b"RLCM")
@@ -101,6 +104,7 @@ def is_folder(path: Path) -> bool:
     names = LOCAL.list(path)
     return (
         RECORD in names
+        or JOURNAL in names
         or all(n == LOCK or is_temporary(n) for n in names)
         or (any(map(FileName.parse, names)))
     )
@@ -121,13 +125,21 @@ def sink_folder(path: Path) -> Path:
 def committed_files(directory: Path, after: str = "", fs: FileSystem = LOCAL) -> list[Path]:
     """The files of whole commits, in order, from the one that follows the name `after`.
 
-    A file that is not listed now will never sort before one that is.
+    Only `compact` adds a file that sorts before one that is listed now.
     """
     return [Path(directory, name) for name in committed_names(Path(directory), after, fs)]
 
 
 def committed_names(directory: Path, after: str = "", fs: FileSystem = LOCAL) -> list[str]:
     """The names of the `committed_files`."""
+    journal = intact_journal(directory, fs)
+    while True:  # while the journal stands, no file that counts is added or deleted by `compact`
+        names = _names_of_whole_commits(directory, after, fs)
+        if journal == (journal := intact_journal(directory, fs)):
+            return journal.visible(names)
+
+
+def _names_of_whole_commits(directory: Path, after: str, fs: FileSystem) -> list[str]:
     # A listing that races with renames may show a later file and miss an earlier one, so the
     # record decides first how far to trust it.
     newest = _newest_whole_commit(directory, fs)
