@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from collector.dataset.taken import scratch_database
 from collector.errors import DamagedData
 from collector.formats.annotations import ValueRow, read_rows
 from collector.formats.folder import listing
+from collector.formats.folder.journal import Journal, Merge, intact_journal, read_journal
 from collector.formats.folder.listing import Commit, FileName
 from collector.formats.folder.reader import StoredFile, is_data_file
 from collector.storage.filesystem import LOCAL
@@ -125,9 +126,11 @@ def verify(path: Path, survey: Survey | None = None) -> list[str]:
     check_parts = partial(_check_parts, survey)
     if is_data_file(path):
         return _damage(check_parts, path, path)
-    problems = _verify_folder(path, check_parts)
+    problems, names = _verify_folder(path, check_parts)
+    if survey:
+        survey.keep_only(names)
     if (path / listing.ANNOTATIONS).is_dir():
-        problems += _verify_folder(path / listing.ANNOTATIONS, _check_annotations)
+        problems += _verify_folder(path / listing.ANNOTATIONS, _check_annotations)[0]
     return problems
 
 
@@ -156,11 +159,30 @@ def _damage(check: Callable[[Path, Path], None], path: Path, source: Path) -> li
     return []
 
 
-def _verify_folder(path: Path, check: Callable[[Path, Path], None]) -> list[str]:
+def _verify_folder(
+    path: Path, check: Callable[[Path, Path], None]
+) -> tuple[list[str], Collection[str]]:
+    """The problems, and the names of the files that the folder has at the end."""
+    checked: dict[str, list[str]] = {}
+    journal = intact_journal(path)
+    while True:  # again if `compact` has changed the folder, but only for the files that are new
+        problems, names = _verify_files(path, journal, check, checked)
+        if journal == (journal := intact_journal(path)):
+            return problems + [line for name in names for line in checked[name]], names
+
+
+def _verify_files(
+    path: Path, journal: Journal, check: Callable[[Path, Path], None], checked: dict[str, list[str]]
+) -> tuple[list[str], list[str]]:
+    """The problems of the folder itself, and its files. Each file's damage goes in `checked`."""
     problems = []
     commit = None
     try:
         commit = listing.read_commit(path)
+    except DamagedData as error:
+        problems.append(str(error))
+    try:
+        read_journal(path)
     except DamagedData as error:
         problems.append(str(error))
     # A writer may be at work. It renames only after the record, so look in the same order.
@@ -168,30 +190,37 @@ def _verify_folder(path: Path, check: Callable[[Path, Path], None]) -> list[str]
     unrenamed = []
     for temporary, name in waiting.items():
         with suppress(FileNotFoundError):
-            problems += _damage(check, path / name, path / temporary)
+            if name not in checked:
+                checked[name] = _damage(check, path / name, path / temporary)
+            elif not (path / temporary).exists():
+                continue
             unrenamed.append(name)
-    present = listing.data_names(LOCAL.list(path))
+    present = listing.data_names(journal.visible(LOCAL.list(path)))
     if present and not (path / listing.RECORD).exists():
         problems.append(f"{path / listing.RECORD} is missing")
-    problems += _missing(path, present + listing.data_names(unrenamed), commit)
+    problems += _missing(path, present + listing.data_names(unrenamed), commit, journal.merges)
     for name in map(str, present):
-        if name not in unrenamed:  # else it was checked, and renamed just now
-            problems += _damage(check, path / name, path / name)
-    return problems
+        if name not in checked:
+            checked[name] = _damage(check, path / name, path / name)
+    return problems, sorted({*unrenamed, *map(str, present)})
 
 
-def _missing(path: Path, present: list[FileName], commit: Commit | None) -> Iterator[str]:
+def _missing(
+    path: Path, present: list[FileName], commit: Commit | None, merges: Sequence[Merge]
+) -> Iterator[str]:
     """Commits are numbered without gaps, and each name says how many files its commit has."""
     newest = commit.number if commit else max((name.commit for name in present), default=0)
+    merged = {(merge.last, merge.total): merge for merge in merges if merge.last <= newest}
     found: defaultdict[tuple[int, int], set[int]] = defaultdict(set)
     for name in present:
         if name.commit <= newest:
             found[name.commit, name.total].add(name.number)
     expected = 1
-    for number, total in [*sorted(found), (newest + 1, 0)]:
-        if number > expected:
-            which = f"commits {expected} to " if number > expected + 1 else "commit "
-            yield f"{path} is missing the files of {which}{number - 1}"
-        if (count := len(found[number, total])) < total:
-            yield f"{path} is missing {total - count} of the {total} files of commit {number}"
+    for number, total in [*sorted({*found, *merged}), (newest + 1, 0)]:
+        first, _, replaced, _ = merged.get((number, total), (number, number, 0, total))
+        if first > expected:
+            which = f"commits {expected} to " if first > expected + 1 else "commit "
+            yield f"{path} is missing the files of {which}{first - 1}"
+        if (count := len(found[number, total])) < (due := total - replaced):
+            yield f"{path} is missing {due - count} of the {due} files of commit {number}"
         expected = number + 1

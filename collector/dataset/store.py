@@ -10,7 +10,14 @@ from typing import NamedTuple, Protocol
 
 from collector.errors import CollectorError, DamagedData, UsageError
 from collector.formats.base import ReadAt
-from collector.formats.folder.listing import ANNOTATIONS, committed_names, is_folder, sink_folder
+from collector.formats.folder.journal import intact_journal
+from collector.formats.folder.listing import (
+    ANNOTATIONS,
+    FileName,
+    committed_names,
+    is_folder,
+    sink_folder,
+)
 from collector.formats.folder.reader import StoredFile, is_data_file
 from collector.storage.filesystem import LOCAL
 
@@ -150,7 +157,16 @@ def refuse_annotations(path: Path) -> None:
 
 def warn_deleted(file: ListedFile) -> None:
     """Old files may be deleted at any time, also between a reader's listing and its reading."""
-    log.warning("%s was deleted before it was read: going on with what is left", file)
+    if not _was_merged(file):
+        log.warning("%s was deleted before it was read: going on with what is left", file)
+
+
+def _was_merged(file: ListedFile) -> bool:
+    path = Path(str(file))
+    if not isinstance(file.store, LocalStore) or not (name := FileName.parse(path.name)):
+        return False
+    merges = intact_journal(path.parent).merges
+    return any(merge.has_replaced(name.commit, name.number) for merge in merges)
 
 
 class UnreadFiles:

@@ -8,12 +8,14 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from itertools import chain
 from typing import Generic, TypeVar
 
 from collector.dataset.annotations import LatestValues, rows_in
 from collector.dataset.batches import BatchCache
 from collector.dataset.episodes import Planner, StoredEpisode
 from collector.dataset.fetch import Fetcher
+from collector.dataset.packing import Place
 from collector.dataset.places import fuller_first, scan
 from collector.dataset.store import FileDeleted, ListedFile, Listing, UnreadFiles
 from collector.dataset.taken import Taken, scratch_database
@@ -40,6 +42,7 @@ class FolderStream(Generic[T]):
         self._batches = BatchCache(files.miss)
         self._fetcher, self._planner = Fetcher(self._batches), Planner()
         self._has_taken_back = False
+        self._put_off: list[Place] = []  # until the next round
 
     def present(self, unfinished: bool = False) -> Iterator[T]:
         """Each episode as soon as all its steps are found. Those that lack some come last."""
@@ -76,7 +79,8 @@ class FolderStream(Generic[T]):
             unread += listing.episodes
             if self._files.has_missed:  # some annotations: find those before their episodes
                 continue
-            places, unread = scan(unread, self._files.miss), []
+            places = chain(self._put_off, scan(unread, self._files.miss))
+            self._put_off, unread = [], []
             yield from self._fetched(self._planner.complete(places))
 
     def _incomplete(self, unfinished: bool) -> Iterator[T]:
@@ -89,6 +93,10 @@ class FolderStream(Generic[T]):
 
     def _fetched(self, planned: Iterator[StoredEpisode]) -> Iterator[T]:
         for stored in planned:
+            if self._files.has_missed and stored.plan.interrupted:  # a fuller copy may come back
+                self._has_taken_back = True
+                self._put_off += self._planner.take_back(stored, self._batches.deleted)
+                continue
             try:
                 fetched = self._fetch(self._fetcher, stored)
             except FileDeleted:

@@ -1,6 +1,6 @@
 """Repeats, overlaps and gaps among a folder's parts, for `verify`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -27,6 +27,12 @@ class Survey:
     def add(self, part: Trajectory, file: str) -> None:
         row = (part.id, file, *PartSpan.of(part))
         self._db.execute("INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def keep_only(self, files: Iterable[str]) -> None:
+        """Forget the parts of other files, which `compact` has replaced since they were shown."""
+        self._db.execute("CREATE TABLE kept (file TEXT PRIMARY KEY)")
+        self._db.executemany("INSERT INTO kept VALUES (?)", zip(files))
+        self._db.execute("DELETE FROM parts WHERE file NOT IN kept")
 
     def report(self) -> dict[str, Any]:
         """For each kind, its `count` and some `examples`."""

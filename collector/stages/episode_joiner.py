@@ -17,7 +17,7 @@ from collector.trajectory.joiner import Joiner
 from collector.trajectory.parts import assemble
 from collector.wire.codec import encode
 
-# Of a source that has no end. A spool holds half as many parts, so this covers all that a collector
+# Of a live source. A spool holds half as many parts, so this covers all that a collector
 # can send again. It takes about 120 MB of disk when full.
 REMEMBERED_EPISODES = 1_000_000
 

@@ -72,7 +72,8 @@ class EpisodeReader:
 
     def _use(self, db: sqlite3.Connection) -> None:
         self._db = db
-        limit = REMEMBERED_EPISODES if self._source.waits else None
+        # A folder's episodes come again in new files when it is compacted, however old they are.
+        limit = REMEMBERED_EPISODES if self._source.is_live else None
         self.episodes = EpisodeJoiner(db, time.monotonic(), limit)
 
     def move_to(self, db: sqlite3.Connection) -> None:

@@ -9,9 +9,11 @@ import pytest
 
 import collector
 from collector import Dataset, Ragged
-from collector.dataset import index_cache
+from collector.dataset import check, index_cache
 from collector.formats.folder.listing import committed_files
-from collector.limits import KIB
+from collector.limits import GIB, KIB
+from collector.stages.compact import commits, joining
+from collector.stages.compact.run import compact
 from collector.trajectory import flatten
 from collector.trajectory.parts import is_column
 from collector.trajectory.reward import reward_of
@@ -94,6 +96,34 @@ def test_while_a_folder_grows_and_loses_files(tmp_path, seed):
     kept_up = Dataset(tmp_path).index
     index_cache.path_of(str(tmp_path.resolve())).unlink()
     assert Dataset(tmp_path).index == kept_up
+
+
+def as_read(folder):
+    """With their annotations. Only the order of the finished ones is promised."""
+    episodes = list(collector.read(folder, unfinished=True))
+    episodes.sort(key=lambda episode: "" if episode.last else episode.id)
+    return episodes, [episode.annotations for episode in episodes]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_before_and_after_compact(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(commits, "MERGE_BYTES", rng.choice([60 * KIB, GIB, GIB]))
+    monkeypatch.setattr(joining, "PART_BYTES", rng.choice([3 * KIB, GIB]))
+    kind, folder, plain = "arrow" if seed % 8 else "csv", tmp_path / "a", tmp_path / "plain"
+    parts = [with_reward(rng, part) for part in random_parts(rng)]
+    half = rng.randrange(1, len(parts))
+    for some in (parts[:half], parts[half:]):
+        values = random_annotations(rng)
+        for each in (folder, plain):
+            annotate(store(each, some, kind, commit_parts=8), values, kind)
+        opened, episodes = Dataset(folder), list(collector.read(folder))
+        compact(folder)
+        assert_same(as_read(folder), as_read(plain))
+        assert Dataset(folder).index == Dataset(plain).index
+        assert_same_as_read(rng, folder)
+        assert_same([opened.get(episode.id) for episode in episodes], episodes)
+        assert check.verify(folder) == []
 
 
 @pytest.mark.parametrize("format", ["parquet", "jsonl"])

@@ -10,6 +10,7 @@ import pytest
 import collector
 from collector import Client
 from collector.formats.folder.listing import committed_files
+from collector.stages.compact.run import compact
 from collector.stages.episode_reader import EpisodeReader, read_episodes
 from collector.stages.received import gather
 from collector.stages.source import Source
@@ -48,18 +49,25 @@ def rows(db):
 
 
 @pytest.mark.usefixtures("remembers_five")
-def test_a_followers_state_stops_growing_and_past_its_bound_it_repeats(tmp_path, db):
-    sizes = []
+def test_a_live_stages_state_stops_growing_and_past_its_bound_it_repeats(db):
+    episodes, sizes = EpisodeReader(Source(free_url()), db).episodes, []
     for turn in range(3):
-        for file in committed_files(tmp_path):
-            file.unlink()
-        never_ends = replace(cut(0, 4), id=f"open-{turn}")
-        write(tmp_path, [never_ends, *(simple(6 * turn + n) for n in range(6))])
-        assert len(taken(db, tmp_path, follow=True, episode_timeout=1e-9)) == 7
+        episodes.add(replace(cut(0, 4), id=f"open-{turn}"), now=0)
+        assert all(episodes.add(simple(6 * turn + n), now=0) for n in range(6))
+        assert len(list(episodes.overdue(since=1))) == 1
         sizes.append(rows(db))
-    assert sizes == [5 + 2] * 3  # episodes, and the files that are there
-    write(tmp_path, [simple(17), simple(0)])
-    assert [episode.id for episode in taken(db, tmp_path, follow=True)] == ["actor-0"]
+    assert sizes == [5] * 3
+    assert episodes.add(simple(17), now=0) is None
+    assert episodes.add(simple(0), now=0).id == "actor-0"
+
+
+@pytest.mark.usefixtures("remembers_five")
+def test_a_follower_takes_nothing_again_from_a_compacted_folder(tmp_path, db):
+    for number in range(9):
+        write(tmp_path, [simple(number)])
+    assert len(taken(db, tmp_path, follow=True)) == 9
+    assert compact(write(tmp_path, [simple(9)]))["files"] == 1
+    assert [episode.id for episode in taken(db, tmp_path, follow=True)] == ["actor-9"]
 
 
 @pytest.mark.usefixtures("remembers_five")

@@ -15,6 +15,7 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, RandomSamp
 import collector
 from collector import Dataset, Trajectory, UsageError
 from collector.dataset.store import LocalStore
+from collector.stages.compact.run import compact
 from collector.torch import EpisodeDataset, GroupDataset, StepDataset, collate, steps
 from collector.trajectory import flatten, split
 from collector.trajectory.tree import named_tuple
@@ -47,19 +48,25 @@ def sliced(episode, path, step):
     return np.zeros(column.shape[1:]).tolist(), False
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_it_is_equal_to_slicing_what_read_gives(tmp_path, monkeypatch, seed):
+    compacted = [None, None, "before it is made", "while it is open"][seed // 6]
     rng = random.Random(seed)
     parts = [list(split(random_episode(rng, n), rng.choice([60, 999]))) for n in range(9)]
     turns = [turn for each in parts for turn in [iter(each)] * len(each)]
     rng.shuffle(turns)
     path = store(tmp_path / "in", [next(turn) for turn in turns], commit_parts=7)
+    episodes, seen = list(collector.read(path)), []
+    if compacted == "before it is made":
+        compact(path)
     if seed % 4 == 3:
         collector.shard(path, path := tmp_path / "shards")
+        episodes = list(collector.read(path))
     monkeypatch.setattr(steps, "_WHOLE_BYTES", rng.choice([0, 1 << 20]))
     offsets = {name: rng.sample(range(-4, 5), 3) for name in ("obs", "action")}
     dataset = StepDataset(path, offsets, cache_bytes=0 if seed % 3 == 2 else 1 << 20)
-    episodes, seen = list(collector.read(path)), []
+    if compacted == "while it is open":
+        compact(tmp_path / "in")
     for batch in DataLoader(dataset, batch_size=rng.choice([2, 16]), shuffle=True):
         values, masks = flatten(batch), flatten(batch.masks)
         assert batch["obs"]["pair"]._fields == ("x", "y")

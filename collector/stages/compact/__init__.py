@@ -3,5 +3,5 @@
 commits     which commits become one
 parts       where the parts are, and which episodes can be joined
 joining     an episode's parts, as few large ones
-run         rewrites the episodes and the annotations; `formats/folder/replace.py` puts them in place
+run         writes the new files, which `formats/folder/replace.py` puts in place
 """

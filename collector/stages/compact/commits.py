@@ -1,9 +1,9 @@
 """Which of a folder's commits become one. Only neighbours do, so episodes keep their order."""
 
 from bisect import bisect_left, bisect_right
-from itertools import accumulate
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from os.path import basename
 from typing import NamedTuple
 

@@ -12,11 +12,12 @@ from collector.dataset.fetch import Fetcher
 from collector.dataset.packing import Place
 from collector.errors import DamagedData
 from collector.formats.rows import FileField, FileRow
-from collector.limits import PART_BYTES
+from collector.limits import KIB, PART_BYTES
 from collector.trajectory import Trajectory
 from collector.trajectory.parts import concatenate
 
 MOST_STEPS = 1 << 18  # in a joined part: as CSV, each step takes a line, however small it is
+LOSSY_BYTES = 256 * KIB  # likewise, with a lossy field: a random step costs reading its whole part
 
 
 class _HeldPart(NamedTuple):
@@ -48,10 +49,11 @@ class JoiningReader:
         size = steps = 0
         for place in places:
             row = FileRow.of(self._fetcher.unlabelled(place))
-            if held and (size + row.size > PART_BYTES or steps + len(row.part) > MOST_STEPS):
+            fields = tuple(field for field in row.file_schema.fields if field.section == "steps")
+            most_bytes = LOSSY_BYTES if any(field.lossy for field in fields) else PART_BYTES
+            if held and (size + row.size > most_bytes or steps + len(row.part) > MOST_STEPS):
                 yield held
                 held, size, steps = [], 0, 0
-            fields = tuple(field for field in row.file_schema.fields if field.section == "steps")
             held.append(_HeldPart(place, row.part, fields))
             size, steps = size + row.size, steps + len(row.part)
         yield held

@@ -1,10 +1,8 @@
 """Rewrites a folder's episodes, and then its annotations, a group of commits at a time."""
 
 import sys
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +31,6 @@ from collector.stages.compact.commits import (
 from collector.stages.compact.joining import JoiningReader
 from collector.stages.compact.parts import FolderParts, stop_if_deleted
 from collector.storage.filesystem import LOCAL, FileSystem, lock_folder
-from collector.trajectory.ranges import Ranges
 
 Progress = Callable[[int, int | None], None]
 
@@ -50,7 +47,7 @@ def compact(
 
 
 class Compaction:
-    """One run over the commits that a folder has at its start. It reads `store`, and writes `fs`."""
+    """One run over the commits that a folder has now. It reads `store`, and writes `fs`."""
 
     def __init__(
         self,
