@@ -33,6 +33,7 @@ from tests.support.folders import KINDS, annotate, annotations_in, cut, flip_bit
 from tests.support.processes import run
 from tests.support.random_folders import store
 from tests.support.trajectories import assert_same, every_kind, simple
+from tests.support.videos import lossy_column
 
 
 def interleaved(folder, kind="arrow"):
@@ -59,7 +60,7 @@ def test_files_are_merged_and_parts_are_joined_and_a_second_run_changes_nothing(
     folder = commit_each(interleaved(tmp_path / kind, kind), split(every_kind(), 1), kind)
     want, annotations = list(collector.read(folder)), annotations_in(folder)
     report = compact(tmp_path)
-    assert (report["files"], report["episodes_joined"]) == (4, len(want))
+    assert (report["files"], report["episodes_joined"]) == (3, len(want))
     assert len(stored_parts(folder)) == len(want)
     assert_same(list(collector.read(folder)), want)
     assert (annotations_in(folder), check.verify(folder)) == (annotations, [])
@@ -102,6 +103,19 @@ def test_memory_does_not_follow_an_episodes_size(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert [part.part for part in stored_parts(tmp_path)] == list(range(37))
     assert_same(list(collector.read(tmp_path)), [episode])
+
+
+@pytest.mark.parametrize("most_bytes", [1, MIB])
+def test_lossy_images_keep_their_packets(tmp_path, monkeypatch, most_bytes):
+    monkeypatch.setattr(joining, "LOSSY_BYTES", most_bytes)
+    episode = replace(simple(steps=12), steps={"image": (images := lossy_column(range(12)))})
+    parts = list(split(episode, images.nbytes // 3))
+    compact(commit_each(tmp_path, parts))
+    (stored,) = collector.read(tmp_path)
+    assert len(parts) > 2
+    assert len(stored_parts(tmp_path)) == (1 if most_bytes == MIB else len(parts))
+    assert list(map(bytes, stored.steps["image"].packets())) == list(map(bytes, images.packets()))
+    assert stored.steps["image"].table.tolist() == images.table.tolist()
 
 
 def test_a_csv_folder_still_names_the_fields_that_it_left_out(tmp_path):

@@ -1,7 +1,8 @@
 """`compact` is killed again and again, while a collector writes and readers follow."""
 
-import multiprocessing
 import random
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -19,23 +20,24 @@ from tests.support.processes import wait_for
 
 KILLS = 20
 STEPS = 6
-
-
-def compact_for_ever(folder):
-    while True:
-        compact(folder)
+COMPACT_FOR_EVER = """
+import sys
+from collector.stages.compact.run import compact
+while True:
+    compact(sys.argv[1])
+"""
 
 
 def record(url, stop):
     """Three interleaved episodes at a time, in three parts each. Returns their ids, by number."""
     ids = []
     with collector.Client(url, part_bytes=16) as client:
-        while not stop.wait(0.05):
+        while not stop.wait(0.1):
             episodes = [client.episode() for _ in range(3)]
             for step in range(STEPS):
                 for number, episode in enumerate(episodes, len(ids)):
                     episode.step(t=np.int64(100 * number + step))
-                time.sleep(0.01)
+                time.sleep(0.03)
             for episode in episodes:
                 episode.end()
                 client.annotate(episode.id, number=len(ids))
@@ -58,21 +60,20 @@ def leftovers(folder):
     return found | ({"hidden files"} if read_journal(folder).hidden else set())
 
 
-def kill_at_work(folder, rng, processes, stage):
+def kill_at_work(folder, rng, stage):
     """Returns what the kill left."""
     turn = read_journal(folder).turn
-    process = processes.Process(target=compact_for_ever, args=[folder])
-    process.start()
+    process = subprocess.Popen([sys.executable, "-c", COMPACT_FOR_EVER, folder])
     try:
         deadline = time.monotonic() + 60
         while not (read_journal(folder).turn > turn + 2 and stage in leftovers(folder)):
-            assert process.is_alive()
+            assert process.poll() is None
             assert time.monotonic() < deadline
-            time.sleep(0.001)
+            time.sleep(0.002)
         time.sleep(rng.choice([0, 0, rng.random() / 50]))
     finally:
         process.kill()
-        process.join()
+        process.wait()
     return leftovers(folder)
 
 
@@ -83,9 +84,7 @@ def steps_of(episodes):
 @pytest.mark.timeout(600)
 def test_twenty_kills_change_nothing(tmp_path, serve, caplog):
     folder, rng, stop = tmp_path / "arrow", random.Random(0), threading.Event()
-    server, left = serve(f"arrow:{folder}?roll-seconds=0.05"), Counter()
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["collector.stages.compact.run", "collector.cli.formats"])
+    server, left = serve(f"arrow:{folder}?roll-seconds=0.1"), Counter()
     wait_for(folder.exists)
     with ThreadPoolExecutor() as threads:
         actor, follower = threads.submit(record, server.url, stop), threads.submit(follow, folder)
@@ -93,7 +92,7 @@ def test_twenty_kills_change_nothing(tmp_path, serve, caplog):
             early = wait_for(lambda: collector.Dataset(folder))
             for kill in range(KILLS):
                 stage = ["drafts", "hidden files"][kill % 2]
-                left.update(kill_at_work(folder, rng, processes, stage))
+                left.update(kill_at_work(folder, rng, stage))
                 if kill == KILLS // 2:  # its memory of what it has stored must still be right
                     server.kill()
                     server.start()
@@ -105,7 +104,7 @@ def test_twenty_kills_change_nothing(tmp_path, serve, caplog):
                 client.publish({"t": np.arange(1)})
         followed = follower.result()
     assert server.stop() == 0
-    assert left["drafts"] and left["hidden files"]
+    assert set(left) == {"drafts", "hidden files"}
     want = sorted((id, False, [100 * n + t for t in range(STEPS)]) for n, id in enumerate(ids))
     assert steps_of(followed) == want
     assert steps_of(early) == [each for each in want if each[0] in early]
