@@ -11,7 +11,14 @@ from typing import Any
 from collector.dataset.annotations import LatestValues, rows_in
 from collector.dataset.episode_index import count_parts
 from collector.dataset.index import FolderIndex, current_tables
-from collector.dataset.store import FileDeleted, ListedFile, open_store, refuse_annotations
+from collector.dataset.store import (
+    FileDeleted,
+    ListedFile,
+    Store,
+    journal_of,
+    open_store,
+    refuse_annotations,
+)
 from collector.dataset.summary import counts_by, summarise
 from collector.dataset.survey import Survey
 from collector.dataset.taken import scratch_database
@@ -34,7 +41,16 @@ def recognises(path: Path) -> bool:
 
 
 def inspect(path: Path) -> dict[str, Any]:
-    tables = current_tables(open_store(path))
+    store = open_store(path)
+    while True:  # again if `compact` has replaced files meanwhile
+        before = journal_of(store), journal_of(store, listing.ANNOTATIONS)
+        report = _report(store)
+        if before == (journal_of(store), journal_of(store, listing.ANNOTATIONS)):
+            return report | {"left_out": sorted({*report["left_out"], *before[0].left_out})}
+
+
+def _report(store: Store) -> dict[str, Any]:
+    tables = current_tables(store)
     files, annotations = tables.listing
     labels = FolderIndex(tables).labels()
     parts, unfinished = count_parts(tables.parts, tables.episodes)

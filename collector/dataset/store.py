@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from collector.errors import CollectorError, DamagedData, UsageError
 from collector.formats.base import ReadAt
-from collector.formats.folder.journal import intact_journal
+from collector.formats.folder.journal import Journal, intact_journal
 from collector.formats.folder.listing import (
     ANNOTATIONS,
     FileName,
@@ -162,11 +162,15 @@ def warn_deleted(file: ListedFile) -> None:
 
 
 def _was_merged(file: ListedFile) -> bool:
-    path = Path(str(file))
-    if not isinstance(file.store, LocalStore) or not (name := FileName.parse(path.name)):
-        return False
-    merges = intact_journal(path.parent).merges
-    return any(merge.has_replaced(name.commit, name.number) for merge in merges)
+    inner, bare = os.path.split(file.name)
+    name, merges = FileName.parse(bare), journal_of(file.store, inner).merges
+    return name is not None and any(m.has_replaced(name.commit, name.number) for m in merges)
+
+
+def journal_of(store: Store, inner: str = "") -> Journal:
+    """That of `compact`, which works only on local folders. `inner` may name `_annotations`."""
+    is_local = isinstance(store, LocalStore)
+    return intact_journal(Path(store.location, inner)) if is_local else Journal()
 
 
 class UnreadFiles:
