@@ -20,7 +20,7 @@ MERGE_BYTES = 4 * GIB
 SMALL_BYTES = 32 * MIB  # a larger commit is rewritten only to join or to drop
 
 
-class StoredCommit(NamedTuple):
+class FolderCommit(NamedTuple):
     """A commit as the folder has it now. One that was merged stands for several."""
 
     first: int
@@ -41,7 +41,7 @@ def name_of(file: ListedFile) -> FileName:
     return name
 
 
-def stored_commits(files: Iterable[ListedFile], journal: Journal) -> list[StoredCommit]:
+def stored_commits(files: Iterable[ListedFile], journal: Journal) -> list[FolderCommit]:
     merges = {merge.last: merge for merge in journal.merges}
     by_number: defaultdict[int, list[ListedFile]] = defaultdict(list, {n: [] for n in merges})
     for file in files:
@@ -51,11 +51,11 @@ def stored_commits(files: Iterable[ListedFile], journal: Journal) -> list[Stored
         first, _, replaced, total = merges.get(number, (number, number, 0, 0))
         total = max([total, *(name_of(file).total for file in own)])
         missing = max(0, total - replaced - len(own))
-        commits.append(StoredCommit(first, number, total, missing, number in merges, own))
+        commits.append(FolderCommit(first, number, total, missing, number in merges, own))
     return commits
 
 
-def commits_to_join(commits: list[StoredCommit], spans: list[tuple[int, int]]) -> Ranges:
+def commits_to_join(commits: list[FolderCommit], spans: list[tuple[int, int]]) -> Ranges:
     """The commits in which joining would gain something, from the spans of joinable episodes."""
     numbers = [commit.last for commit in commits]
     before = [0, *accumulate(commit.size for commit in commits)]
@@ -69,15 +69,15 @@ def commits_to_join(commits: list[StoredCommit], spans: list[tuple[int, int]]) -
 
 
 def merge_groups(
-    commits: Iterable[StoredCommit], must_change: Callable[[StoredCommit], bool]
-) -> Iterator[list[StoredCommit]]:
+    commits: Iterable[FolderCommit], must_change: Callable[[FolderCommit], bool]
+) -> Iterator[list[FolderCommit]]:
     """The commits to rewrite, in groups that each become one."""
     wanted = (commit for commit in commits if commit.size < SMALL_BYTES or must_change(commit))
     return (group for group in _neighbours(wanted) if len(group) > 1 or must_change(group[0]))
 
 
-def _neighbours(commits: Iterable[StoredCommit]) -> Iterator[list[StoredCommit]]:
-    group: list[StoredCommit] = []
+def _neighbours(commits: Iterable[FolderCommit]) -> Iterator[list[FolderCommit]]:
+    group: list[FolderCommit] = []
     size = 0
     for commit in commits:
         if group and (commit.first != group[-1].last + 1 or size + commit.size > MERGE_BYTES):
@@ -89,7 +89,7 @@ def _neighbours(commits: Iterable[StoredCommit]) -> Iterator[list[StoredCommit]]
         yield group
 
 
-def as_old(group: list[StoredCommit]) -> OldCommits:
+def as_old(group: list[FolderCommit]) -> OldCommits:
     names = [basename(file.name) for commit in group for file in commit.files]
     missing = sum(commit.missing for commit in group)
     return OldCommits(group[0].first, group[-1].last, group[-1].total, missing, names)

@@ -20,7 +20,7 @@ MOST_STEPS = 1 << 18  # in a joined part: as CSV, each step takes a line, howeve
 LOSSY_BYTES = 256 * KIB  # likewise, with a lossy field: a random step costs reading its whole part
 
 
-class _HeldPart(NamedTuple):
+class _FetchedPart(NamedTuple):
     place: Place
     part: Trajectory  # perhaps without its labels
     fields: tuple[FileField, ...]  # of its steps
@@ -44,8 +44,8 @@ class JoiningReader:
         parts = (part for held in self._portions(places) for part in self._join(held))
         return (replace(part, part=number) for number, part in enumerate(parts))
 
-    def _portions(self, places: Iterable[Place]) -> Iterator[list[_HeldPart]]:
-        held: list[_HeldPart] = []
+    def _portions(self, places: Iterable[Place]) -> Iterator[list[_FetchedPart]]:
+        held: list[_FetchedPart] = []
         size = steps = 0
         for place in places:
             row = FileRow.of(self._fetcher.unlabelled(place))
@@ -54,18 +54,18 @@ class JoiningReader:
             if held and (size + row.size > most_bytes or steps + len(row.part) > MOST_STEPS):
                 yield held
                 held, size, steps = [], 0, 0
-            held.append(_HeldPart(place, row.part, fields))
+            held.append(_FetchedPart(place, row.part, fields))
             size, steps = size + row.size, steps + len(row.part)
         yield held
 
-    def _join(self, held: list[_HeldPart]) -> list[Trajectory]:
+    def _join(self, held: list[_FetchedPart]) -> list[Trajectory]:
         if not held[0].part.first_step and held[-1].part.last:  # all of it, so `read` does the same
             with suppress(DamagedData):  # its parts disagree on a type, and must stay apart
                 return [self._concatenate(held)]
         # Where a field's type changes, the common one depends on all the episode's parts.
         return [self._concatenate(list(alike)) for _, alike in groupby(held, attrgetter("fields"))]
 
-    def _concatenate(self, held: list[_HeldPart]) -> Trajectory:
+    def _concatenate(self, held: list[_FetchedPart]) -> Trajectory:
         *before, last = held
         labelled = last.part if last.part.last else self._batches.part(last.place)
         return concatenate([*(each.part for each in before), labelled])

@@ -9,7 +9,7 @@ from collector.dataset.packing import Place, PlacePacker
 from collector.dataset.places import scan
 from collector.dataset.store import ListedFile
 from collector.dataset.taken import scratch_database
-from collector.stages.compact.commits import StoredCommit
+from collector.stages.compact.commits import FolderCommit
 from collector.trajectory.coverage import Part, follows_on
 
 # `joinable` has the first and the last commit of each such episode, and the row of its ending.
@@ -48,9 +48,9 @@ class FolderParts:
 
     def add(
         self,
-        commits: Iterable[StoredCommit],
+        commits: Iterable[FolderCommit],
         drop: Container[str],
-        on_commit: Callable[[StoredCommit], None],
+        on_commit: Callable[[FolderCommit], None],
     ) -> None:
         """Call it once."""
 

@@ -21,7 +21,7 @@ from collector.formats.folder.replace import Replacer
 from collector.formats.folder.writer import FILE_BYTES, Partitions
 from collector.formats.rows import FileRow
 from collector.stages.compact.commits import (
-    StoredCommit,
+    FolderCommit,
     as_old,
     commits_to_join,
     merge_groups,
@@ -103,11 +103,11 @@ class Compaction:
                 raise CollectorError(f"{error}: run this again") from None
             raise
 
-    def _count_done(self, *commits: StoredCommit) -> None:
+    def _count_done(self, *commits: FolderCommit) -> None:
         self._files_done += sum(len(commit.files) for commit in commits)
         self._progress(self._files_done, self._files_due)
 
-    def _compact_episodes(self, replacer: Replacer, commits: list[StoredCommit]) -> None:
+    def _compact_episodes(self, replacer: Replacer, commits: list[FolderCommit]) -> None:
         with closing(FolderParts()) as parts:
             parts.add(commits, self._drop, self._count_done)
             self._drop |= dict.fromkeys(parts.dropped, True)
@@ -126,7 +126,7 @@ class Compaction:
                 self._count_done(*group)
 
     def _rewrite_parts(
-        self, replacer: Replacer, parts: FolderParts, group: list[StoredCommit]
+        self, replacer: Replacer, parts: FolderParts, group: list[FolderCommit]
     ) -> None:
         # What a CSV file holds stays in, whatever its sink's `max-field-values` was.
         format_: Format = CsvFormat(sys.maxsize) if replacer.last.kind == "csv" else ArrowFormat()
@@ -143,7 +143,7 @@ class Compaction:
             finally:
                 files.discard()
 
-    def _compact_annotations(self, replacer: Replacer, commits: list[StoredCommit]) -> None:
+    def _compact_annotations(self, replacer: Replacer, commits: list[FolderCommit]) -> None:
         changing = set()
         for commit in commits:
             for row in rows_in(commit.files if self._drop else [], stop_if_deleted):
@@ -169,7 +169,7 @@ class Compaction:
                 file.finish()
 
 
-def _files_of(commits: list[StoredCommit]) -> list[ListedFile]:
+def _files_of(commits: list[FolderCommit]) -> list[ListedFile]:
     return [file for commit in commits for file in commit.files]
 
 
