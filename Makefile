@@ -20,7 +20,7 @@ NATS_TESTS := $(wildcard tests/test_nats*.py tests/*/test_nats*.py) tests/transp
 QUICK_TESTS := tests/test_layout.py tests/test_ranking.py tests/wire tests/client/test_values.py \
 	tests/spool tests/simulation/test_stories.py tests/compatibility/test_interface.py
 
-.PHONY: demo check test test-nats test-newer-nats lint broker minio bench simulate chaos chaos-s3 fuzz soak cartpole image validate constraints
+.PHONY: demo check test test-nats test-newer-nats lint broker minio bench simulate chaos chaos-s3 fuzz soak cartpole lerobot bench-lerobot image validate constraints
 
 demo: $(BASE)/ready
 	$(BASE)/bin/collector demo
@@ -68,6 +68,13 @@ fuzz: $(DEV)/ready
 
 cartpole: $(DEV)/ready
 	$(RUN) python -m examples.cartpole.check
+
+# These install LeRobot under .tools, unless LEROBOT_ENV names an environment that has it.
+lerobot: $(DEV)/ready
+	$(RUN) python -m tests.lerobot.against_lerobot
+
+bench-lerobot: $(DEV)/ready
+	$(RUN) python -m benchmarks.lerobot $(ARGS)
 
 image: $(DEV)/ready
 	$(RUN) python -m deploy.image

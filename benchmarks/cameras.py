@@ -32,27 +32,27 @@ class ActorCost(NamedTuple):
     seconds_behind: float  # from the last step's due time to its acknowledgement
 
 
-def _video(path: Path, count: int) -> Array:
+def frames_of(path: Path, count: int) -> Array:
     with av.open(str(path)) as file:
         frames = islice(file.decode(video=0), count)
         height, width = SIZE
         return np.stack([f.to_ndarray(width=width, height=height, format="rgb24") for f in frames])
 
 
-def _waves(count: int) -> Array:
+def waves(count: int) -> Array:
     """Stands in for a video, to check that this runs."""
     t, y, x, channel = np.indices((count, *SIZE, 3), np.float32, sparse=True)
     return (128 + 50 * np.sin((x + 3 * t) / 19 + channel) + 50 * np.sin(y / 31)).astype(np.uint8)
 
 
-def _with_noise(clean: Array) -> Array:
+def with_noise(clean: Array) -> Array:
     random = np.random.default_rng(0)
     for image in clean:
         image[:] = (image + NOISE * random.standard_normal(image.shape)).round().clip(0, 255)
     return clean
 
 
-def _images_at(images: Array, step: int) -> dict[str, Array]:
+def images_at(images: Array, step: int) -> dict[str, Array]:
     each = len(images) // len(CAMERAS)
     place = each - 1 - abs(step % (2 * each - 2) - each + 1)
     return {name: images[number * each + place] for number, name in enumerate(CAMERAS)}
@@ -67,7 +67,7 @@ def record(folder: Path, images: Array, setting: str, steps: int) -> ActorCost:
         started, cpu = time.monotonic(), time.process_time()
         for step in range(steps):
             time.sleep(max(0, started + step / RATE - time.monotonic()))
-            obs, others = _images_at(images, step), _images_at(images, step + _FRAMES // 2)
+            obs, others = images_at(images, step), images_at(images, step + _FRAMES // 2)
             before = time.thread_time()
             episode.step(obs=obs, action=action)
             between = time.thread_time()
@@ -84,7 +84,7 @@ def record(folder: Path, images: Array, setting: str, steps: int) -> ActorCost:
 def _psnr(folder: Path, images: Array) -> float:
     (episode,) = collector.read(folder)
     errors = [
-        np.mean(np.square(image - _images_at(images, step)[name].astype(np.float32)))
+        np.mean(np.square(image - images_at(images, step)[name].astype(np.float32)))
         for name in CAMERAS
         for step, image in enumerate(episode.steps["obs"][name])
     ]
@@ -111,7 +111,7 @@ def main() -> None:
     path = options.video or Path(os.environ.get("COLLECTOR_TEST_DATA", ""), _PUBLIC_VIDEO)
     is_natural = not options.tiny and (options.video or path.exists())
     count, steps = (6, 6) if options.tiny else (len(CAMERAS) * _FRAMES, options.seconds * RATE)
-    images = _with_noise(_video(path, count) if is_natural else _waves(count))
+    images = with_noise(frames_of(path, count) if is_natural else waves(count))
     print(f"Images: {path.name if is_natural else 'made up, so sizes mean little: give --video'}\n")
     titles = ["times smaller", "dB", "`step` / copy", "cores", "seconds behind", "ms a sample"]
     print(f"| setting | {' | '.join(titles)} |\n{'| --- ' * (len(titles) + 1)}|")

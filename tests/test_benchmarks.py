@@ -35,6 +35,7 @@ def test_throughput_writes_json_a_table_and_a_chart(tmp_path):
         ("dataset", "times our time"),
         ("cameras", "| jpeg |"),
         ("batched", "RecordVector / bare"),
+        ("lerobot", "16 actions"),
     ],
 )
 def test_it_runs_to_its_last_figure(name, last):

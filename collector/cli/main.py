@@ -37,6 +37,7 @@ def build() -> typer.Typer:
         import_export,
         inspect_verify,
         keygen,
+        lerobot,  # noqa: F401  it adds to `import` and `export`
         ls_show,
         serve,
         shard,

@@ -75,8 +75,9 @@ def encoder_for(name: str, setting: object) -> ImageEncoder:
     return encoder
 
 
-def encode_images(encoder: ImageEncoder, column: Array | Ragged) -> LossyImages:
-    """From a column of images that have one shape."""
+def encode_images(encoder: ImageEncoder, column: Array | Ragged | LossyImages) -> LossyImages:
+    """From a column of images that have one shape. A lossy one has an image on every step."""
+    images: Array | LossyImages
     if isinstance(column, Ragged):
         shape, present = column.shapes[column.present][0].tolist(), column.present
         images = column.values.reshape(-1, *shape)

@@ -18,9 +18,11 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from collector.storage.filesystem import LOCAL, Buffer, FileSystem
+from collector.errors import UsageError
+from collector.storage.filesystem import LOCAL, Buffer, FileSystem, lock_folder
 
 _DRAFT, _READY, _SPENT = ".building", ".replacement", ".replaced"
+_LOCK = ".lock"
 
 
 @contextmanager
@@ -50,6 +52,42 @@ def replacing_file(path: Path) -> Iterator[Path]:
     with replacing(LOCAL, path, path.with_name(f"{_DRAFT}-{path.name}")) as draft:
         yield draft
         sync_file(draft)
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """An empty draft, which one rename makes `out` if the block ends well. A killed one is cleared.
+
+    This is for exports: other tools know nothing of `current`. The block syncs its own files.
+    """
+    _check_free(out)
+    target = out.resolve()
+    draft = target.with_name(f".{target.name}{_DRAFT}")
+    taken = f"another export is writing {out}: wait for it to end"
+    with closing(lock_folder(LOCAL, draft / _LOCK, if_taken=taken)):
+        try:
+            for leftover in set(draft.iterdir()) - {draft / _LOCK}:
+                (shutil.rmtree if leftover.is_dir() else os.unlink)(leftover)
+            yield draft
+            LOCAL.sync_directory(draft)
+            _check_free(out)
+            LOCAL.rename(draft, target)
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        LOCAL.unlink(target / _LOCK)
+        LOCAL.sync_directory(target.parent)
+
+
+def _check_free(out: Path) -> None:
+    if str(out).partition("/")[0].endswith(":"):  # not shown: it may hold a secret
+        raise UsageError("--out takes a local folder, and not a URL")
+    if not out.exists():
+        return
+    if not out.is_dir() or any(out.iterdir()):
+        raise UsageError(f"{out} already exists: delete it, or give --out a new or empty folder")
+    if os.path.ismount(out.resolve()) or out.samefile("."):
+        raise UsageError(f"{out} is in use as a mount or working folder: give --out one inside it")
 
 
 def current(out: Path) -> Path:

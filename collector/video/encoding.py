@@ -9,7 +9,7 @@ import numpy as np
 
 from collector.errors import needs_extra
 from collector.video import Array
-from collector.video.form import ImageForm
+from collector.video.form import LEAST_SIDE, ImageForm
 
 with needs_extra("video"):
     import av
@@ -22,7 +22,6 @@ _ENCODERS: dict[str, tuple[str, str, dict[str, str]]] = {
     "jpeg": ("mjpeg", "yuvj420p", {}),
 }
 _RATE = 30  # steps have no times, but an encoder's `crf` depends on a rate, and players need one
-_LEAST_SIDE = 16
 _PIXELS_A_THREAD, _MOST_THREADS = 500_000, 4  # x264 divides each large frame among threads
 
 
@@ -40,7 +39,7 @@ class ImageEncoder:
     def encode(self, form: ImageForm, images: Iterable[Array]) -> list[tuple[bytes, bool]]:
         """A packet for each image, and whether it is a keyframe. The first is one."""
         # Colour is kept for squares of four pixels, so the sides must be even.
-        height, width = (max(_LEAST_SIDE, side + side % 2) for side in form.size)
+        height, width = (max(LEAST_SIDE, side + side % 2) for side in form.size)
         encoder, packets, count = self._open(height, width), [], 0
         for count, image in enumerate(images, 1):
             frame = self._frame(form, image, height, width)

@@ -8,6 +8,7 @@ from collector.video import Array
 # Our name for each codec, and FFmpeg's. HEVC is never encoded here, and only copied from files.
 CODECS = {"h264": "h264", "av1": "av1", "jpeg": "mjpeg", "hevc": "hevc"}
 MAX_SIDE = 8192
+LEAST_SIDE = 16  # a shorter side, or an odd one, is padded when it is encoded
 IMAGES = f"uint8 [H, W], [H, W, C] or [C, H, W], with 1 or 3 channels and sides up to {MAX_SIDE}"
 
 _CHANNELS = (1, 3)

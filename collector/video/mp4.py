@@ -4,34 +4,25 @@ from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 
-import numpy as np
-
 from collector.errors import needs_extra
 from collector.video import Array
 from collector.video.form import CODECS, ImageForm
+from collector.video.order import decoding_delay, shown_order
 
 with needs_extra("video"):
     import av
 
 
-def shown_order(table: Array, packets: int) -> Array | None:
-    """For each packet of a lossy field, its frame's number when they are played.
-
-    None unless its steps are consecutive frames, up to the last. Frames may come before them.
-    """
-    own = table[:, 1]
-    if np.array_equal(own, np.arange(packets)[packets - len(own) :]):
-        return np.arange(packets)
-    return np.argsort(own) if np.array_equal(np.sort(own), np.arange(packets)) else None
-
-
 class Mp4Writer:
     """Lossy fields of one form, end to end at a constant rate. It is whole only after `close`."""
 
-    def __init__(self, path: Path, form: ImageForm, rate: int | Fraction) -> None:
+    def __init__(
+        self, path: Path, form: ImageForm, rate: int | Fraction, delay: int | None = None
+    ) -> None:
+        """`delay` is the greatest `decoding_delay` that it takes: by default, the first field's."""
         self.frames = 0
         self._tick = 1 / Fraction(rate)
-        self._delay: int | None = None  # by how many frames decoding runs ahead of showing
+        self._delay = delay
         self._file = av.open(f"file:{path}", "w", format="mp4")
         height, width = form.size
         self._stream = self._file.add_mux_stream(
@@ -43,7 +34,7 @@ class Mp4Writer:
         shown = shown_order(table, len(packets))
         if shown is None or not len(shown):
             return None
-        delay = int((np.arange(len(shown)) - shown).max())
+        delay = decoding_delay(shown)
         if self._delay is None:
             self._delay = delay
         elif delay > self._delay:
@@ -61,3 +52,9 @@ class Mp4Writer:
 
     def close(self) -> None:
         self._file.close()
+
+
+def pixel_format_of(path: Path) -> str | None:
+    """FFmpeg's name for it, such as `yuv420p`, in a file that `Mp4Writer` made."""
+    with av.open(f"file:{path}", format="mp4") as file:
+        return file.streams.video[0].codec_context.pix_fmt

@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pyarrow.dataset
 import pytest
 import torch
 
@@ -133,3 +134,14 @@ def test_an_example_refuses_the_folder_of_an_earlier_run(tmp_path):
     (tmp_path / "run" / "arrow").mkdir(parents=True)
     with pytest.raises(ArgumentTypeError, match="holds an earlier run"):
         new_folder(str(tmp_path / "run"))
+
+
+def test_the_arm_survives_its_kill_is_exported_and_learns(tmp_path):
+    said = output("examples.arm.run", tmp_path, "--episodes", 4, "--updates", 20)
+    assert "killing the actor and the collector" in said
+    assert "episodes: 4\nsteps: 160\n" in said
+    assert "videos_copied: 4" in said
+    stored = pyarrow.dataset.dataset(tmp_path / "arrow", format="arrow").to_table(["length"])
+    assert sum(stored["length"].to_pylist()) == 160 + 21  # with those of the killed episode
+    first, last = map(float, re.findall(r"loss (\S+)", said))
+    assert last < first / 2

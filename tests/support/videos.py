@@ -41,8 +41,10 @@ def lossy_episode(numbers, setting="h264", id="e", **labels):
     return Trajectory(id=id, actor_id="actor", steps=steps, **labels)
 
 
-def write_video(path, stamps, *, rate=16, codec="libx264", options=None, muxer=None, prepare=None):
-    """Frame n appears at `stamps[n] / rate` seconds. A count stands for that many even steps."""
+def write_video(
+    path, stamps, *, rate=16, codec="libx264", options=None, muxer=None, prepare=None, first=0
+):
+    """Frame n shows `first + n` at `stamps[n] / rate` seconds. A count stands for even steps."""
     if options is None and codec == "libx264":
         options = {"x264-params": "keyint=24:bframes=3:b-adapt=0:scenecut=0", "preset": "veryfast"}
     with av.open(str(path), "w", container_options=muxer or {}) as container:
@@ -51,7 +53,7 @@ def write_video(path, stamps, *, rate=16, codec="libx264", options=None, muxer=N
         if prepare:
             prepare(stream)
         for number, stamp in enumerate(range(stamps) if isinstance(stamps, int) else stamps):
-            frame = av.VideoFrame.from_ndarray(numbered(number))
+            frame = av.VideoFrame.from_ndarray(numbered(first + number))
             frame.pts, frame.time_base = int(stamp), Fraction(1, rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))

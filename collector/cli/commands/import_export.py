@@ -27,7 +27,7 @@ app.add_typer(exports, name="export", help="Write stored episodes in another too
 
 
 @dataclass(frozen=True)
-class _ImportJob:
+class ImportJob:
     """The options that every `import` subcommand takes, and the import that they ask for."""
 
     out: Annotated[
@@ -90,14 +90,14 @@ class _ImportJob:
             raise CollectorError(report.problems[-1])
 
 
-def _takes_job(command: Callable[..., None]) -> Callable[..., None]:
-    """Fill a command's first parameter, an `_ImportJob`, from the flags."""
+def takes_job(command: Callable[..., None]) -> Callable[..., None]:
+    """Fill a command's first parameter, an `ImportJob`, from the flags."""
     _, *own = inspect.signature(command).parameters.values()
-    shared = inspect.signature(_ImportJob).parameters
+    shared = inspect.signature(ImportJob).parameters
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        job = _ImportJob(**{name: given.pop(name) for name in shared})
+        job = ImportJob(**{name: given.pop(name) for name in shared})
         command(job, **given)
 
     set_parameters(run, (*own, *shared.values()))
@@ -105,9 +105,9 @@ def _takes_job(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @imports.command("minari")
-@_takes_job
+@takes_job
 def import_minari(
-    job: _ImportJob,
+    job: ImportJob,
     dataset: Annotated[str, typer.Argument(help="A local dataset's id, or its folder.")],
 ) -> None:
     """Import a Minari dataset."""
@@ -118,9 +118,9 @@ def import_minari(
 
 
 @imports.command("relayrl")
-@_takes_job
+@takes_job
 def import_relayrl(
-    job: _ImportJob,
+    job: ImportJob,
     paths: Annotated[list[Path], typer.Argument(help="CSV or Arrow files, or folders of them.")],
 ) -> None:
     """Import RelayRL's trajectory files."""
@@ -131,9 +131,9 @@ def import_relayrl(
 
 
 @imports.command("folder")
-@_takes_job
+@takes_job
 def import_folder(
-    job: _ImportJob,
+    job: ImportJob,
     path: Annotated[Path, typer.Argument(help="A sink's folder, or shards.")],
 ) -> None:
     """Import stored episodes: replay them to a learner, or merge folders."""

@@ -4,10 +4,7 @@ Other tools take whatever Parquet files they find, and know nothing of a manifes
 written in a hidden folder beside the output, without their suffix, and one rename publishes them.
 """
 
-import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -21,14 +18,12 @@ from collector.errors import UsageError
 from collector.limits import MIB
 from collector.stages.parquet.columns import ColumnFinder, leaves_of
 from collector.stages.parquet.rows import LABELS, RowMaker
-from collector.storage.atomic import sync_file
-from collector.storage.filesystem import LOCAL, lock_folder
+from collector.storage.atomic import new_folder, sync_file
 from collector.trajectory import Trajectory
 from collector.trajectory.name_choice import NameChoice
 
 _FILE_BYTES = 500 * MIB
 _FILE_COLUMN_CHUNKS = 50_000  # the writer holds a description of each until the file is closed
-_LOCK = ".lock"
 
 
 class ParquetReport(NamedTuple):
@@ -57,7 +52,7 @@ def export_parquet(
             yield window
             progress(done := done + len(window), total)
 
-    with _new_folder(out) as draft:
+    with new_folder(out) as draft:
         windows, finder = EpisodeWindows(selection_of(data)), ColumnFinder()
         for window in reporting(windows):
             for leaves in leaves_of(window, excluded):
@@ -88,36 +83,3 @@ def _write_files(folder: Path, schema: pa.Schema, row_groups: Iterator[pa.Table]
     for path in paths:
         path.rename(f"{path}-of-{len(paths):05}.parquet")
     return sizes
-
-
-@contextmanager
-def _new_folder(out: Path) -> Iterator[Path]:
-    """An empty draft, which becomes `out` if the block ends well. A killed one is cleared."""
-    _check_free(out)
-    target = out.resolve()
-    draft = target.with_name(f".{target.name}.building")
-    taken = f"another export is writing {out}: wait for it to end"
-    with closing(lock_folder(LOCAL, draft / _LOCK, if_taken=taken)):
-        try:
-            for leftover in draft.glob("steps-*"):
-                leftover.unlink()
-            yield draft
-            LOCAL.sync_directory(draft)
-            _check_free(out)
-            LOCAL.rename(draft, target)
-        except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise
-        LOCAL.unlink(target / _LOCK)
-        LOCAL.sync_directory(target.parent)
-
-
-def _check_free(out: Path) -> None:
-    if str(out).partition("/")[0].endswith(":"):  # not shown: it may hold a secret
-        raise UsageError("--out takes a local folder, and not a URL")
-    if not out.exists():
-        return
-    if not out.is_dir() or any(out.iterdir()):
-        raise UsageError(f"{out} already exists: delete it, or give --out a new or empty folder")
-    if os.path.ismount(out.resolve()) or out.samefile("."):
-        raise UsageError(f"{out} is in use as a mount or working folder: give --out one inside it")

@@ -1,0 +1,83 @@
+"""`collector import lerobot` and `collector export lerobot`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from collector.cli import choosing
+from collector.cli.commands.import_export import ImportJob, exports, imports, takes_job
+from collector.cli.output import JsonFlag, progress, show, warn
+from collector.display import printable
+
+
+@imports.command("lerobot")
+@takes_job
+def import_lerobot(
+    job: ImportJob,
+    folder: Annotated[Path, typer.Argument(help="A local dataset of v2.0, v2.1 or v3.0.")],
+) -> None:
+    """Import a LeRobot dataset. Its video is copied, and not encoded again."""
+    from collector.lerobot.importing import LeRobotSource
+
+    source = LeRobotSource(folder, warn)
+    job.run(source, source.total)
+
+
+@exports.command("lerobot")
+def export_to_lerobot(
+    paths: choosing.Paths,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    fps: Annotated[
+        float | None,
+        typer.Option(metavar="N", help="Steps in a second. Episodes from LeRobot know their own."),
+    ] = None,
+    pairs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--map",
+            metavar="FIELD=FEATURE",
+            help="Name a field's feature, or leave the field out with FIELD=. Vectors that are "
+            "given one name are joined. Repeatable.",
+        ),
+    ] = None,
+    lossless: Annotated[
+        bool,
+        typer.Option("--lossless", help="Store a camera as PNG, unless its video can be copied."),
+    ] = False,
+    skip_interrupted: Annotated[
+        bool, typer.Option("--skip-interrupted", help="Leave out interrupted episodes.")
+    ] = False,
+    sort: choosing.SortColumn = None,
+    reverse: choosing.Reverse = False,
+    limit: choosing.Limit = None,
+    actors: choosing.Actors = None,
+    tasks: choosing.Tasks = None,
+    conditions: choosing.Conditions = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make a LeRobot v3.0 dataset, and print which field became which feature.
+
+    Episodes are chosen and ordered as in `collector ls`.
+    """
+    from collector.dataset.dataset import Dataset
+    from collector.lerobot.exporting import export_lerobot
+    from collector.lerobot.guessing import parse_map
+
+    names = parse_map(pairs or ())
+    choice = choosing.EpisodeChoice(actors, tasks, conditions, sort, reverse, limit)
+    with progress("exporting") as update:
+        report = export_lerobot(
+            choice.of(Dataset(paths)),
+            out,
+            fps,
+            names,
+            lossless=lossless,
+            skip_interrupted=skip_interrupted,
+            progress=update,
+        )
+    show(vars(report), as_json)
+    if report.fields_left_out:
+        warn(f"these fields are left out: {printable(', '.join(report.fields_left_out), 200)}")
+    if skipped := report.skipped.total():
+        warn(f"{skipped} of {skipped + report.episodes} episodes are not in the dataset")

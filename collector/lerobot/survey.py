@@ -1,0 +1,133 @@
+"""The first pass of an export: what each episode holds.
+
+A LeRobot feature has one shape, on every step of every episode. So nothing can be written before
+all of them have been seen.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from collector.lerobot.copying import CopyCheck, CopyPlan
+from collector.lerobot.names import LONGEST_VIDEO_SECONDS, ORIGIN, PLACE_FEATURES
+from collector.trajectory import FieldPath, LossyImages, Ragged, Trajectory, flatten
+from collector.trajectory.dtypes import DType
+from collector.trajectory.parts import is_column
+from collector.trajectory.ragged import Column
+
+_MOST_DIMENSIONS = 5
+
+
+class HeldForm(NamedTuple):
+    """What a field is on every step of an episode, or else why LeRobot cannot hold it."""
+
+    shape: tuple[int, ...] = ()
+    is_text: bool = False
+    problem: str = ""
+
+
+ABSENT = HeldForm(problem="it is absent on some steps")
+_VARIES = HeldForm(problem="its shape varies")
+Forms: TypeAlias = tuple[tuple[FieldPath, HeldForm], ...]
+
+
+class SurveyedEpisode(NamedTuple):
+    forms: Forms
+    copies: tuple[tuple[FieldPath, CopyPlan], ...]  # the lossy fields that can be copied
+    has_final: bool
+
+
+@dataclass
+class FieldSurvey:
+    """Most episodes are alike, and share one `SurveyedEpisode`."""
+
+    fps: float | None  # if the user gave it
+    episodes: dict[int, SurveyedEpisode] = field(default_factory=dict)
+    dtypes: dict[FieldPath, set[DType]] = field(default_factory=lambda: defaultdict(set))
+    lossy: set[FieldPath] = field(default_factory=set)
+    imported: set[FieldPath] = field(default_factory=set)  # they have LeRobot's names already
+    origins: list[dict[str, Any]] = field(default_factory=list)  # of imported episodes, each once
+    has_recorded: bool = False  # an episode that was not imported
+    _distinct: dict[SurveyedEpisode, SurveyedEpisode] = field(default_factory=dict)
+
+    def add(self, number: int, windows: Iterable[Trajectory]) -> None:
+        forms: dict[FieldPath, HeldForm] = {}
+        checks: dict[FieldPath, CopyCheck] = {}
+        steps = 0
+        for window in windows:
+            columns = columns_of(window)
+            for path in forms | columns:
+                form = self._form_of(path, columns.get(path))
+                before = forms.get(path, ABSENT if steps else form)
+                forms[path] = form if form == before else _first_problem(before, form)
+                if not steps and isinstance(first := columns[path], LossyImages):
+                    checks[path] = CopyCheck(first.form)
+            for path, check in checks.items():
+                check.add(columns.get(path))
+            steps += len(window)
+        origin = origin_of(window)
+        self.has_recorded |= origin is None
+        if origin is not None:
+            self.imported.update(forms)
+            if origin not in self.origins:
+                self.origins.append(origin)
+        # LeRobot finds late frames only in an episode that begins its file.
+        is_long = steps > LONGEST_VIDEO_SECONDS * (self.fps or (origin or {}).get("fps", 1))
+        plans = {path: (check.plan(), check.has_lead) for path, check in checks.items()}
+        copies = {p: plan for p, (plan, lead) in plans.items() if plan and not (lead and is_long)}
+        found = SurveyedEpisode(tuple(forms.items()), tuple(copies.items()), bool(window.final))
+        self.episodes[number] = self._distinct.setdefault(found, found)
+
+    def _form_of(self, path: FieldPath, column: Column | None) -> HeldForm:
+        if column is None or (not isinstance(column, np.ndarray) and not column.present.all()):
+            return ABSENT
+        if isinstance(column, Ragged):
+            if column.kind == "array":
+                return _VARIES
+            return HeldForm(is_text=True, problem="" if column.kind == "text" else _kind(column))
+        if column.dtype.kind == "c":
+            return HeldForm(problem="it holds complex numbers")
+        if 0 in column.shape or column.ndim - 1 > _MOST_DIMENSIONS:
+            return HeldForm(problem=f"it is empty, or has over {_MOST_DIMENSIONS} dimensions")
+        self.dtypes[path].add(column.dtype)
+        if isinstance(column, LossyImages):
+            self.lossy.add(path)
+        return HeldForm(column.shape[1:])
+
+
+def _kind(column: Ragged) -> str:
+    return f"it holds {'JSON' if column.kind == 'json' else column.kind}"
+
+
+def _first_problem(*forms: HeldForm) -> HeldForm:
+    return next((form for form in forms if form.problem), _VARIES)
+
+
+def origin_of(window: Trajectory) -> dict[str, Any] | None:
+    """What `import lerobot` noted, if that made the episode."""
+    origin: dict[str, Any] | None = window.metadata.get(ORIGIN)
+    match origin:
+        case {"fps": int(fps) | float(fps), "robot_type": str() | None, "names": dict()} if fps > 0:
+            return origin
+    return None
+
+
+def columns_of(window: Trajectory) -> dict[FieldPath, Column]:
+    """Without an imported episode's place in its old dataset, which the export gives anew."""
+    old_place = PLACE_FEATURES if origin_of(window) else ()
+    return {
+        path: _regular(leaf)
+        for path, leaf in flatten(window.steps).items()
+        if is_column(leaf) and path[0] not in old_place
+    }
+
+
+def _regular(column: Column) -> Column:
+    """A field that is ragged elsewhere may be a plain array on these steps."""
+    if not isinstance(column, Ragged) or column.kind != "array":
+        return column
+    is_regular = column.present.all() and (column.shapes == column.shapes[0]).all()
+    return column.values.reshape(len(column), *column.shapes[0]) if is_regular else column

@@ -1,0 +1,1 @@
+"""A simulated arm with a camera: recorded through a kill, exported to LeRobot, and trained on."""
