@@ -56,6 +56,7 @@ simulate: $(DEV)/ready
 chaos: $(DEV)/ready broker
 	$(RUN) python -m tests.chaos.chaos $(ARGS)
 	$(RUN) python -m tests.chaos.training $(ARGS)
+	COMPACT_KILLS=20 $(RUN) pytest -q tests/stages/compact/test_kills.py
 
 chaos-s3: $(DEV)/ready minio
 	$(RUN) python -m tests.chaos.bucket $(ARGS)

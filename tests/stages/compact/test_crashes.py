@@ -123,6 +123,24 @@ def test_at_every_disk_call(new_disk, fault):
     assert (call > 80, seen) == (True, {False, True})
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_recovery_does_not_trust_a_journal_that_was_never_synced(new_disk, seed):
+    def die_after(operation, ending, times):
+        def before(*call):
+            mount.alive = len(done) < times
+            done.extend([call] if call[0] == operation and call[1].name.endswith(ending) else [])
+
+        mount, done = Mount(disk, before), []
+        with pytest.raises(Crash):
+            Compaction(DiskStore(disk), mount).run()
+
+    want = content(disk := new_disk(seed))
+    die_after("rename", f"{JOURNAL}.tmp", times=2)  # that one hides the old files
+    die_after("unlink", ".arrow", times=2)
+    disk.lose_power(0.5)
+    assert content(disk) == want
+
+
 def test_a_sink_restarts_and_commits_between_any_two_calls(new_disk):
     disk, added = new_disk(), []
 

@@ -1,5 +1,6 @@
 """`compact` is killed again and again, while a collector writes and readers follow."""
 
+import os
 import random
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from collector.formats.folder.journal import read_journal
 from collector.stages.compact.run import compact
 from tests.support.processes import wait_for
 
-KILLS = 20
+KILLS = int(os.environ.get("COMPACT_KILLS", "6"))  # `make chaos` asks for 20
 STEPS = 6
 COMPACT_FOR_EVER = """
 import sys
@@ -82,7 +83,7 @@ def steps_of(episodes):
 
 
 @pytest.mark.timeout(600)
-def test_twenty_kills_change_nothing(tmp_path, serve, caplog):
+def test_kills_change_nothing(tmp_path, serve, caplog):
     folder, rng, stop = tmp_path / "arrow", random.Random(0), threading.Event()
     server, left = serve(f"arrow:{folder}?roll-seconds=0.1"), Counter()
     wait_for(folder.exists)
