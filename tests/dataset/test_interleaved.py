@@ -111,7 +111,8 @@ def test_episodes_are_read_in_a_few_passes(vector, counted, reader):
 @pytest.mark.parametrize(
     "reader", [lambda path: list(read_parts(path)), check.inspect, check.verify]
 )
-def test_parts_are_read_in_two_passes(vector, counted, reader):
+def test_parts_are_read_in_two_passes(vector, counted, reader, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # with an index, inspect reads far less
     reader(vector.folder)
     assert size_of(vector.folder) <= counted["read"] < 2.5 * size_of(vector.folder)
 
