@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _PLACES = [FeaturePlan(name, (), dtype, (1,)) for name, dtype in names.PLACE_FEATURES.items()]
 _ROWS_BYTES = 16 * MIB  # of the steps that are made into rows at once, as float64
+_LISTED_AT_ONCE = 64  # episodes: each has so many columns that a batch of one is mostly overhead
 _SAMPLED_IMAGES, _SAMPLED_SIDE = 50, 64  # of each episode, and of each image, for the statistics
 
 
@@ -45,6 +46,7 @@ class LeRobotWriter:
         self._totals = self._new_statistics()
         self._rows = NumberedTables(names.DATA_PATH, self._new_file)
         self._listing = NumberedTables(names.EPISODES_PATH, self._new_file)
+        self._unlisted: list[dict[str, Any]] = []
         self._cameras = {f: self._camera(f) for f in self._features if f.dtype == "video"}
         values = sum(math.prod(f.shape) for f in self._features if f.dtype != "video")
         self._steps_at_once = max(1, _ROWS_BYTES // (8 * values))
@@ -134,14 +136,22 @@ class LeRobotWriter:
         for name, figures in _results(statistics).items():
             row |= {f"stats/{name}/{key}": value for key, value in figures.items()}
         row |= {f"meta/episodes/{key}": value for key, value in self._listing.place.items()}
-        self._listing.add(pa.RecordBatch.from_pylist([row]))
-        self._listing.end_file_if_full()
+        self._unlisted.append(row)
+        if len(self._unlisted) >= _LISTED_AT_ONCE:
+            self._add_to_listing()
+            self._listing.end_file_if_full()
         self._rows.end_file_if_full()
         self.episodes, self.steps = self.episodes + 1, self.steps + length
+
+    def _add_to_listing(self) -> None:
+        rows, self._unlisted = self._unlisted, []
+        if rows:
+            self._listing.add(pa.RecordBatch.from_pylist(rows))
 
     def finish(self, robot_type: str | None, value_names: Mapping[str, Any]) -> None:
         """`value_names` are those of the numbers in some features, such as a robot's joints."""
         self._rows.finish()
+        self._add_to_listing()
         self._listing.finish()
         self.close()
         write_tasks(self._new_file(names.TASKS_PATH), self.tasks)

@@ -180,6 +180,7 @@ def test_late_frames_are_found_since_files_are_short_and_a_long_episode_starts_i
 def test_full_files_end_between_episodes(export, monkeypatch):
     monkeypatch.setattr(tables, "DATA_MEGABYTES", 0)
     monkeypatch.setattr(tables, "_GROUP_BYTES", 0)
+    monkeypatch.setattr("collector.lerobot.writer._LISTED_AT_ONCE", 1)
     monkeypatch.setattr(video_export, "VIDEO_MEGABYTES", 0)
     monkeypatch.setattr("collector.lerobot.names.FILES_IN_CHUNK", 2)
     out = export([lossy_episode(range(n, n + 5), id=str(n)) for n in (0, 5, 10)])

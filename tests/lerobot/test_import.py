@@ -59,6 +59,14 @@ def test_each_version_gives_its_rows_and_frames_and_video_stays_video(tmp_path, 
     assert all(isinstance(episode.steps[CAMERA], LossyImages) for episode in episodes)
 
 
+def test_it_is_published_to_a_collector_once(tmp_path, serve, private_folders):
+    root, served = write_dataset(tmp_path / "in", "v3.0"), serve(f"arrow:{tmp_path / 'out'}")
+    reports = [run("import", "lerobot", root, "--to", served.url, "--json") for _ in range(2)]
+    assert [json.loads(done.stdout)["episodes"] for done in reports] == [3, 0]
+    assert served.stop() == 0
+    assert_whole(list(collector.read(tmp_path / "out")))
+
+
 def test_a_moved_dataset_adds_nothing_and_one_with_other_tasks_is_new(tmp_path):
     imported(root := write_dataset(tmp_path / "in", "v2.1"))
     assert_whole(imported(root := root.rename(tmp_path / "moved"))[0])
