@@ -3,6 +3,7 @@
 import io
 import json
 import subprocess
+import tracemalloc
 from dataclasses import replace
 from fractions import Fraction
 from itertools import pairwise
@@ -337,6 +338,28 @@ def test_the_public_dataset_survives_export_and_import(export, real_data, no_enc
     for name, error in (("action", 1e-5), ("observation.images.cam_high", 0.01)):
         for key in ("mean", "std"):
             assert np.allclose(out.stats[name][key], theirs[name][key], atol=error)
+
+
+def test_memory_does_not_follow_the_size_of_an_episode(tmp_path, monkeypatch):
+    monkeypatch.setattr(copying, "_HELD_BYTES", 1 << 18)
+    monkeypatch.setattr("collector.dataset.windows._WHOLE_BYTES", 0)
+    monkeypatch.setattr("collector.dataset.batches._CACHED_BYTES", 0)
+    monkeypatch.setattr("collector.lerobot.statistics._SAMPLED_VALUES", 1000)
+    noise = np.random.default_rng(0).integers(256, size=(16, 128, 128, 3), dtype=np.uint8)
+    steps = {"copied": encode_images(encoder_for("x", "h264?crf=1"), noise), "raw": noise // 255}
+    peaks = []
+    for count in (4, 40):
+        parts = (
+            episode(0, steps, part=n, first_step=16 * n, last=n == count - 1) for n in range(count)
+        )
+        data = collector.Dataset(write(tmp_path / f"data-{count}", parts))
+        tracemalloc.start()
+        try:
+            export_lerobot(data, tmp_path / f"out-{count}", 30)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 36 * steps["copied"].nbytes / 2
 
 
 def test_a_killed_export_leaves_no_dataset_and_the_next_one_starts_afresh(tmp_path):
