@@ -32,10 +32,19 @@ def width_of(cells: Sequence[str]) -> int:
     return max(cell_len(printable(cell)) for cell in set(cells))
 
 
+def room_for(columns: Sequence[Sequence[str]], names: Collection[int] = ()) -> int:
+    """The least width of a `table` in which only the columns at `names` are cut."""
+    widths = (
+        min(cells, _SHORTEST_NAME) if place in names else cells
+        for place, cells in enumerate(map(width_of, columns))
+    )
+    return sum(widths) + len(GAP) * (len(columns) - 1)
+
+
 def table(columns: Sequence[Sequence[str]], names: Collection[int], width: int) -> Iterator[str]:
     """Each column starts with its heading. Those at `names` stand left, and are cut to fit."""
     widths = list(map(width_of, columns))
-    for _ in range(sum(widths) + len(GAP) * (len(widths) - 1) - width if names else 0):
+    for _ in range(room_for(columns) - width if names else 0):
         widest = max(names, key=widths.__getitem__)
         widths[widest] -= widths[widest] > _SHORTEST_NAME
     for row in zip(*columns, strict=True):

@@ -98,7 +98,7 @@ def test_ls_filters_and_sorts(folder, args, numbers):
         ("ls --where interrupted=maybe", "true or false"),
         ("ls --actor \udcff", "valid text"),
         ("ls --limit -1", "--limit"),
-        ("show nope", "has no episode 'nope'"),
+        ("show 0df54b", "has no episode '0df54b': give a whole id, or its start and end"),
         ("show \udcff", "has no episode"),
         ("show 0df…", "fits 4 episodes"),
         ("show …-2 --steps 3", "none of the 3 steps"),
@@ -109,6 +109,21 @@ def test_ls_filters_and_sorts(folder, args, numbers):
 def test_bad_arguments_get_one_line(folder, args, cause):
     command, *rest = args.split()
     assert cause in refusal(command, folder, *rest)
+
+
+def test_ls_has_the_columns_that_there_is_room_for(tmp_path):
+    labels = {"task_id": "gsm8k/train", "group_id": "problem-12", "policy_version": 3}
+    episode = replace(scored(10, 5, **labels), actor_id="gpu-node-17")
+    write(tmp_path, [episode])
+    for width, headings in {
+        40: "ID POLICY STEPS REWARD",
+        52: "ID ACTOR TASK POLICY STEPS REWARD",
+        100: "ID ACTOR TASK GROUP POLICY STEPS REWARD",
+        110: "ID ACTOR TASK GROUP POLICY STEPS REWARD CREATED",
+    }.items():
+        assert_fits(listing := output("ls", tmp_path, columns=width), width)
+        assert listing.splitlines()[0].split() == headings.split()
+        assert (episode.id in listing) == (width >= 100)
 
 
 def test_bad_sources_get_one_line(tmp_path):

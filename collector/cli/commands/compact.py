@@ -30,4 +30,7 @@ def compact(
         report = run(folder, drop or (), update)
     show(report, as_json)
     if unknown := report["not_found"]:
-        raise UsageError(f"--drop: {folder} has no episode {quoted(unknown)}; the rest is done")
+        message = f"--drop: {folder} has no episode {quoted(unknown)}; the rest is done"
+        if any(mark in id for id in unknown for mark in ("…", "...", "#")):
+            message += ". Give ids as `collector ls --json` does, but without a remainder's #PART"
+        raise UsageError(message)

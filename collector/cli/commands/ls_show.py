@@ -59,9 +59,19 @@ def _json_list(data: "Dataset") -> Iterator[str]:
 
 
 def _listing(data: "Dataset", total: int) -> Iterator[str]:
-    from collector.cli.table import number, screen_width, table
+    if len(data):
+        yield from _table(data)
+    episodes = counted(total, "episode")
+    episodes = episodes if len(data) == total else f"{len(data):,} of {episodes}"
+    interrupted = data.index["interrupted"].to_numpy().sum()
+    marked = f"; {interrupted:,} interrupted (*)" if interrupted else ""
+    yield f"{episodes}, {counted(data.num_steps, 'step')}{marked}"
 
-    index = data.index
+
+def _table(data: "Dataset") -> Iterator[str]:
+    from collector.cli.table import number, room_for, screen_width, table
+
+    index, width = data.index, screen_width()
 
     def cells(heading: str, column: str, text: Callable[[Any], str]) -> list[list[str]]:
         """The column, unless no episode has a value for it."""
@@ -69,20 +79,15 @@ def _listing(data: "Dataset", total: int) -> Iterator[str]:
             return []
         return [[heading, *("-" if v is None else text(v) for v in index[column].to_pylist())]]
 
-    if len(data):
-        names = [each for name, heading in _NAMES.items() for each in cells(heading, name, str)]
-        flags = index["interrupted"].to_pylist()
-        pairs = zip(index["length"].to_pylist(), flags, strict=True)
-        steps = ["STEPS", *(f"{'*' * flag}{length}" for length, flag in pairs)]
-        numbers = [*cells("POLICY", "policy_version", str), steps]
-        numbers += cells("REWARD", "reward", number)
-        if (width := screen_width()) >= 100 or len(names) <= 2:
-            numbers += cells("CREATED", "created_ns", _minute)
-        yield from table(names + numbers, range(len(names)), width)
-    episodes = counted(total, "episode")
-    episodes = episodes if len(data) == total else f"{len(data):,} of {episodes}"
-    marked = f"; {sum(flags):,} interrupted (*)" if len(data) and any(flags) else ""
-    yield f"{episodes}, {counted(data.num_steps, 'step')}{marked}"
+    names = [each for name, heading in _NAMES.items() for each in cells(heading, name, str)]
+    pairs = zip(index["length"].to_pylist(), index["interrupted"].to_pylist(), strict=True)
+    steps = ["STEPS", *(f"{'*' * flag}{length}" for length, flag in pairs)]
+    numbers = [*cells("POLICY", "policy_version", str), steps, *cells("REWARD", "reward", number)]
+    if room_for(names + numbers + (created := cells("CREATED", "created_ns", _minute))) <= width:
+        numbers += created
+    while len(names) > 1 and room_for(names + numbers, range(len(names))) > width:
+        names.pop()
+    return table(names + numbers, range(len(names)), width)
 
 
 def _minute(time_ns: int) -> str:
@@ -111,7 +116,7 @@ def show(
 
     chosen = None if steps is None else _slice(steps)
     data = Dataset(path)
-    episode = ShownEpisode(data.select(_whole_id(data, id)), chosen, fields or ())
+    episode = ShownEpisode(data.select(_whole_id(data, path, id)), chosen, fields or ())
     _print(json_lines(episode) if as_json else text_lines(episode))
 
 
@@ -122,13 +127,13 @@ def _slice(text: str) -> slice:
     return slice(start, stop if match[2] or start is None else start + 1 or None)
 
 
-def _whole_id(data: "Dataset", given: str) -> str:
-    """The id that `ls` printed as `given`. If there is none, `given`, for `Dataset` to refuse."""
+def _whole_id(data: "Dataset", path: str, given: str) -> str:
+    """The id that `ls` printed as `given`."""
     if given in data:
         return given
     head, cut, tail = given.replace("...", "…", "…" not in given).partition("…")
     head, tail = head.rstrip(), tail.lstrip()  # a wide character that was cut leaves a space
-    found = [
+    found: list[str] = [
         id
         for id in data.index["id"].to_pylist()
         if (shown := printable(id)) == given
@@ -139,4 +144,7 @@ def _whole_id(data: "Dataset", given: str) -> str:
             f"{quoted(given)} fits {len(found):,} episodes, such as {quoted(found[0])} and "
             f"{quoted(found[1])}: `collector ls --json` gives whole ids"
         )
-    return found[0] if found else given
+    if not found:
+        hint = "" if cut else ": give a whole id, or its start and end with ... between them"
+        raise UsageError(f"{printable(path)} has no episode {quoted(given)}{hint}")
+    return found[0]
