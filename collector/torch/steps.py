@@ -1,5 +1,6 @@
 """`StepDataset`: any step of any episode, by its number."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +12,7 @@ import torch
 
 from collector.dataset.batches import ThreadBatches
 from collector.dataset.dataset import Stored
+from collector.dataset.windows import EpisodeWindows
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.formats.arrow.elements import offsets as starts_of
@@ -37,11 +39,13 @@ from collector.trajectory import (
 from collector.trajectory.arguments import whole_number
 from collector.trajectory.tree import NAMES, is_blank
 
+log = logging.getLogger("collector")
+
 CACHE_BYTES = 4 * GIB
 MAX_OFFSETS = 65_536  # of one field
 _MAX_OFFSET = 1 << 40
 _WHOLE_BYTES = 64 * MIB  # a larger episode is read by parts
-_SEARCHED_EPISODES = 100  # for a field that is named, before it counts as a mistake
+_SEARCHED_EPISODES = 100  # for a field that is named, before all are searched
 
 
 class StepDataset(torch.utils.data.Dataset[StepSample]):
@@ -152,13 +156,21 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
     def _check_names(self) -> None:
         unseen = set(self._choice.names)
         seen: set[FieldPath] = set()
-        for step in self._first_steps() if unseen else ():
-            seen.update(flatten(step.steps))
-            if not (unseen := unseen - {name for path in seen for name in _names_of(path)}):
+        for window in self._searched(unseen) if unseen else ():
+            seen.update(flatten(window.steps))
+            unseen -= {name for path in seen for name in _names_of(path)}
+            if not unseen:
                 return
         if unseen and seen:
             names = sorted(path_name(path) for path in seen if path[-1] != NAMES)
             raise UsageError(f"there is no field {quoted(min(unseen))}: there are {quoted(names)}")
+
+    def _searched(self, unseen: set[str]) -> Iterator[Trajectory]:
+        """Where most fields are found at once, and then everywhere, since a field may be rare."""
+        yield from self._first_steps()
+        if len(self._episodes) > _SEARCHED_EPISODES:
+            log.warning("no field %s so far: looking through all the steps", quoted(min(unseen)))
+        yield from EpisodeWindows(self._episodes)
 
     @cached_property
     def _table(self) -> StepTable | None:
@@ -240,6 +252,7 @@ def _above_places(path: FieldPath) -> FieldPath:
 
 
 def _checked_offsets(name: str, given: Any) -> Array:
+    given = given.tolist() if isinstance(given, torch.Tensor) else given
     fits = isinstance(given, Iterable) and len(given := list(islice(given, MAX_OFFSETS + 1))) > 0
     if not fits or len(given) > MAX_OFFSETS or not all(map(_is_offset, given)):
         raise UsageError(

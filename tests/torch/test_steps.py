@@ -180,6 +180,21 @@ def test_a_mistake_is_named(tmp_path, options, message):
         StepDataset(write(tmp_path, [simple()]), **options)
 
 
+def test_a_rare_field_is_not_taken_for_a_mistake(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(steps, "_SEARCHED_EPISODES", 2)
+    ending = cut(2, 3, part=1, last=True)
+    ending.steps["won"] = np.array([True])
+    write(tmp_path, [simple(0), cut(0, 2), ending, simple(1)])
+    data = StepDataset(tmp_path, fields=["won"])
+    assert data[list(range(len(data)))].masks["won"].nonzero().tolist() == [[7]]
+    assert "no field 'won' so far" in caplog.text
+
+
+def test_offsets_may_be_a_tensor(tmp_path):
+    data = StepDataset(write(tmp_path, [cut(0, 3, last=True)]), {"t": torch.arange(3)})
+    assert data[1]["t"].tolist() == [1, 2, 3]
+
+
 def test_every_dataset_takes_a_filter_and_several_folders(tmp_path):
     episodes = [replace(simple(n), group_id=str(n % 2), group_size=2) for n in range(4)]
     collector.shard(episodes[1::2], tmp_path / "odd")
