@@ -3,17 +3,22 @@
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from os import PathLike
+from os.path import expanduser
+from pathlib import Path
 from typing import Any, TypeAlias, overload
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from collector.dataset.folder_source import FolderSource
 from collector.dataset.locations import Location
 from collector.dataset.selection import Selection
+from collector.dataset.store import LocalStore, refuse_annotations
 from collector.dataset.tables import INDEX
 from collector.display import printable, quoted
 from collector.errors import UsageError
+from collector.formats.folder.reader import is_data_file
 from collector.trajectory import Array, Trajectory
 from collector.trajectory.arguments import whole_number
 
@@ -66,13 +71,15 @@ class Dataset:
         if isinstance(position, slice):
             return self._take(np.arange(len(self))[position])
         if not isinstance(position, int | np.integer):
-            raise UsageError(f"{quoted(position)} is not a position: `get` takes an id")
+            raise UsageError(
+                f"{quoted(position)} is not a position: `get` takes an id, and `select` several"
+            )
         if not -len(self) <= position < len(self):
             raise IndexError(f"{self!r} has no episode at {position}")
         return self._episodes.window(position)
 
     def __contains__(self, id: object) -> bool:
-        return isinstance(id, str) and self._episodes.find(id) is not None
+        return isinstance(id := _plain(id), str) and self._episodes.find(id) is not None
 
     def get(self, id: str) -> Trajectory:
         """The episode with this id. An unknown id is a `UsageError` and a `KeyError`."""
@@ -125,8 +132,7 @@ class Dataset:
         return self._take(np.fromiter(map(self._position, ids), np.int64))
 
     def _position(self, id: Any) -> int:
-        id = id.as_py() if isinstance(id, pa.Scalar) else id  # as a column of `index` gives it
-        if not isinstance(id, str):
+        if not isinstance(id := _plain(id), str):
             raise UsageError(f"an episode's id is text, and not {quoted(id)}")
         if (position := self._episodes.find(id)) is None:
             raise UnknownEpisode(f"{self!r} has no episode {quoted(id)}")
@@ -141,10 +147,34 @@ class Dataset:
         return f"Dataset({printable(self._episodes.name)}: {len(self):,} episodes)"
 
 
+def _plain(id: object) -> object:
+    return id.as_py() if isinstance(id, pa.Scalar) else id  # as a column of `index` gives it
+
+
 def selection_of(path: Stored) -> Selection:
     """The inside of the `Dataset` that `path` is or would give, for our own modules."""
     if isinstance(path, Dataset):
         return path._episodes
     if isinstance(path, str | bytes | PathLike) or not isinstance(path, Iterable):
         return Selection.open(path)
-    return Selection.joined(list(map(selection_of, path)))
+    return Selection.joined(list(_selections_of(list(path))))
+
+
+def _selections_of(paths: list[Stored]) -> Iterator[Selection]:
+    """Files of one folder are read together, since an episode's parts may lie in several."""
+    files = list(map(_as_data_file, paths))
+    names: dict[Path, list[str]] = {}
+    for each in filter(None, files):
+        names.setdefault(each.parent, []).append(each.name)
+    for path, file in zip(paths, files, strict=True):
+        if file is None:
+            yield selection_of(path)
+        elif file.parent in names:
+            refuse_annotations(file)
+            yield Selection([FolderSource(LocalStore(file.parent, names.pop(file.parent)))])
+
+
+def _as_data_file(path: Stored) -> Path | None:
+    if not isinstance(path, str | PathLike):
+        return None
+    return file if is_data_file(file := Path(expanduser(path)).absolute()) else None

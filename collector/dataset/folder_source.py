@@ -14,7 +14,8 @@ from collector.dataset.batches import BatchCache
 from collector.dataset.fetch import Fetcher
 from collector.dataset.index import FolderIndex, as_pieces, current_tables
 from collector.dataset.packing import BatchKey
-from collector.dataset.store import FileDeleted, Store
+from collector.dataset.store import FileDeleted, Store, was_merged
+from collector.display import quoted
 from collector.formats.arrow.elements import offsets
 from collector.trajectory import Trajectory
 from collector.trajectory.coverage import JoinPlan
@@ -84,7 +85,11 @@ class FolderSource:
                 if index is self._newest:
                     self._newest = FolderIndex(current_tables(self._store, has_missed=True))
                 tried, index = index, self._newest
-                found = index.find(self._index.value(row, "id"))
+                found = index.find(id_ := self._index.value(row, "id"))
+                if found is None and was_merged(tried.places(at, slice(-1, None))[0].file):
+                    raise FileDeleted(
+                        f"episode {quoted(id_)} was removed from {self.name} after it was opened"
+                    ) from None
                 if found is None or index.lengths[found] != self.lengths[row]:
                     raise
                 if index.listing == tried.listing:  # it is listed, and yet cannot be read

@@ -2,11 +2,13 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
+
+from xxhash import xxh3_128_hexdigest
 
 from collector.errors import CollectorError, DamagedData, UsageError
 from collector.formats.base import ReadAt
@@ -90,15 +92,17 @@ class Store(Protocol):
 
 
 class LocalStore:
-    """A folder on disk, which need not exist yet; or only one of its files, with no annotations."""
+    """A folder on disk, which need not exist yet; or some of its files, with no annotations."""
 
-    def __init__(self, folder: Path, only: str | None = None) -> None:
-        self.location, self._only = str(folder.absolute()), only
-        self.key = os.path.realpath(folder / (only or ""))
+    def __init__(self, folder: Path, only: Collection[str] = ()) -> None:
+        self.location, self._only = str(folder.absolute()), sorted(set(only))
+        self.key = os.path.realpath(folder)
+        if only:
+            self.key += f" (files {xxh3_128_hexdigest(ascii(self._only).encode())})"
 
     def listing(self, known: Listing | None = None) -> Listing:
         if self._only:
-            return Listing(self.files([self._only]), [])
+            return Listing(self.files(self._only), [])
         return Listing(self._committed(""), self._committed(f"{ANNOTATIONS}/"))
 
     def _committed(self, prefix: str) -> list[ListedFile]:
@@ -131,7 +135,7 @@ def open_store(path: Path) -> Store:
     """The store that a user means by `path`: a run's folder, a sink's, or one of its files."""
     refuse_annotations(path)
     if is_data_file(path):
-        return LocalStore(path.parent, only=path.name)
+        return LocalStore(path.parent, only=[path.name])
     if is_folder(path := sink_folder(path)):
         return LocalStore(path)
     refuse_feed(path)
@@ -157,11 +161,12 @@ def refuse_annotations(path: Path) -> None:
 
 def warn_deleted(file: ListedFile) -> None:
     """Old files may be deleted at any time, also between a reader's listing and its reading."""
-    if not _was_merged(file):
+    if not was_merged(file):
         log.warning("%s was deleted before it was read: going on with what is left", file)
 
 
-def _was_merged(file: ListedFile) -> bool:
+def was_merged(file: ListedFile) -> bool:
+    """Whether `compact` has put other files in its place."""
     inner, bare = os.path.split(file.name)
     name, merges = FileName.parse(bare), journal_of(file.store, inner).merges
     return name is not None and any(m.has_replaced(name.commit, name.number) for m in merges)

@@ -43,7 +43,7 @@ def _if_left(read: Callable[[int], T], numbers: Iterable[int], even: Even) -> It
         except FileDeleted as error:
             if even:  # a rank with fewer batches would leave the others waiting for ever
                 raise FileDeleted(f"{error}, so ranks cannot stay even: open it again") from None
-            warnings.warn(f"{error}: its episodes are left out", stacklevel=1)
+            warnings.warn(f"{error}: going on with what is left", stacklevel=1)
             yield None
 
 

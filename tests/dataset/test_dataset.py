@@ -105,6 +105,24 @@ def test_several_folders_and_shards_are_one_dataset(tmp_path, monkeypatch):
     assert len(Dataset([]).index) == 0
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_list_of_one_folders_files_has_whole_episodes(tmp_path, kind):
+    for parts in ([cut(0, 4)], [simple(1)], [cut(4, 6, part=1, last=True)], [simple(2)]):
+        write(tmp_path / "a", parts, kind)
+    *files, _ = committed_files(tmp_path / "a")
+    other = write(tmp_path / "b", [simple(3)])
+    want = [*Dataset(tmp_path / "a")[:2], *Dataset(other)]
+    assert_same(list(Dataset([files[2], other, *files])), want)
+    assert [len(Dataset(some)) for some in (files[1:2], files, tmp_path / "a")] == [1, 2, 3]
+    with pytest.raises(UsageError, match="holds annotations"):
+        Dataset(annotation_files(annotate(other, {"actor-3": {"a": 1}})))
+
+
+def test_an_id_from_the_index_is_in_the_dataset(tmp_path):
+    data = Dataset(five(tmp_path))
+    assert [id in data[:2] for id in data.index["id"]] == [True, True, False, False, False]
+
+
 def test_different_episodes_with_one_id_are_refused_by_name(tmp_path):
     first, second = five(tmp_path / "a"), write(tmp_path / "b", [simple(2, steps=9)])
     with pytest.raises(UsageError, match=f"^{first} and {second} have different .* 'actor-2'"):

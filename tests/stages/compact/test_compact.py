@@ -194,6 +194,12 @@ def test_shard_resumes_with_only_what_is_new(tmp_path):
     assert_same(READERS["read"](tmp_path / "out"), READERS["read"](folder))
 
 
+def test_a_shortened_id_drops_nothing_and_is_explained(tmp_path):
+    result = run("compact", commit_each(tmp_path, [simple(0), simple(1)]), "--drop", "a...-1")
+    assert (result.returncode, len(Dataset(tmp_path))) == (2, 2)
+    assert "Give ids as `collector ls --json` does" in result.stderr
+
+
 def test_drop_removes_episodes_and_their_annotations(tmp_path):
     first, *kept, last = collector.read(interleaved(tmp_path))
     opened = Dataset(tmp_path)
@@ -204,7 +210,7 @@ def test_drop_removes_episodes_and_their_annotations(tmp_path):
     assert_same(list(collector.read(tmp_path, unfinished=True)), kept)
     assert (check.inspect(tmp_path)["annotated"], check.verify(tmp_path)) == ({"n": len(kept)}, [])
     assert opened.get(kept[0].id).annotations == {"n": 1}
-    with pytest.raises(CollectorError, match="was deleted"):
+    with pytest.raises(CollectorError, match=f"^episode '{first.id}' was removed from {tmp_path}"):
         opened.get(first.id)
 
 
