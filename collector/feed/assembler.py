@@ -10,10 +10,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from collector.feed.payloads import Payloads
-from collector.feed.units import HeldEpisode, HeldPart, PartId, Unit
+from collector.feed.units import HeldEpisode, HeldPart, PartId, Unit, UnitKey
 from collector.trajectory.annotations import Annotation
 from collector.trajectory.coverage import Coverage, JoinPlan, PartSpan, is_episode
 from collector.trajectory.grouper import Grouper, GroupState
@@ -21,8 +20,6 @@ from collector.trajectory.joiner import Joiner
 from collector.trajectory.ranges import Ranges
 
 REMEMBERED_EPISODES = 50_000  # that were given, and whose repeats are dropped; about 10 MB
-
-_GroupKey: TypeAlias = tuple[bool, str]  # whether it is one episode, and the id
 
 
 @dataclass(slots=True)
@@ -38,7 +35,7 @@ class _PartialEpisode:
     has_ending: bool = False
 
 
-class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisode]):
+class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[UnitKey, HeldEpisode]):
     """Each part or annotation ends in a unit that is passed to `on_ready`, or in `on_unused`.
 
     `on_unused` gets None for a repeat; otherwise a warning, or "" if there is nothing to warn of.
@@ -59,7 +56,7 @@ class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisod
         self._now = 0.0
         # The stages, each with what has been silent longest first.
         self._open: OrderedDict[str, _PartialEpisode] = OrderedDict()
-        self._groups: OrderedDict[_GroupKey, Unit] = OrderedDict()
+        self._groups: OrderedDict[UnitKey, Unit] = OrderedDict()
         self._unscored: OrderedDict[Unit, None] = OrderedDict()
         self._early: OrderedDict[str, _EarlyAnnotations] = OrderedDict()  # by episode
         self._members: dict[str, tuple[Unit, list[Annotation]]] = {}  # until they are released
@@ -184,13 +181,13 @@ class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisod
         self.waiting -= len(parts)
         for part in parts:
             self._payloads.release(part.payload)
-        self._on_unused([part.name for part in parts], why and f"parts unused: {why}")
+        self._on_unused([part.name for part in parts], why and f"skipped parts: {why}")
 
     def _drop_annotations(self, id: str, why: str) -> None:
         names = [(each.writer, each.seq) for each in self._early.pop(id).items]
         self.waiting -= len(names)
         hint = "With several workers, pass group_id= to annotate() beside an episode's id"
-        self._on_unused(names, why and f"annotations unused: {why}. {hint}")
+        self._on_unused(names, why and f"skipped annotations: {why}. {hint}")
 
     # ---- for `Joiner` ----
 
@@ -245,10 +242,10 @@ class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisod
 
     # ---- for `Grouper` ----
 
-    def _group(self, name: _GroupKey) -> GroupState:
+    def _group(self, name: UnitKey) -> GroupState:
         return unit.state if (unit := self._groups.get(name)) else GroupState()
 
-    def _join(self, name: _GroupKey, member: HeldEpisode, group: GroupState, now: float) -> None:
+    def _join(self, name: UnitKey, member: HeldEpisode, group: GroupState, now: float) -> None:
         unit = self._groups[name] = self._groups.get(name) or Unit(name[1], now)
         self._groups.move_to_end(name)
         unit.state, unit.since = group, now
@@ -262,10 +259,10 @@ class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisod
         if self.require and not self._is_scored(member.annotations):
             unit.unscored.add(member.id)
 
-    def _set_aside(self, name: _GroupKey, member: HeldEpisode, reason: str) -> None:
+    def _set_aside(self, name: UnitKey, member: HeldEpisode, reason: str) -> None:
         self._drop(member, "their group_size differs from that of their group")
 
-    def _admit(self, name: _GroupKey, status: str) -> None:
+    def _admit(self, name: UnitKey, status: str) -> None:
         unit = self._groups.pop(name)
         if unit.unscored:
             unit.since = self._now
@@ -273,9 +270,9 @@ class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[_GroupKey, HeldEpisod
         else:
             self._finish(unit)
 
-    def _mark_short(self, name: _GroupKey) -> None:
+    def _mark_short(self, name: UnitKey) -> None:
         self._finish(self._groups.pop(name), "incomplete")
 
-    def _silent_group(self, since: float, status: str) -> _GroupKey | None:
+    def _silent_group(self, since: float, status: str) -> UnitKey | None:
         name = next(iter(self._groups), None)
         return name if name and self._groups[name].since <= since else None

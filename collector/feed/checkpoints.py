@@ -12,6 +12,7 @@ either by the saved state or by its source, whether or not the last commit got t
 """
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -20,6 +21,7 @@ from itertools import chain, groupby, islice, repeat
 from operator import itemgetter
 from typing import Any, TypeAlias
 
+from collector.display import counted
 from collector.errors import CollectorError, UsageError
 from collector.feed.inlet import Arrival, CommitInlet
 from collector.feed.state import FeedState
@@ -35,9 +37,13 @@ _Ticket: TypeAlias = tuple[Any, bytes, bytes, int]  # the inlet's own, source, w
 _OnEnd: TypeAlias = Callable[[bool], None]
 _OWN, _ORIGIN, _SEQ = itemgetter(0), itemgetter(1, 2), itemgetter(3)
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(eq=False)
 class _CommitSource:
+    """One collector's sink, or the broker. A large commit goes to it in several *pieces*."""
+
     uncommitted: PartSet = field(default_factory=PartSet)  # with those that are committing
     tickets: list[_Ticket] = field(default_factory=list)  # of those
     unsent: PartSet = field(default_factory=PartSet)  # committing, and in no piece yet
@@ -45,11 +51,13 @@ class _CommitSource:
     wanted: int = 0  # the number of the latest commit that is for it
     stored: int = 0  # of the latest that it has stored whole
     is_known: bool = False  # it has been heard from
-    has_missed_a_commit: bool = False  # by being away
+    missed: int = 0  # the number of the latest commit that ended while it was away
 
 
 @dataclass(eq=False)
 class _Waiter:
+    """A call of `commit` that has not returned."""
+
     number: int
     on_end: _OnEnd
     timer: asyncio.TimerHandle | None = None
@@ -66,6 +74,7 @@ class Checkpoints:
         self._inlet, self._on_error = inlet, on_error
         self._resumed = resume.number if resume else None
         self._number = self._resumed or 0  # the highest that is known
+        self._first_number: int | None = None  # of the states that this feed has numbered
         self._acked = PartSet()  # in any of the three states
         self._sources: defaultdict[bytes, _CommitSource] = defaultdict(_CommitSource)
         self._waiters: list[_Waiter] = []
@@ -80,17 +89,29 @@ class Checkpoints:
         return self._inlet.reader
 
     def state(self) -> dict[str, Any]:
-        # By the clock too, so that a run which went on from an older state still counts as later.
-        self._number = max(self._number + 1, time.time_ns() // 1000)
+        # Until a source has accepted the resumed state, a new number could hide that it is too old.
+        if self._resumed is None or any(source.is_known for source in self._sources.values()):
+            # By the clock too, so that a run which went on from an older state counts as later.
+            self._number = max(self._number + 1, time.time_ns() // 1000)
+            self._first_number = self._first_number or self._number
         sources = {name: source.uncommitted for name, source in self._sources.items()}
         return FeedState(self.reader, self._number, sources).as_dict()
+
+    def check_is_own(self, state: FeedState) -> None:
+        """On any thread. Another run's state may cover what this one has not trained on."""
+        is_before_resume = state.number <= (self._resumed or 0)
+        first = self._first_number
+        if not (is_before_resume or (first and first <= state.number <= self._number)):
+            raise UsageError(
+                "this feed neither gave that state nor resumed from it or a later one, so it may "
+                "cover data that this run has not trained on: pass it to subscribe as resume="
+            )
 
     def commit(self, state: FeedState, timeout: float | None, on_end: _OnEnd) -> None:
         """`on_end` hears whether all sources have stored it in time."""
         if self._has_ended:
             on_end(False)
             return
-        self._number = max(self._number, state.number)
         for name in state.sources.keys() | filter(self._inlet.is_connected, self._sources):
             source, parts = self._sources[name], state.sources.get(name, ())
             self._acked.add(parts)
@@ -100,31 +121,45 @@ class Checkpoints:
                 self._send_piece(name, source)
         self._waiters.append(waiter := _Waiter(state.number, on_end))
         if timeout is not None:
-            waiter.timer = asyncio.get_running_loop().call_later(timeout, self._time_out, waiter)
+            waiter.timer = asyncio.get_running_loop().call_later(timeout, self._tell, waiter)
         self._tell_waiters()
-
-    def _time_out(self, waiter: _Waiter) -> None:
-        """A source that is gone for good must not cost every later commit its timeout."""
-        for name in self._lacking(waiter.number):
-            self._sources[name].has_missed_a_commit = not self._inlet.is_connected(name)
-        self._tell(waiter)
 
     def _tell(self, waiter: _Waiter) -> None:
         self._waiters.remove(waiter)
         if waiter.timer:
             waiter.timer.cancel()
-        waiter.on_end(not self._lacking(waiter.number))
+        lacking = self._lacking(waiter.number)
+        if not self._has_ended:
+            self._note_absence(lacking, waiter.number)
+        waiter.on_end(not lacking)
+
+    def _note_absence(self, lacking: list[bytes], number: int) -> None:
+        away = [self._sources[name] for name in lacking if not self._inlet.is_connected(name)]
+        if not all(source.missed for source in away):
+            log.warning(
+                "a commit cannot reach %s, so commit() returns False for now. Nothing is lost. "
+                "If a collector's spool is gone for good, commit and restart with resume=None",
+                counted(len(away), "sender"),
+            )
+        for source in away:
+            source.missed = max(source.missed, number)
 
     def _lacking(self, number: int) -> list[bytes]:
         return [name for name, it in self._sources.items() if it.stored < min(number, it.wanted)]
 
     def _tell_waiters(self) -> None:
-        def is_gone(name: bytes) -> bool:
-            return self._sources[name].has_missed_a_commit and not self._inlet.is_connected(name)
-
         for waiter in self._waiters.copy():
-            if self._has_ended or all(map(is_gone, self._lacking(waiter.number))):
+            lacking = self._lacking(waiter.number)
+            if self._has_ended or not any(self._waits_for(waiter, name) for name in lacking):
                 self._tell(waiter)
+
+    def _waits_for(self, waiter: _Waiter, name: bytes) -> bool:
+        """A source that is gone for good must not cost every later commit its timeout.
+
+        But a caller that repeats a commit, or that sets no timeout, has asked to wait.
+        """
+        has_missed_an_earlier = 0 < self._sources[name].missed < waiter.number
+        return not has_missed_an_earlier or waiter.timer is None or self._inlet.is_connected(name)
 
     def _send_piece(self, name: bytes, source: _CommitSource) -> None:
         runs = list(islice(source.unsent, MAX_COMMIT_RUNS))
@@ -144,7 +179,8 @@ class Checkpoints:
                     "pass resume=None to go on from the last commit"
                 )
             )
-        known.is_known, known.has_missed_a_commit = True, False
+            return
+        known.is_known, known.missed = True, 0
         self._number = max(self._number, number)
         self._acked.add(committed)
 

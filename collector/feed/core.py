@@ -31,6 +31,8 @@ from collector.transport import background
 from collector.wire.codec import decode, decode_annotations
 from collector.wire.news import ReaderCounts
 
+_STALL_CHECK_SECONDS = 5.0
+
 T = TypeVar("T")
 Take: TypeAlias = Callable[[Waker], T | None]
 _Given: TypeAlias = Trajectory | Group | Rollout | str | PartName | PartKey
@@ -173,6 +175,8 @@ class FeedCore:
                 self._parts.clear()
                 self._receiving.deliver(unread)
             self._receiving.start()
+            if self._checkpoints:
+                self._watch_for_stall()
 
     def _deliver(self, arrivals: Sequence[Arrival]) -> None:
         if self._unread is not None:
@@ -329,10 +333,21 @@ class FeedCore:
         """`on_end` is called once, on the I/O thread."""
         checkpoints = self._checked_checkpoints()
         parsed = parse_state(state, checkpoints.reader)
+        checkpoints.check_is_own(parsed)
         check_seconds("timeout", timeout)
         if self._parts.closed:
             raise UsageError("the feed is closed: commit that state in a feed that resumes from it")
         self._loop.call_soon_threadsafe(checkpoints.commit, parsed, timeout, on_end)
+
+    def _watch_for_stall(self) -> None:
+        """Warns once. A learner that commits only after a read is stuck, and cannot ask why."""
+        inlet, inbox = self._inlet, self._inbox
+        if inbox.closed:
+            return
+        if inlet.full_store and self.stats.uncommitted and not (inbox.has_ready or inlet.is_behind):
+            log.warning("nothing comes: %s", self.problem)
+        else:
+            self._loop.call_later(_STALL_CHECK_SECONDS, self._watch_for_stall)
 
     def _on_error(self, error: Exception) -> None:
         self._error = error

@@ -27,6 +27,7 @@ from collector.transport.address import Address, default_url
 # Far longer than an inlet takes to close. It runs out only if the I/O thread is held up, as by a
 # lock of the very code that a signal handler has interrupted.
 _CLOSE_SECONDS = 15.0
+_LONGEST_TIMEOUT = 1e9  # 31 years; a queue cannot wait for infinity
 
 T = TypeVar("T")
 
@@ -149,15 +150,15 @@ class Feed(FeedCore):
         return iter(partial(self._wait_for, self._read_rollouts(timeout), timeout), None)
 
     def _wait_for(self, take: Take[T], timeout: float | None) -> T | None:
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = None if timeout is None else time.monotonic() + min(timeout, _LONGEST_TIMEOUT)
         # Not an Event, whose lock a signal handler could find taken by the code it interrupted.
         woken: SimpleQueue[None] = SimpleQueue()
         waker = partial(woken.put, None)
         try:
             while not (item := take(waker)) and not self._inbox.closed:
                 seconds = None if deadline is None else max(0.0, deadline - time.monotonic())
-                if seconds != 0 and self._on_own_loop():
-                    raise UsageError("a feed cannot block the loop that does its I/O: await it")
+                if seconds != 0:
+                    self._check_may_block()
                 woken.get(timeout=seconds)
         except Empty:
             return None
@@ -165,14 +166,17 @@ class Feed(FeedCore):
             self._inbox.forget_waker(waker)
         return item
 
+    def _check_may_block(self) -> None:
+        if self._on_own_loop():
+            raise UsageError("a feed cannot block the loop that does its I/O: await it")
+
     def commit(self, state: dict[str, Any], timeout: float | None = COMMIT_SECONDS) -> bool:
         """Let the senders forget all that a saved state covers. Call it only after the save.
 
         True once they have stored that. False after `timeout` seconds, which loses nothing: the
         feed keeps trying, and until then later states cover the same data.
         """
-        if self._on_own_loop():
-            raise UsageError("a feed cannot block the loop that does its I/O: await it")
+        self._check_may_block()
         ended: SimpleQueue[bool] = SimpleQueue()
         self._start_commit(state, timeout, ended.put)
         is_stored = ended.get()

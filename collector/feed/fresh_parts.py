@@ -8,13 +8,13 @@ import asyncio
 import threading
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from collector.display import quoted
 from collector.feed.handover import Waker
 from collector.feed.inbox import Inbox, TakenPart
 from collector.feed.payloads import RECORD_OVERHEAD_BYTES, own_copy
 from collector.feed.staleness import Staleness
+from collector.feed.units import UnitKey
 from collector.limits import MIB
 from collector.wire.subsets import subset
 
@@ -22,8 +22,6 @@ from collector.wire.subsets import subset
 HOLD_SECONDS = 60.0
 MAX_HELD_BYTES = 256 * MIB
 _REMEMBERED_UNITS = 100_000
-
-_UnitKey: TypeAlias = tuple[bool, str]  # whether it is one episode, and the id
 
 
 @dataclass(slots=True)
@@ -44,9 +42,9 @@ class FreshParts:
     ) -> None:
         self._inbox, self._staleness, self._max_lag, self._loop = inbox, staleness, max_lag, loop
         self._lock = threading.Lock()  # among readers only, so `close` never needs it
-        self._held: OrderedDict[_UnitKey, _HeldBack] = OrderedDict()  # oldest first
+        self._held: OrderedDict[UnitKey, _HeldBack] = OrderedDict()  # oldest first
         self._held_bytes = 0
-        self._begun: OrderedDict[_UnitKey, int] = OrderedDict()  # given in part, with its endings
+        self._begun: OrderedDict[UnitKey, int] = OrderedDict()  # given in part, with its endings
         self._passed: deque[TakenPart] = deque()
         self._wakes_at = 0.0
 
@@ -87,7 +85,7 @@ class FreshParts:
         else:
             self._hold(key, taken, size)
 
-    def _hold(self, key: _UnitKey, taken: TakenPart, size: int | None) -> None:
+    def _hold(self, key: UnitKey, taken: TakenPart, size: int | None) -> None:
         held = self._held.setdefault(key, _HeldBack(self._loop.time()))
         part_key, record, place = taken
         record = own_copy(subset(record, [range(place, place + 1)]))
@@ -107,31 +105,31 @@ class FreshParts:
         since = next(iter(self._held.values())).since
         return self._held_bytes > MAX_HELD_BYTES or self._loop.time() >= since + HOLD_SECONDS
 
-    def _stop_holding(self, key: _UnitKey) -> None:
+    def _stop_holding(self, key: UnitKey) -> None:
         held = self._held[key]
         if held.size is None and not held.open:  # only time can tell that such a group is whole
             self._skip(key, self._pop(key).parts)
         else:
             self._pass_all(key)
 
-    def _pass_all(self, key: _UnitKey) -> None:
+    def _pass_all(self, key: UnitKey) -> None:
         held = self._pop(key)
         self._passed += held.parts
         self._note_given(key, held.ended, held.size)
 
-    def _pop(self, key: _UnitKey) -> _HeldBack:
+    def _pop(self, key: UnitKey) -> _HeldBack:
         held = self._held.pop(key)
         self._held_bytes -= held.bytes
         return held
 
-    def _note_given(self, key: _UnitKey, endings: int, size: int | None) -> None:
+    def _note_given(self, key: UnitKey, endings: int, size: int | None) -> None:
         endings += self._begun.pop(key, 0)
         if size is None or endings < size:
             self._begun[key] = endings
             if len(self._begun) > _REMEMBERED_UNITS:
                 self._begun.popitem(last=False)
 
-    def _skip(self, key: _UnitKey, parts: list[TakenPart]) -> None:
+    def _skip(self, key: UnitKey, parts: list[TakenPart]) -> None:
         for part_key, _, _ in parts:
             self._inbox.ack(part_key)
         self._inbox.stats.stale += len(parts)

@@ -65,6 +65,11 @@ class RolloutTally(Tally):
         self.waiting_parts = self.waiting_bytes = 0
         self.whole: list[WholeRollout] = []
 
+    def count_unused(self, record: WireRecord, count: int, why: str) -> None:
+        self.stats.unused += count
+        if record.steps:  # every recorder closes with endings that have none
+            self.warn_once(why, f"acked parts of actor {quoted(record.actor_id)} unused: {why}")
+
 
 @dataclass(slots=True)
 class _WaitingRecord:

@@ -1,5 +1,6 @@
 """Checks of what a learner passes to a feed."""
 
+import math
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
@@ -16,7 +17,7 @@ def check_lag(max_lag: object) -> None:
 def check_seconds(name: str, seconds: object, *, above_zero: bool = False) -> None:
     if seconds is None:
         return
-    if not isinstance(seconds, Real) or (above_zero and not float(seconds) > 0):
+    if not isinstance(seconds, Real) or math.isnan(seconds) or (above_zero and float(seconds) <= 0):
         least = " above 0" if above_zero else ""
         raise InvalidValue(f"{name} must be None or seconds{least}, not {quoted(seconds)}")
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from collector.display import quoted
+from collector.display import counted, quoted
 from collector.feed.handover import Handover
 from collector.feed.inlet import Inlet
 from collector.feed.stats import FeedStats
@@ -23,7 +23,7 @@ def why_nothing_comes(inlet: Inlet, inbox: Handover[Any], stats: FeedStats) -> s
 def _cure(stats: FeedStats) -> str:
     if stats.uncommitted:
         return (
-            f", and this feed has not committed {_count(stats.uncommitted, 'part')}: "
+            f", and this feed has not committed {counted(stats.uncommitted, 'part')}: "
             "commit more often, or raise its limit"
         )
     if held := max(0, stats.received - stats.acked):
@@ -40,11 +40,7 @@ def _waits(inbox: UnitInbox) -> list[str]:
         (assembler.waiting_for_scores, inbox.noun, f"the annotation {keys}"),
     ]
     return [
-        f"{_count(count, noun)} {'waits' if count == 1 else 'wait'} for {what}"
+        f"{counted(count, noun)} {'waits' if count == 1 else 'wait'} for {what}"
         for count, noun, what in counts
         if count
     ]
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

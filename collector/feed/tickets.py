@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
 
-from collector.display import quoted
 from collector.feed.stats import FeedStats
 from collector.trajectory.ranges import Ranges
 from collector.wire.record import WireRecord
@@ -14,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class Tally:
-    """What all writers have together, and what they leave for the inbox to pass on."""
+    """The counts of one inbox, and the tickets that it has yet to pass to its inlet."""
 
     def __init__(self) -> None:
         self.stats = FeedStats()
@@ -22,11 +21,6 @@ class Tally:
         self.acked: list[Any] = []
         self.refused: list[tuple[Any, str]] = []
         self._topics: set[str] = set()
-
-    def count_unused(self, record: WireRecord, count: int, why: str) -> None:
-        self.stats.unused += count
-        if record.steps:  # every recorder closes with endings that have none
-            self.warn_once(why, f"acked parts of actor {quoted(record.actor_id)} unused: {why}")
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._topics:

@@ -53,8 +53,9 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
         self._unsettled: dict[Unit, None] = {}  # those that are ready or held; oldest first
         self._held: dict[Unit, set[str]] = {}  # by the learner, each with its unacked members
         self._given: dict[str, Unit] = {}  # by those members
-        self._verdicts: deque[tuple[Unit, str | None]] = deque()  # with a reason, if refused
-        self._taken: deque[None] = deque()
+        # What was acked or skipped; or refused, with the reason.
+        self._verdicts: deque[tuple[Unit, str | None]] = deque()
+        self._taken: deque[None] = deque()  # an entry for each unit taken since the last report
         self._pace = Pace()
         self._swept = self._away_seconds = 0.0
 
@@ -169,7 +170,7 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
         else:
             self.stats.unused += len(names)
         if why:
-            self._tally.warn_once(why, f"acked {why}")
+            self._tally.warn_once(why, why)
         self._each_writer(names, WriterTickets.settle)
 
     def _release(self, unit: Unit, *, is_acked: bool) -> list[PartId]:

@@ -15,6 +15,7 @@ from collector.wire.codec import decode
 from collector.wire.record import WireRecord
 
 PartId: TypeAlias = tuple[bytes, int]  # a writer and a `seq`
+UnitKey: TypeAlias = tuple[bool, str]  # whether it is an episode with no group, and the id
 
 
 class Group(list[Trajectory]):

@@ -1,7 +1,8 @@
 """What a learner has committed of one lane's parts, kept in the spool's checkpoint.
 
-A checkpoint otherwise knows only each writer's first pending record. So a restart brings back all
-that was settled after that one, which is harmless unless the learner counts on getting it once.
+That checkpoint is the spool's own, and not the learner's. Without this it knows only each writer's
+first pending record. A restart would then bring back all that was settled after that record, and a
+checkpointed learner would train on it twice.
 """
 
 import asyncio

@@ -39,6 +39,11 @@ def test_a_mistake_in_the_trainer_is_caught(tmp_path, mistake, moment, problem):
     assert re.search(problem, done.stderr), done.stderr
 
 
+def test_it_takes_the_options_of_the_other_half_of_make_chaos(tmp_path):
+    done = chaos(tmp_path, "zmq", "--kills", "1", "--seed", "2", "--seconds", "0")
+    assert "only 0 of 1 strikes fitted" in done.stderr, done.stderr
+
+
 @pytest.mark.parametrize(
     ("journal", "skipped", "counted", "wrong"),
     [

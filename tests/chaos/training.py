@@ -193,7 +193,7 @@ def plan(kills, random):
                 yield victims, moment
 
 
-def chaos(folder, transport, strikes, random, faults=""):
+def chaos(folder, transport, strikes, random, faults="", seconds=1800):
     """Prints a report, and returns what is wrong."""
     started, urls = time.monotonic(), [free_url(), free_url()]
     with ExitStack() as stack:
@@ -205,6 +205,8 @@ def chaos(folder, transport, strikes, random, faults=""):
             run.start(role)
         try:
             for done, (victims, moment) in enumerate(strikes):
+                if time.monotonic() - started > seconds:
+                    return [f"only {done} of {len(strikes)} strikes fitted in {seconds} s"]
                 print(f"{done} of {len(strikes)} strikes", end="\r", file=sys.stderr, flush=True)
                 run.strike(victims.split(), moment, random)
             counts = run.finish()
@@ -222,6 +224,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=1800, help="the most time for the kills")
     parser.add_argument("--transport", choices=["zmq", "nats"], help="by default, each in turn")
     parser.add_argument("--folder", help="where to work; by default in the temporary folder")
     parser.add_argument(
@@ -247,7 +250,8 @@ def main():
         folder = Path(tempfile.mkdtemp(prefix="chaos-", dir=options.folder))
         random = Random(options.seed)
         strikes = options.strike or list(plan(options.kills, random))
-        if problems := chaos(folder, transport, strikes, random, ",".join(options.plant)):
+        faults = ",".join(options.plant)
+        if problems := chaos(folder, transport, strikes, random, faults, options.seconds):
             sys.exit("\n".join([*problems, f"FAILED; everything is kept in {folder}"]))
         shutil.rmtree(folder)
     print("passed")

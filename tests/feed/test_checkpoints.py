@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import math
+import threading
 from itertools import islice
 
 import numpy as np
@@ -53,6 +55,11 @@ def saved(feed):
     return json.loads(json.dumps(feed.state_dict()))
 
 
+def saved_after_one(feed):
+    feed.ack(take(feed, 1))
+    return saved(feed)
+
+
 @pytest.fixture(params=["zmq", "nats"])
 def pipeline(request, serve):
     if request.param == "zmq":
@@ -98,6 +105,12 @@ def test_a_commit_of_parts_that_were_not_read_again_holds_too(pipeline):
             assert pipeline.rest(feed, len(left)) == left
 
 
+def test_annotations_reach_a_stream_of_the_first_format(serve, broker):
+    pipeline = Pipeline(serve(broker.url), broker.url)
+    with pipeline.subscribe() as feed:
+        assert pipeline.publish(1) == [take(feed, 1)[0].id]
+
+
 def test_a_state_holds_only_what_is_uncommitted(pipeline):
     pipeline.publish(30)
     with pipeline.subscribe() as feed:
@@ -129,6 +142,35 @@ def test_a_state_older_than_the_last_commit_is_an_error(pipeline):
         assert pipeline.rest(feed, 1) == ["g2"]
 
 
+def test_saving_again_before_any_connection_does_not_make_an_old_state_new(zmq):
+    zmq.publish(2)
+    with zmq.subscribe() as feed:
+        states = [saved_after_one(feed) for _ in range(2)]
+        assert feed.commit(states[1], 60)
+    zmq.served.kill()
+    with zmq.subscribe(states[0]) as feed:
+        again = saved(feed)
+        assert not feed.commit(again, 0)
+    zmq.served.start()
+    with zmq.subscribe(again) as feed, pytest.raises(collector.UsageError, match="older than"):
+        next(feed.groups(timeout=20))
+
+
+def test_a_run_that_went_back_cannot_commit_a_state_that_it_left_behind(pipeline):
+    names = pipeline.publish(4)
+    with pipeline.subscribe() as feed:
+        states = [saved_after_one(feed) for _ in range(3)]
+    for resume in (None, states[1]):
+        with pipeline.subscribe(resume) as feed:
+            take(feed, 1)
+            saved(feed)
+            with pytest.raises(collector.UsageError, match="has not trained on"):
+                feed.commit(states[2])
+    with pipeline.subscribe(states[1]) as feed:
+        assert feed.commit(states[0], 60)  # as a trainer does that commits late
+        assert pipeline.rest(feed, 2) == names[2:]
+
+
 def test_a_commit_in_several_pieces(pipeline, monkeypatch):
     monkeypatch.setattr("collector.feed.checkpoints.MAX_COMMIT_RUNS", 2)
     names = pipeline.publish(14)
@@ -150,6 +192,24 @@ def test_a_commit_outlasts_an_absent_collector(zmq):
         zmq.served.start()
         wait_for(lambda: saved(feed)["sources"] == {} and zmq.backlog() == 0)
         assert zmq.rest(feed, 0) == []
+
+
+@pytest.mark.parametrize("how", ["the same state again", "no timeout"])
+async def test_a_commit_waits_for_a_collector_that_missed_one_only_if_asked(zmq, how, caplog):
+    zmq.publish(1)
+    with zmq.subscribe() as feed:
+        feed.ack(take(feed, 1))
+        zmq.served.kill()
+        wait_for(lambda: not feed.connected)
+        assert not feed.commit(saved(feed), 0.01)
+        state = saved(feed)
+        assert not feed.commit(state, 3600)
+        assert caplog.text.count("a commit cannot reach 1 sender") == 1
+        async with feed as awaited:
+            is_repeat = how == "the same state again"
+            stored = awaited.commit(state, 60) if is_repeat else awaited.commit(saved(feed), None)
+            zmq.served.start()
+            assert await stored
 
 
 def test_get_and_rollouts_resume_in_the_middle_of_a_block(zmq):
@@ -186,7 +246,8 @@ async def test_the_async_feed_has_the_same_calls(zmq):
         assert (await anext(feed.episodes(require="reward", timeout=60))).group_id == names[1]
 
 
-def test_the_feed_says_when_its_own_uncommitted_data_fills_the_spool(serve):
+def test_the_feed_says_when_its_own_uncommitted_data_fills_the_spool(serve, caplog, monkeypatch):
+    monkeypatch.setattr("collector.feed.core._STALL_CHECK_SECONDS", 0.05)
     served = serve(url := free_url(), args=["--spool-limit", "4MiB"])
     noise = {"x": np.random.default_rng(0).integers(0, 256, (1, 2**18), np.uint8)}
     client = collector.Client(served.url, "actor")
@@ -198,7 +259,7 @@ def test_the_feed_says_when_its_own_uncommitted_data_fills_the_spool(serve):
             feed.ack(list(feed.episodes(timeout=0)))
             return "spool is full, and this feed has not committed" in (feed.problem or "")
 
-        wait_for(problem)
+        wait_for(lambda: problem() and "nothing comes: a collector's spool is full" in caplog.text)
         assert feed.connected
         while feed.stats.received < 24:
             assert feed.commit(feed.state_dict(), 60)
@@ -242,3 +303,11 @@ def test_checkpoint_calls_need_checkpointed():
         collector.subscribe(url, resume={})
     with pytest.raises(collector.UsageError, match="observe"):
         collector.subscribe(free_url().replace("tcp", "nats") + "?observe=1", checkpointed=True)
+
+
+def test_a_timeout_may_be_infinite_but_must_be_a_number():
+    with collector.subscribe(free_url(), checkpointed=True) as feed:
+        with pytest.raises(collector.InvalidValue, match="timeout must be None or seconds"):
+            feed.commit(feed.state_dict(), math.nan)
+        threading.Timer(0.2, feed.close).start()
+        assert list(feed.groups(timeout=math.inf)) == []
