@@ -1,9 +1,9 @@
-"""The arguments by which `ls` and `export parquet` choose and order episodes."""
+"""The arguments by which `ls` and the exports choose and order episodes."""
 
 import math
 import operator
 import re
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,24 +18,6 @@ if TYPE_CHECKING:
 Paths = Annotated[
     list[str], typer.Argument(metavar="PATH...", help="Folders of trajectories, or shards.")
 ]
-Actors = Annotated[
-    list[str] | None, typer.Option("--actor", metavar="ID", help="Only this actor's; repeatable.")
-]
-Tasks = Annotated[
-    list[str] | None, typer.Option("--task", metavar="ID", help="Only this task's; repeatable.")
-]
-Conditions = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--where", metavar="CONDITION", help="Only those that pass, as in 'reward>400'; repeatable."
-    ),
-]
-SortColumn = Annotated[
-    str | None,
-    typer.Option("--sort", metavar="COLUMN", help="Numbers go from high to low, text from A to Z."),
-]
-Reverse = Annotated[bool, typer.Option("--reverse", help="Turn the order round.")]
-Limit = Annotated[int | None, typer.Option("--limit", metavar="N", min=0, help="Only the first N.")]
 
 # What `ls` writes above a column is a name for it too.
 _HEADINGS = {
@@ -59,27 +41,38 @@ _COMPARISONS = {
 _CONDITION = re.compile(rf"([^<>=!]+)({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
 
 
+@dataclass
 class EpisodeChoice:
-    """Checks the arguments when it is made, since opening a large folder may take a while."""
+    """The options. They are checked when it is made, since a large folder takes a while to open."""
 
-    def __init__(
-        self,
-        actors: Sequence[str] | None,
-        tasks: Sequence[str] | None,
-        conditions: Sequence[str] | None,
-        sort: str | None,
-        reverse: bool,
-        limit: int | None,
-    ) -> None:
+    sort: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Numbers go from high to low, text from A to Z."),
+    ] = None
+    reverse: Annotated[bool, typer.Option("--reverse", help="Turn the order round.")] = False
+    limit: Annotated[int | None, typer.Option(metavar="N", min=0, help="Only the first N.")] = None
+    actor: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Only this actor's; repeatable.")
+    ] = None
+    task: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Only this task's; repeatable.")
+    ] = None
+    where: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CONDITION", help="Only those that pass, as in 'reward>400'; repeatable."
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
         import pyarrow.compute as pc
 
-        self._conditions = list(map(_condition, conditions or ()))
-        for flag, names in (("actor", actors), ("task", tasks)):
+        self._conditions = list(map(_condition, self.where or ()))
+        for flag, names in (("actor", self.actor), ("task", self.task)):
             if names:
                 values = [_value(f"--{flag}", _HEADINGS[flag], name) for name in names]
                 self._conditions.append(pc.field(_HEADINGS[flag]).isin(values))
-        self._sort = None if sort is None else _column("--sort", sort)
-        self._reverse, self._limit = reverse, limit
+        self._sort = None if self.sort is None else _column("--sort", self.sort)
 
     def of(self, data: "Dataset") -> "Dataset":
         import pyarrow as pa
@@ -88,12 +81,12 @@ class EpisodeChoice:
         for condition in self._conditions:
             data = data.filter(condition)
         if self._sort is None:
-            return data[:: -1 if self._reverse else 1][: self._limit]
+            return data[:: -1 if self.reverse else 1][: self.limit]
         column = data.index[self._sort]
-        ascends = pa.types.is_large_string(column.type) != self._reverse
+        ascends = pa.types.is_large_string(column.type) != self.reverse
         # Either way, equal episodes keep their order, and those with no value come last.
         order = pc.array_sort_indices(column, "ascending" if ascends else "descending")
-        return data._take(order.to_numpy())[: self._limit]
+        return data._take(order.to_numpy())[: self.limit]
 
 
 def _column(flag: str, name: str) -> str:

@@ -21,6 +21,20 @@ def set_parameters(command: Callable[..., None], parameters: Iterable[inspect.Pa
     command.__annotations__ = {each.name: each.annotation for each in keywords}
 
 
+def takes_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Fill a command's first parameter, a dataclass whose fields are options, from the flags."""
+    first, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(first.annotation).parameters
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        options = first.annotation(**{name: given.pop(name) for name in shared})
+        command(options, **given)
+
+    set_parameters(run, (*own, *shared.values()))
+    return run
+
+
 def _source_options(
     *,
     follow: Annotated[

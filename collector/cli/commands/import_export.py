@@ -1,18 +1,16 @@
 """`collector import` and `collector export`: episodes from and to other tools' formats."""
 
-import functools
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from collector.cli import choosing
+from collector.cli.choosing import EpisodeChoice, Paths
 from collector.cli.output import JsonFlag, progress, show, warn
-from collector.cli.shared_options import set_parameters
+from collector.cli.shared_options import takes_options
 from collector.display import printable
 from collector.errors import CollectorError, UsageError
 
@@ -90,22 +88,8 @@ class ImportJob:
             raise CollectorError(report.problems[-1])
 
 
-def takes_job(command: Callable[..., None]) -> Callable[..., None]:
-    """Fill a command's first parameter, an `ImportJob`, from the flags."""
-    _, *own = inspect.signature(command).parameters.values()
-    shared = inspect.signature(ImportJob).parameters
-
-    @functools.wraps(command)
-    def run(**given: Any) -> None:
-        job = ImportJob(**{name: given.pop(name) for name in shared})
-        command(job, **given)
-
-    set_parameters(run, (*own, *shared.values()))
-    return run
-
-
 @imports.command("minari")
-@takes_job
+@takes_options
 def import_minari(
     job: ImportJob,
     dataset: Annotated[str, typer.Argument(help="A local dataset's id, or its folder.")],
@@ -118,7 +102,7 @@ def import_minari(
 
 
 @imports.command("relayrl")
-@takes_job
+@takes_options
 def import_relayrl(
     job: ImportJob,
     paths: Annotated[list[Path], typer.Argument(help="CSV or Arrow files, or folders of them.")],
@@ -131,7 +115,7 @@ def import_relayrl(
 
 
 @imports.command("folder")
-@takes_job
+@takes_options
 def import_folder(
     job: ImportJob,
     path: Annotated[Path, typer.Argument(help="A sink's folder, or shards.")],
@@ -176,19 +160,15 @@ def export_to_minari(
 
 
 @exports.command("parquet")
+@takes_options
 def export_to_parquet(
-    paths: choosing.Paths,
+    choice: EpisodeChoice,
+    paths: Paths,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     exclude: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Leave out a field, such as obs.front; repeatable."),
     ] = None,
-    sort: choosing.SortColumn = None,
-    reverse: choosing.Reverse = False,
-    limit: choosing.Limit = None,
-    actors: choosing.Actors = None,
-    tasks: choosing.Tasks = None,
-    conditions: choosing.Conditions = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a row for each step, for Hugging Face datasets, pandas and DuckDB.
@@ -198,7 +178,6 @@ def export_to_parquet(
     from collector.dataset.dataset import Dataset
     from collector.stages.parquet.export import export_parquet
 
-    choice = choosing.EpisodeChoice(actors, tasks, conditions, sort, reverse, limit)
     with progress("exporting") as update:
         report = export_parquet(choice.of(Dataset(paths)), out, exclude or (), update)
     show(report._asdict(), as_json)

@@ -5,14 +5,15 @@ from typing import Annotated
 
 import typer
 
-from collector.cli import choosing
-from collector.cli.commands.import_export import ImportJob, exports, imports, takes_job
+from collector.cli.choosing import EpisodeChoice, Paths
+from collector.cli.commands.import_export import ImportJob, exports, imports
 from collector.cli.output import JsonFlag, progress, show, warn
+from collector.cli.shared_options import takes_options
 from collector.display import printable
 
 
 @imports.command("lerobot")
-@takes_job
+@takes_options
 def import_lerobot(
     job: ImportJob,
     folder: Annotated[Path, typer.Argument(help="A local dataset of v2.0, v2.1 or v3.0.")],
@@ -25,8 +26,10 @@ def import_lerobot(
 
 
 @exports.command("lerobot")
+@takes_options
 def export_to_lerobot(
-    paths: choosing.Paths,
+    choice: EpisodeChoice,
+    paths: Paths,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     fps: Annotated[
         float | None,
@@ -48,12 +51,6 @@ def export_to_lerobot(
     skip_interrupted: Annotated[
         bool, typer.Option("--skip-interrupted", help="Leave out interrupted episodes.")
     ] = False,
-    sort: choosing.SortColumn = None,
-    reverse: choosing.Reverse = False,
-    limit: choosing.Limit = None,
-    actors: choosing.Actors = None,
-    tasks: choosing.Tasks = None,
-    conditions: choosing.Conditions = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make a LeRobot v3.0 dataset, and print which field became which feature.
@@ -65,7 +62,6 @@ def export_to_lerobot(
     from collector.lerobot.guessing import parse_map
 
     names = parse_map(pairs or ())
-    choice = choosing.EpisodeChoice(actors, tasks, conditions, sort, reverse, limit)
     with progress("exporting") as update:
         report = export_lerobot(
             choice.of(Dataset(paths)),

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from collector.cli import choosing
+from collector.cli.choosing import EpisodeChoice, Paths
 from collector.cli.output import JsonFlag
+from collector.cli.shared_options import takes_options
 from collector.display import counted, printable, quoted
 from collector.errors import UsageError
 
@@ -22,14 +23,10 @@ _NAMES = {"id": "ID", "actor_id": "ACTOR", "task_id": "TASK", "group_id": "GROUP
 
 
 @app.command()
+@takes_options
 def ls(
-    paths: choosing.Paths,
-    sort: choosing.SortColumn = None,
-    reverse: choosing.Reverse = False,
-    limit: choosing.Limit = None,
-    actors: choosing.Actors = None,
-    tasks: choosing.Tasks = None,
-    conditions: choosing.Conditions = None,
+    choice: EpisodeChoice,
+    paths: Paths,
     as_json: JsonFlag = False,
 ) -> None:
     """List stored episodes. The ten best are --sort reward --limit 10.
@@ -39,7 +36,6 @@ def ls(
     """
     from collector.dataset.dataset import Dataset
 
-    choice = choosing.EpisodeChoice(actors, tasks, conditions, sort, reverse, limit)
     chosen = choice.of(data := Dataset(paths))
     _print(_json_list(chosen) if as_json else _listing(chosen, len(data)))
 
