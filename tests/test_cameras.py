@@ -220,3 +220,11 @@ def test_view_shows_each_image_at_its_step(tmp_path):
         view([episode], recording)
     found = rows(file)["/steps/actor/obs/front"]
     assert shown(map(pixels, found)) == [row["step"] for row in found] == list(np.arange(6))
+
+
+def test_inspect_names_every_codec_of_a_field(tmp_path):
+    episodes = [lossy_episode(range(3), codec, id=codec) for codec in ("jpeg", "h264")]
+    collector.shard(episodes, tmp_path / "shards")
+    for path in (write(tmp_path / "data", episodes), tmp_path / "shards"):
+        report = json.loads(run("inspect", path, "--json").stdout)
+        assert report["lossy"] == {"obs.front": "h264 or jpeg"}

@@ -19,7 +19,7 @@ from collector.dataset.store import (
     open_store,
     refuse_annotations,
 )
-from collector.dataset.summary import counts_by, summarise
+from collector.dataset.summary import counts_by, lossy_report, summarise
 from collector.dataset.survey import Survey
 from collector.dataset.taken import scratch_database
 from collector.errors import DamagedData
@@ -102,7 +102,7 @@ def _fields(files: list[ListedFile]) -> dict[str, Any]:
     """Each field's types, with the shapes that it has in the first part of each file."""
     seen: dict[tuple[str, str, str, int], list[object]] = {}
     left_out: set[str] = set()
-    lossy: dict[str, str] = {}
+    lossy: set[tuple[str, str]] = set()
     for listed in files:
         try:
             with listed.reading():
@@ -117,7 +117,7 @@ def _fields(files: list[ListedFile]) -> dict[str, Any]:
                     continue
                 shape = _step_shape(leaves[section].get(field), section, rank)
                 if form := image_form(type_):
-                    lossy[path_name(field)] = type_ = form.codec
+                    lossy.add((path_name(field), type_ := form.codec))
                     shape = list(form.shape)
                 known = seen.setdefault((section, path_name(field), type_, rank), shape)
                 known[:] = [a if a == b else "?" for a, b in zip(known, shape, strict=True)]
@@ -127,7 +127,7 @@ def _fields(files: list[ListedFile]) -> dict[str, Any]:
         fields = report[section]
         fields[name] = f"{fields[name]} or {text}" if name in fields else text
     found = {"fields": report["steps"], "final": report["final"], "left_out": sorted(left_out)}
-    return found | ({"lossy": lossy} if lossy else {})
+    return found | lossy_report(lossy)
 
 
 def _step_shape(leaf: Any, section: str, rank: int) -> list[object]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from collector.dataset.batches import BatchCache
+from collector.dataset.episode_index import count_parts
 from collector.dataset.fetch import Fetcher
 from collector.dataset.index import FolderIndex, as_pieces, current_tables
 from collector.dataset.packing import BatchKey
@@ -46,6 +47,10 @@ class FolderSource:
 
     def labels(self) -> pa.Table:
         return self._index.labels()
+
+    def count_unfinished(self) -> int:
+        tables = current_tables(self._store)
+        return count_parts(tables.parts, tables.episodes)[1]
 
     def fingerprint(self) -> str:
         return xxh3_128_hexdigest(ascii([f[1:] for f in self._index.listing.episodes]).encode())

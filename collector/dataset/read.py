@@ -101,14 +101,14 @@ def episodes_in(files: list[ListedFile]) -> Iterator[Trajectory]:
         yield from map(fetcher.episode, episodes(files, unfinished=False))
 
 
-def read_stretches(path: Location) -> Iterator[list[Trajectory]]:
+def read_stretches(path: Location, unfinished: bool = False) -> Iterator[list[Trajectory]]:
     """Like `read`, but an episode is cut at its gaps, so that every step keeps its place.
 
     A folder's episodes come without their annotations, here and in `read_parts`.
     """
     if (records := _shard_records(path := as_path(path))) is not None:
         return ([record] for record in records)
-    return FolderStream(_files_at(path), Fetcher.stretches).present()
+    return FolderStream(_files_at(path), Fetcher.stretches).present(unfinished)
 
 
 def read_parts(path: Location) -> Iterator[Trajectory]:

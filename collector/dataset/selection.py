@@ -115,6 +115,11 @@ class Selection:
         names = list(dict.fromkeys(source.name for source in self.sources))
         return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
+    def count_unfinished(self) -> int:
+        """How many episodes in its folders have no last part now. No selection has those."""
+        folders = {each.name: each for each in self.sources if isinstance(each, FolderSource)}
+        return sum(folder.count_unfinished() for folder in folders.values())
+
     def fingerprint(self) -> str:
         digest = xxh3_128(" ".join(source.fingerprint() for source in self.sources).encode())
         digest.update(self._rows.tobytes())

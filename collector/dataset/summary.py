@@ -1,5 +1,8 @@
 """What `inspect` says of episodes' returns, lengths, tasks and policies, from `Dataset.index`."""
 
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -41,3 +44,10 @@ def counts_by(index: pa.Table, label: str, *, with_returns: bool = False) -> dic
         for row in groups.to_pylist()
         if row[label] is not None
     }
+
+
+def lossy_report(found: Iterable[tuple[str, str]]) -> dict[str, dict[str, str]]:
+    """From pairs of a field and a codec. Actors may use different codecs for one field."""
+    by_field = groupby(sorted(set(found)), itemgetter(0))
+    lossy = {name: " or ".join(codec for _, codec in pairs) for name, pairs in by_field}
+    return {"lossy": lossy} if lossy else {}

@@ -16,6 +16,7 @@ import numpy as np
 
 from collector.dataset.dataset import Dataset, selection_of
 from collector.dataset.windows import EpisodeWindows
+from collector.display import quoted
 from collector.errors import UsageError
 from collector.lerobot.mapping import FeatureMap, map_features
 from collector.lerobot.names import TASK
@@ -42,6 +43,7 @@ class LeRobotReport:
     finals_left_out: int = 0
     videos_copied: int = 0  # one for each camera of each episode
     videos_encoded: int = 0
+    frames_filled: int = 0
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
 
 
@@ -52,6 +54,7 @@ def export_lerobot(
     names: Mapping[str, str] | None = None,
     *,
     lossless: bool = False,
+    fill_frames: bool = False,
     skip_interrupted: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> LeRobotReport:
@@ -62,7 +65,7 @@ def export_lerobot(
         data = _without(data, data.index["interrupted"].to_numpy(), "interrupted", skipped)
     _refuse_nothing(len(data), skipped)
     with new_folder(out) as draft:
-        source, survey = _Passes(data, progress), FieldSurvey(fps)
+        source, survey = _Passes(data, progress), FieldSurvey(fps, fill_frames)
         for number, windows in source:
             survey.add(number, windows)
             fps = _rate(survey)  # which fails at the first episode that shows it is unknown
@@ -71,13 +74,23 @@ def export_lerobot(
         kept = {n: found for n, found in survey.episodes.items() if found not in mapping.skipped}
         skipped.update(filter(None, map(mapping.skipped.get, survey.episodes.values())))
         _refuse_nothing(len(kept), skipped)
+        if not mapping.features:
+            raise UsageError(f"there is no field to export: {quoted(mapping.left_out)}")
         report = _new_report(mapping, fps, skipped)
         videos = [feature.paths[0] for feature in mapping.features if feature.dtype == "video"]
+        cameras = {feature.paths[0] for feature in mapping.features if feature.is_camera}
         rate = Fraction(fps).limit_denominator(1001)
         with closing(LeRobotWriter(draft, mapping, rate)) as writer:
             for number, windows in source:
                 if found := kept.get(number):
                     copies = dict(found.copies)
+                    if filled := {path: form for path, form in found.filled if path in cameras}:
+                        from collector.lerobot.filling import with_every_frame  # it needs PyAV
+
+                        windows = with_every_frame(windows, filled)
+                        report.frames_filled += sum(
+                            survey.missing_images[number][p] for p in filled
+                        )
                     report.without_task += "" in writer.add(windows, source.lengths[number], copies)
                     report.finals_left_out += found.has_final
                     report.videos_copied += sum(path in copies for path in videos)

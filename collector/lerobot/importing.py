@@ -19,7 +19,7 @@ from collector.display import quoted
 from collector.errors import CollectorError, DamagedData, InvalidValue, MissingExtra, UsageError
 from collector.lerobot.columns import field_of
 from collector.lerobot.folder import FileNumbers, LeRobotFolder, open_parquet
-from collector.lerobot.names import ORIGIN, TASK
+from collector.lerobot.names import INFO_PATH, ORIGIN, TASK
 from collector.lerobot.parts import small_parts
 from collector.limits import MAX_NAME_CHARS
 from collector.stages.importing.episodes import Stretches, content_id
@@ -41,7 +41,11 @@ class LeRobotSource:
         self._features = folder.info.features
         self._files = folder.data_files()
         if not self._files:
-            raise UsageError(f"{root} has no episodes: there are no Parquet files of rows in it")
+            usual = "chunk-000/file-000" if folder.is_v3 else "episode_000000"
+            raise UsageError(
+                f"{root} has no episodes: no file is at the data_path of its {INFO_PATH}, "
+                f"or has a name like {usual}.parquet, as its codebase_version says it should"
+            )
         in_files = set() if folder.is_v3 else {numbers[0] for numbers, _ in self._files}
         self._known = in_files | folder.episodes.keys()
         self.total = len(self._known) or None

@@ -22,6 +22,8 @@ from collector.trajectory import FieldPath, path_name
 from collector.trajectory.dtypes import UINT8, DType
 from collector.video.form import LEAST_SIDE, ImageForm, is_image_shape
 
+LEFT_OUT_BY_MAP = "--map leaves it out"
+_FOR_A_POLICY = ("observation", "action")
 _LEAST_CAMERA_SIDE = 32  # a smaller array of bytes is more likely a board or a grid
 
 
@@ -60,14 +62,14 @@ def map_features(survey: FieldSurvey, given: Mapping[str, str], lossless: bool) 
         if reason and chosen.get(path):
             raise UsageError(f"--map: LeRobot cannot hold {quoted(path_name(path))}: {reason}")
         if reason or chosen.get(path) == "":
-            left_out[path] = reason if path not in chosen else "--map leaves it out"
+            left_out[path] = reason if path not in chosen else LEFT_OUT_BY_MAP
         else:
             forms[path] = form
     unnamed = {p: None if f.is_text else f.shape for p, f in forms.items() if p not in chosen}
     cameras = {path for path in unnamed if _is_camera(survey, path, forms[path], path_name(path))}
     names = chosen | guess_names(unnamed, cameras, survey.imported, chosen.values())
 
-    needed = {p for p in forms if p in chosen or names[p].startswith(("observation.", "action"))}
+    needed = {p for p in forms if p in chosen or names[p].partition(".")[0] in _FOR_A_POLICY}
     skipped = {e: why for e in episodes if (why := _misfit(e, forms, needed))}
     kept = [episode for episode in episodes if episode not in skipped]
     for episode in kept:
@@ -93,17 +95,18 @@ def map_features(survey: FieldSurvey, given: Mapping[str, str], lossless: bool) 
 
 
 def _chosen_names(paths: list[FieldPath], given: Mapping[str, str]) -> dict[FieldPath, str]:
-    """In the order of `--map`. A name covers the fields below it, unless one is named itself."""
-    chosen = {}
-    for field, feature in given.items():
+    """In the order of `--map`. A name covers the fields below it, and the longest name wins."""
+    named_by: dict[FieldPath, str] = {}
+    for field in given:
         covered = [path for path in paths if f"{path_name(path)}.".startswith(f"{field}.")]
         if not covered:
             known = sorted(map(path_name, paths))
             raise UsageError(f"--map: there is no field {quoted(field)}, only {quoted(known)}")
         for path in covered:
-            if path_name(path) == field or path not in chosen:
-                chosen[path] = feature
-    return chosen
+            if len(field) > len(named_by.get(path, "")):
+                named_by[path] = field
+    in_order = sorted(named_by, key=lambda path: list(given).index(named_by[path]))
+    return {path: given[named_by[path]] for path in in_order}
 
 
 def _usual_form(counts: Counter[HeldForm], episodes: int) -> tuple[HeldForm, str]:

@@ -4,7 +4,7 @@ A LeRobot feature has one shape, on every step of every episode. So nothing can 
 all of them have been seen.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -17,6 +17,7 @@ from collector.trajectory import FieldPath, LossyImages, Ragged, Trajectory, fla
 from collector.trajectory.dtypes import DType
 from collector.trajectory.parts import is_column
 from collector.trajectory.ragged import Column
+from collector.video.form import ImageForm
 
 _MOST_DIMENSIONS = 5
 
@@ -30,6 +31,7 @@ class HeldForm(NamedTuple):
 
 
 ABSENT = HeldForm(problem="it is absent on some steps")
+_DROPS_FRAMES = HeldForm(problem="some steps have no image, and --fill-frames would fill them")
 _VARIES = HeldForm(problem="its shape varies")
 Forms: TypeAlias = tuple[tuple[FieldPath, HeldForm], ...]
 
@@ -37,6 +39,7 @@ Forms: TypeAlias = tuple[tuple[FieldPath, HeldForm], ...]
 class SurveyedEpisode(NamedTuple):
     forms: Forms
     copies: tuple[tuple[FieldPath, CopyPlan], ...]  # the lossy fields that can be copied
+    filled: tuple[tuple[FieldPath, ImageForm], ...]  # the lossy fields that lack some images
     has_final: bool
 
 
@@ -45,7 +48,9 @@ class FieldSurvey:
     """Most episodes are alike, and share one `SurveyedEpisode`."""
 
     fps: float | None  # if the user gave it
+    fill_frames: bool
     episodes: dict[int, SurveyedEpisode] = field(default_factory=dict)
+    missing_images: dict[int, Counter[FieldPath]] = field(default_factory=dict)  # by episode
     dtypes: dict[FieldPath, set[DType]] = field(default_factory=lambda: defaultdict(set))
     lossy: set[FieldPath] = field(default_factory=set)
     imported: set[FieldPath] = field(default_factory=set)  # they have LeRobot's names already
@@ -56,6 +61,7 @@ class FieldSurvey:
     def add(self, number: int, windows: Iterable[Trajectory]) -> None:
         forms: dict[FieldPath, HeldForm] = {}
         checks: dict[FieldPath, CopyCheck] = {}
+        images: Counter[tuple[FieldPath, ImageForm]] = Counter()
         steps = 0
         for window in windows:
             columns = columns_of(window)
@@ -63,11 +69,20 @@ class FieldSurvey:
                 form = self._form_of(path, columns.get(path))
                 before = forms.get(path, ABSENT if steps else form)
                 forms[path] = form if form == before else _first_problem(before, form)
-                if not steps and isinstance(first := columns[path], LossyImages):
-                    checks[path] = CopyCheck(first.form)
+                if isinstance(column := columns.get(path), LossyImages):
+                    images[path, column.form] += int(column.present.sum())
+                    if not steps:
+                        checks[path] = CopyCheck(column.form)
             for path, check in checks.items():
                 check.add(columns.get(path))
             steps += len(window)
+        filled = {p: form for (p, form), n in images.items() if n and forms[p] == ABSENT}
+        for path, camera in filled.items():
+            forms[path] = HeldForm(camera.shape) if self.fill_frames else _DROPS_FRAMES
+            self.missing_images.setdefault(number, Counter())[path] = steps - images[path, camera]
+            self.dtypes[path].add(LossyImages.dtype)
+            self.lossy.add(path)
+            checks.pop(path, None)
         origin = origin_of(window)
         self.has_recorded |= origin is None
         if origin is not None:
@@ -78,7 +93,9 @@ class FieldSurvey:
         is_long = steps > LONGEST_VIDEO_SECONDS * (self.fps or (origin or {}).get("fps", 1))
         plans = {path: (check.plan(), check.has_lead) for path, check in checks.items()}
         copies = {p: plan for p, (plan, lead) in plans.items() if plan and not (lead and is_long)}
-        found = SurveyedEpisode(tuple(forms.items()), tuple(copies.items()), bool(window.final))
+        found = SurveyedEpisode(
+            tuple(forms.items()), tuple(copies.items()), tuple(filled.items()), bool(window.final)
+        )
         self.episodes[number] = self._distinct.setdefault(found, found)
 
     def _form_of(self, path: FieldPath, column: Column | None) -> HeldForm:

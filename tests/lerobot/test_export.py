@@ -24,7 +24,7 @@ from collector.lerobot.exporting import export_lerobot
 from collector.lerobot.guessing import parse_map
 from collector.lerobot.importing import LeRobotSource
 from collector.lerobot.statistics import FeatureStatistics
-from collector.trajectory import Ragged, join, split
+from collector.trajectory import LossyImages, Ragged, join, split
 from collector.video.encoding import ImageEncoder
 from tests.support.folders import write
 from tests.support.lerobot import CAMERA, LENGTHS, images, write_dataset
@@ -251,6 +251,7 @@ def test_vectors_with_one_name_are_joined_and_a_text_field_gives_each_steps_task
         (["obs=task"], 30, "task takes text"),
         (["obs=x", "grid=x"], 30, "only numbers and vectors join"),
         (["odd=x"], 30, "cannot hold 'odd': its shape varies"),
+        (["obs=", "grid="], 30, "there is no field to export"),
         ([], None, "give --fps"),
         ([], 0, "--fps must be from"),
         ([], float("nan"), "--fps must be from"),
@@ -392,3 +393,60 @@ def test_statistics_are_those_of_numpy_over_the_finite_values(rows, error):
     for key in ("q01", "q10", "q50", "q90", "q99"):
         wanted = np.nanquantile(values, int(key[1:]) / 100, axis=0)
         assert result[key] == pytest.approx(wanted, abs=error)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_longest_name_in_a_map_wins_in_either_order(export, order):
+    obs = {"arm": {"q": np.ones((2, 2)), "v": np.zeros((2, 1))}, "debug": {"a": np.ones((2, 3, 3))}}
+    out = export([episode(0, {"obs": obs})], *["obs=observation.state", "obs.debug="][::order])
+    assert out.column("observation.state") == [[1, 1, 0]] * 2
+    assert list(out.report.fields_left_out) == ["obs.debug.a"]
+
+
+def test_a_field_whose_name_only_begins_like_an_action_costs_no_episode(export):
+    steps = {"action": np.ones(2)}
+    out = export([episode(0, steps | {"action_noise": np.ones(2)}), episode(1, steps)])
+    assert (out.report.episodes, list(out.report.fields_left_out)) == (2, ["action_noise"])
+
+
+def dropping(setting):
+    """Parts of an episode whose camera starts late, and later has no image for a whole part."""
+    video, none = lossy_column([5, 6, 7], setting), [-1, -1]
+    tables = [[none, video.table[0], none, video.table[1]], [none, video.table[2]]]
+    early, late = (LossyImages(video.form, video.data, video.sizes, np.array(t)) for t in tables)
+    parts, first = [], 0
+    for n, (obs, length) in enumerate(
+        [({}, 2), ({"front": early}, 4), ({}, 2), ({"front": late}, 2)]
+    ):
+        steps = {"obs": obs, "action": np.ones(length)}
+        parts.append(episode(0, steps, part=n, first_step=first, last=n == 3))
+        first += length
+    return parts
+
+
+@pytest.mark.parametrize(("setting", "lossless"), [("h264", False), ("av1", False), ("jpeg", True)])
+def test_dropped_frames_are_filled_with_the_latest_image(export, setting, lossless):
+    out = export(dropping(setting), fill_frames=True, lossless=lossless)
+    numbers = shown(out.pictures()) if lossless else out.shown()
+    assert numbers == [0, 0, 0, 5, 5, 6, 6, 6, 6, 7]
+    assert (out.report.frames_filled, out.report.videos_copied) == (7, 0)
+
+
+def test_a_camera_that_drops_frames_is_not_filled_unasked(export):
+    report = export(dropping("h264")).report
+    assert "--fill-frames" in report.fields_left_out["obs.front"]
+    assert report.frames_filled == 0
+
+
+def test_the_episode_of_a_killed_actor_is_counted_and_can_be_closed_and_exported(tmp_path):
+    parts = [lossy_episode(range(4), id="a"), lossy_episode(range(4, 7), id="b", last=False)]
+    data, closed = write(tmp_path / "data", parts), tmp_path / "closed"
+    done = run("export", "lerobot", data, "--out", tmp_path / "a", "--fps", 30, "--map", "t=")
+    assert "unfinished_left_out: 1\n" in done.stdout
+    assert "--map" in done.stdout
+    assert "fields are left out" not in done.stderr  # that was asked for
+    for said in (done.stderr, run("export", "parquet", data, "--out", tmp_path / "p").stderr):
+        assert "left out 1 unfinished episode" in said
+    assert run("import", "folder", data, "--unfinished", "--out", closed).returncode == 0
+    assert export_lerobot(collector.Dataset(closed), tmp_path / "b", 30).interrupted == 1
+    assert Exported(tmp_path / "b").shown() == list(range(7))

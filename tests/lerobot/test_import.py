@@ -260,3 +260,10 @@ def test_the_public_datasets_give_the_same_episodes(tmp_path, real_data):
     steps = copies[0][1].steps
     assert steps["action"][9, :2] == pytest.approx([-0.7696, 0.4361], abs=1e-4)
     assert steps["observation.images.cam_high"][9].mean() == pytest.approx(116.7, abs=0.05)
+
+
+def test_a_version_that_does_not_fit_the_files_is_named_as_a_cause(tmp_path):
+    root = write_dataset(tmp_path / "in", "v2.1")
+    edit_info(root, lambda info: info.update(codebase_version="v3.0"))
+    with pytest.raises(UsageError, match=r"file-000\.parquet, as its codebase_version says"):
+        imported(root)

@@ -11,10 +11,11 @@ import typer
 from collector.cli.choosing import EpisodeChoice, Paths
 from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.shared_options import takes_options
-from collector.display import printable
+from collector.display import counted, printable
 from collector.errors import CollectorError, UsageError
 
 if TYPE_CHECKING:
+    from collector.dataset.dataset import Dataset
     from collector.stages.importing.episodes import ImportItem
 
 app = typer.Typer()
@@ -119,11 +120,27 @@ def import_relayrl(
 def import_folder(
     job: ImportJob,
     path: Annotated[Path, typer.Argument(help="A sink's folder, or shards.")],
+    unfinished: Annotated[
+        bool,
+        typer.Option("--unfinished", help="Also take episodes with no last part, as interrupted."),
+    ] = False,
 ) -> None:
     """Import stored episodes: replay them to a learner, or merge folders."""
     from collector.stages.importing.episodes import read_folder
 
-    job.run(read_folder(path), None)
+    job.run(read_folder(path, unfinished), None)
+
+
+def warn_of_unfinished(data: "Dataset") -> int:
+    """Returns their number. A killed actor leaves such an episode, and no export has it."""
+    from collector.dataset.dataset import selection_of
+
+    if count := selection_of(data).count_unfinished():
+        warn(
+            f"left out {counted(count, 'unfinished episode')}, of an actor that was killed or "
+            "still runs: `collector import folder --unfinished` closes such episodes as interrupted"
+        )
+    return count
 
 
 @exports.command("minari")
@@ -178,8 +195,9 @@ def export_to_parquet(
     from collector.dataset.dataset import Dataset
     from collector.stages.parquet.export import export_parquet
 
+    warn_of_unfinished(data := Dataset(paths))
     with progress("exporting") as update:
-        report = export_parquet(choice.of(Dataset(paths)), out, exclude or (), update)
+        report = export_parquet(choice.of(data), out, exclude or (), update)
     show(report._asdict(), as_json)
     if report.mixed:
         names = printable(", ".join(report.mixed), 200)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from collector.cli.choosing import EpisodeChoice, Paths
-from collector.cli.commands.import_export import ImportJob, exports, imports
+from collector.cli.commands.import_export import ImportJob, exports, imports, warn_of_unfinished
 from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.shared_options import takes_options
 from collector.display import printable
@@ -48,6 +48,10 @@ def export_to_lerobot(
         bool,
         typer.Option("--lossless", help="Store a camera as PNG, unless its video can be copied."),
     ] = False,
+    fill_frames: Annotated[
+        bool,
+        typer.Option("--fill-frames", help="Where a lossy camera has no image, repeat its latest."),
+    ] = False,
     skip_interrupted: Annotated[
         bool, typer.Option("--skip-interrupted", help="Leave out interrupted episodes.")
     ] = False,
@@ -60,20 +64,23 @@ def export_to_lerobot(
     from collector.dataset.dataset import Dataset
     from collector.lerobot.exporting import export_lerobot
     from collector.lerobot.guessing import parse_map
+    from collector.lerobot.mapping import LEFT_OUT_BY_MAP
 
     names = parse_map(pairs or ())
+    unfinished = warn_of_unfinished(data := Dataset(paths))
     with progress("exporting") as update:
         report = export_lerobot(
-            choice.of(Dataset(paths)),
+            choice.of(data),
             out,
             fps,
             names,
             lossless=lossless,
+            fill_frames=fill_frames,
             skip_interrupted=skip_interrupted,
             progress=update,
         )
-    show(vars(report), as_json)
-    if report.fields_left_out:
-        warn(f"these fields are left out: {printable(', '.join(report.fields_left_out), 200)}")
+    show(vars(report) | {"unfinished_left_out": unfinished}, as_json)
+    if unasked := [name for name, why in report.fields_left_out.items() if why != LEFT_OUT_BY_MAP]:
+        warn(f"these fields are left out: {printable(', '.join(unasked), 200)}")
     if skipped := report.skipped.total():
         warn(f"{skipped} of {skipped + report.episodes} episodes are not in the dataset")

@@ -108,9 +108,9 @@ def _add(episode: Stretches, destination: Destination, report: ImportReport) -> 
     report.interrupted += Coverage().add(episode).interrupted
 
 
-def read_folder(path: Path) -> Iterator[ImportItem]:
+def read_folder(path: Path, unfinished: bool = False) -> Iterator[ImportItem]:
     """One of our own folders. A wrong path raises at once, before a destination is made."""
-    return _with_annotations(read_stretches(path), read_annotation_rows(path))
+    return _with_annotations(read_stretches(path, unfinished), read_annotation_rows(path))
 
 
 def _with_annotations(

@@ -18,7 +18,7 @@ from collector.dataset.shards import (
     lone_shards,
     manifest_of,
 )
-from collector.dataset.summary import summarise
+from collector.dataset.summary import lossy_report, summarise
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.base import errors_naming
 from collector.formats.shards import jsonl, manifest
@@ -59,16 +59,16 @@ def inspect(path: Path) -> dict[str, Any]:
             summary["annotated_records"] = annotated
         summary["records_set_aside"] = dict(aside)
     summary |= summarise(Dataset(path).index)
-    return summary | ({"lossy": lossy} if (lossy := _lossy_fields(reader.files)) else {})
+    return summary | lossy_report(_lossy_fields(reader.files))
 
 
-def _lossy_fields(files: Sequence[Path]) -> dict[str, str]:
-    codecs: dict[str, str] = {}
+def _lossy_fields(files: Sequence[Path]) -> set[tuple[str, str]]:
+    codecs: set[tuple[str, str]] = set()
     for path in files:
         # A running writer replaces some files, and damage is for `verify` to report.
         with suppress(FileNotFoundError, DamagedData), errors_naming(path):
             fields = open_shard(path).fields()
-            codecs |= {path_name(field.path): field.lossy.codec for field in fields if field.lossy}
+            codecs |= {(path_name(each.path), each.lossy.codec) for each in fields if each.lossy}
     return codecs
 
 
