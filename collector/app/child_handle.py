@@ -28,6 +28,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import collector
+from collector.processes import start_module
 from collector.errors import CollectorError, UsageError
 from collector.transport.address import PRIVATE_PREFIX
 
@@ -71,7 +72,7 @@ class ChildHandle:
             self.url = f"ipc://{self._private_folder}/actors"
             self._connection, theirs = Pipe()
             with theirs:
-                self._process = _start_process(theirs)
+                self._process = start_module("collector.app.child", theirs)
             self.pid = self._process.pid
             on_failure.callback(self._process.wait)
             on_failure.callback(self._process.kill)  # it has acknowledged nothing yet
@@ -154,14 +155,3 @@ def _make_private_folder() -> str:
     return tempfile.mkdtemp(prefix=PRIVATE_PREFIX, dir=parent if is_usable else "/tmp")
 
 
-def _start_process(connection: Connection) -> "subprocess.Popen[bytes]":
-    """Not by `multiprocessing`, which would run the program's main module again, or fork it."""
-    # It imports what this process does, even if the program has changed its path or its directory.
-    paths = [*filter(None, sys.path), Path(collector.__file__).parents[1]]
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "collector.app.child"],
-        stdin=connection.fileno(),
-        stdout=subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
-        start_new_session=True,  # so that nothing sent to the program's group reaches it
-    )

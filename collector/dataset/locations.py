@@ -1,28 +1,58 @@
-"""What a user means by a path."""
+"""What a user means by a path or a URL."""
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from collector.errors import UsageError
 from collector.formats.folder.listing import is_folder
+from collector.storage.filesystem import STORE_SCHEMES
+from collector.storage.object_store import BucketUrl, is_url, scheme_of
 
 if TYPE_CHECKING:
     from collector.dataset.shards import Shard
+    from collector.dataset.store import Store
 
-Location: TypeAlias = str | os.PathLike[str]
+Location: TypeAlias = str | os.PathLike[str]  # as a user gives it
+StoredAt: TypeAlias = Path | BucketUrl
 
 
-def as_path(location: object) -> Path:
+def locate(location: object) -> StoredAt:
+    if isinstance(location, BucketUrl):
+        return location
     if not isinstance(location, str | os.PathLike):
         kind = type(location).__name__
         raise UsageError(f"stored episodes are a path, a Dataset or a list of these, not {kind}")
-    return Path(os.path.expanduser(location))
+    if names_bucket(text := os.fspath(location)):
+        return BucketUrl.parse(re.sub(":/+", "://", text, count=1))  # a `Path` drops a slash
+    if text.startswith(("tcp:/", "ipc:/", "nats:/")):  # not shown: it may hold a secret
+        raise UsageError("this needs a folder, and not a URL: collector.subscribe takes those")
+    if is_url(text):
+        raise UsageError(
+            f"{scheme_of(text)}:// cannot be read: give a local path, or s3://BUCKET/PREFIX"
+        )
+    return Path(os.path.expanduser(text))
 
 
-def shards_at(path: Path) -> "list[Shard] | None":
+def names_bucket(text: str) -> bool:
+    return is_url(text) and scheme_of(text) in STORE_SCHEMES
+
+
+def store_at(place: StoredAt) -> "Store":
+    """Raises `UsageError` if no sink has written there. It is imported late, as it loads Arrow."""
+    if isinstance(place, Path):
+        from collector.dataset.store import open_store
+
+        return open_store(place)
+    from collector.dataset.bucket_store import open_bucket
+
+    return open_bucket(place)
+
+
+def shards_at(path: StoredAt) -> "list[Shard] | None":
     """None if it is not a sharded dataset, its manifest or a shard."""
-    if is_folder(path) or path.suffix in (".arrow", ".csv"):
+    if isinstance(path, BucketUrl) or is_folder(path) or path.suffix in (".arrow", ".csv"):
         return None
     from collector.dataset import shards  # only here, as it loads Parquet
 

@@ -16,10 +16,12 @@ There is no order between uploaders, and their clocks decide nothing.
 """
 
 import json
+import re
 from contextlib import suppress
+from typing import Protocol
 
 from collector.errors import DamagedData, NewerFormat
-from collector.storage.object_store import ObjectStore
+from collector.storage.object_store import BucketUrl
 
 VERSION = 1
 FORMAT = "_format"
@@ -28,7 +30,17 @@ FORMAT_BYTES = json.dumps({"version": VERSION}).encode()
 _MAX_FORMAT_BYTES = 4096
 
 
-def check_version(store: ObjectStore) -> None:
+class ReadableObjects(Protocol):
+    url: BucketUrl
+
+    def read(self, name: str, offset: int, size: int) -> bytes: ...
+
+
+def is_uploader(name: str) -> bool:
+    return re.fullmatch("[0-9a-f]{16}", name) is not None
+
+
+def check_version(store: ReadableObjects) -> None:
     """Raises `MissingObject` if no collector has come here, `NewerFormat` or `DamagedData`."""
     data, version = store.read(FORMAT, 0, _MAX_FORMAT_BYTES), None
     with suppress(ValueError, TypeError, KeyError, RecursionError):

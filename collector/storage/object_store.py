@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from xxhash import xxh3_64_hexdigest
+
 from collector.display import quoted
 from collector.errors import CollectorError, Unavailable, UsageError, needs_extra
 from collector.storage.filesystem import STORE_SCHEMES, Buffer
@@ -22,7 +24,8 @@ TIMEOUT_SECONDS = 120.0
 
 _FORMS = "s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX"
 # A `Path` keeps only one of a URL's two slashes.
-_URL = re.compile(rf"[a-z][a-z0-9+.-]*://|({'|'.join(STORE_SCHEMES)}):/", re.IGNORECASE)
+_SCHEMES = (*STORE_SCHEMES, "s3a", "gcs", "abfs", "abfss", "hf", "http", "https", "file")
+_URL = re.compile(rf"[a-z][a-z0-9+.-]*://|({'|'.join(_SCHEMES)}):/", re.IGNORECASE)
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
 _MAX_PREFIX_BYTES = 900  # S3 allows a whole name 1,024
 _PAGE = 1000  # objects in one answer to a listing
@@ -53,6 +56,18 @@ class MissingObject(CollectorError, FileNotFoundError):
 def is_url(place: object) -> bool:
     """Whether a user means a URL of any scheme by this, so that it must not serve as a path."""
     return _URL.match(str(place)) is not None
+
+
+def scheme_of(url: object) -> str:
+    """Of a URL that is not a bucket's, only this may be shown: the rest may hold a secret."""
+    return str(url).partition(":")[0].lower()
+
+
+def local_path(place: str | os.PathLike[str], name: str) -> Path:
+    """`Path(place)`, for the argument `name`, which cannot be a URL."""
+    if is_url(os.fspath(place)):
+        raise UsageError(f"{name} needs a local path, and not a URL ({scheme_of(Path(place))}://)")
+    return Path(place)
 
 
 @dataclass(frozen=True)
@@ -111,6 +126,12 @@ def s3_settings(environment: Mapping[str, str]) -> dict[str, str]:
     return settings
 
 
+def server_name() -> str:
+    """Tells apart the servers that the variables may name. It is safe to show."""
+    endpoints = " ".join(os.environ.get(name, "") for name in _ENDPOINTS)
+    return f"server {xxh3_64_hexdigest(os.fsencode(endpoints))}"
+
+
 def _is_endpoint(text: str) -> bool:
     try:
         return bool(re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", text)) and (
@@ -132,6 +153,7 @@ def _needs_no_keys(given: Mapping[str, str]) -> bool:
 class StoredObject(NamedTuple):
     name: str  # below the store's prefix
     size: int
+    put_ms: int  # since 1970, by the server's clock
 
 
 class ObjectStore:
@@ -194,7 +216,9 @@ class ObjectStore:
         with self._requesting("list"):
             for page in self._client.list(self._prefix + folder, offset=offset, chunk_size=_PAGE):
                 for found in page:
-                    yield StoredObject(found["path"].removeprefix(self._prefix), found["size"])
+                    name = found["path"].removeprefix(self._prefix)
+                    put_ms = round(found["last_modified"].timestamp() * 1000)
+                    yield StoredObject(name, found["size"], put_ms)
 
     def folders(self, folder: str = "") -> list[str]:
         """The folders directly in this one, in order, by their names below the store's prefix."""

@@ -122,7 +122,7 @@ def test_an_object_is_created_once_and_read_in_ranges(minio):
         assert not objects.create("in/x", b"other")
         assert minio.get(f"{prefix}/in/x".lstrip("/")) == b"0123456789"
         assert [objects.read("in/x", 2, size) for size in (0, 3, 99)] == [b"", b"234", b"23456789"]
-        assert list(objects.objects("in")) == [("in/x", 10)]
+        assert [each[:2] for each in objects.objects("in")] == [("in/x", 10)]
         assert objects.folders() == ["in"]
     with pytest.raises(MissingObject, match="s3://runs/a/y: it does not exist"):
         store().read("y", 0, 1)
