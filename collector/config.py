@@ -15,6 +15,7 @@ from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDi
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import GIB, KIB, MAX_INTEGER, MAX_NAME_CHARS, MIB
+from collector.storage.object_store import local_path
 from collector.storage.text import decode_text
 from collector.transport.address import DEFAULT_URL
 from collector.transport.options import ByteCount, first_fault, not_bool
@@ -127,7 +128,7 @@ class _SettingsSource(InitSettingsSource):
 def load(flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None) -> Settings:
     """`flags` may hold None for a flag that was not given. Raises `UsageError`."""
     if file is None and environment.get(f"{_PREFIX}CONFIG"):
-        file = Path(environment[f"{_PREFIX}CONFIG"])
+        file = local_path(environment[f"{_PREFIX}CONFIG"], f"{_PREFIX}CONFIG")
     in_file = _from_file(Path(os.path.expanduser(file))) if file else _SettingsSource({})
     return _check(_from_flags(flags), _from_environment(environment), in_file)
 

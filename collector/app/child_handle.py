@@ -17,8 +17,6 @@ import logging
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
 import threading
 from contextlib import ExitStack, suppress
@@ -27,9 +25,8 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import collector
-from collector.processes import start_module
 from collector.errors import CollectorError, UsageError
+from collector.processes import start_module
 from collector.transport.address import PRIVATE_PREFIX
 
 _MAX_TEMPORARY_BYTES = 64  # the path of a socket holds 103 bytes on macOS, and we add 32
@@ -153,5 +150,3 @@ def _make_private_folder() -> str:
     parent = tempfile.gettempdir()
     is_usable = len(os.fsencode(parent)) <= _MAX_TEMPORARY_BYTES and "?" not in parent
     return tempfile.mkdtemp(prefix=PRIVATE_PREFIX, dir=parent if is_usable else "/tmp")
-
-

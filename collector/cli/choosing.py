@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from collector.dataset.dataset import Dataset
 
 Paths = Annotated[
-    list[str], typer.Argument(metavar="PATH...", help="Folders of trajectories, or shards.")
+    list[str],
+    typer.Argument(metavar="PATH...", help="Folders of trajectories, s3:// URLs or shards."),
 ]
 
 # What `ls` writes above a column is a name for it too.

@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Protocol
 
+from collector.dataset.locations import StoredAt
 from collector.errors import UsageError
 from collector.formats.folder.listing import sink_folder
 
@@ -46,14 +47,18 @@ def _find(path: Path) -> Check | None:
     return next((check for check in _checks() if check.recognises(path)), None)
 
 
-def examine(path: Path) -> tuple[list[str], dict[str, Any]]:
+def examine(path: StoredAt) -> tuple[list[str], dict[str, Any]]:
     """The damage and, if these are a sink's files, the report of their `Survey`."""
+    from collector.dataset import bucket_check
     from collector.dataset import check as sink_files
+    from collector.dataset.survey import Survey
 
+    if not isinstance(path, Path):
+        with closing(Survey(whole_folder=True)) as survey:
+            return bucket_check.verify(path, survey), survey.report()
     check, path = check_for(path)
     if check is not sink_files:
         return check.verify(path), {}
-    from collector.dataset.survey import Survey
     from collector.stages import state
 
     with closing(Survey(whole_folder=path.is_dir())) as survey:

@@ -45,6 +45,7 @@ def build() -> typer.Typer:
         tensorize,
         view,
     )
+    from collector.cli.shared_options import refuse_urls
 
     app = typer.Typer(
         callback=_root, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -53,6 +54,7 @@ def build() -> typer.Typer:
     data = (ls_show, inspect_verify, compact, shard, frames, tensorize, view, import_export)
     for module in (*service, *data):
         app.add_typer(module.app)
+    refuse_urls(app)
     return app
 
 

@@ -4,14 +4,16 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from collector.display import printable
 from collector.stages.source import EPISODE_TIMEOUT, IDLE_TIMEOUT, Source
+from collector.storage.object_store import local_path
 
-_HELP = "A folder of trajectories or shards, or a live tcp://, ipc:// or nats:// URL."
+_HELP = "A folder of trajectories or shards, an s3:// URL, or a live tcp://, ipc:// or nats:// URL."
 
 
 def set_parameters(command: Callable[..., None], parameters: Iterable[inspect.Parameter]) -> None:
@@ -32,6 +34,28 @@ def takes_options(command: Callable[..., None]) -> Callable[..., None]:
         command(options, **given)
 
     set_parameters(run, (*own, *shared.values()))
+    return run
+
+
+def refuse_urls(app: typer.Typer) -> None:
+    """Make each `Path` parameter of each command refuse a URL. One that takes a URL is a `str`."""
+    for group in app.registered_groups:
+        assert group.typer_instance is not None
+        refuse_urls(group.typer_instance)
+    for command in app.registered_commands:
+        assert command.callback is not None
+        command.callback = _with_local_paths(command.callback)
+
+
+def _with_local_paths(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        for name, value in given.items():
+            for each in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(each, Path):
+                    local_path(each, name.replace("_", "-"))
+        command(**given)
+
     return run
 
 

@@ -25,12 +25,15 @@ _UNSORTED_ROWS = 1 << 20
 
 def update_values(old: pa.Table, old_files: list[ListedFile], files: list[ListedFile]) -> pa.Table:
     """Raises `FileDeleted`. If a file has gone, older values may count: all are read again."""
-    known = len(old_files) if files[: len(old_files)] == old_files else 0
-    if known == len(files) == len(old_files):
+    if files == old_files:
         return old
-    tables, unsorted = [old if known else VALUES.empty_table()], 0
-    for number in range(known, len(files)):
-        for batch_number, batch in batches_in(files[number]):
+    unread = {file: number for number, file in enumerate(files)}
+    tables, unsorted = [VALUES.empty_table()], 0
+    if unread.keys() >= set(old_files):  # in a bucket, a new file may sort before these
+        numbers = pa.array(map(unread.pop, old_files), pa.int64()).take(old["file"])
+        tables = [old.set_column(VALUES.get_field_index("file"), "file", numbers)]
+    for file, number in unread.items():
+        for batch_number, batch in batches_in(file):
             values, rows = batch["value"], np.arange(len(batch))
             short = pc.if_else(pc.greater(pc.binary_length(values), _KEPT_BYTES), None, values)
             where = np.full_like(rows, number), np.full_like(rows, batch_number), rows

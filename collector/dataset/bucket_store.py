@@ -95,25 +95,24 @@ class BucketStore:
         for file in known:
             before[file.name.rpartition("/")[0]].append(file)
         uploaders = self._uploaders(folder)
-        pool = ThreadPoolExecutor(_LISTING_THREADS)
-        try:
-            found = list(pool.map(self._files_of, uploaders, [before[u] for u in uploaders]))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        if sum(map(len, found)) == len(known) and found == [before[u] for u in uploaders]:
+        earlier = [before[uploader] for uploader in uploaders]
+        with ThreadPoolExecutor(_LISTING_THREADS) as pool:
+            found = self._patiently(lambda: list(pool.map(self._files_of, uploaders, earlier)))
+        if found == earlier and sum(map(len, found)) == len(known):
             return known
         commits = ([list(commit) for _, commit in groupby(own, commit_of)] for own in found)
         return list(chain.from_iterable(heapq.merge(*commits, key=lambda files: files[0].stamp)))
 
     def _files_of(self, uploader: str, known: list[ListedFile]) -> list[ListedFile]:
-        after = known[-1].name if known else ""
-        objects = self._patiently(partial(self._objects.objects, uploader, after))
-        names = {each: FileName.parse(each.name.removeprefix(f"{uploader}/")) for each in objects}
-        new = sorted((name, each) for each, name in names.items() if name)
-        if new and (last := new[-1][0]).number < last.total:
-            if time.time() - new[-1][1].put_ms / 1000 < UNFINISHED_COMMIT_SECONDS:
-                new = [(name, each) for name, each in new if name.commit != last.commit]
-        return known + [ListedFile(self, *each) for _, each in new]
+        new = {
+            name: ListedFile(self, *found)
+            for found in self._objects.objects(uploader, after=known[-1].name if known else "")
+            if (name := FileName.parse(found.name.removeprefix(f"{uploader}/")))
+        }
+        names = sorted(new)
+        if names and (last := names[-1]).number < last.total and _is_recent(new[last]):
+            names = [name for name in names if name.commit != last.commit]
+        return known + [new[name] for name in names]
 
     def read(self, name: str, offset: int, size: int) -> bytes:
         return _ranges.read((self._token, name), partial(self._fetch, name), offset, size)
@@ -143,6 +142,10 @@ class BucketStore:
             else:
                 self._has_answered = True
                 return answer
+
+
+def _is_recent(file: ListedFile) -> bool:
+    return time.time() - int(file.stamp) / 1000 < UNFINISHED_COMMIT_SECONDS
 
 
 def open_bucket(url: BucketUrl) -> BucketStore:

@@ -11,12 +11,12 @@ from typing import Any
 from collector.dataset.annotations import LatestValues, rows_in
 from collector.dataset.episode_index import count_parts
 from collector.dataset.index import FolderIndex, current_tables
+from collector.dataset.locations import StoredAt, store_at
 from collector.dataset.store import (
     FileDeleted,
     ListedFile,
     Store,
     journal_of,
-    open_store,
     refuse_annotations,
 )
 from collector.dataset.summary import counts_by, lossy_report, summarise
@@ -40,8 +40,8 @@ def recognises(path: Path) -> bool:
     return is_data_file(path) or listing.is_folder(path)
 
 
-def inspect(path: Path) -> dict[str, Any]:
-    store = open_store(path)
+def inspect(path: StoredAt) -> dict[str, Any]:
+    store = store_at(path)
     while True:  # again if `compact` has replaced files meanwhile
         before = journal_of(store), journal_of(store, listing.ANNOTATIONS)
         report = _report(store)
@@ -75,7 +75,7 @@ def _some_of_each_schema(files: list[ListedFile]) -> list[ListedFile]:
     """Evenly spread, so that a day's files need not all be opened."""
     by_digest: defaultdict[str | None, list[ListedFile]] = defaultdict(list)
     for file in files:
-        name = FileName.parse(file.name)
+        name = FileName.parse(file.name.rpartition("/")[2])
         by_digest[name.digest if name else None].append(file)
     strides = ((alike, math.ceil(len(alike) / _OPENED_FILES)) for alike in by_digest.values())
     return [file for alike, stride in strides for file in alike[::stride]]

@@ -38,9 +38,10 @@ class Dataset:
         best = data.filter(pyarrow.compute.field("reward") > 400)
         episode = best[0]
 
-    `path` is a sink's folder, one of its files, shards, another `Dataset`, or a list of these.
-    Episodes are in the order of `read`, with their annotations. A dataset never changes: make a new
-    one to see what came since. It can be pickled, used after a fork, and shared by threads.
+    `path` is a sink's folder, one of its files, `s3://BUCKET/PREFIX`, shards, another `Dataset`, or
+    a list of these. Episodes are in the order of `read`, with their annotations. A dataset never
+    changes: make a new one to see what came since. It can be pickled, used after a fork, and shared
+    by threads.
 
     Fetching checks the bytes that it returns, and raises `DamagedData` if they are not as written.
     """

@@ -8,14 +8,13 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-from xxhash import xxh3_128_hexdigest
 
 from collector.dataset.batches import BatchCache
 from collector.dataset.episode_index import count_parts
 from collector.dataset.fetch import Fetcher
 from collector.dataset.index import FolderIndex, as_pieces, current_tables
 from collector.dataset.packing import BatchKey
-from collector.dataset.store import FileDeleted, Store, was_merged
+from collector.dataset.store import FileDeleted, Store, digest_of, was_merged
 from collector.display import quoted
 from collector.formats.arrow.elements import offsets
 from collector.trajectory import Trajectory
@@ -53,7 +52,7 @@ class FolderSource:
         return count_parts(tables.parts, tables.episodes)[1]
 
     def fingerprint(self) -> str:
-        return xxh3_128_hexdigest(ascii([f[1:] for f in self._index.listing.episodes]).encode())
+        return digest_of(self._index.listing.episodes)
 
     def reader(self, rows: Sequence[int]) -> Callable[[int], Trajectory]:
         wanted: defaultdict[BatchKey, array[int]] = defaultdict(lambda: array("I"))
@@ -88,7 +87,7 @@ class FolderSource:
                 return read(index, at)
             except FileDeleted:
                 if index is self._newest:
-                    self._newest = FolderIndex(current_tables(self._store, has_missed=True))
+                    self._newest = FolderIndex(current_tables(self._store))
                 tried, index = index, self._newest
                 found = index.find(id_ := self._index.value(row, "id"))
                 if found is None and was_merged(tried.places(at, slice(-1, None))[0].file):

@@ -59,14 +59,14 @@ class _IndexTables(NamedTuple):
         return cls(parts, episodes, annotation_files, values)
 
 
-def current_tables(store: Store, *, has_missed: bool = False) -> _IndexTables:
-    """`has_missed` says that a file has gone, so that no earlier listing is trusted."""
+def current_tables(store: Store) -> _IndexTables:
+    """It lists all the files, since any of those that the kept index knows may have gone."""
     if document := index_cache.load(store.key):
         tables = kept = _IndexTables.unpack(document, store)
     else:
         empty = PartIndex.empty(), EPISODES.empty_table()
         tables = kept = _IndexTables(*empty, [], VALUES.empty_table())
-    listing = store.listing(None if has_missed or not document else tables.listing)
+    listing = store.listing()
     while listing != tables.listing:
         try:
             if listing.episodes != tables.parts.files:

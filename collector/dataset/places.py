@@ -75,9 +75,11 @@ def _merge(files: Iterable[Iterator[list[T]]]) -> Iterator[list[T]]:
             heapq.heappush(heap, (_arrival(batch[stop]), number, stop, batch, file))
 
 
-def commit_of(file: ListedFile) -> int | str:
-    name = FileName.parse(file.name)
-    return name.commit if name else file.name
+def commit_of(file: ListedFile) -> tuple[str, int | str]:
+    """The same for the files of one commit. In a bucket, each uploader numbers its own."""
+    folder, _, bare = file.name.rpartition("/")
+    name = FileName.parse(bare)
+    return folder, name.commit if name else bare
 
 
 def _scan_file(file: ListedFile) -> Iterator[list[Place]]:

@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING
 
 from collector.dataset.annotations import rows_in
 from collector.dataset.batches import BatchCache
+from collector.dataset.bucket_store import BucketStore
 from collector.dataset.episodes import episodes
 from collector.dataset.fetch import Fetcher
-from collector.dataset.locations import Location, as_path, shards_at
-from collector.dataset.store import ListedFile, UnreadFiles, open_store, refuse_feed
+from collector.dataset.locations import Location, StoredAt, locate, shards_at, store_at
+from collector.dataset.store import ListedFile, UnreadFiles, open_store
 from collector.dataset.stream import POLL_SECONDS, FolderStream, annotated_episodes, new_steps
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.formats.annotations import ValueRow
 from collector.formats.folder.listing import sink_folder
+from collector.storage.object_store import BucketUrl
 from collector.trajectory import Trajectory
 
 if TYPE_CHECKING:
@@ -40,8 +42,9 @@ def read(
         for trajectory in collector.read("data/arrow"):
             print(trajectory.id, len(trajectory), trajectory.steps["reward"].sum())
 
-    `path` is a sink's folder, one of its files, shards, a `Dataset`, or a list of these. A folder
-    with a sink's `arrow` or `csv` folder in it, as `collector.serve` makes, means that.
+    `path` is a sink's folder, one of its files, `s3://BUCKET/PREFIX`, shards, a `Dataset`, or a
+    list of these. A folder with a sink's `arrow` or `csv` folder in it, as `collector.serve` makes,
+    means that.
 
     Episodes come in the order in which they were completed. One with no last part yet is left
     out, unless `unfinished`: then it comes at the end, with `last` false. Raises `DamagedData` on
@@ -60,7 +63,7 @@ def read(
         if unfinished:
             raise UsageError("unfinished=True needs one folder: a Dataset has finished episodes")
         return iter(Dataset(path))
-    if (records := _shard_records(path := as_path(path))) is not None:
+    if (records := _shard_records(path := locate(path))) is not None:
         return records
     return annotated_episodes(_files_at(path), lambda stream: stream.present(unfinished))
 
@@ -72,7 +75,10 @@ def _follow(location: object, unfinished: bool, timeout: float | None) -> Iterat
         raise UsageError(f"timeout is None or some seconds, not {quoted(timeout)}")
     if not isinstance(location, str | PathLike):
         raise UsageError(f"follow=True needs one folder, and not a {type(location).__name__}")
-    refuse_feed(path := as_path(location))
+    if isinstance(path := locate(location), BucketUrl):
+        if not (store := BucketStore(path)).exists():
+            log.warning("waiting for %s to appear", path)
+        return annotated_episodes(UnreadFiles(store), lambda stream: stream.follow(timeout))
     if path.is_file() or shards_at(path) is not None:
         raise UsageError(f"follow=True needs a sink's folder, and {path} is not one")
     if sink_folder(path).exists():
@@ -101,36 +107,38 @@ def episodes_in(files: list[ListedFile]) -> Iterator[Trajectory]:
         yield from map(fetcher.episode, episodes(files, unfinished=False))
 
 
-def read_stretches(path: Location, unfinished: bool = False) -> Iterator[list[Trajectory]]:
+def read_stretches(
+    path: Location | BucketUrl, unfinished: bool = False
+) -> Iterator[list[Trajectory]]:
     """Like `read`, but an episode is cut at its gaps, so that every step keeps its place.
 
     A folder's episodes come without their annotations, here and in `read_parts`.
     """
-    if (records := _shard_records(path := as_path(path))) is not None:
+    if (records := _shard_records(path := locate(path))) is not None:
         return ([record] for record in records)
     return FolderStream(_files_at(path), Fetcher.stretches).present(unfinished)
 
 
-def read_parts(path: Location) -> Iterator[Trajectory]:
+def read_parts(path: Location | BucketUrl) -> Iterator[Trajectory]:
     """Like `read`, but gives each part as it was stored, less the steps that came before."""
-    if (records := _shard_records(path := as_path(path))) is not None:
+    if (records := _shard_records(path := locate(path))) is not None:
         return records
     return new_steps(_files_at(path))
 
 
-def read_annotation_rows(path: Path) -> Iterator[ValueRow]:
+def read_annotation_rows(path: Location) -> Iterator[ValueRow]:
     """The annotations of a folder or shards, with their dates. Some may have been replaced."""
-    if (shards := shards_at(path := as_path(path))) is not None:
+    if (shards := shards_at(path := locate(path))) is not None:
         return (row for shard in shards for row in shard.annotation_rows())
     files = _files_at(path)
     return (row for each in files.rounds() for row in rows_in(each.annotations, files.miss))
 
 
-def _files_at(path: Path) -> UnreadFiles:
-    return UnreadFiles(open_store(path))
+def _files_at(path: StoredAt) -> UnreadFiles:
+    return UnreadFiles(store_at(path))
 
 
-def _shard_records(path: Path) -> Iterator[Trajectory] | None:
+def _shard_records(path: StoredAt) -> Iterator[Trajectory] | None:
     if (shards := shards_at(path)) is None:
         return None
     return (record for shard in shards for record in shard.records())

@@ -11,13 +11,13 @@ from xxhash import xxh3_128
 
 from collector.dataset.batches import BatchCache, ThreadBatches
 from collector.dataset.folder_source import FolderSource
-from collector.dataset.locations import as_path, shards_at
+from collector.dataset.locations import locate, shards_at, store_at
 from collector.dataset.sources import EpisodeSource
-from collector.dataset.store import open_store
 from collector.dataset.tables import LABELS, TEXT
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.formats.arrow.elements import offsets
+from collector.storage.object_store import BucketUrl
 from collector.trajectory import Array, Trajectory
 
 _SAME_EPISODE = ["actor_id", "length", "created_ns"]  # with its id
@@ -51,8 +51,8 @@ class Selection:
 
     @classmethod
     def open(cls, location: object) -> "Selection":
-        if shards_at(path := as_path(location)) is None:
-            return cls([FolderSource(open_store(path))])
+        if isinstance(path := locate(location), BucketUrl) or shards_at(path) is None:
+            return cls([FolderSource(store_at(path))])
         from collector.dataset.shard_source import ShardSource  # only here, as it loads Parquet
 
         return cls([ShardSource(path)])

@@ -21,6 +21,7 @@ from collector.formats.shards.annotations import AnnotationFile
 from collector.formats.shards.files import ShardFile, open_shard
 from collector.formats.shards.index import Index, IndexRow, group_key
 from collector.storage.atomic import current
+from collector.storage.object_store import local_path
 from collector.trajectory import Array, Trajectory
 
 T = TypeVar("T")
@@ -286,7 +287,7 @@ class ShardReader:
     """
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self._path = Path(expanduser(path))
+        self._path = Path(expanduser(local_path(path, "ShardReader")))
         self.manifest, self._shards = open_shards(self._path)
 
     @property

@@ -74,6 +74,11 @@ class Listing(NamedTuple):
         return self.episodes + self.annotations
 
 
+def digest_of(files: list[ListedFile]) -> str:
+    """It changes with their names, their order or their bytes."""
+    return xxh3_128_hexdigest(ascii([file[1:] for file in files]).encode())
+
+
 class Store(Protocol):
     """A sink's folder, wherever it is. It can be pickled, and used after a fork."""
 
@@ -83,8 +88,8 @@ class Store(Protocol):
     def listing(self, known: Listing | None = None) -> Listing:
         """What is there now. Episodes are listed first, so none lacks an annotation of its commit.
 
-        `known` is an earlier listing, perhaps of another process. A store that is slow to list may
-        trust it, and look only for what follows. A reader that misses a file asks without one.
+        `known` is a follower's last listing. A store that is slow to list may trust it, and look
+        only for what follows. A reader that misses a file asks without one.
         """
 
     def read(self, name: str, offset: int, size: int) -> bytes:
@@ -138,7 +143,6 @@ def open_store(path: Path) -> Store:
         return LocalStore(path.parent, only=[path.name])
     if is_folder(path := sink_folder(path)):
         return LocalStore(path)
-    refuse_feed(path)
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     if not path.is_dir():
@@ -146,11 +150,6 @@ def open_store(path: Path) -> Store:
     inner = (child for child in sorted(path.iterdir()) if (child / "_commit").exists())
     hint = next((f": did you mean {child}?" for child in inner), "")
     raise UsageError(f"{path} is not a folder of trajectories{hint}")
-
-
-def refuse_feed(path: Path) -> None:
-    if str(path).startswith(("tcp:/", "ipc:/", "nats:/")):  # not shown: it may hold a secret
-        raise UsageError("this needs a folder, and not a URL: collector.subscribe takes those")
 
 
 def refuse_annotations(path: Path) -> None:

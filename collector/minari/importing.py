@@ -19,6 +19,7 @@ from collector.errors import CollectorError, DamagedData, UsageError, needs_extr
 from collector.minari.arrow_files import ArrowEpisodes, read_json
 from collector.minari.remainder import ATTRIBUTE, with_remainder
 from collector.stages.importing.episodes import content_id
+from collector.storage.object_store import local_path
 from collector.trajectory import FieldPath, Trajectory, flatten, nest, path_name
 
 with needs_extra("minari"):
@@ -154,7 +155,7 @@ class MinariSource:
 
 def _find(name: str) -> Path:
     """The dataset's `data` folder."""
-    given = Path(name)
+    given = local_path(name, "a Minari dataset")
     if given.name in (_DESCRIPTION, FILE_NAME) and given.is_file():
         return given.parent
     for folder in (given / "data", given):

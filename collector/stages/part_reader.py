@@ -1,7 +1,6 @@
 """Reads a source's parts and annotations as they come, from a folder or from a feed alike."""
 
 import ast
-import os
 import sqlite3
 import time
 from collections import deque
@@ -15,12 +14,15 @@ from typing import Protocol, TypeAlias
 from collector.dataset import shards
 from collector.dataset.annotations import rows_in
 from collector.dataset.batches import BatchCache
+from collector.dataset.bucket_store import BucketStore, open_bucket
+from collector.dataset.locations import StoredAt
 from collector.dataset.places import Lookahead, commit_of, scan
 from collector.dataset.store import ListedFile, UnreadFiles, open_store
 from collector.formats.annotations import ValueRow, rows_of
-from collector.formats.folder.listing import sink_folder
+from collector.formats.folder.listing import ANNOTATIONS, sink_folder
 from collector.stages.source import Source
 from collector.stages.state import has_table
+from collector.storage.object_store import BucketUrl
 from collector.trajectory import Trajectory
 from collector.trajectory.annotations import Annotation
 
@@ -55,9 +57,9 @@ class FinishedFiles:
     A file is forgotten once it has left its source, so this is no larger than the sources are.
     """
 
-    def __init__(self, db: sqlite3.Connection, source: Path) -> None:
+    def __init__(self, db: sqlite3.Connection, source: StoredAt) -> None:
         self.db = db
-        self._source = ascii(str(source.resolve()))
+        self._source = ascii(str(source.resolve() if isinstance(source, Path) else source))
         db.execute("CREATE TABLE IF NOT EXISTS files (key TEXT PRIMARY KEY, source) WITHOUT ROWID")
         if has_table(db, "finished"):  # state of version 1, with one key for a commit's files
             for (key,) in db.execute("SELECT file FROM finished"):
@@ -79,17 +81,18 @@ class FinishedFiles:
 
 
 class FolderPartReader:
-    """Reads a folder or shards. It notes each file that it has finished, and reads none twice."""
+    """Reads a folder, a bucket or shards. It notes each finished file, and reads none twice."""
 
     problem = None
 
     def __init__(self, source: Source, db: sqlite3.Connection) -> None:
         self._source = source
-        self._path = source.path
+        self._path = source.place
         self.finished = FinishedFiles(db, self._path)
         self._next_listing = 0.0
         self.caught_up = False
-        if source.follow and not self._path.exists():
+        self._bucket: UnreadFiles | None = None  # kept, so that only its new objects are listed
+        if source.follow and not _exists(self._path):
             source.notify(f"waiting for {source} to appear")
         self._parts = self._new_parts()
 
@@ -107,7 +110,14 @@ class FolderPartReader:
         """Annotations are listed last and given first, so none comes later than it has to."""
         started = time.monotonic()
         parts: Iterator[SourceItem]
-        if shards.is_dataset(self._path):
+        if isinstance(self._path, BucketUrl):
+            if self._bucket:
+                self._bucket.list_again()
+            else:
+                opened = BucketStore if self._source.follow else open_bucket
+                self._bucket = UnreadFiles(opened(self._path))
+            parts = self._from_folder(self._bucket)
+        elif shards.is_dataset(self._path):
             listed = shards.open_shards(self._path)[1]
             checksums = {key for s in listed for key in (s.checksum, s.annotations_checksum) if key}
             parts = self._from_shards(listed, self.finished.unread(checksums))
@@ -159,6 +169,10 @@ class FolderPartReader:
         pass
 
 
+def _exists(place: StoredAt) -> bool:
+    return (place if isinstance(place, Path) else BucketStore(place)).exists()
+
+
 def _in_batches(rows: Iterable[ValueRow]) -> Iterator[list[ValueRow]]:
     remaining = iter(rows)
     while batch := list(islice(remaining, _ROWS_AT_ONCE)):
@@ -166,7 +180,7 @@ def _in_batches(rows: Iterable[ValueRow]) -> Iterator[list[ValueRow]]:
 
 
 def _key_of(file: ListedFile) -> str:
-    return ascii((os.path.basename(file.name), file.size, file.stamp))
+    return ascii((file.name.removeprefix(f"{ANNOTATIONS}/"), file.size, file.stamp))
 
 
 class FeedPartReader:

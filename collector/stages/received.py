@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from collector.dataset import check as trajectories
+from collector.dataset.locations import StoredAt
 from collector.formats.annotations import ValueRow, annotations_of
 from collector.formats.folder.writer import FolderWriter
 from collector.stages import state
@@ -18,14 +19,14 @@ from collector.trajectory.coverage import PartSpan
 FOLDER = "received"
 
 
-def gather(source: Source, folder: Path) -> Path:
-    """A path that `read` takes, with the source's episodes.
+def gather(source: Source, folder: Path) -> StoredAt:
+    """A place that has the source's episodes.
 
-    A source that is neither live nor followed is that path itself, and `max_episodes` is left to
+    A source that is neither live nor followed is that place itself, and `max_episodes` is left to
     the caller. Any other is received into `folder` until it ends, after what earlier runs received.
     """
     if not source.waits:
-        return source.path
+        return source.place
     _receive(source, folder)
     return folder
 

@@ -1,4 +1,4 @@
-"""SOURCE, as every stage takes it: a folder or shards, followed or not, or a live feed.
+"""SOURCE, as every stage takes it: a folder, a bucket or shards, followed or not, or a live feed.
 
 A stage that needs all of its input first calls `received.gather`, and reads the folder that it
 returns. One that keeps nothing calls `episode_reader.read_episodes`. One that has durable state of
@@ -11,8 +11,8 @@ import re
 import threading
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from pathlib import Path
 
+from collector.dataset.locations import StoredAt, locate, names_bucket
 from collector.errors import UsageError
 from collector.transport.address import Address
 
@@ -55,9 +55,11 @@ class Source:
             )
         if self.is_live:
             Address.parse(str(self.location))
-        elif self.workers > 1:
+            return
+        locate(self.location)  # so a URL that holds a secret is refused before anything shows it
+        if self.workers > 1:
             raise UsageError(f"--feed-workers divides a NATS feed, and {self} is not one")
-        elif not os.fspath(self.location):
+        if not os.fspath(self.location):
             raise UsageError("SOURCE is empty: give a folder or a URL")
 
     @classmethod
@@ -65,13 +67,15 @@ class Source:
         return source if isinstance(source, Source) else cls(source)
 
     @property
-    def path(self) -> Path:
+    def place(self) -> StoredAt:
         """Only of a source that is not live."""
-        return Path(os.path.expanduser(self.location))
+        return locate(self.location)
 
     @property
     def is_live(self) -> bool:
-        return isinstance(self.location, str) and bool(re.match(r"[A-Za-z]+://", self.location))
+        if not isinstance(self.location, str) or names_bucket(self.location):
+            return False
+        return bool(re.match(r"[A-Za-z]+://", self.location))
 
     @property
     def is_broker(self) -> bool:

@@ -14,6 +14,7 @@ import collector
 from tests.chaos.audit import count, promises
 from tests.chaos.chaos import PATIENCE_SECONDS, Role, end_without_loss, main
 from tests.chaos.roles import is_intact, read_journal, steps, write_journal
+from tests.support import processes
 from tests.support.minio import BUCKET, Minio
 from tests.support.processes import Collector, free_url, wait_for
 
@@ -109,11 +110,19 @@ class BucketRun:
             for id, part, length, last, cut, _ in map(dict.values, rows)
         ]
         annotated = self.minio.dataset(f"{PREFIX}/_annotations").to_table()["id"].to_pylist()
+        url = f"s3://{BUCKET}/{PREFIX}"
+        read = list(collector.read(url))
+        whole = {e.id: e for e in read if not e.interrupted and is_intact(e)}
+        moved = whole.get(self.moved)
         return count(lines, promised) | {
             "episodes acknowledged": len(promised),
             "uploaders": _count_uploaders(rows),
             "uploaders of the moved episode": _count_uploaders(rows, self.moved),
             "annotations of it": annotated.count(self.moved),
+            "steps of it from `read`": len(moved) if moved else 0,
+            "reward of it from `read`": moved.annotations.get("reward", 0) if moved else 0,
+            "episodes that `read` repeats": len(read) - len({episode.id for episode in read}),
+            "as the status of `verify`": processes.run("verify", url).returncode,
         }
 
 
@@ -132,6 +141,10 @@ _EXPECTED = {
     "uploaders": 3,
     "uploaders of the moved episode": 2,
     "annotations of it": 1,
+    "steps of it from `read`": 2 * _MOVER_STEPS,
+    "reward of it from `read`": 1,
+    "episodes that `read` repeats": 0,
+    "as the status of `verify`": 0,
 }
 
 

@@ -250,7 +250,7 @@ def test_a_failing_bucket_shows_in_health_and_holds_up_no_other_sink(gateway, se
 
 def test_commit_returns_once_the_objects_are_there_and_the_page_reads_them(minio, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "s3.md").read_text()
-    (recipe,) = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    recipe = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S))
     with collector.serve(tmp_path / "run", sinks=f"arrow:{URL}") as server:
         with collector.Client() as client:
             sent = client.publish({"reward": [1.0, 2.0]})
@@ -258,6 +258,7 @@ def test_commit_returns_once_the_objects_are_there_and_the_page_reads_them(minio
         server.commit()
         exec(recipe.replace("my-bucket/runs/a", f"{BUCKET}/a"), names := {})
     assert names["returns"] == [(sent, 3.0)]
+    assert names["data"].get(sent).annotations == {"score": 0.5}
     assert names["annotations"].select(["id", "number"]).to_pylist() == [
         {"id": sent, "number": 0.5}
     ]

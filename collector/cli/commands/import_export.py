@@ -119,7 +119,7 @@ def import_relayrl(
 @takes_options
 def import_folder(
     job: ImportJob,
-    path: Annotated[Path, typer.Argument(help="A sink's folder, or shards.")],
+    path: Annotated[str, typer.Argument(help="A sink's folder, an s3:// URL, or shards.")],
     unfinished: Annotated[
         bool,
         typer.Option("--unfinished", help="Also take episodes with no last part, as interrupted."),
@@ -145,7 +145,7 @@ def warn_of_unfinished(data: "Dataset") -> int:
 
 @exports.command("minari")
 def export_to_minari(
-    source: Annotated[Path, typer.Argument(help="A sink's folder, or shards.")],
+    source: Annotated[str, typer.Argument(help="A sink's folder, an s3:// URL, or shards.")],
     dataset_id: Annotated[str, typer.Argument(help="The new dataset, such as cartpole/ppo-v0.")],
     env_id: Annotated[
         str | None, typer.Option(metavar="ID", help="Take only this environment's episodes.")

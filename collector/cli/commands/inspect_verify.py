@@ -9,12 +9,15 @@ import typer
 from collector.cli.formats import check_for, examine
 from collector.cli.output import JsonFlag, show
 from collector.cli.table import number
+from collector.dataset.locations import StoredAt, locate
 from collector.display import counted, format_size, printable, quoted
 from collector.errors import UsageError
 
 app = typer.Typer()
 
-StoredPath = Annotated[Path, typer.Argument(help="A folder or file that collector wrote.")]
+StoredPath = Annotated[
+    str, typer.Argument(help="A folder, file or s3:// URL that collector wrote.")
+]
 
 _SHOWN_GROUPS = 20
 _MEANINGS = {
@@ -34,20 +37,25 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Summarise stored data: episodes, steps, returns, actors, tasks, fields and sizes."""
-    check, path = check_for(path)
-    report = check.inspect(path)
+    if isinstance(place := locate(path), Path):
+        check, place = check_for(place)
+        report, shorten = check.inspect(place), getattr(check, "for_people", dict)
+    else:
+        from collector.dataset import check as sink_files
+
+        report, shorten = sink_files.inspect(place), dict
     if contact_sheet is not None:
-        _draw_contact_sheet(path, contact_sheet)
+        _draw_contact_sheet(place, contact_sheet)
         report["contact_sheet"] = str(contact_sheet)
     if not as_json:  # a format may shorten its own report first
-        report = _for_people(getattr(check, "for_people", dict)(report))
+        report = _for_people(shorten(report))
     show(report, as_json)
 
 
-def _draw_contact_sheet(path: Path, picture: Path) -> None:
+def _draw_contact_sheet(path: StoredAt, picture: Path) -> None:
     from collector.stages.frames import check
 
-    if not check.recognises(path):
+    if not isinstance(path, Path) or not check.recognises(path):
         raise UsageError(f"--contact-sheet needs a frame cache, and {path} is not one")
     check.contact_sheet(path, picture)
 
@@ -95,12 +103,13 @@ def verify(
 
     Repeats, overlaps and gaps among a sink's parts are reported too. They are not damage.
     """
-    _, path = check_for(path)
-    damage, findings = examine(path)
+    if isinstance(place := locate(path), Path):
+        _, place = check_for(place)
+    damage, findings = examine(place)
     if as_json:
-        show({"path": str(path), "ok": not damage, "damage": damage, **findings}, as_json)
+        show({"path": str(place), "ok": not damage, "damage": damage, **findings}, as_json)
     else:
-        lines = [*(damage or [f"{path} is sound"]), *_describe(findings)]
+        lines = [*(damage or [f"{place} is sound"]), *_describe(findings)]
         print("\n".join(map(printable, lines)))
     if damage:
         raise typer.Exit(1)

@@ -92,7 +92,7 @@ def _minute(time_ns: int) -> str:
 
 @app.command()
 def show(
-    path: Annotated[str, typer.Argument(help="A folder of trajectories, or shards.")],
+    path: Annotated[str, typer.Argument(help="A folder of trajectories, an s3:// URL or shards.")],
     id: Annotated[str, typer.Argument(help="An episode's id: whole, or as `ls` shortened it.")],
     steps: Annotated[
         str | None,

@@ -15,7 +15,6 @@ import operator
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from collector.formats.npy import FolderFormat, open_array
 from collector.stages.frames.labels import unpack
 from collector.stages.frames.settings import each_camera
 from collector.storage.atomic import current
+from collector.storage.object_store import local_path
 
 FILES = FRAMES, SLOTS, FRAME_INDEX, LABELS, LABEL_ENDS = (
     "frames.npy",
@@ -53,7 +53,7 @@ class FrameCache:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
+        self.path = local_path(path, "FrameCache").absolute()
         description = FORMAT.read(self.path)
         self.audit: dict[str, Any] = description["audit"]
         settings = self.audit["settings"]

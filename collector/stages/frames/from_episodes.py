@@ -17,8 +17,9 @@ import xxhash
 
 from collector.dataset import shards
 from collector.dataset.episodes import episodes as episodes_of
+from collector.dataset.locations import StoredAt, store_at
 from collector.dataset.read import read_parts
-from collector.dataset.store import open_store
+from collector.dataset.store import digest_of
 from collector.display import quoted
 from collector.errors import DamagedData, UsageError
 from collector.formats.npy import digest_json, fingerprints
@@ -38,6 +39,7 @@ from collector.stages.frames.labels import StepLabels, label_at
 from collector.stages.frames.plan import Sample, SamplePlan, chunks
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source
+from collector.storage.object_store import BucketUrl
 from collector.trajectory import Array, Column, LossyImages, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.parts import is_column
 
@@ -89,12 +91,12 @@ def from_episodes(
 class _EpisodeInput:
     """Lists the steps of finished episodes as samples, and resizes the images that they need."""
 
-    def __init__(self, path: Path, settings: EpisodeSettings, progress: Progress) -> None:
-        self._path = path
-        if shards.is_dataset(path):
-            self._files = shards.ShardReader(path).files
+    def __init__(self, path: StoredAt, settings: EpisodeSettings, progress: Progress) -> None:
+        self._path, self._is_shards = path, False
+        if isinstance(path, Path) and shards.is_dataset(path):
+            self._files, self._is_shards = shards.ShardReader(path).files, True
         else:
-            self._listed = open_store(path).listing().episodes
+            self._listed = store_at(path).listing().episodes
             self._files = [Path(str(file)) for file in self._listed]
         self._settings = settings
         self._progress = progress
@@ -107,12 +109,14 @@ class _EpisodeInput:
         self._labels = StepLabels()
 
     def fingerprints(self, known: Fingerprints) -> Fingerprints:
+        if isinstance(self._path, BucketUrl):  # objects never change, so their listing will do
+            return {"objects": {"digest": digest_of(self._listed)}}
         return fingerprints(self._files, known)
 
     def extract(self, plan: SamplePlan, work: Path) -> Extracted:
         inputs, database = self.fingerprints({}), plan.database
         database.executescript(_SCHEMA)
-        if "policy_version" in self._unseen_columns and not shards.is_dataset(self._path):
+        if "policy_version" in self._unseen_columns and not self._is_shards:
             # Parts may differ in it, and the one with the first step need not come first.
             planned = episodes_of(self._listed, unfinished=True)
             versions = ((episode.id, episode.policy_version) for episode in planned)
@@ -138,7 +142,7 @@ class _EpisodeInput:
     def _parts(self) -> Iterator[Trajectory]:
         """The source's parts, or only those of the first episodes that `read` would give."""
         most, parts = self._settings.max_episodes, read_parts(self._path)
-        if most is None or shards.is_dataset(self._path):  # in shards, a part is a whole episode
+        if most is None or self._is_shards:  # in shards, a part is a whole episode
             yield from islice(parts, most)
             return
         # What each has yet to give: its steps, and one more for its ending.

@@ -19,6 +19,7 @@ import xxhash
 from collector.client.base import _annotation
 from collector.client.blocking import Client
 from collector.dataset.annotations import LatestValues, rows_in
+from collector.dataset.locations import Location
 from collector.dataset.places import scan
 from collector.dataset.read import read_annotation_rows, read_stretches
 from collector.dataset.store import LocalStore, UnreadFiles
@@ -108,7 +109,7 @@ def _add(episode: Stretches, destination: Destination, report: ImportReport) -> 
     report.interrupted += Coverage().add(episode).interrupted
 
 
-def read_folder(path: Path, unfinished: bool = False) -> Iterator[ImportItem]:
+def read_folder(path: Location, unfinished: bool = False) -> Iterator[ImportItem]:
     """One of our own folders. A wrong path raises at once, before a destination is made."""
     return _with_annotations(read_stretches(path, unfinished), read_annotation_rows(path))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from collector.dataset import shards
+from collector.dataset.bucket_store import BucketStore
 from collector.dataset.store import open_store
 from collector.display import quoted
 from collector.errors import InvalidValue, Unavailable, UsageError
@@ -21,6 +22,7 @@ from collector.stages.shard.output import ShardOutput
 from collector.stages.shard.settings import ShardOptions
 from collector.stages.shard.state import CheckedRecord
 from collector.stages.source import Source
+from collector.storage.object_store import BucketUrl, local_path
 from collector.trajectory import Trajectory
 from collector.trajectory.grouper import GROUP_TIMEOUT
 
@@ -50,18 +52,19 @@ def shard(
     With `overwrite`, the old dataset stays until the new one exists. If a folder is empty, or a
     live or followed source gives no complete group, it stays: the report has `kept_old_dataset`.
     """
+    out = local_path(out, "out")
     if not group_timeout > 0:
         raise UsageError(f"--group-timeout must be above 0, not {group_timeout}")
     if isinstance(source, Source | str | PathLike):
         source = Source.of(source)
-        _check_source(source, Path(out))
+        _check_source(source, out)
     elif not isinstance(source, Iterable):
         kind = type(source).__name__
         raise UsageError(
             f"the source is a folder, a URL or an iterable of trajectories, not {kind}"
         )
     with OpenDataset(
-        Path(out),
+        out,
         options,
         keep_short=keep_short,
         overwrite=overwrite,
@@ -80,7 +83,10 @@ def _check_source(source: Source, out: Path) -> None:
     """Before anything is made in `out`."""
     if source.is_live:
         return
-    path = source.path
+    if isinstance(path := source.place, BucketUrl):
+        if not (store := BucketStore(path)).exists() and not source.follow:
+            raise store.not_found()
+        return
     if out.resolve() in (path.resolve(), sink_folder(path).resolve()) or (
         out.resolve() in path.resolve().parents and shards.is_dataset(path)
     ):
@@ -178,7 +184,9 @@ class ShardWriter:
         **options: Unpack[ShardOptions],
     ) -> None:
         self._stack = ExitStack()
-        opening = OpenDataset(Path(out), options, keep_short=keep_short, overwrite=overwrite)
+        opening = OpenDataset(
+            local_path(out, "out"), options, keep_short=keep_short, overwrite=overwrite
+        )
         self._dataset: OpenDataset | None = self._stack.enter_context(opening)
         self._episodes = EpisodeJoiner(opening.output.state.db, 0)
         self._group: str | None = None

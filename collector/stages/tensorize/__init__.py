@@ -3,10 +3,10 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from collector.stages.source import Source
+from collector.storage.object_store import local_path
 
 if TYPE_CHECKING:
     import torch
@@ -56,7 +56,7 @@ def tensorize(
         like=None if like is None else layout_of(like),
     )
     given = Source.of(source) if isinstance(source, Source | str | os.PathLike) else Dataset(source)
-    built = build(given, None if out is None else Path(out), settings, workers)
+    built = build(given, None if out is None else local_path(out, "out"), settings, workers)
     for message in built.report["warnings"]:
         warnings.warn(message, stacklevel=2)
     data, mask, verdicts = map(to_tensor, (built.data, built.mask, built.accept))

@@ -14,8 +14,9 @@ import numpy as np
 
 from collector.dataset import shards
 from collector.dataset.dataset import Dataset, selection_of
+from collector.dataset.locations import StoredAt, store_at
 from collector.dataset.read import episodes_in
-from collector.dataset.store import open_store
+from collector.dataset.store import digest_of, open_store
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
 from collector.formats.folder.listing import is_folder, sink_folder
@@ -36,6 +37,7 @@ from collector.stages.tensorize.from_parquet import ParquetEvents
 from collector.stages.tensorize.layout import TensorLayout, TensorSettings, plan
 from collector.stages.tensorize.parquet_folders import ParquetInput, find_parquet
 from collector.storage.atomic import Replacement, current
+from collector.storage.object_store import BucketUrl, local_path
 from collector.trajectory import Array, Trajectory
 
 MAX_WORKERS = 256
@@ -45,7 +47,7 @@ MAX_WORKERS = 256
 class TensorInput:
     """What is to be read. It is listed once, so that the key covers exactly what is read."""
 
-    path: Path
+    path: StoredAt
     files: list[Path]
     content: Callable[[], Iterator[Trajectory]] | ParquetInput
     choice: str | None = None  # says which episodes, unless they are all those in `files`
@@ -66,10 +68,15 @@ class TensorInput:
             return self
         if isinstance(episodes := self.content, ParquetInput):
             raise UsageError(f"--max-episodes counts episodes, and {self.path} has Parquet tables")
-        return replace(self, content=lambda: islice(episodes(), count), choice=f"the first {count}")
+        choice = f"the first {count}" + (f" of {self.choice}" if self.choice else "")
+        return replace(self, content=lambda: islice(episodes(), count), choice=choice)
 
 
-def find_input(path: Path) -> TensorInput:
+def find_input(path: StoredAt) -> TensorInput:
+    if isinstance(path, BucketUrl):
+        if not (files := store_at(path).listing().episodes):
+            raise UsageError(f"{path} is empty: it has no trajectories")
+        return TensorInput(path, [], lambda: episodes_in(files), digest_of(files))
     if shards.is_dataset(path):
         reader = shards.ShardReader(path)
         return TensorInput(path, list(reader.files), reader.iterate_records)
@@ -93,7 +100,7 @@ def _input_of(source: Source | Dataset, out: Path | None) -> TensorInput:
         episodes = selection_of(source)
         return TensorInput(Path(episodes.name), [], source.__iter__, episodes.fingerprint())
     if not source.waits:
-        return find_input(source.path).first(source.max_episodes)
+        return find_input(source.place).first(source.max_episodes)
     if out is None:
         raise UsageError(f"what comes from {source} needs a folder to stay in: give `out`")
     return find_input(received.gather(source, out / received.FOLDER))
@@ -110,7 +117,7 @@ class BuiltTensors:
 
 
 def layout_of(folder: str | os.PathLike[str]) -> TensorLayout:
-    return TensorLayout.from_json(FORMAT.read(Path(folder))["layout"])
+    return TensorLayout.from_json(FORMAT.read(local_path(folder, "like"))["layout"])
 
 
 def build(

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
+from collector.dataset.locations import StoredAt
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.limits import MAX_FIELDS
@@ -98,7 +98,7 @@ class StepEvents:
     """`episodes` is called twice, to survey and to stack, and must give the same both times."""
 
     def __init__(
-        self, source: Path, episodes: Callable[[], Iterable[Trajectory]], accept: str | None
+        self, source: StoredAt, episodes: Callable[[], Iterable[Trajectory]], accept: str | None
     ) -> None:
         self._source, self._episodes = source, episodes
         self._fields: dict[FieldPath, _FieldSummary] = {}

@@ -107,7 +107,7 @@ def open_source(
     made or emptied.
     """
     if ids and not source.waits:
-        return iter(Dataset(source.path)[: source.max_episodes].select(dict.fromkeys(ids)))
+        return iter(Dataset(source.location)[: source.max_episodes].select(dict.fromkeys(ids)))
     url = str(source.location)
     if url.startswith("nats://") and source.name == "default":
         # Keep no place in the stream: it would move a learner's, and stop `?reclaim` once we exit.

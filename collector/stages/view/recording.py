@@ -20,6 +20,7 @@ from collector.errors import CollectorError, UsageError
 from collector.limits import MIB
 from collector.stages.view.viewer import RecordingBuffer, ViewerSender, spawn_viewer, viewer_url
 from collector.storage.filesystem import LOCAL, make_directories
+from collector.storage.object_store import local_path
 
 SavePath: TypeAlias = str | os.PathLike[str]
 
@@ -34,7 +35,10 @@ _log = logging.getLogger("collector")
 def _distinct(names: SavePath | Iterable[SavePath] | None) -> list[Path]:
     given = [names] if isinstance(names, str | os.PathLike) else names
     try:
-        return list(dict.fromkeys(Path(name).expanduser().resolve() for name in given or ()))
+        paths = (local_path(name, "save").expanduser().resolve() for name in given or ())
+        return list(dict.fromkeys(paths))
+    except UsageError:
+        raise
     except (TypeError, ValueError):
         raise UsageError(f"save takes a path or several, not {quoted(names)}") from None
 
