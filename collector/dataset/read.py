@@ -63,9 +63,9 @@ def read(
         if unfinished:
             raise UsageError("unfinished=True needs one folder: a Dataset has finished episodes")
         return iter(Dataset(path))
-    if (records := _shard_records(path := locate(path))) is not None:
+    if (records := _shard_records(place := locate(path))) is not None:
         return records
-    return annotated_episodes(_files_at(path), lambda stream: stream.present(unfinished))
+    return annotated_episodes(_files_at(place), lambda stream: stream.present(unfinished))
 
 
 def _follow(location: object, unfinished: bool, timeout: float | None) -> Iterator[Trajectory]:
@@ -128,9 +128,9 @@ def read_parts(path: Location | BucketUrl) -> Iterator[Trajectory]:
 
 def read_annotation_rows(path: Location) -> Iterator[ValueRow]:
     """The annotations of a folder or shards, with their dates. Some may have been replaced."""
-    if (shards := shards_at(path := locate(path))) is not None:
+    if (shards := shards_at(place := locate(path))) is not None:
         return (row for shard in shards for row in shard.annotation_rows())
-    files = _files_at(path)
+    files = _files_at(place)
     return (row for each in files.rounds() for row in rows_in(each.annotations, files.miss))
 
 

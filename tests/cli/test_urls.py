@@ -137,9 +137,7 @@ def test_a_command_refuses_a_url_that_it_cannot_use_and_never_shows_it(here, tmp
     for command in _LOCAL_ONLY + _READERS:
         line = refusal(*(given.get(word, word) for word in command.split()))
         assert "hunter2" not in line
-        assert ("needs a local" if command in _LOCAL_ONLY else "://") in line.replace(
-            "works on", "needs"
-        ), command
+        assert ("a local" if command in _LOCAL_ONLY else "://") in line, command
 
 
 def test_a_function_that_needs_a_local_path_says_so(here, tmp_path):

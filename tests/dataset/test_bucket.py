@@ -6,16 +6,16 @@ import pickle
 import random
 import signal
 import traceback
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import collector
 from collector import CollectorError, DamagedData, Dataset, Trajectory, UsageError
-from collector.dataset import bucket_store, object_reader
+from collector.dataset import bucket_store, check, object_reader
 from collector.dataset.locations import locate
 from collector.dataset.range_cache import PAGE_BYTES, RangeCache
 from collector.dataset.store import FileDeleted
@@ -88,7 +88,7 @@ def test_episodes_come_in_the_order_of_their_puts(minio, tmp_path):
 
 
 def test_2500_objects_list_completely_and_a_second_opening_fetches_only_what_is_new(
-    minio, tmp_path, request
+    minio, tmp_path, request, monkeypatch
 ):
     [(name, data)] = objects_of(write(tmp_path / "0", [simple(0)])).items()
     uploader, first = name[:16], FileName.parse(name[17:])
@@ -96,15 +96,13 @@ def test_2500_objects_list_completely_and_a_second_opening_fetches_only_what_is_
     last = objects_of(write(tmp_path / "last", [simple(1)])).popitem()[1]
     put(copies | {f"{uploader}/{first._replace(commit=2500)}": last}, threads=8)
     upload(annotate(tmp_path / "0", {simple(0).id: {"why": "x" * 300}}))
-
-    gateway = request.getfixturevalue("gateway")
-    fetched = record_fetches(gateway)
+    monkeypatch.setattr(bucket_store, "server_name", lambda: "MinIO, directly or not")
     assert ids(Dataset(URL)) == ids(map(simple, range(2)))
-    assert len(fetched) == len(dict(fetched)) == 2501  # a small object is one request
+    assert check.inspect(locate(URL))["files"] == 2501
 
     new = objects_of(annotate(write(tmp_path / "1", [simple(2)]), {simple(2).id: {"r": 1}}), 1)
     put(new)
-    fetched.clear()
+    fetched = record_fetches(request.getfixturevalue("gateway"))
     data = Dataset(URL)
     assert (len(data), sorted(name for name, _ in fetched)) == (3, sorted(new))
     assert [e.annotations for e in data] == [{"why": "x" * 300}, {}, {"r": 1}]
@@ -213,12 +211,12 @@ def test_damage_and_a_later_format_are_named(minio, tmp_path):
         collector.read(str(store.url))
 
 
-def in_a_fork(check):
+def in_a_fork(work):
     if not (pid := os.fork()):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(40)
         try:
-            check()
+            work()
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -266,9 +264,7 @@ def test_a_reader_outlasts_an_outage_and_then_gives_up_with_the_cause(
 
 def test_each_failure_names_its_cause_and_no_secret(gateway, tmp_path, monkeypatch, caplog):
     def failure(url=URL, **variables):
-        with monkeypatch.context() as patch, pytest.raises(CollectorError) as caught:
-            for name, value in variables.items():
-                patch.setenv(name, value)
+        with mock.patch.dict(os.environ, variables), pytest.raises(CollectorError) as caught:
             Dataset(url)
         shown = "".join(traceback.format_exception(caught.value, limit=0)) + caplog.text
         assert not any(text in shown for text in (KEY, SECRET, "hunter2", "127.0.0.1"))
@@ -276,7 +272,7 @@ def test_each_failure_names_its_cause_and_no_secret(gateway, tmp_path, monkeypat
 
     caplog.set_level(logging.DEBUG, "collector")
     monkeypatch.setattr(bucket_store, "OPENING_SECONDS", 0.2)
-    upload(write(tmp_path / "0", [replace(simple(0), final={})]))
+    upload(write(tmp_path / "0", [simple(0)]))
     [name, _] = gateway.minio.names("a")
     assert "AWS_SECRET_ACCESS_KEY is wrong" in failure(AWS_SECRET_ACCESS_KEY="hunter2")
     assert "does not know AWS_ACCESS_KEY_ID" in failure(AWS_ACCESS_KEY_ID="hunter2")

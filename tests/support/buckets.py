@@ -22,9 +22,11 @@ def objects_of(folder, uploader=0):
 def put(objects, threads=1):
     """Those that are not there yet, and in their order if there is one thread."""
     store = ObjectStore(BucketUrl.parse(URL))
-    store.create(bucket.FORMAT, bucket.FORMAT_BYTES)
+    there = {each.name for each in store.objects()}
+    wanted = {bucket.FORMAT: bucket.FORMAT_BYTES} | objects
+    new = {name: data for name, data in wanted.items() if name not in there}
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(store.create, objects, objects.values()))
+        assert all(pool.map(store.create, new, new.values()))
     return URL
 
 

@@ -25,7 +25,7 @@ def test_forked_workers_take_the_same_steps_as_from_a_folder(minio, tmp_path, ca
     def rewards(place):
         steps = StepDataset(place, cache_bytes=cache_bytes)
         options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
-        return [batch.steps["reward"].tolist() for batch in DataLoader(steps, 4, **options)]
+        return [batch["reward"].tolist() for batch in DataLoader(steps, 4, **options)]
 
     for number in range(3):
         write(tmp_path / "0", [simple(number)])
