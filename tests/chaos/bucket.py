@@ -122,7 +122,7 @@ class BucketRun:
             "steps of it from `read`": len(moved) if moved else 0,
             "reward of it from `read`": moved.annotations.get("reward", 0) if moved else 0,
             "episodes that `read` repeats": len(read) - len({episode.id for episode in read}),
-            "as the status of `verify`": processes.run("verify", url).returncode,
+            "failures of `verify`": processes.run("verify", url).returncode,
         }
 
 
@@ -144,7 +144,7 @@ _EXPECTED = {
     "steps of it from `read`": 2 * _MOVER_STEPS,
     "reward of it from `read`": 1,
     "episodes that `read` repeats": 0,
-    "as the status of `verify`": 0,
+    "failures of `verify`": 0,
 }
 
 
