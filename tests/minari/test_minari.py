@@ -138,6 +138,7 @@ def test_what_minari_cannot_hold_is_counted_by_reason(tmp_path):
             simple(2, steps=0),
             uneven,
             slashed,
+            replace(simple(5), last=False, final={}),
         ):
             writer.add(episode)
     done = run("export", "minari", tmp_path / "arrow", "some-v0", "--json")
@@ -148,6 +149,7 @@ def test_what_minari_cannot_hold_is_counted_by_reason(tmp_path):
         "HDF5 cannot name field 'action.a/b'": 1,
     }
     assert "4 of 5 episodes are not in the dataset" in done.stderr
+    assert "left out 1 unfinished episode" in done.stderr
 
 
 def recorded(receiver, env, steps=12):

@@ -160,9 +160,11 @@ def export_to_minari(
     as_json: JsonFlag = False,
 ) -> None:
     """Make a Minari dataset, under $MINARI_DATASETS_PATH or ~/.minari/datasets."""
+    from collector.dataset.dataset import Dataset
     from collector.dataset.read import read
     from collector.minari.exporting import export_minari
 
+    warn_of_unfinished(Dataset(source))
     with progress("exporting") as update:
         report = export_minari(
             read(source),

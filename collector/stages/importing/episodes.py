@@ -27,6 +27,7 @@ from collector.dataset.taken import Taken, scratch_database
 from collector.display import quoted
 from collector.errors import CollectorError, DamagedData, FlushTimeout, InvalidValue
 from collector.formats.annotations import ValueRow, annotations_of, rows_of
+from collector.formats.folder.listing import sink_folder
 from collector.formats.folder.writer import FILE_BYTES, FolderWriter
 from collector.limits import KIB, PART_BYTES
 from collector.stages.importing.log import ImportLog, default_path, key_of, key_of_annotation
@@ -140,6 +141,7 @@ class ToFolder:
     """A sink's folder as a destination. It takes only the steps that the folder lacks."""
 
     def __init__(self, path: Path) -> None:
+        path = sink_folder(path)  # files at the top of a run's folder would hide its sink's
         self._writer = FolderWriter(path)
         self._pending = False
         self._db = scratch_database()

@@ -9,6 +9,7 @@ from collector.formats.folder.writer import FolderWriter
 from collector.stages.importing import episodes as importing
 from collector.stages.importing import log as ledger
 from collector.stages.importing.episodes import ToFolder, import_episodes
+from tests.support.folders import write
 from tests.support.processes import free_url, run
 from tests.support.relayrl import episode, row, write_arrow, write_csv
 from tests.support.trajectories import assert_same, every_kind, simple
@@ -148,3 +149,14 @@ def test_a_mistake_gets_one_line_and_makes_nothing(tmp_path, args, message):
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert message in done.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_an_import_into_a_runs_folder_does_not_hide_what_its_sink_records(tmp_path):
+    def played(id, **labels):
+        return collector.Trajectory(id=id, actor_id="actor", steps={"x": np.ones(2)}, **labels)
+
+    write(sink := tmp_path / "arrow", [played("killed", last=False)])
+    assert run("import", "folder", tmp_path, "--unfinished", "--out", tmp_path).returncode == 0
+    write(sink, [played("later")])
+    found = {episode.id: episode.interrupted for episode in collector.read(tmp_path)}
+    assert found == {"killed": True, "later": False}
