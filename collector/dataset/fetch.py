@@ -12,8 +12,10 @@ from collector.dataset.packing import BatchKey, Place
 from collector.dataset.spill import Spill, SpilledBatch, StepForm
 from collector.dataset.waiting import PartRun
 from collector.formats.base import Head
+from collector.limits import PART_BYTES
 from collector.trajectory import Trajectory
 from collector.trajectory.coverage import JoinPlan
+from collector.trajectory.large import even_parts
 from collector.trajectory.parts import concatenate, cut, join_pieces
 
 
@@ -48,18 +50,25 @@ class Fetcher:
             stretches[-1] = replace(stretches[-1], last=True, interrupted=True)
         return stretches
 
+    def parts(self, stored: StoredEpisode) -> Iterator[Trajectory]:
+        """The episode's steps in `even_parts`, with its id. Any other label may be missing."""
+        for part in even_parts(self._each_piece(stored, stored.plan)):
+            yield part if part.id == stored.id else replace(part, id=stored.id)
+
     def _pieces(self, stored: StoredEpisode, plan: JoinPlan) -> list[Trajectory]:
-        pieces: list[Trajectory] = []
-        for piece in plan.pieces:
-            if isinstance(source := stored.sources[piece.source], PartRun):
-                pieces += self._run(source)
-            elif piece is plan.pieces[-1]:
-                pieces.append(cut(self.decoded(source), piece))
-            else:
-                pieces.append(cut(self.unlabelled(source), piece))
+        pieces = list(self._each_piece(stored, plan))
         if pieces[-1].id != stored.id:
             pieces[-1] = replace(pieces[-1], id=stored.id)
         return pieces
+
+    def _each_piece(self, stored: StoredEpisode, plan: JoinPlan) -> Iterator[Trajectory]:
+        for piece in plan.pieces:
+            if isinstance(source := stored.sources[piece.source], PartRun):
+                yield from self._run(source)
+            elif piece is plan.pieces[-1]:
+                yield cut(self.decoded(source), piece)
+            else:
+                yield cut(self.unlabelled(source), piece)
 
     def decoded(self, place: Place) -> Trajectory:
         part = self._batches.part(place)
@@ -84,13 +93,13 @@ class Fetcher:
     def _run(self, run: PartRun) -> Iterator[Trajectory]:
         """Its parts, as `unlabelled` gives them. Dense neighbours of one form come as one."""
         rows: list[bytes] = []
-        form = None
+        form, size = None, 0
         for n, (key, row) in enumerate(run.places.rows()):
             batch = self._spilled.get(key) or self._spill_batch(run.places[n])
             if batch and batch.form and (data := batch.take(row)):
-                if batch.form is not form:
+                if batch.form is not form or (size := size + len(data)) > PART_BYTES:
                     yield from _as_one(run, n, form, rows)
-                    form, rows = batch.form, []
+                    form, rows, size = batch.form, [], len(data)
                 rows.append(data)
                 if not batch.unread:
                     self._remove(key)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -69,6 +69,9 @@ class FolderSource:
 
     def part_lengths(self, row: int) -> list[int]:
         return [piece.stop - piece.start for piece in as_pieces(self._index.pieces(row))]
+
+    def in_parts(self) -> Iterable[int]:
+        return self._index.with_several_parts(range(len(self.lengths)))
 
     def stretch_lengths(self) -> dict[int, list[int]]:
         plans = ((row, self._index.stored(row).plan) for row in self._index.irregular())

@@ -101,10 +101,11 @@ def _once_there(path: Path, timeout: float | None) -> Iterator[Trajectory]:
     yield from annotated_episodes(files, lambda stream: stream.follow(timeout))
 
 
-def episodes_in(files: list[ListedFile]) -> Iterator[Trajectory]:
-    """`read` of exactly these files, without annotations. Raises `FileDeleted`."""
+def parts_in(files: list[ListedFile]) -> Iterator[Trajectory]:
+    """The episodes in exactly these files, each as `Fetcher.parts`. Raises `FileDeleted`."""
     with closing(Fetcher(BatchCache())) as fetcher:
-        yield from map(fetcher.episode, episodes(files, unfinished=False))
+        for stored in episodes(files, unfinished=False):
+            yield from fetcher.parts(stored)
 
 
 def read_stretches(
@@ -121,8 +122,8 @@ def read_stretches(
 
 def read_parts(path: Location | BucketUrl) -> Iterator[Trajectory]:
     """Like `read`, but gives each part as it was stored, less the steps that came before."""
-    if (records := _shard_records(path := locate(path))) is not None:
-        return records
+    if (shards := shards_at(path := locate(path))) is not None:
+        return (part for shard in shards for part in shard.parts())
     return new_steps(_files_at(path))
 
 

@@ -168,6 +168,12 @@ class Selection:
         edges = np.unique(offsets(source.part_lengths(row))).tolist()
         return list(map(range, edges, edges[1:])) or [range(0)]
 
+    def in_parts(self) -> Array:
+        """The positions of the episodes that are stored in several parts."""
+        firsts = zip(self.sources, self._firsts.tolist(), strict=False)
+        rows = [first + row for source, first in firsts for row in source.in_parts()]
+        return np.flatnonzero(np.isin(self._rows, rows))
+
     def stretches(self) -> Stretches:
         gaps = {
             row + int(first): lengths

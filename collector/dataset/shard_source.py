@@ -1,7 +1,10 @@
 """Random access to shards, for a `Dataset`."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,7 +14,8 @@ from collector.dataset.batches import BatchCache
 from collector.dataset.shards import Shard, ShardReader
 from collector.dataset.tables import LABELS, TEXT, table_of
 from collector.trajectory import Trajectory
-from collector.trajectory.parts import some_steps
+from collector.trajectory.large import outline, whole_episodes
+from collector.trajectory.parts import concatenate, some_steps
 from collector.trajectory.reward import reward_of
 
 
@@ -53,11 +57,28 @@ class ShardSource:
         return self.shards.record_at
 
     def window(self, row: int, steps: range | None, batches: BatchCache) -> Trajectory:
-        record = self.shards.record_at(row)
-        return record if steps is None else some_steps(record, steps)
+        if steps is None:
+            return self.shards.record_at(row)
+        if len(lengths := self.part_lengths(row)) == 1:
+            return some_steps(self.shards.record_at(row), steps)
+        shard, group, member = self.shards._find_record(row)
+        edges = list(accumulate(lengths, initial=0))
+        first = min(bisect_right(edges, steps.start), len(lengths)) - 1
+        pieces = []
+        for number in range(first, max(first + 1, bisect_left(edges, steps.stop))):
+            start = edges[number]
+            own = range(max(steps.start - start, 0), min(steps.stop - start, lengths[number]))
+            pieces.append(some_steps(shard.part(group, member, number), own))
+        return replace(concatenate(pieces), part=0, last=steps.stop == edges[-1])
 
     def part_lengths(self, row: int) -> list[int]:
-        return [int(self.lengths[row])]
+        shard, number = self.shards._locate(self.shards._first_records, row)
+        large = shard.large.get(number)
+        return large.num_steps if large else [int(self.lengths[row])]
+
+    def in_parts(self) -> Iterable[int]:
+        firsts = zip(self.shards._shards, self.shards._first_records, strict=False)
+        return [first + row for shard, first in firsts for row in shard.large]
 
     def stretch_lengths(self) -> dict[int, list[int]]:
         """Shards keep an episode joined, with no note of its gaps."""
@@ -70,6 +91,6 @@ def _labels_of(shard: Shard) -> pa.Table:
             reward_of(record) if name == "reward" else getattr(record, name)
             for name in LABELS.names
         )
-        for record in shard.records()
+        for record in whole_episodes(map(outline, shard.parts()))
     )
     return table_of(rows, LABELS)

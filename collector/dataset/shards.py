@@ -2,12 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, chain, groupby
 from os import PathLike
 from os.path import expanduser
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
@@ -18,11 +18,19 @@ from collector.formats.annotations import ValueRow
 from collector.formats.base import errors_naming
 from collector.formats.shards import manifest
 from collector.formats.shards.annotations import AnnotationFile
-from collector.formats.shards.files import ShardFile, open_shard
+from collector.formats.shards.files import open_shard
 from collector.formats.shards.index import Index, IndexRow, group_key
+from collector.formats.shards.rows import (
+    LargeRecords,
+    RecordParts,
+    ShardFile,
+    read_members,
+    read_part,
+)
 from collector.storage.atomic import current
 from collector.storage.object_store import local_path
 from collector.trajectory import Array, Trajectory
+from collector.trajectory.large import whole_episodes
 
 T = TypeVar("T")
 
@@ -40,10 +48,19 @@ class Shard(Protocol):
     @property
     def record_count(self) -> int: ...
 
+    @property
+    def large(self) -> LargeRecords: ...
+
     def groups(self) -> Sequence[IndexRow]:
         """Rows of the group index. Only the first `len(group_ids)` count."""
 
     def read(self, group: IndexRow, members: range | None = None) -> list[Trajectory]: ...
+
+    def part(self, group: IndexRow, member: int, number: int) -> Trajectory:
+        """Of one of the `large` records."""
+
+    def parts(self) -> Iterator[Trajectory]:
+        """Every record in order: a large one in its parts, and any other whole."""
 
     def records(self) -> Iterator[Trajectory]: ...
 
@@ -80,12 +97,12 @@ class ShardSet:
 
         return self._with_file(lambda: self.manifest[f"{kind}_index_path"], read)
 
-    def read(self, number: int, group: IndexRow, members: range) -> list[Trajectory]:
-        def read(path: Path) -> list[Trajectory]:
+    def with_shard(self, number: int, action: Callable[[ShardFile], T]) -> T:
+        def read(path: Path) -> T:
             opened = self._open
             if opened is None or opened[0] != path:
                 opened = self._open = path, open_shard(path)
-            return opened[1].read(group, members)
+            return action(opened[1])
 
         return self._with_file(lambda: self.manifest["shards"][number]["path"], read)
 
@@ -130,6 +147,8 @@ class ListedShard:
         self.annotations_checksum: str = entry.get("annotations", {}).get("checksum", "")
         self.group_ids: list[str] = entry["group_ids"]
         self.record_count: int = entry["record_count"]
+        listed = entry.get("large_records", ())
+        self.large = {each["row_index"]: RecordParts(**each) for each in listed}
 
     def groups(self) -> Sequence[IndexRow]:
         return self._rows("group", len(self.group_ids))
@@ -145,12 +164,23 @@ class ListedShard:
         return DamagedData(f"the index {index} disagrees with {self.path}: {detail}")
 
     def read(self, group: IndexRow, members: range | None = None) -> list[Trajectory]:
+        read = partial(read_members, large=self.large, group=group, members=members or _all(group))
+        return self._checked(self._dataset.with_shard(self._number, read), group, members)
+
+    def part(self, group: IndexRow, member: int, number: int) -> Trajectory:
+        read = partial(read_part, parts=self.large[group["row_index"] + member], number=number)
+        part = self._dataset.with_shard(self._number, read)
+        return self._checked([part], group, range(member, member + 1))[0]
+
+    def _checked(
+        self, records: list[Trajectory], group: IndexRow, members: range | None
+    ) -> list[Trajectory]:
+        """The records, if they are these members, with their annotations."""
         ids, name = group["record_ids"], group["group_id"]
         if members is None:
-            members = range(group["num_records"])
+            members = _all(group)
         else:
             ids = ids[members.start : members.stop]
-        records = self._dataset.read(self._number, group, members)
         found = [record.id for record in records if group_key(record) == name]
         if found != ids or len(found) != len(members):
             detail = f"group {quoted(name)} does not have the {len(members)} records that it lists"
@@ -174,6 +204,18 @@ class ListedShard:
         for number in range(len(self.group_ids)):
             yield from self.read(rows[number])
 
+    def parts(self) -> Iterator[Trajectory]:
+        rows = self.groups()
+        for number in range(len(self.group_ids)):
+            group = rows[number]
+            if len(group["record_ids"]) != group["num_records"]:
+                raise self._disagreement("group", f"it miscounts {quoted(group['group_id'])}")
+            for member in _all(group):
+                if large := self.large.get(group["row_index"] + member):
+                    yield from (self.part(group, member, n) for n in range(len(large.num_steps)))
+                else:
+                    yield from self.read(group, range(member, member + 1))
+
     def lengths(self) -> list[int]:
         rows = self._rows("record", self.record_count)
         return [rows[number]["num_steps"] for number in range(self.record_count)]
@@ -181,6 +223,16 @@ class ListedShard:
     def ids(self) -> list[str]:
         rows = self.groups()
         return [id_ for number in range(len(self.group_ids)) for id_ in rows[number]["record_ids"]]
+
+
+def _all(group: IndexRow) -> range:
+    return range(group["num_records"])
+
+
+class _FoundRecord(NamedTuple):
+    group_id: str
+    id: str
+    parts: RecordParts
 
 
 class LoneShard:
@@ -193,20 +245,34 @@ class LoneShard:
         status = path.stat()
         self.checksum = ascii((path.name, status.st_size, status.st_mtime_ns))
 
-    def _scan(self) -> Iterator[tuple[Trajectory, int | None]]:
+    def _scan(self) -> Iterator[tuple[Trajectory, range]]:
         with errors_naming(self.path):
             yield from open_shard(self.path).scan()
 
     @cached_property
+    def _found(self) -> list[_FoundRecord]:
+        found: list[_FoundRecord] = []
+        starts_record = True
+        for row, place in self._scan():
+            if starts_record:
+                parts = RecordParts(len(found), [], [place.start])
+                found.append(_FoundRecord(group_key(row), row.id, parts))
+            parts.num_steps.append(len(row))
+            parts.places.append(place.stop)
+            starts_record = row.last
+        return found
+
+    @cached_property
+    def large(self) -> LargeRecords:
+        return {parts.row_index: parts for _, _, parts in self._found if len(parts.num_steps) > 1}
+
+    @cached_property
     def _groups(self) -> list[IndexRow]:
-        heads = (
-            (group_key(record), row, offset, record.id, len(record))
-            for row, (record, offset) in enumerate(self._scan())
-        )
         groups = []
-        for name, members in groupby(heads, lambda head: head[0]):
-            _, rows, offsets, ids, lengths = map(list, zip(*members, strict=True))
-            place = {"row_index": rows[0], "byte_offset": offsets[0], "lengths": lengths}
+        for name, members in groupby(self._found, lambda record: record.group_id):
+            _, ids, parts = map(list, zip(*members, strict=True))
+            offset = parts[0].places[0] if self.path.suffix == ".jsonl" else None
+            place = {"row_index": parts[0].row_index, "byte_offset": offset}
             groups.append({"group_id": name, "record_ids": ids, "num_records": len(ids)} | place)
         return groups
 
@@ -223,13 +289,20 @@ class LoneShard:
 
     def read(self, group: IndexRow, members: range | None = None) -> list[Trajectory]:
         with errors_naming(self.path):
-            return open_shard(self.path).read(group, members or range(group["num_records"]))
+            return read_members(open_shard(self.path), self.large, group, members or _all(group))
+
+    def part(self, group: IndexRow, member: int, number: int) -> Trajectory:
+        with errors_naming(self.path):
+            return read_part(open_shard(self.path), self.large[group["row_index"] + member], number)
+
+    def parts(self) -> Iterator[Trajectory]:
+        return (row for row, _ in self._scan())
 
     def records(self) -> Iterator[Trajectory]:
-        return (record for record, _ in self._scan())
+        return whole_episodes(self.parts())
 
     def lengths(self) -> list[int]:
-        return [length for group in self._groups for length in group["lengths"]]
+        return [sum(record.parts.num_steps) for record in self._found]
 
     def ids(self) -> list[str]:
         return [id_ for group in self._groups for id_ in group["record_ids"]]
@@ -327,6 +400,9 @@ class ShardReader:
     def iterate_records(self) -> Iterator[Trajectory]:
         return chain.from_iterable(shard.records() for shard in self._shards)
 
+    def _parts(self) -> Iterator[Trajectory]:
+        return chain.from_iterable(shard.parts() for shard in self._shards)
+
     def iterate_groups(self) -> Iterator[list[Trajectory]]:
         for shard in self._shards:
             yield from (list(members) for _, members in groupby(shard.records(), group_key))
@@ -342,11 +418,15 @@ class ShardReader:
         return shard.read(shard.groups()[number])
 
     def record_at(self, position: int) -> Trajectory:
+        shard, group, member = self._find_record(position)
+        return shard.read(group, range(member, member + 1))[0]
+
+    def _find_record(self, position: int) -> tuple[Shard, IndexRow, int]:
+        """Its shard, its group, and which member of that it is."""
         shard, row = self._locate(self._first_records, position)
         groups = shard.groups()
         group = groups[bisect_right(groups, row, key=lambda group: group["row_index"]) - 1]
-        member = row - group["row_index"]
-        return shard.read(group, range(member, member + 1))[0]
+        return shard, group, row - group["row_index"]
 
     def _locate(self, firsts: list[int], position: int) -> tuple[Shard, int]:
         position = range(firsts[-1])[position]

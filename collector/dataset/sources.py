@@ -1,6 +1,6 @@
 """What a `Dataset` needs from each folder or set of shards in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import pyarrow as pa
@@ -31,6 +31,9 @@ class EpisodeSource(Protocol):
 
     def part_lengths(self, row: int) -> list[int]:
         """Windows of these lengths, one after the other, read each of the episode's parts once."""
+
+    def in_parts(self) -> Iterable[int]:
+        """The rows of the episodes that are stored in several parts."""
 
     def stretch_lengths(self) -> dict[int, list[int]]:
         """For each episode with gaps, how many steps lie between them."""

@@ -1,15 +1,20 @@
 """Every step of some episodes, in memory that does not follow an episode's size."""
 
 from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from collector.dataset.batches import BatchCache
 from collector.dataset.selection import Selection
 from collector.limits import MIB
-from collector.trajectory import Trajectory, flatten
+from collector.trajectory import Trajectory
+from collector.trajectory.large import AnyEpisode, LargeEpisode, steps_bytes
 
 _WHOLE_BYTES = 16 * MIB
+_SAMPLED_EPISODES = 8
 
 
 class EpisodeWindows:
@@ -33,8 +38,7 @@ class EpisodeWindows:
         if len(parts) == 1:  # there is no smaller way to read it
             return True
         for steps in (parts[0], parts[-1]):
-            leaves = flatten(self._episodes.window(position, steps, batches).steps).values()
-            step_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in leaves) / len(steps)
+            step_bytes = steps_bytes(self._episodes.window(position, steps, batches)) / len(steps)
             if step_bytes * parts[-1].stop > _WHOLE_BYTES:
                 return False
         return True
@@ -47,3 +51,40 @@ class EpisodeWindows:
             else:
                 for steps in self._episodes.part_windows(position):
                     yield self._episodes.window(position, steps)
+
+    def episodes(self) -> Iterator[AnyEpisode]:
+        """The same steps, for one who needs an episode's labels first, and no word of its gaps."""
+        read = self._episodes.reader(np.flatnonzero(self._is_whole))
+        for position, is_whole in enumerate(self._is_whole.tolist()):
+            yield read(position) if is_whole else self._large(position)
+
+    def _large(self, position: int) -> LargeEpisode:
+        window, parts = (
+            partial(self._episodes.window, position),
+            self._episodes.part_windows(position),
+        )
+        labels = labels_between(self._episodes, position, range(parts[-1].stop))
+        return LargeEpisode(labels, lambda: map(window, parts))
+
+
+def labels_between(episodes: Selection, position: int, steps: range) -> Trajectory:
+    """The window of these steps without its `steps`. It reads only the first part and the last."""
+    first_step = episodes.window(position, steps[:1]).first_step
+    ending = episodes.window(position, steps[-1:])
+    final = deepcopy(ending.final)  # or it might keep its part in memory
+    return replace(ending, steps={}, final=final, first_step=first_step, length=len(steps))
+
+
+def sampled_step_bytes(episodes: Selection) -> float:
+    """The largest step among a few episodes that are stored in parts, or 0 if none is.
+
+    It is for a reader that cannot look at each episode before it starts. The sample is the same in
+    every process, and goes from the longest such episode to the shortest.
+    """
+    in_parts = episodes.in_parts()
+    in_parts = in_parts[np.argsort(-episodes.lengths[in_parts], kind="stable")]
+    most, batches = 0.0, BatchCache(only_expected=True)
+    for position in in_parts[:: len(in_parts) // _SAMPLED_EPISODES + 1].tolist():
+        steps = episodes.part_windows(position)[0]
+        most = max(most, steps_bytes(episodes.window(position, steps, batches)) / (len(steps) or 1))
+    return most

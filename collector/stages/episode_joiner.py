@@ -1,6 +1,7 @@
 """Joins a stage's parts into episodes, by the rules of `trajectory/joiner.py`.
 
-All that waits is in the database, so memory holds one episode at a time. Nothing here commits.
+All that waits is in the database, so memory holds one episode, or a part of a large one. Nothing
+here commits.
 """
 
 import re
@@ -14,7 +15,8 @@ from collector.stages.state import from_records, has_table
 from collector.trajectory import Trajectory
 from collector.trajectory.coverage import Coverage, JoinPlan, PartSpan
 from collector.trajectory.joiner import Joiner
-from collector.trajectory.parts import assemble
+from collector.trajectory.large import AnyEpisode, LargeEpisode, join_unless_large
+from collector.trajectory.parts import cut, join_pieces
 from collector.wire.codec import encode
 
 # Of a live source. A spool holds half as many parts, so this covers all that a collector
@@ -53,17 +55,21 @@ class _PartInDatabase(NamedTuple):
     row: int
 
 
-class EpisodeJoiner(Joiner[Trajectory | _PartInDatabase, Trajectory]):
+class EpisodeJoiner(Joiner[Trajectory | _PartInDatabase, AnyEpisode]):
     """A `Joiner` that remembers, from run to run, what it has handed over.
 
     Steps that come after their episode was handed over make an episode of their own,
     `interrupted`, whose id is `<id>#<its first part>`; see `is_remainder`.
 
     With a `limit`, an episode that comes again after that many others is handed over again.
+
+    A `LargeEpisode` reads the parts that waited for it. They stay until the next part is added, the
+    next episode is handed over, or `drop_large` is called, which must happen before a commit.
     """
 
     def __init__(self, db: sqlite3.Connection, now: float, limit: int | None = None) -> None:
         self._db = db
+        self._large: str | None = None  # the id of the `LargeEpisode` that can still be read
         db.executescript(_SCHEMA)
         self._taken = Taken(db, limit)
         # State of version 1 has `taken`, the ids of complete episodes, and `parts`, in which a null
@@ -84,8 +90,9 @@ class EpisodeJoiner(Joiner[Trajectory | _PartInDatabase, Trajectory]):
         """Whether an episode was handed over under this id."""
         return self._taken.get(id).known or self._in_version_1("taken WHERE id = ?", id)
 
-    def add(self, part: Trajectory, now: float) -> Trajectory | None:
+    def add(self, part: Trajectory, now: float) -> AnyEpisode | None:
         """The episode that this part completes, if any."""
+        self.drop_large()
         if self._in_version_1("taken WHERE id = ?", part.id) or self._in_version_1(
             "parts WHERE id = ? AND part = ? AND last = ?", part.id, part.part, part.last
         ):
@@ -98,12 +105,21 @@ class EpisodeJoiner(Joiner[Trajectory | _PartInDatabase, Trajectory]):
         coverage.add([episode])
         self._taken.put(episode.id, coverage)
 
-    def with_gaps(self) -> Iterator[Trajectory]:
+    def with_gaps(self) -> Iterator[AnyEpisode]:
         """Give up on the episodes that have had their last part, and lack some steps."""
         for (id_,) in self._db.execute("SELECT id FROM unfinished ORDER BY touched").fetchall():
             ended = self._taken.get(id_).end is not None
             if (ended or self._holds_ending(id_)) and (episode := self.give_up(id_)):
                 yield episode
+
+    def give_up(self, id: str) -> AnyEpisode | None:
+        self.drop_large()
+        return super().give_up(id)
+
+    def drop_large(self) -> None:
+        if self._large is not None:
+            self._db.execute("DELETE FROM waiting WHERE id = ?", (self._large,))
+            self._large = None
 
     def _note_taken(self, id: str, coverage: Coverage) -> None:
         self._taken.put(id, coverage)
@@ -133,7 +149,8 @@ class EpisodeJoiner(Joiner[Trajectory | _PartInDatabase, Trajectory]):
         ]
 
     def _release(self, id: str, *, used: bool) -> None:
-        self._db.execute("DELETE FROM waiting WHERE id = ?", (id,))
+        if id != self._large:
+            self._db.execute("DELETE FROM waiting WHERE id = ?", (id,))
         self._db.execute("DELETE FROM unfinished WHERE id = ?", (id,))
 
     def _silent_episode(self, since: float) -> str | None:
@@ -148,19 +165,26 @@ class EpisodeJoiner(Joiner[Trajectory | _PartInDatabase, Trajectory]):
         parts: Sequence[Trajectory | _PartInDatabase],
         *,
         given_up: bool,
-    ) -> Trajectory:
-        def part_at(source: int) -> Trajectory:
-            if isinstance(part := parts[source], Trajectory):
-                return part
-            query = "SELECT record FROM waiting WHERE rowid = ?"
-            return from_records(self._db.execute(query, (part.row,)).fetchone())
+    ) -> AnyEpisode:
+        def piece_at(number: int) -> Trajectory:
+            piece = plan.pieces[number]
+            if not isinstance(part := parts[piece.source], Trajectory):
+                query = "SELECT record FROM waiting WHERE rowid = ? AND id = ?"
+                part = from_records(self._db.execute(query, (part.row, id)).fetchone())
+            return cut(part, piece)
 
-        episode = assemble(plan, part_at)
-        if plan.late:
-            values = {field.name: getattr(episode, field.name) for field in fields(episode)}
-            values["id"] = self._taken.name_remainder(id, parts[plan.pieces[0].source].part)
-            episode = Remainder(**values)
-        return replace(episode, last=True, interrupted=True) if given_up else episode
+        def join(pieces: Sequence[Trajectory]) -> Trajectory:
+            episode = join_pieces(plan, pieces)
+            if plan.late:
+                values = {field.name: getattr(episode, field.name) for field in fields(episode)}
+                values["id"] = self._taken.name_remainder(id, parts[plan.pieces[0].source].part)
+                episode = Remainder(**values)
+            return replace(episode, last=True, interrupted=True) if given_up else episode
+
+        episode = join_unless_large(len(plan.pieces), piece_at, join, plan.length)
+        if isinstance(episode, LargeEpisode):
+            self._large = id
+        return episode
 
     def _coverage(self, id: str) -> Coverage:
         coverage = self._taken.get(id)

@@ -32,7 +32,7 @@ from collector.stages.part_reader import (
     PartReader,
 )
 from collector.stages.source import IDLE_TIMEOUT, Source
-from collector.trajectory import Trajectory
+from collector.trajectory.large import AnyEpisode, labels_of
 
 _BATCH_SECONDS = 0.5  # how long an acknowledgement waits, and how much work a kill undoes
 _LIVE_ANNOTATION_BYTES = 256 * MIB  # of temporary disk, for a stage that keeps nothing
@@ -133,16 +133,20 @@ class EpisodeReader:
             return self._source.is_broker and not self._parts.caught_up
         return not self._was_caught_up
 
-    def batch(self) -> Iterator[Trajectory]:
-        """The episodes of the next moment, which may be none. Take them all, then `commit`."""
+    def batch(self) -> Iterator[AnyEpisode]:
+        """The episodes of the next moment, which may be none. Take them all, then `commit`.
+
+        A `LargeEpisode` can be read only until the next is asked for.
+        """
         for episode in self._arrivals():
             self.count += 1
             yield episode
+            self.episodes.drop_large()
             if self.count == self._source.max_episodes:
                 self.exhausted = True
                 return
 
-    def _arrivals(self) -> Iterator[Trajectory]:
+    def _arrivals(self) -> Iterator[AnyEpisode]:
         deadline = time.monotonic() + _BATCH_SECONDS
         while not self.ended and time.monotonic() < deadline:
             if (item := self._parts.get()) is None:
@@ -194,7 +198,7 @@ class LateAnnotations(NamedTuple):
     annotations: dict[str, Any]
 
 
-def read_episodes(source: Source) -> Iterator[Trajectory | LateAnnotations]:
+def read_episodes(source: Source) -> Iterator[AnyEpisode | LateAnnotations]:
     """Whole episodes as they come, for a stage that keeps nothing from run to run.
 
     Only a live or followed source gives `LateAnnotations`. The source is opened at once, so that a
@@ -216,7 +220,8 @@ def read_episodes(source: Source) -> Iterator[Trajectory | LateAnnotations]:
             yield
             while not reader.ended:
                 for episode in reader.batch():
-                    episode.annotations = latest.of(episode.id)
+                    labels = labels_of(episode)
+                    labels.annotations = latest.of(labels.id)
                     yield episode
                 yield from (LateAnnotations(id, latest.of(id)) for id in sorted(late))
                 late.clear()

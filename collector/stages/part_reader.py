@@ -142,9 +142,9 @@ class FolderPartReader:
                 yield from _in_batches(shard.annotation_rows())
                 self.finished.add(shard.annotations_checksum)
             if shard.checksum in unread:
-                for record in shard.records():
-                    record.annotations = {}  # they have been given, with their dates
-                    yield record
+                for part in shard.parts():
+                    part.annotations = {}  # they have been given, with their dates
+                    yield part
                 self.finished.add(shard.checksum)
 
     def _from_annotations(self, new: list[ListedFile], files: UnreadFiles) -> Iterator[SourceItem]:

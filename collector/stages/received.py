@@ -15,6 +15,7 @@ from collector.stages import state
 from collector.stages.episode_reader import EpisodeReader
 from collector.stages.source import Source
 from collector.trajectory.coverage import PartSpan
+from collector.trajectory.large import labels_of, parts_of
 
 FOLDER = "received"
 
@@ -64,9 +65,11 @@ def _copy(reader: EpisodeReader, writer: FolderWriter) -> None:
     while not reader.ended:
         taken = set()
         for episode in reader.batch():
-            taken.add(entry := (episode.id, *PartSpan.of(episode)))
+            labels = labels_of(episode)
+            taken.add(entry := (labels.id, *PartSpan.of(labels)))
             if entry not in ahead:
-                writer.add(episode)
+                for part in parts_of(episode):
+                    writer.add(part)
         if taken - ahead or writer.pending_bytes:
             writer.commit(list(taken | ahead))
         reader.commit()

@@ -17,8 +17,9 @@ from collector.formats.npy import digest_file
 from collector.limits import MAX_STEPS, MIB
 from collector.storage.atomic import replace_file
 from collector.storage.filesystem import LOCAL, Closable, lock_folder
-from collector.trajectory import Trajectory, flatten, split
-from collector.trajectory.parts import concatenate, is_column
+from collector.trajectory import Trajectory, split
+from collector.trajectory.large import steps_bytes
+from collector.trajectory.parts import concatenate
 from collector.wire.codec import decode
 from collector.wire.record import parse
 
@@ -36,8 +37,7 @@ _SETTINGS = """
 
 def split_for_rows(trajectory: Trajectory) -> Iterator[Trajectory]:
     """Parts, nearly always one, whose wire records each fit in a row of the database."""
-    columns = (leaf for leaf in flatten(trajectory.steps).values() if is_column(leaf))
-    if len(trajectory) <= MAX_STEPS and sum(leaf.nbytes for leaf in columns) <= _ROW_BYTES:
+    if len(trajectory) <= MAX_STEPS and steps_bytes(trajectory) <= _ROW_BYTES:
         return iter([trajectory])
     return split(trajectory, _ROW_BYTES)
 

@@ -19,6 +19,7 @@ from collector.limits import KIB, MIB
 from collector.stages.source import Source
 from collector.torch.batch import Transition
 from collector.torch.epochs import DatasetItem, EpochDataset, Even, ItemRun, Order
+from collector.torch.slices import HeldSlice, Slices
 from collector.trajectory import Array, Trajectory, flatten
 from collector.trajectory.arguments import whole_number
 from collector.trajectory.parts import is_column
@@ -105,61 +106,39 @@ class GroupDataset(EpochDataset[list[Trajectory]]):
 
 
 class _SlicedDataset(EpochDataset[DatasetItem]):
-    """Several items to an episode. Shuffling mixes those of as many episodes as a budget holds.
+    """Several items to an episode. Shuffling mixes those of as many `Slices` as a budget holds."""
 
-    An episode that lost a part is cut there, and each stretch counts as an `interrupted` episode.
-    """
+    def __init__(self, slices: Slices, shuffle_bytes: int, order: Order) -> None:
+        self._slices, self._shuffle_bytes = slices, shuffle_bytes
+        super().__init__(slices.counts, **order)
 
-    def __init__(
-        self, path: Stored, count: Callable[[Array], Array], shuffle_bytes: int, order: Order
-    ) -> None:
-        """`count` says how many items there are in episodes of some lengths."""
-        self._episodes, self._shuffle_bytes = open_episodes(path), shuffle_bytes
-        self._stretches = self._episodes.stretches()
-        super().__init__(count(self._stretches.lengths), **order)
-
-    def _read(self, numbers: list[int]) -> Iterator[Trajectory | None]:
-        stretches = self._stretches
-        is_whole = np.bincount(stretches.episodes)[stretches.episodes] == 1
-        whole = self._episodes.reader(stretches.episodes[n] for n in numbers if is_whole[n])
-
-        def stretch(number: int) -> Trajectory:
-            position, start, length, ends = (column.item(number) for column in stretches)
-            if is_whole[number]:
-                return whole(position)
-            window = self._episodes.window(position, range(start, start + length))
-            return replace(window, final=window.final if ends else {}, last=True)
-
-        return _if_left(stretch, numbers, self._even)
-
-    def _item_at(self, episode: Trajectory, labels: Trajectory, number: int) -> DatasetItem:
-        """`labels` is the episode without its fields."""
+    def _item_at(self, held: HeldSlice, number: int) -> DatasetItem:
+        """`number` counts from the start of the slice."""
         raise NotImplementedError
 
     def _items(
         self, runs: Iterator[ItemRun], random: np.random.Generator | None
     ) -> Iterator[DatasetItem]:
         ahead, runs = tee(runs)
-        episodes = self._read([run.unit for run in ahead])
-        while held := self._take(runs, episodes, 0 if random is None else self._shuffle_bytes):
+        numbers = [run.unit for run in ahead]
+        slices = _if_left(self._slices.reader(numbers), numbers, self._even)
+        while held := self._take(runs, slices, 0 if random is None else self._shuffle_bytes):
             owners = np.repeat(np.arange(len(held)), [len(items) for _, items in held])
-            numbers = np.concatenate([np.arange(items.start, items.stop) for _, items in held])
-            labels = [replace(episode, steps={}, final={}) for episode, _ in held]
+            places = np.concatenate([np.arange(items.start, items.stop) for _, items in held])
             for index in range(len(owners)) if random is None else random.permutation(len(owners)):
-                owner = owners[index]
-                yield self._item_at(held[owner][0], labels[owner], int(numbers[index]))
+                yield self._item_at(held[owners[index]][0], int(places[index]))
             del held  # before the next are read
 
     def _take(
-        self, runs: Iterator[ItemRun], episodes: Iterator[Trajectory | None], budget: int
-    ) -> list[tuple[Trajectory, range]]:
+        self, runs: Iterator[ItemRun], slices: Iterator[HeldSlice | None], budget: int
+    ) -> list[tuple[HeldSlice, range]]:
         held = []
         for _, items in runs:
-            if (episode := next(episodes)) is None:
+            if (each := next(slices)) is None:
                 continue
             # A copy, as the original's arrays keep its neighbours on disk in memory too.
-            held.append((deepcopy(episode) if budget else episode, items))
-            leaves = [*flatten(episode.steps).values(), *flatten(episode.final).values()]
+            held.append((deepcopy(each) if budget else each, items))
+            leaves = [*flatten(each.steps).values(), *flatten(each.final).values()]
             budget -= sum(getattr(leaf, "nbytes", 0) + KIB for leaf in leaves) + 24 * len(items)
             if budget <= 0:
                 break
@@ -192,26 +171,27 @@ class TransitionDataset(_SlicedDataset[Transition]):
     ) -> None:
         self._next_fields = [next_fields] if isinstance(next_fields, str) else list(next_fields)
         self._next_key = next_key
-        super().__init__(path, lambda steps: steps, shuffle_bytes, order)
+        slices = Slices(open_episodes(path), lambda steps: steps, length=1, stride=1)
+        super().__init__(slices, shuffle_bytes, order)
 
-    def _item_at(self, episode: Trajectory, labels: Trajectory, number: int) -> Transition:
-        item = Transition(_at(episode.steps, number))
+    def _item_at(self, held: HeldSlice, number: int) -> Transition:
+        item = Transition(_at(held.steps, number))
         if missing := [name for name in self._next_fields if name not in item]:
             raise UsageError(
-                f"episode {quoted(episode.id)} has no field {quoted(missing[0])}: "
+                f"episode {quoted(held.labels.id)} has no field {quoted(missing[0])}: "
                 f"choose next_fields among {quoted(list(item))}"
             )
         if self._next_key in item:
             raise UsageError(f"{quoted(self._next_key)} is a field: choose another next_key")
-        item[self._next_key] = _following(episode, self._next_fields, number + 1)
-        item.episode, item.step = labels, number
+        item[self._next_key] = _following(held, self._next_fields, number + 1)
+        item.episode, item.step = held.labels, held.start + number
         return item
 
 
-def _following(episode: Trajectory, names: Iterable[str], step: int) -> dict[str, Any]:
-    if step == len(episode):
-        return {name: episode.final.get(name) for name in names}
-    return {name: _at(episode.steps[name], step) for name in names}
+def _following(held: HeldSlice, names: Iterable[str], step: int) -> dict[str, Any]:
+    if held.start + step == len(held.labels):
+        return {name: held.final.get(name) for name in names}
+    return {name: _at(held.steps[name], step) for name in names}
 
 
 class WindowDataset(_SlicedDataset[Trajectory]):
@@ -241,18 +221,19 @@ class WindowDataset(_SlicedDataset[Trajectory]):
                 counts += steps > np.maximum(covered, counts * stride)
             return counts
 
-        super().__init__(path, count, shuffle_bytes, order)
+        slices = Slices(open_episodes(path), count, length=length, stride=stride)
+        super().__init__(slices, shuffle_bytes, order)
 
-    def _item_at(self, episode: Trajectory, labels: Trajectory, number: int) -> Trajectory:
-        start = number * self._stride
-        stop = min(start + self._length, len(episode))
-        ends = stop == len(episode)
-        names = [name for name in episode.final if ends or name in episode.steps]
+    def _item_at(self, held: HeldSlice, number: int) -> Trajectory:
+        start, left = number * self._stride, len(held.labels) - held.start
+        stop = min(start + self._length, left)
+        ends = stop == left
+        names = [name for name in held.final if ends or name in held.steps]
         return replace(
-            labels,
-            steps=_at(episode.steps, slice(start, stop)),
-            final=_following(episode, names, stop),
-            first_step=episode.first_step + start,
+            held.labels,
+            steps=_at(held.steps, slice(start, stop)),
+            final=_following(held, names, stop),
+            first_step=held.labels.first_step + held.start + start,
             length=stop - start,
             last=ends,
         )

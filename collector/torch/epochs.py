@@ -1,9 +1,9 @@
 """Dividing an epoch among ranks and their loaders' workers.
 
-Items live in units (episodes or groups), which are read whole. Every process computes the same
-order of the units from the seed and the epoch, which lines up all items. A rank takes one share
-of that line and each of its workers a share of the rank's, so no process talks to another, and
-ranks with equally many items have equally many batches.
+Items live in units (episodes, slices of them, or groups), which are read whole. Every process
+computes the same order of the units from the seed and the epoch, which lines up all items. A rank
+takes one share of that line and each of its workers a share of the rank's, so no process talks to
+another, and ranks with equally many items have equally many batches.
 """
 
 from collections.abc import Iterator

@@ -190,7 +190,7 @@ def test_an_index_that_miscounts_is_named_even_with_valid_checksums(tmp_path, ki
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        ({"schema_version": 2}, NewerFormat, "schema_version, has format version 2"),
+        ({"schema_version": 3}, NewerFormat, "schema_version, has format version 3"),
         ({"group_index_path": "/data/other"}, DamagedData, "'/data/other', which leaves"),
         ({"shards": [{"path": "shards/../../x"}]}, DamagedData, "x', which leaves its folder"),
         ({"shards": 3}, DamagedData, "is not a manifest"),

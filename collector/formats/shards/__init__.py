@@ -13,5 +13,6 @@ are gone finds the same rows, at the same places, in the files of the newest man
 annotations, and the rewards that follow from them, may be newer there.
 """
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2  # the latest, which only the files with a record in parts have
+PLAIN_VERSION = 1
 FORMATS = ("parquet", "jsonl")

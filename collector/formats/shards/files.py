@@ -1,34 +1,34 @@
 """Shard files in either format, and the durable writing of any file of a dataset."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, TypeAlias
 
-from collector.formats.rows import FileField
 from collector.formats.shards import jsonl, parquet
+from collector.formats.shards.rows import RecordParts, ShardFile, ShardRow
 from collector.storage.atomic import replacing
 from collector.storage.filesystem import LOCAL, make_directories
 from collector.trajectory import Trajectory
+from collector.trajectory.large import AnyEpisode, outline, parts_of
+from collector.trajectory.parts import concatenate
 
-
-class ShardFile(Protocol):
-    """Checks every byte before it looks at it."""
-
-    def read(self, group: Mapping[str, Any], members: range) -> list[Trajectory]:
-        """Some members of the group in this row of the index; fewer if the shard ends first."""
-
-    def scan(self) -> Iterator[tuple[Trajectory, int | None]]:
-        """Every record, with its byte offset if the format has those."""
-
-    def fields(self) -> Iterator[FileField]:
-        """Those of its records, as far as they are known without reading them all."""
+FetchRecord: TypeAlias = Callable[[], AnyEpisode]  # so that a shard need not fit in memory
 
 
 class Written(NamedTuple):
     checksum: str
     offsets: list[int]  # where each piece starts, and then the file's size
+
+
+class WrittenShard(NamedTuple):
+    checksum: str
+    size: int
+    records: list[Trajectory]  # the `outline` of each
+    places: list[int]  # of each record's first row
+    large: list[RecordParts]
 
 
 def checksum_of(path: Path) -> str:
@@ -50,9 +50,36 @@ def write_file(path: Path, pieces: Iterable[bytes]) -> Written:
     return Written(f"sha256:{digest.hexdigest()}", offsets)
 
 
-def write_shard(path: Path, groups: Sequence[Sequence[Trajectory]]) -> Written:
-    """In JSONL, each group is one piece."""
-    return write_file(path, (jsonl if path.suffix == ".jsonl" else parquet).encode(groups))
+def _rows(groups: Sequence[Sequence[FetchRecord]]) -> Iterator[ShardRow]:
+    for group in groups:
+        for fetch in group:
+            for part in parts_of(fetch()):
+                ends_group = part.last and fetch is group[-1]
+                yield ShardRow(part, ends_group, ends_group and group is groups[-1])
+
+
+def write_shard(path: Path, groups: Sequence[Sequence[FetchRecord]]) -> WrittenShard:
+    outlines: list[list[Trajectory]] = [[]]  # for each record, those of its rows
+
+    def noted_rows() -> Iterator[ShardRow]:
+        for row in _rows(groups):
+            outlines[-1].append(outline(row.part))
+            if row.part.last and not row.ends_shard:
+                outlines.append([])
+            yield row
+
+    is_jsonl, rows = path.suffix == ".jsonl", noted_rows()
+    pieces = map(jsonl.encode, rows) if is_jsonl else parquet.encode(_rows(groups), rows)
+    checksum, offsets = write_file(path, pieces)
+    firsts = list(accumulate(map(len, outlines), initial=0))
+    places = offsets if is_jsonl else list(range(firsts[-1] + 1))
+    large = [
+        RecordParts(row, list(map(len, own)), places[firsts[row] : firsts[row + 1] + 1])
+        for row, own in enumerate(outlines)
+        if len(own) > 1
+    ]
+    records = list(map(concatenate, outlines))
+    return WrittenShard(checksum, offsets[-1], records, [places[n] for n in firsts[:-1]], large)
 
 
 def open_shard(path: Path) -> ShardFile:

@@ -1,4 +1,4 @@
-"""Lines of strict JSON that each end in a checksum, and the shard that has one for each record.
+"""Lines of strict JSON that each end in a checksum, and the shard that has one for each row.
 
 In a record's line, `fields` is its schema, and `data` has an entry for each field. Numbers stand as
 lists. An array that is large, or that JSON cannot hold bit for bit, is its little-endian bytes in
@@ -7,7 +7,7 @@ base64.
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -17,7 +17,8 @@ from xxhash import xxh3_64_hexdigest
 
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.rows import LATEST_VERSION, STRINGS, FileField, FileRow, FileSchema
-from collector.formats.shards import SCHEMA_VERSION
+from collector.formats.shards import PLAIN_VERSION, SCHEMA_VERSION
+from collector.formats.shards.rows import ShardRow
 from collector.storage.text import check_line_ends
 from collector.trajectory import Column, LossyImages, Ragged, Trajectory
 from collector.trajectory.dtypes import BY_NAME
@@ -50,7 +51,7 @@ def is_intact(data: bytes) -> bool:
     )
 
 
-def pack_line(row: Mapping[str, Any], version: int = SCHEMA_VERSION) -> bytes:
+def pack_line(row: Mapping[str, Any], version: int = PLAIN_VERSION) -> bytes:
     body = f'{dumps(row)[:-1]},"schema_version":{version},'.encode()
     return body + checksum_ending(xxh3_64_hexdigest(body))
 
@@ -95,7 +96,8 @@ def _unpack_column(field: FileField, entry: Mapping[str, Any]) -> Column:
     return Ragged("array", values, shapes.reshape(len(steps), field.rank), present)
 
 
-def _pack_record(record: Trajectory, last_row: bool) -> bytes:
+def encode(shard_row: ShardRow) -> bytes:
+    record, _, last_row = shard_row
     row = FileRow.of(record)
     line = {name: getattr(record, name) for name in ATTRIBUTES}
     line["metadata"] = strict(record.metadata)
@@ -110,7 +112,7 @@ def _pack_record(record: Trajectory, last_row: bool) -> bytes:
         )
     )
     line["last_row"] = int(last_row)  # one digit, so that no line moves when the shard grows
-    return pack_line(line, row.file_schema.version)
+    return pack_line(line, row.file_schema.version if shard_row.is_whole else SCHEMA_VERSION)
 
 
 def _unpack_record(line: Mapping[str, Any]) -> Trajectory:
@@ -121,31 +123,25 @@ def _unpack_record(line: Mapping[str, Any]) -> Trajectory:
     return Trajectory(**file_schema.contents(columns), metadata=metadata, **attributes)
 
 
-def encode(groups: Sequence[Sequence[Trajectory]]) -> Iterator[bytes]:
-    """The bytes of each group in turn."""
-    for group in groups:
-        yield b"".join(_pack_record(record, record is groups[-1][-1]) for record in group)
-
-
 class JsonlShard:
     """The `ShardFile` in JSONL. A group is found by its byte offset."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def read(self, group: Mapping[str, Any], members: range) -> list[Trajectory]:
+    def read(self, place: int, rows: range) -> list[Trajectory]:
         with open(self._path, "rb") as file:
-            file.seek(group["byte_offset"])
-            wanted = islice(file, members.start, members.stop)
+            file.seek(place)
+            wanted = islice(file, rows.start, rows.stop)
             return [_unpack_record(unpack_line(line)) for line in wanted]
 
-    def scan(self) -> Iterator[tuple[Trajectory, int | None]]:
+    def scan(self) -> Iterator[tuple[Trajectory, range]]:
         offset, whole = 0, False
         with open(self._path, "rb") as file:
             for data in file:
                 check_line_ends(data)
                 line = unpack_line(data)
-                yield _unpack_record(line), offset
+                yield _unpack_record(line), range(offset, offset + len(data))
                 offset, whole = offset + len(data), line["last_row"]
         if not whole:
             raise DamagedData("it is cut short")

@@ -7,7 +7,7 @@ of the footer.
 A shard has the columns of an Arrow file, for records of any mix of schemas. A record is null in the
 columns that it lacks. Where two schemas use one name for different types, the later column gets a
 suffix. `collector:layout` numbers each row's schema, and the footer entry's `layouts` lists each
-schema's columns. A row group holds whole groups.
+schema's columns. A row group holds whole groups, unless they are large.
 """
 
 import io
@@ -27,9 +27,10 @@ from collector.errors import DamagedData, NewerFormat
 from collector.formats.arrow.parts import TableParts
 from collector.formats.arrow.table import file_schema_in, to_batch
 from collector.formats.rows import FileField, FileRow, FileSchema
-from collector.formats.shards import SCHEMA_VERSION
+from collector.formats.shards import PLAIN_VERSION, SCHEMA_VERSION
 from collector.formats.shards.jsonl import dumps
-from collector.limits import KIB
+from collector.formats.shards.rows import ShardRow
+from collector.limits import KIB, PART_BYTES
 from collector.trajectory import Trajectory
 
 _MAGIC = b"PAR1"
@@ -78,7 +79,7 @@ def encode_tables(
             writer.write_table(table, row_group_size=len(table))
             yield (data := take_bytes())
             row_groups.append((len(table), len(data), xxh3_64_hexdigest(data)))
-        entry = {"schema_version": SCHEMA_VERSION, **details, "blocks": row_groups}
+        entry = {"schema_version": PLAIN_VERSION, **details, "blocks": row_groups}
         writer.add_key_value_metadata({_KEY: dumps(entry | {"footer_checksum": "0" * _DIGITS})})
     before, _, after = _around_checksum(take_bytes())
     yield before + xxh3_64_hexdigest(before + after).encode() + after
@@ -152,13 +153,16 @@ def _arrays(rows: Sequence[FileRow]) -> tuple[dict[str, pa.Array], dict[bytes, b
 class _ShardColumns:
     """The columns of a shard, and where each schema's own are among them."""
 
-    def __init__(self, rows: Sequence[FileRow]) -> None:
+    def __init__(self, rows: Iterable[ShardRow]) -> None:
+        self.version = PLAIN_VERSION
         self._fields: dict[str, pa.Field] = {}  # by folded name: SQL does not tell `a` from `A`
         self._numbers: dict[FileSchema, int] = {}
         self.file_schemas: list[dict[str, Any]] = []
-        for row in rows:
-            if row.file_schema not in self._numbers:
+        for shard_row in rows:
+            if (row := FileRow.of(shard_row.part)).file_schema not in self._numbers:
                 self._add(row)
+            if not shard_row.is_whole:
+                self.version = SCHEMA_VERSION
         self.schema = pa.schema([*self._fields.values(), pa.field(_SCHEMA_NUMBER, pa.int32())])
 
     def _add(self, row: FileRow) -> None:
@@ -195,23 +199,29 @@ class _ShardColumns:
         return pa.Table.from_arrays(arrays, schema=self.schema)
 
 
-def _row_groups(groups: Sequence[Sequence[FileRow]]) -> Iterator[list[FileRow]]:
+def _row_groups(shard_rows: Iterable[ShardRow]) -> Iterator[list[FileRow]]:
+    """Each part of a large record is alone in its row group, so a window decodes nothing else."""
     rows: list[FileRow] = []
-    for group in groups:
-        rows += group
-        if len(rows) >= _ROW_GROUP_ROWS or sum(row.size for row in rows) >= _ROW_GROUP_BYTES:
+    size = 0
+    for shard_row in shard_rows:
+        if rows and not shard_row.is_whole:
             yield rows
-            rows = []
+            rows, size = [], 0
+        rows.append(FileRow.of(shard_row.part))
+        size += rows[-1].size
+        is_enough = len(rows) >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES
+        if (is_enough and shard_row.ends_group) or size >= PART_BYTES or not shard_row.is_whole:
+            yield rows
+            rows, size = [], 0
     if rows:
         yield rows
 
 
-def encode(groups: Sequence[Sequence[Trajectory]]) -> Iterator[bytes]:
-    rows = [[FileRow.of(record) for record in group] for group in groups]
-    columns = _ShardColumns([row for group in rows for row in group])
-    return encode_tables(
-        columns.schema, map(columns.table, _row_groups(rows)), {"layouts": columns.file_schemas}
-    )
+def encode(first_pass: Iterable[ShardRow], rows: Iterable[ShardRow]) -> Iterator[bytes]:
+    """It takes the same rows twice, since all columns must be known before any is written."""
+    columns = _ShardColumns(first_pass)
+    details = {"schema_version": columns.version, "layouts": columns.file_schemas}
+    return encode_tables(columns.schema, map(columns.table, _row_groups(rows)), details)
 
 
 class _RowGroup:
@@ -257,12 +267,13 @@ class ParquetShard:
             latest = self._latest = number, row_group
         return latest[1].record(row - self._file.first_rows[number])
 
-    def read(self, group: Mapping[str, Any], members: range) -> list[Trajectory]:
-        rows = (group["row_index"] + member for member in members)
-        return [self._record(row) for row in rows if row < self._file.first_rows[-1]]
+    def read(self, place: int, rows: range) -> list[Trajectory]:
+        return [self._record(place + n) for n in rows if place + n < self._file.first_rows[-1]]
 
-    def scan(self) -> Iterator[tuple[Trajectory, int | None]]:
-        return ((self._record(row), None) for row in range(self._file.first_rows[-1]))
+    def scan(self) -> Iterator[tuple[Trajectory, range]]:
+        return (
+            (self._record(row), range(row, row + 1)) for row in range(self._file.first_rows[-1])
+        )
 
     def fields(self) -> Iterator[FileField]:
         for layout in self._file.details["layouts"]:

@@ -41,6 +41,7 @@ from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source
 from collector.storage.object_store import BucketUrl
 from collector.trajectory import Array, Column, LossyImages, Ragged, Trajectory, flatten, path_name
+from collector.trajectory.large import first_episodes
 from collector.trajectory.parts import is_column
 
 _STEP_BITS = 36
@@ -142,8 +143,8 @@ class _EpisodeInput:
     def _parts(self) -> Iterator[Trajectory]:
         """The source's parts, or only those of the first episodes that `read` would give."""
         most, parts = self._settings.max_episodes, read_parts(self._path)
-        if most is None or self._is_shards:  # in shards, a part is a whole episode
-            yield from islice(parts, most)
+        if most is None or self._is_shards:
+            yield from first_episodes(parts, most)
             return
         # What each has yet to give: its steps, and one more for its ending.
         due: Counter[str] = Counter()

@@ -3,13 +3,16 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 from collector.dataset import shards
 from collector.dataset.bucket_store import BucketStore
+from collector.dataset.dataset import Dataset, selection_of
 from collector.dataset.store import open_store
+from collector.dataset.windows import EpisodeWindows
 from collector.display import quoted
 from collector.errors import InvalidValue, Unavailable, UsageError
 from collector.formats.annotations import ValueRow, copy_of_annotations
@@ -25,6 +28,7 @@ from collector.stages.source import Source
 from collector.storage.object_store import BucketUrl, local_path
 from collector.trajectory import Trajectory
 from collector.trajectory.grouper import GROUP_TIMEOUT
+from collector.trajectory.large import AnyEpisode, labels_of, parts_of
 
 # A new version rewrites the indexes and the growing shard, so a large dataset gets them less often.
 _PUBLISH_SECONDS = 1.0
@@ -95,8 +99,9 @@ def _check_source(source: Source, out: Path) -> None:
         (shards.open_shards if shards.is_dataset(path) else open_store)(path)
 
 
-def _add(output: ShardOutput, episode: Trajectory) -> None:
-    output.groups.add(episode, CheckedRecord(episode), time.monotonic(), late=is_remainder(episode))
+def _add(output: ShardOutput, episode: AnyEpisode) -> None:
+    labels = labels_of(episode)
+    output.groups.add(labels, CheckedRecord(episode), time.monotonic(), late=is_remainder(labels))
 
 
 def _from_source(
@@ -144,6 +149,9 @@ def _from_iterable(
 ) -> dict[str, Any]:
     output = dataset.output
     episodes = EpisodeJoiner(output.state.db, 0)
+    if isinstance(parts, Dataset):
+        stored = EpisodeWindows(selection_of(parts)).episodes()
+        parts = chain.from_iterable(map(parts_of, stored))
     for count, part in enumerate(parts, 1):
         if episode := episodes.add(_as_trajectory(part), 0):
             _add(output, episode)
@@ -152,6 +160,7 @@ def _from_iterable(
         progress(count, None)
     for episode in episodes.with_gaps():
         _add(output, episode)
+    episodes.drop_large()
     output.groups.close_all()
     waiting = {"unfinished_episodes": episodes.unfinished}
     return dataset.finish() | waiting

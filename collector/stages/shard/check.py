@@ -25,6 +25,7 @@ from collector.formats.shards import jsonl, manifest
 from collector.formats.shards.files import checksum_of, open_shard
 from collector.stages import state
 from collector.trajectory import path_name
+from collector.trajectory.large import outline, whole_episodes
 
 recognises = is_dataset
 
@@ -92,7 +93,7 @@ def _damage(
 
 
 def _check_lone(path: Path) -> None:
-    for _ in LoneShard(path).records():
+    for _ in LoneShard(path).parts():
         pass
 
 
@@ -135,7 +136,8 @@ def _verify_dataset(named: Path) -> list[str]:
 
 def _check_rows(dataset: ShardSet, number: int, entry: dict[str, Any]) -> None:
     shard = ListedShard(dataset, number)
-    found = [(record.id, len(record)) for record in shard.records()]  # checks the group index
+    records = whole_episodes(map(outline, shard.parts()))  # which checks the group index
+    found = [(record.id, len(record)) for record in records]
     rows = dataset.index_rows("record", number)
     listed = [(row["record_id"], row["num_steps"]) for row in islice(rows, len(found))]
     names = [row["group_id"] for row in islice(shard.groups(), len(entry["group_ids"]))]

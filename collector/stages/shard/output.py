@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from collector.errors import DamagedData
-from collector.formats.shards import SCHEMA_VERSION, jsonl, manifest
+from collector.formats.shards import PLAIN_VERSION, SCHEMA_VERSION, jsonl, manifest
 from collector.formats.shards.files import checksum_of, write_file, write_shard
 from collector.formats.shards.index import IndexRow, as_text, index_rows, pack_rows, write_index
 from collector.stages.shard.annotations import ShardAnnotations
@@ -86,17 +86,22 @@ class Packer:
         state, kind = self._state, self._settings.format
         path = f"{stem}.{kind}"
         names = [name for (name,) in state.run("SELECT group_id FROM queue ORDER BY place")]
-        groups = list(map(state.members, names))
+        groups = [state.members(name, self._bytes) for name in names]
         written = write_shard(self._out / path, groups)
         by_group: list[IndexRow] = []
         by_record: list[IndexRow] = []
-        for number, group in enumerate(groups):
-            offset = written.offsets[number] if kind == "jsonl" else None
-            group_row, members = index_rows(group, path, len(by_record), offset)
+        for group in groups:
+            first = len(by_record)
+            offset = written.places[first] if kind == "jsonl" else None
+            records = written.records[first : first + len(group)]
+            group_row, members = index_rows(records, path, first, offset)
             by_group.append(group_row)
             by_record += members
         entry = {"path": path, "format": kind, "record_count": len(by_record)}
-        entry |= {"bytes": written.offsets[-1], "checksum": written.checksum, "group_ids": names}
+        entry |= {"bytes": written.size, "checksum": written.checksum, "group_ids": names}
+        if written.large:
+            entry["large_records"] = [parts._asdict() for parts in written.large]
+            state.note("schema_version", SCHEMA_VERSION)
         counts = (len(groups), len(by_record), max(map(len, groups)))
         short = sum(row["short"] for row in by_group)
         packed = (jsonl.dumps(entry), pack_rows(by_group), pack_rows(by_record))
@@ -249,7 +254,7 @@ class ShardOutput:
         shards, groups, records, largest = (total or 0 for total in state.one(totals))
         tasks = state.one("SELECT count(*) FROM tasks")[0]
         return {
-            "schema_version": SCHEMA_VERSION,
+            "schema_version": state.fact("schema_version", PLAIN_VERSION),
             "dataset_name": settings.dataset_name or state.fact("folder_name"),
             "version": state.fact("version", 0),
             "created_at": state.fact("created_at"),

@@ -40,7 +40,7 @@ class ShardSettings:
     format: str = "parquet"
     index_format: str = "jsonl"
     shard_size: int = 1024
-    shard_bytes: int = 256 * MIB  # of arrays in memory, as a shard is while it is written
+    shard_bytes: int = 256 * MIB  # of arrays, uncompressed
     dataset_name: str | None = None
     backend: str | None = None
     seed: int | None = None

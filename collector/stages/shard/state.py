@@ -3,16 +3,27 @@
 import json
 import sqlite3
 from collections.abc import Callable, Iterable
+from copy import deepcopy
+from functools import cache, partial
 from typing import Any
 
 from collector.display import quoted
-from collector.errors import InvalidValue
+from collector.errors import DamagedData, InvalidValue
+from collector.formats.rows import FileRow
+from collector.formats.shards.files import FetchRecord
 from collector.formats.shards.index import group_key
 from collector.limits import KIB, MIB
 from collector.stages.state import from_records, split_for_rows
 from collector.trajectory import Trajectory
 from collector.trajectory.grouper import Grouper, GroupState
-from collector.trajectory.parts import concatenate
+from collector.trajectory.large import (
+    AnyEpisode,
+    LargeEpisode,
+    in_parts_if_large,
+    join_unless_large,
+    labels_of,
+)
+from collector.trajectory.parts import concatenate, some_steps
 from collector.wire.codec import checked_copy, encode
 
 _MEMORY_BYTES = 64 * MIB  # of held records that are not in the database yet
@@ -48,21 +59,47 @@ _SCHEMA = """
 
 
 class CheckedRecord:
-    """A copy of an episode that is known to be storable. Raises `InvalidValue` if it is not.
+    """An episode that is known to be storable. Raises `InvalidValue` if it is not.
 
     One that could not be read back must never get into the state, where it would fail every run.
+    It holds a copy, except of a large episode: store that one before anything can change it.
     """
 
-    def __init__(self, record: Trajectory) -> None:
-        self.id = record.id
+    def __init__(self, record: AnyEpisode) -> None:
+        self.id = labels_of(record).id
         try:
-            copies = [checked_copy(part) for part in split_for_rows(record)]
-        except InvalidValue:
+            if isinstance(record, Trajectory):
+                record = in_parts_if_large(record)
+            self._large = record if isinstance(record, LargeEpisode) else None
+            if isinstance(record, LargeEpisode):
+                self.size = _check_parts(record)
+            else:
+                copies = [checked_copy(part) for part in split_for_rows(record)]
+                self._copies = [part for part, _ in copies]
+                self.size = sum(size for _, size in copies)
+        except (InvalidValue, DamagedData):
             raise
         except (ValueError, TypeError, OverflowError) as error:  # it cannot even be split
-            raise InvalidValue(f"trajectory {quoted(record.id)}: {error}") from None
-        self.parts = [part for part, _ in copies]
-        self.size = sum(size for _, size in copies)
+            raise InvalidValue(f"trajectory {quoted(self.id)}: {error}") from None
+
+    @property
+    def is_copy(self) -> bool:
+        return self._large is None
+
+    def parts(self) -> Iterable[Trajectory]:
+        return self._large.parts() if self._large else self._copies
+
+
+def _check_parts(episode: LargeEpisode) -> int:
+    """Returns their size. A step of each schema among them shows whether they can be joined."""
+    total, samples = 0, {}
+    for part in episode.parts():
+        copy, size = checked_copy(part)
+        total += size
+        if (file_schema := FileRow.of(copy).file_schema) not in samples:
+            samples[file_schema] = deepcopy(some_steps(copy, range(1)))
+    concatenate(list(samples.values()))
+    return total
 
 
 class ShardState:
@@ -105,14 +142,14 @@ class ShardState:
         number = self.run("INSERT INTO held VALUES (NULL, ?, ?, ?, ?, NULL)", row).lastrowid
         assert number is not None
         size = record.size + _OBJECT_BYTES
-        if reason is None and self._memory_bytes + size <= _MEMORY_BYTES:
+        if reason is None and record.is_copy and self._memory_bytes + size <= _MEMORY_BYTES:
             self._in_memory[number] = record
             self._memory_bytes += size
         else:
             self._store(number, record)
 
     def _store(self, number: int, record: CheckedRecord) -> None:
-        for part in record.parts:
+        for part in record.parts():
             self.run("INSERT INTO payloads VALUES (?, ?)", (number, encode(part)))
 
     def _take_from_memory(self, number: int) -> CheckedRecord:
@@ -120,19 +157,28 @@ class ShardState:
         self._memory_bytes -= record.size + _OBJECT_BYTES
         return record
 
-    def members(self, group_id: str) -> list[Trajectory]:
-        """A group's held records that are not set aside, in the order of their arrival."""
-        return self.records("group_id = ? AND reason IS NULL", group_id)
+    def members(self, group_id: str, shard_bytes: int) -> list[FetchRecord]:
+        """A group's held records that are not set aside, in the order of their arrival.
 
-    def records(self, condition: str, *values: Any) -> list[Trajectory]:
+        They are fetched more than once, so those of a small shard stay in memory.
+        """
+        records = self.records("group_id = ? AND reason IS NULL", group_id)
+        return list(map(cache, records)) if shard_bytes <= _MEMORY_BYTES else records
+
+    def records(self, condition: str, *values: Any) -> list[FetchRecord]:
         query = f"SELECT number FROM held WHERE {condition} ORDER BY group_id, number"
-        return [self._record(number) for (number,) in self.run(query, values)]
+        return [partial(self._record, number) for (number,) in self.run(query, values)]
 
-    def _record(self, number: int) -> Trajectory:
+    def _record(self, number: int) -> AnyEpisode:
         if number in self._in_memory:
-            return concatenate(self._in_memory[number].parts)
-        rows = self.run("SELECT record FROM payloads WHERE held = ? ORDER BY rowid", (number,))
-        return from_records(data for (data,) in rows)
+            return concatenate(list(self._in_memory[number].parts()))
+        query = "SELECT rowid FROM payloads WHERE held = ? ORDER BY rowid"
+        rows = self.run(query, (number,)).fetchall()
+
+        def piece_at(n: int) -> Trajectory:
+            return from_records(self.one("SELECT record FROM payloads WHERE rowid = ?", *rows[n]))
+
+        return join_unless_large(len(rows), piece_at)
 
     def release(self, group_ids: Iterable[str]) -> None:
         """Stop holding these groups' members, which are in a finished shard."""

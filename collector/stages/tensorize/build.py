@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ import numpy as np
 from collector.dataset import shards
 from collector.dataset.dataset import Dataset, selection_of
 from collector.dataset.locations import StoredAt, store_at
-from collector.dataset.read import episodes_in
+from collector.dataset.read import parts_in
 from collector.dataset.store import digest_of, open_store
+from collector.dataset.windows import EpisodeWindows
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, UsageError
 from collector.formats.folder.listing import is_folder, sink_folder
@@ -39,6 +40,7 @@ from collector.stages.tensorize.parquet_folders import ParquetInput, find_parque
 from collector.storage.atomic import Replacement, current
 from collector.storage.object_store import BucketUrl, local_path
 from collector.trajectory import Array, Trajectory
+from collector.trajectory.large import first_episodes
 
 MAX_WORKERS = 256
 
@@ -66,20 +68,20 @@ class TensorInput:
     def first(self, count: int | None) -> "TensorInput":
         if count is None:
             return self
-        if isinstance(episodes := self.content, ParquetInput):
+        if isinstance(parts := self.content, ParquetInput):
             raise UsageError(f"--max-episodes counts episodes, and {self.path} has Parquet tables")
         choice = f"the first {count}" + (f" of {self.choice}" if self.choice else "")
-        return replace(self, content=lambda: islice(episodes(), count), choice=choice)
+        return replace(self, content=lambda: first_episodes(parts(), count), choice=choice)
 
 
 def find_input(path: StoredAt) -> TensorInput:
     if isinstance(path, BucketUrl):
         if not (files := store_at(path).listing().episodes):
             raise UsageError(f"{path} is empty: it has no trajectories")
-        return TensorInput(path, [], lambda: episodes_in(files), digest_of(files))
+        return TensorInput(path, [], lambda: parts_in(files), digest_of(files))
     if shards.is_dataset(path):
         reader = shards.ShardReader(path)
-        return TensorInput(path, list(reader.files), reader.iterate_records)
+        return TensorInput(path, list(reader.files), reader._parts)
     is_ours = is_folder(path) or (sink_folder(path) != path and not any(path.glob("*.parquet")))
     if not is_ours and (parquet := find_parquet(path)):
         return TensorInput(path, list(parquet.files.values()), parquet)
@@ -92,13 +94,14 @@ def find_input(path: StoredAt) -> TensorInput:
     if not files:
         raise UsageError(f"{path} is empty: it has no .parquet file and no trajectories")
     paths = [Path(str(file)) for file in files]
-    return TensorInput(path, paths, lambda: episodes_in(files))
+    return TensorInput(path, paths, lambda: parts_in(files))
 
 
 def _input_of(source: Source | Dataset, out: Path | None) -> TensorInput:
     if isinstance(source, Dataset):
         episodes = selection_of(source)
-        return TensorInput(Path(episodes.name), [], source.__iter__, episodes.fingerprint())
+        windows = cache(partial(EpisodeWindows, episodes))  # not if the tensors are reused
+        return TensorInput(Path(episodes.name), [], lambda: iter(windows()), episodes.fingerprint())
     if not source.waits:
         return find_input(source.place).first(source.max_episodes)
     if out is None:

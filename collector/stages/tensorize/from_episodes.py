@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +22,21 @@ from collector.trajectory import (
     flatten,
     path_name,
 )
+from collector.trajectory.mixed import is_empty, is_json
 from collector.trajectory.parts import is_column
 from collector.trajectory.tree import branches
 
 _MAX_BATCH_EPISODES = 1024  # each brings Python objects that its bytes do not count
+
+
+def _leaves(part: Trajectory) -> dict[FieldPath, Any]:
+    """A list that is empty all through a part is stored as JSON, for want of a dtype."""
+    leaves = flatten(part.steps)
+    for path, leaf in leaves.items():
+        if is_json(leaf) and is_empty(leaf):
+            shapes = np.zeros((len(leaf), 1), np.int64)
+            leaves[path] = Ragged("array", np.zeros(0, bool), shapes, leaf.present)
+    return leaves
 
 
 def _lengths(column: Array | Ragged) -> Array:
@@ -95,19 +107,22 @@ class _FieldSummary:
 
 
 class StepEvents:
-    """`episodes` is called twice, to survey and to stack, and must give the same both times."""
+    """`parts` is called twice, to survey and to stack, and must give the same both times.
+
+    It gives episode after episode, each whole or in parts of which only the final one has `last`.
+    """
 
     def __init__(
-        self, source: StoredAt, episodes: Callable[[], Iterable[Trajectory]], accept: str | None
+        self, source: StoredAt, parts: Callable[[], Iterable[Trajectory]], accept: str | None
     ) -> None:
-        self._source, self._episodes = source, episodes
+        self._source, self._parts = source, parts
         self._fields: dict[FieldPath, _FieldSummary] = {}
         self._places: dict[Feature, tuple[FieldPath, int | None]] = {}  # with a matrix's column
         self._count, id_chars = 0, 1
-        for episode in episodes():
-            self._count += len(episode)
-            id_chars = max(id_chars, len(episode.id))
-            for path, leaf in flatten(episode.steps).items():
+        for part in parts():
+            self._count += len(part)
+            id_chars = max(id_chars, len(part.id))
+            for path, leaf in _leaves(part).items():
                 if is_column(leaf):
                     self._fields.setdefault(path, _FieldSummary()).add(leaf)
         if not self._count:
@@ -194,13 +209,15 @@ class StepEvents:
             yield _joined(waiting)
 
     def _episode_batches(self, features: Sequence[Feature], most: int) -> Iterator[EventBatch]:
-        for episode in self._episodes():
-            leaves = flatten(episode.steps)
-            for start in range(0, len(episode), most):
-                steps = np.arange(start, min(start + most, len(episode)))
+        before = 0  # steps of this episode
+        for part in self._parts():
+            leaves = _leaves(part)
+            for start in range(0, len(part), most):
+                steps = before + np.arange(start, min(start + most, len(part)))
                 lists = {f: self._lists(f, leaves, start, len(steps)) for f in features}
-                ids = np.full(len(steps), episode.id, self.extras[IDS])
+                ids = np.full(len(steps), part.id, self.extras[IDS])
                 yield EventBatch(len(steps), lists, {IDS: ids, STEPS: steps})
+            before = 0 if part.last else before + len(part)
 
     def _lists(
         self, feature: Feature, leaves: Mapping[FieldPath, Column], start: int, steps: int

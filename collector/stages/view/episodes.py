@@ -13,6 +13,7 @@ number of entities does not grow with the number of episodes.
 import json
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -22,7 +23,8 @@ import numpy as np
 import rerun as rr
 import rerun.blueprint as rrb
 
-from collector.dataset.dataset import Dataset
+from collector.dataset.dataset import Dataset, selection_of
+from collector.dataset.windows import EpisodeWindows
 from collector.display import format_size, printable
 from collector.stages.episode_reader import LateAnnotations, read_episodes
 from collector.stages.source import Source
@@ -30,7 +32,8 @@ from collector.stages.view import values
 from collector.stages.view.recording import Recording
 from collector.stages.view.values import entity_path
 from collector.trajectory import Array, Column, Ragged, Trajectory, flatten, path_name
-from collector.trajectory.parts import is_column
+from collector.trajectory.large import AnyEpisode, labels_of, parts_of
+from collector.trajectory.parts import concatenate, is_column
 from collector.trajectory.ragged import as_column, json_as_text
 
 _DESCRIBED = ("id", "actor_id", "policy_version", "group_id", "task_id", "metadata", "annotations")
@@ -100,14 +103,15 @@ class ViewLayout:
 
 def open_source(
     source: Source, ids: Collection[str] = ()
-) -> Iterator[Trajectory | LateAnnotations]:
+) -> Iterator[AnyEpisode | LateAnnotations]:
     """The episodes, or at least those with these ids.
 
     A source that cannot be read, or a stored one that lacks an id, fails here, before any file is
     made or emptied.
     """
     if ids and not source.waits:
-        return iter(Dataset(source.location)[: source.max_episodes].select(dict.fromkeys(ids)))
+        chosen = Dataset(source.location)[: source.max_episodes].select(dict.fromkeys(ids))
+        return EpisodeWindows(selection_of(chosen)).episodes()
     url = str(source.location)
     if url.startswith("nats://") and source.name == "default":
         # Keep no place in the stream: it would move a learner's, and stop `?reclaim` once we exit.
@@ -117,7 +121,7 @@ def open_source(
 
 
 def view(
-    episodes: Iterable[Trajectory | LateAnnotations],
+    episodes: Iterable[AnyEpisode | LateAnnotations],
     recording: Recording,
     *,
     actors: Collection[str] = (),
@@ -131,12 +135,15 @@ def view(
     layout = ViewLayout()
     seen = 0
     places: OrderedDict[str, tuple[str, Mapping[str, int]]] = OrderedDict()
-    for item in episodes:
-        if isinstance(item, Trajectory):
+    for given in episodes:
+        if isinstance(given, LateAnnotations):
+            item: Trajectory | LateAnnotations = given
+        else:
+            item = labels_of(given)
             progress(seen := seen + 1, None)
             if (actors and item.actor_id not in actors) or (ids and item.id not in ids):
                 continue
-            last = _draw(recording, layout, item, by_actor[item.actor_id], reward)
+            last = _draw(recording, layout, given, by_actor[item.actor_id], reward, paced)
             places[item.id] = item.actor_id, last
             if len(places) > _REMEMBERED_PLACES:
                 places.popitem(last=False)
@@ -157,29 +164,52 @@ def view(
 
 
 def _draw(
-    recording: Recording, layout: ViewLayout, episode: Trajectory, counts: _ActorCounts, reward: str
+    recording: Recording,
+    layout: ViewLayout,
+    given: AnyEpisode,
+    counts: _ActorCounts,
+    reward: str,
+    paced: bool,
 ) -> Mapping[str, int]:
     """Returns the times of its last step."""
+    episode = labels_of(given)
     actor = episode.actor_id
     first = {"step": counts.step, "episode": counts.episode}
     last = first | {"step": counts.step + max(len(episode) - 1, 0)}
     _draw_value(recording, entity_path(["episodes", actor]), _describe(episode), first)
-    for field, column in flatten(episode.steps).items():
-        if not is_column(column):
-            continue
-        path = entity_path(["steps", actor, *field])
-        if kind := _draw_column(recording, path, json_as_text(column), counts.step, counts.episode):
-            layout.add(actor, path_name(field), path, kind)
-        if path_name(field) == reward and (total := _total(column)) is not None:
-            _draw_value(recording, entity_path(["returns", actor]), total, last)
-            counts.returns += 1
+    rewards = []
+    for part in parts_of(given):
+        rewards.append(_draw_part(recording, layout, part, counts, reward))
+        counts.step += len(part)
+        if not part.last:  # or Rerun would hold all that its outputs have not taken yet
+            recording.flush()
+            if paced:
+                recording.wait_for_viewer()
+    if (total := _total(concatenate(rewards).steps.get(reward))) is not None:
+        _draw_value(recording, entity_path(["returns", actor]), total, last)
+        counts.returns += 1
     for field, value in flatten(episode.final).items():
         if is_column(column := as_column(value, field)):
             path = entity_path(["final", actor, *field])
             _draw_value(recording, path, json_as_text(column)[0], last)
-    counts.step += len(episode)
     counts.episode += 1
     return last
+
+
+def _draw_part(
+    recording: Recording, layout: ViewLayout, part: Trajectory, counts: _ActorCounts, reward: str
+) -> Trajectory:
+    """Returns the part with no field but a copy of its rewards."""
+    rewards = {}
+    for field, column in flatten(part.steps).items():
+        if not is_column(column):
+            continue
+        path = entity_path(["steps", part.actor_id, *field])
+        if kind := _draw_column(recording, path, json_as_text(column), counts.step, counts.episode):
+            layout.add(part.actor_id, path_name(field), path, kind)
+        if path_name(field) == reward:
+            rewards[reward] = deepcopy(column)
+    return replace(part, steps=rewards)
 
 
 def _draw_annotations(
