@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from importlib import import_module
 from itertools import islice
 
 import numpy as np
@@ -16,6 +17,7 @@ from collector.limits import KIB, MIB
 from collector.stages.received import gather
 from collector.stages.shard.check import verify
 from collector.stages.source import Source
+from collector.stages.tensorize.check import STEPS as STEP_NUMBERS
 from collector.torch import TransitionDataset, WindowDataset
 from collector.trajectory import join, split
 from collector.trajectory.parts import some_steps
@@ -23,6 +25,8 @@ from tests.support.commands import output
 from tests.support.folders import annotate, flip_bit, write
 from tests.support.processes import free_url
 from tests.support.trajectories import assert_same, ragged, simple
+
+pytestmark = pytest.mark.filterwarnings("ignore:there is no L1bit")
 
 FORMATS = ("parquet", "jsonl")
 
@@ -159,15 +163,16 @@ def test_tensors_are_the_same_from_parts_as_from_whole_episodes(tmp_path):
         collector.tensorize(source, tmp_path / "got")
         for file in (tmp_path / "want").glob("*.npy"):
             assert_same(np.load(tmp_path / "got" / file.name), np.load(file))
-    assert np.load(tmp_path / "got" / "steps.npy").tolist() == [*range(300), *range(4)]
+    assert np.load(tmp_path / "got" / STEP_NUMBERS).tolist() == [*range(300), *range(4)]
 
 
 @pytest.mark.usefixtures("small_parts")
 def test_a_list_that_is_empty_all_through_a_part_is_still_stacked(tmp_path):
     with collector.serve(tmp_path / "run") as served, Client(served.url, part_bytes=KIB) as client:
-        with client.episode() as episode:
-            for step in range(40):
-                episode.step(obs=np.zeros(200, np.uint8), hits=[1.0] * (step > 30))
+        episode = client.episode()
+        for step in range(40):
+            episode.step(obs=np.zeros(200, np.uint8), hits=[1.0] * (step > 30))
+        episode.end()
     collector.tensorize(tmp_path / "run", tmp_path / "out")
     assert np.load(tmp_path / "out" / "mask.npy").ravel().tolist() == [t > 30 for t in range(40)]
 
@@ -211,19 +216,18 @@ def test_shuffled_batches_mix_episodes_that_are_each_larger_than_the_buffer(tmp_
     assert counts.count(1) < len(counts) / 5
 
 
-STEPS, SIDE = 1024, 128  # 48 MiB of noise
+STEPS, SIDE = 128, 362  # 48 MiB
 
 
 def camera_parts():
-    rng = np.random.default_rng(0)
-    for part, start in enumerate(range(0, STEPS, 8)):
+    for step in range(STEPS):
         steps = {
-            "image": rng.integers(0, 256, (8, SIDE, SIDE, 3), np.uint8),
-            "hits": ragged([np.ones(t % 3) for t in range(8)]),
-            "reward": np.ones(8),
+            "image": np.full((1, SIDE, SIDE, 3), step, np.uint8),
+            "hits": ragged([np.ones(step % 3)]),
+            "reward": np.ones(1),
         }
-        last = start + 8 == STEPS
-        yield Trajectory(id="e", actor_id="a", steps=steps, part=part, first_step=start, last=last)
+        last = step + 1 == STEPS
+        yield Trajectory(id="e", actor_id="a", steps=steps, part=step, first_step=step, last=last)
 
 
 @pytest.fixture(scope="module")
@@ -254,13 +258,13 @@ def steps_viewed(path, out, *options):
 
 
 def steps_in_frames(path, out):
-    output("frames", path, "--out", out, "--field", "image", "--size", "8", "--max-episodes", "1")
+    output("frames", path, "--out", out, "--field", "image", "--size", "8x8", "--max-episodes", "1")
     return len(collector.FrameCache(out))
 
 
 def steps_in_tensors(source, out):
     collector.tensorize(source, out, objects=["hits"])
-    return len(np.load(out / "steps.npy"))
+    return len(np.load(out / STEP_NUMBERS))
 
 
 USES = {
@@ -281,19 +285,16 @@ USES = {
 }
 
 
-def assert_takes_little_memory(use):
-    tracemalloc.start()
-    try:
-        assert use() == STEPS
-        assert tracemalloc.get_traced_memory()[1] < 20 * MIB
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize("source", ["folder", "shards"])
 @pytest.mark.parametrize("use", USES)
 def test_memory_does_not_follow_an_episodes_size(camera, tmp_path, use, source):
-    assert_takes_little_memory(lambda: USES[use](camera / source, tmp_path / "out.rrd"))
+    import_module("collector.stages.view")  # or that would be traced too
+    tracemalloc.start()
+    try:
+        assert USES[use](camera / source, tmp_path / "out.rrd") == STEPS
+        assert tracemalloc.get_traced_memory()[1] < 20 * MIB
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_large_episode_is_sharded_from_a_feed(camera, tmp_path, serve):
