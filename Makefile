@@ -46,7 +46,7 @@ lint: $(DEV)/ready
 	$(RUN) lint-imports
 
 bench: $(DEV)/ready broker minio
-	for name in recording throughput scale reading dataset batched cameras groups nats bucket shards frames tensorize recorders; do \
+	for name in recording throughput scale reading dataset batched cameras groups nats bucket shards large frames tensorize recorders; do \
 		$(RUN) python -m benchmarks.$$name || exit 1; \
 	done
 

@@ -51,7 +51,7 @@ def frames(source: Source, out: Path) -> int:
     from collector.stages.frames.from_episodes import from_episodes
     from collector.stages.frames.settings import EpisodeSettings
 
-    from_episodes(source, out, EpisodeSettings(cameras=("obs",), size=(48, 64)))
+    from_episodes(source, out, EpisodeSettings(field="obs", size=(48, 64)))
     return len(collector.FrameCache(out))
 
 

@@ -34,6 +34,7 @@ def test_throughput_writes_json_a_table_and_a_chart(tmp_path):
         ("groups", "memory"),
         ("dataset", "times our time"),
         ("cameras", "| jpeg |"),
+        ("large", "shard, live"),
         ("batched", "RecordVector / bare"),
         ("lerobot", "16 actions"),
     ],
