@@ -305,3 +305,10 @@ def test_a_large_episode_is_sharded_from_a_feed(camera, tmp_path, serve):
     shard(Source(url, max_episodes=1), tmp_path / "out")
     assert_same(list(read(tmp_path / "out")), [join(list(camera_parts()))])
     assert len(ShardReader(tmp_path / "out").manifest["shards"][0]["large_records"]) == 1
+
+
+def test_a_stages_state_gives_its_disk_back(tmp_path, monkeypatch):
+    scale(monkeypatch, MIB // 4)
+    shard(split(simple(0, 100_000), MIB // 4), tmp_path)
+    assert ShardReader(tmp_path).files[0].stat().st_size > MIB
+    assert (tmp_path / ".state" / "state.sqlite").stat().st_size < MIB // 4

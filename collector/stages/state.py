@@ -33,6 +33,8 @@ _SETTINGS = """
     PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF; PRAGMA cache_size = -8192;
 """
+# `incremental_vacuum` searches the free pages for each one, which takes minutes for some GiB.
+_SHRINK = "PRAGMA auto_vacuum = FULL; PRAGMA auto_vacuum = INCREMENTAL;"
 
 
 def split_for_rows(trajectory: Trajectory) -> Iterator[Trajectory]:
@@ -106,7 +108,7 @@ class StageDatabase:
                 if isinstance(error, sqlite3.DatabaseError):
                     raise error
                 self._db.rollback()
-                self._db.executescript("PRAGMA incremental_vacuum;")
+                self._db.executescript(_SHRINK)
         except sqlite3.DatabaseError as failure:  # a full disk, as a rule
             raise CollectorError(f"{self._path}: {failure}") from None
         self._path.with_name(_JOURNAL).unlink(missing_ok=True)
