@@ -7,6 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from collector.formats.rows import FileRow
 from collector.formats.shards import jsonl, parquet
 from collector.formats.shards.rows import RecordParts, ShardFile, ShardRow
 from collector.storage.atomic import replacing
@@ -26,7 +27,7 @@ class Written(NamedTuple):
 class WrittenShard(NamedTuple):
     checksum: str
     size: int
-    records: list[Trajectory]  # the `outline` of each
+    records: list[Trajectory]  # at least the `outline` of each
     places: list[int]  # of each record's first row
     large: list[RecordParts]
 
@@ -55,21 +56,26 @@ def _rows(groups: Sequence[Sequence[FetchRecord]]) -> Iterator[ShardRow]:
         for fetch in group:
             for part in parts_of(fetch()):
                 ends_group = part.last and fetch is group[-1]
-                yield ShardRow(part, ends_group, ends_group and group is groups[-1])
+                yield ShardRow(FileRow.of(part), ends_group, ends_group and group is groups[-1])
 
 
-def write_shard(path: Path, groups: Sequence[Sequence[FetchRecord]]) -> WrittenShard:
+def write_shard(
+    path: Path, groups: Sequence[Sequence[FetchRecord]], *, in_memory: bool = False
+) -> WrittenShard:
+    """It holds a row group at a time, and may fetch a record twice. `in_memory` is quicker."""
+    held = list(_rows(groups)) if in_memory else []
     outlines: list[list[Trajectory]] = [[]]  # for each record, those of its rows
 
     def noted_rows() -> Iterator[ShardRow]:
-        for row in _rows(groups):
-            outlines[-1].append(outline(row.part))
-            if row.part.last and not row.ends_shard:
+        for each in held or _rows(groups):
+            part = each.row.part
+            outlines[-1].append(part if held else outline(part))
+            if part.last and not each.ends_shard:
                 outlines.append([])
-            yield row
+            yield each
 
     is_jsonl, rows = path.suffix == ".jsonl", noted_rows()
-    pieces = map(jsonl.encode, rows) if is_jsonl else parquet.encode(_rows(groups), rows)
+    pieces = map(jsonl.encode, rows) if is_jsonl else parquet.encode(held or _rows(groups), rows)
     checksum, offsets = write_file(path, pieces)
     firsts = list(accumulate(map(len, outlines), initial=0))
     places = offsets if is_jsonl else list(range(firsts[-1] + 1))

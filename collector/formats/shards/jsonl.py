@@ -16,7 +16,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from collector.errors import DamagedData, NewerFormat
-from collector.formats.rows import LATEST_VERSION, STRINGS, FileField, FileRow, FileSchema
+from collector.formats.rows import LATEST_VERSION, STRINGS, FileField, FileSchema
 from collector.formats.shards import PLAIN_VERSION, SCHEMA_VERSION
 from collector.formats.shards.rows import ShardRow
 from collector.storage.text import check_line_ends
@@ -97,8 +97,8 @@ def _unpack_column(field: FileField, entry: Mapping[str, Any]) -> Column:
 
 
 def encode(shard_row: ShardRow) -> bytes:
-    record, _, last_row = shard_row
-    row = FileRow.of(record)
+    row, _, last_row = shard_row
+    record = row.part
     line = {name: getattr(record, name) for name in ATTRIBUTES}
     line["metadata"] = strict(record.metadata)
     if line["metadata"] != record.metadata:

@@ -159,8 +159,8 @@ class _ShardColumns:
         self._numbers: dict[FileSchema, int] = {}
         self.file_schemas: list[dict[str, Any]] = []
         for shard_row in rows:
-            if (row := FileRow.of(shard_row.part)).file_schema not in self._numbers:
-                self._add(row)
+            if shard_row.row.file_schema not in self._numbers:
+                self._add(shard_row.row)
             if not shard_row.is_whole:
                 self.version = SCHEMA_VERSION
         self.schema = pa.schema([*self._fields.values(), pa.field(_SCHEMA_NUMBER, pa.int32())])
@@ -207,7 +207,7 @@ def _row_groups(shard_rows: Iterable[ShardRow]) -> Iterator[list[FileRow]]:
         if rows and not shard_row.is_whole:
             yield rows
             rows, size = [], 0
-        rows.append(FileRow.of(shard_row.part))
+        rows.append(shard_row.row)
         size += rows[-1].size
         is_enough = len(rows) >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES
         if (is_enough and shard_row.ends_group) or size >= PART_BYTES or not shard_row.is_whole:

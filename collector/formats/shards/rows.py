@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from collector.errors import DamagedData
-from collector.formats.rows import FileField
+from collector.formats.rows import FileField, FileRow
 from collector.trajectory import Trajectory
 from collector.trajectory.parts import concatenate
 
@@ -16,13 +16,13 @@ from collector.trajectory.parts import concatenate
 class ShardRow(NamedTuple):
     """A row on its way into a shard."""
 
-    part: Trajectory
+    row: FileRow
     ends_group: bool
     ends_shard: bool
 
     @property
     def is_whole(self) -> bool:
-        return self.part.last and not self.part.part
+        return self.row.part.last and not self.row.part.part
 
 
 class ShardFile(Protocol):

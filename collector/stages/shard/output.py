@@ -23,6 +23,7 @@ from collector.stages.shard.annotations import ShardAnnotations
 from collector.stages.shard.settings import ShardOptions, ShardSettings
 from collector.stages.shard.state import Groups, ShardState
 from collector.storage.filesystem import LOCAL
+from collector.trajectory import large
 
 _FINISHED_SHARDS = "sealed"  # the stored name of their count
 
@@ -86,8 +87,8 @@ class Packer:
         state, kind = self._state, self._settings.format
         path = f"{stem}.{kind}"
         names = [name for (name,) in state.run("SELECT group_id FROM queue ORDER BY place")]
-        groups = [state.members(name, self._bytes) for name in names]
-        written = write_shard(self._out / path, groups)
+        groups = list(map(state.members, names))
+        written = write_shard(self._out / path, groups, in_memory=self._bytes <= large.LARGE_BYTES)
         by_group: list[IndexRow] = []
         by_record: list[IndexRow] = []
         for group in groups:

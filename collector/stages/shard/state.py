@@ -4,7 +4,7 @@ import json
 import sqlite3
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from collector.display import quoted
@@ -157,13 +157,9 @@ class ShardState:
         self._memory_bytes -= record.size + _OBJECT_BYTES
         return record
 
-    def members(self, group_id: str, shard_bytes: int) -> list[FetchRecord]:
-        """A group's held records that are not set aside, in the order of their arrival.
-
-        They are fetched more than once, so those of a small shard stay in memory.
-        """
-        records = self.records("group_id = ? AND reason IS NULL", group_id)
-        return list(map(cache, records)) if shard_bytes <= _MEMORY_BYTES else records
+    def members(self, group_id: str) -> list[FetchRecord]:
+        """A group's held records that are not set aside, in the order of their arrival."""
+        return self.records("group_id = ? AND reason IS NULL", group_id)
 
     def records(self, condition: str, *values: Any) -> list[FetchRecord]:
         query = f"SELECT number FROM held WHERE {condition} ORDER BY group_id, number"
