@@ -75,7 +75,7 @@ def view(source: Source, out: Path) -> int:
 def shuffle(source: Source, out: Path) -> int:
     from collector.torch import TransitionDataset
 
-    return sum(1 for _ in TransitionDataset(source.path, shuffle=True))
+    return sum(1 for _ in TransitionDataset(source.location, shuffle=True))
 
 
 def measure(use: Callable[[Source, Path], int], location: str, out: Path) -> tuple[int, float]:
