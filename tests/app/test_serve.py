@@ -50,7 +50,7 @@ def numbers_by_actor(*folders):
     from tests.support.folders import read_files
 
     found = {}
-    for part in read_files([file for folder in folders for file in committed_files(folder)]):
+    for part in [part for folder in folders for part in read_files(committed_files(folder))]:
         found.setdefault(part.actor_id, []).append(int(part.steps["number"][0]))
     return found
 

@@ -110,7 +110,7 @@ def test_flush_raises_a_refusal_once(serve, monkeypatch):
     served = serve("arrow:out")
     with collector.Client(served.url) as client:
         with monkeypatch.context() as patch:
-            patch.setattr(codec, "pack_schema", lambda fields: b"\xc1")
+            patch.setattr(codec, "plain_schema_keys", lambda packed: {"schema": b"\xc1"})
             name = client.publish({"x": [1]})
             with pytest.raises(collector.Refused, match=f"{name}.*schema.*malformed"):
                 client.flush(60)

@@ -286,7 +286,7 @@ def test_what_cannot_work_on_a_url_says_so_and_makes_no_folder(tmp_path, flags, 
 def test_a_command_that_writes_files_does_not_take_a_url_for_a_path(tmp_path):
     result = run("keygen", "gs://runs/key", cwd=tmp_path)
     assert (result.returncode, os.listdir(tmp_path)) == (2, [])
-    assert "needs a local folder, and cannot write to gs://" in result.stderr
+    assert "needs a local path, and not a URL (gs://)" in result.stderr
 
 
 def test_a_bad_option_is_refused_at_the_start(minio, tmp_path):

@@ -253,7 +253,7 @@ def test_bad_arguments_get_one_line_and_leave_nothing(tmp_path, monkeypatch):
     assert "no episodes to export" in refusal(*command, out, "--task", "nope")
     assert "'ob' is no field. There are obs, action" in refusal(*command, out, "--exclude", "ob")
     assert f"{source} already exists" in refusal(*command, source)
-    assert "local folder" in refusal(*command, "s3://bucket/out")
+    assert "local path" in refusal(*command, "s3://bucket/out")
     monkeypatch.setattr(columns, "MAX_COLUMNS", 3)
     assert "over 3 different fields, such as 'final.obs'" in refusal(*command, out)
     assert os.listdir(tmp_path) == ["in"]
