@@ -70,9 +70,11 @@ def _plan(text: str, settings: Settings, host: Host, sink_root: Path) -> SinkPla
         LaneOptions.parse("the sink null", all_options)  # it has none of its own
         name, make = base, NullSink
     elif kind == "arrow" and is_url(place):
+        from collector.formats.bucket import check_prefix
         from collector.sinks.bucket import BucketSink
 
         url, spool = BucketUrl.parse(place), Path(os.path.abspath(settings.spool))
+        check_prefix(url)
         name, make = f"{kind}:{url}", partial(BucketSink, url, spool, options, host)
     elif kind == "csv" and is_url(place):
         raise UsageError("a csv: sink takes a folder; for a bucket, use arrow:s3://BUCKET/PREFIX")

@@ -50,6 +50,5 @@ def _missing(files: list[ListedFile]) -> Iterator[str]:
     for folder, paths in groupby(sorted(map(str, files)), os.path.dirname):
         names = filter(None, (FileName.parse(os.path.basename(path)) for path in paths))
         for a, b in pairwise(names):
-            following = (a.commit, a.number + 1) if a.number < a.total else (a.commit + 1, 1)
-            if (b.commit, b.number) != following:
+            if (b.commit, b.number) != a.next_place:
                 yield f"{folder} is missing the files between {a} and {b}"

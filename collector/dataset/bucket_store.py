@@ -50,8 +50,7 @@ class BucketStore:
     """Making one sends nothing, and its prefix may still be empty."""
 
     def __init__(self, url: BucketUrl) -> None:
-        if ANNOTATIONS in url.prefix.split("/") or FileName.parse(os.path.basename(url.prefix)):
-            raise UsageError(f"{url} is only a piece of a sink's prefix: give the sink's own URL")
+        bucket.check_prefix(url)
         self.location = str(url)
         self.key = f"{url} at {server_name()}"
         self._objects = ObjectReader(url)

@@ -36,7 +36,7 @@ def locate(location: object) -> StoredAt:
 
 
 def names_bucket(text: str) -> bool:
-    return is_url(text) and scheme_of(text) in STORE_SCHEMES
+    return scheme_of(text) in STORE_SCHEMES
 
 
 def store_at(place: StoredAt) -> "Store":

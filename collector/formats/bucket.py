@@ -20,7 +20,8 @@ import re
 from contextlib import suppress
 from typing import Protocol
 
-from collector.errors import DamagedData, NewerFormat
+from collector.errors import DamagedData, NewerFormat, UsageError
+from collector.formats.folder.listing import ANNOTATIONS, FileName
 from collector.storage.object_store import BucketUrl
 
 VERSION = 1
@@ -38,6 +39,15 @@ class ReadableObjects(Protocol):
 
 def is_uploader(name: str) -> bool:
     return re.fullmatch("[0-9a-f]{16}", name) is not None
+
+
+def check_prefix(url: BucketUrl) -> None:
+    """Sinks and readers refuse the same URLs, so that what is written can be read."""
+    names = url.prefix.split("/")
+    if ANNOTATIONS in names or FileName.parse(names[-1]):
+        raise UsageError(
+            f"{url} names one of a sink's files, or its {ANNOTATIONS}: give the sink's own URL"
+        )
 
 
 def check_version(store: ReadableObjects) -> None:

@@ -49,7 +49,7 @@ class StagingFolder:
         self._fs, self._random = host.fs, host.random
 
     def check(self) -> None:
-        """Read all that waits. Raises `DamagedData` after emptying the folder, if it is flawed."""
+        """Read all that waits. Raises `DamagedData` after emptying the folder, on any damage."""
         if not self._fs.exists(self.path / UPLOADED):
             self._write({"uploader": self._random_id()})
         try:
@@ -85,13 +85,14 @@ class StagingFolder:
         return self._random.randbytes(8).hex()
 
     def _files_after(self, uploaded: str, folder: Path) -> list[Path]:
-        files, expected = [], _place_after(FileName.parse(uploaded))
+        previous = FileName.parse(uploaded)
+        files, expected = [], previous.next_place if previous else (1, 1)
         for name in self._names_in(folder):
             if str(name) <= uploaded:  # a crash came before its removal
                 self._fs.unlink(folder / str(name))
             elif (name.commit, name.number) == expected:
                 files.append(folder / str(name))
-                expected = _place_after(name)
+                expected = name.next_place
         last = listing.read_commit(folder, self._fs) or listing.Commit("arrow")
         if expected != (last.number + 1, 1):
             raise DamagedData(f"{folder} has lost a file that was not yet uploaded")
@@ -118,10 +119,3 @@ class StagingFolder:
 
     def _write(self, record: dict[str, str]) -> None:
         replace_file(self._fs, self.path / UPLOADED, _ENVELOPE.pack(VERSION, record))
-
-
-def _place_after(name: FileName | None) -> tuple[int, int]:
-    """The next file's commit, and its number in that commit."""
-    if name is None:
-        return 1, 1
-    return (name.commit, name.number + 1) if name.number < name.total else (name.commit + 1, 1)

@@ -7,14 +7,15 @@ its own drives an `EpisodeReader`.
 
 import logging
 import os
-import re
 import threading
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 
 from collector.dataset.locations import StoredAt, locate, names_bucket
+from collector.display import quoted
 from collector.errors import UsageError
-from collector.transport.address import Address
+from collector.storage.object_store import is_url
+from collector.transport.address import SCHEMES, Address, redact
 
 EPISODE_TIMEOUT = 300.0
 IDLE_TIMEOUT = 10.0
@@ -56,6 +57,11 @@ class Source:
         if self.is_live:
             Address.parse(str(self.location))
             return
+        if is_url(text := os.fspath(self.location)) and not names_bucket(text):
+            raise UsageError(
+                f"SOURCE {quoted(redact(text))} is not a local path, s3://BUCKET/PREFIX, "
+                "tcp://HOST:PORT, ipc://PATH or nats://HOST:PORT"
+            )
         locate(self.location)  # so a URL that holds a secret is refused before anything shows it
         if self.workers > 1:
             raise UsageError(f"--feed-workers divides a NATS feed, and {self} is not one")
@@ -73,9 +79,8 @@ class Source:
 
     @property
     def is_live(self) -> bool:
-        if not isinstance(self.location, str) or names_bucket(self.location):
-            return False
-        return bool(re.match(r"[A-Za-z]+://", self.location))
+        feeds = tuple(f"{scheme}://" for scheme in SCHEMES)
+        return isinstance(self.location, str) and self.location.startswith(feeds)
 
     @property
     def is_broker(self) -> bool:

@@ -23,9 +23,11 @@ from collector.storage.filesystem import STORE_SCHEMES, Buffer
 TIMEOUT_SECONDS = 120.0
 
 _FORMS = "s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX"
-# A `Path` keeps only one of a URL's two slashes.
 _SCHEMES = (*STORE_SCHEMES, "s3a", "gcs", "abfs", "abfss", "hf", "http", "https", "file")
-_URL = re.compile(rf"[a-z][a-z0-9+.-]*://|({'|'.join(_SCHEMES)}):/", re.IGNORECASE)
+# A `Path` keeps only one of a URL's two slashes. A space, a quote or `arrow:` may be before it.
+_URL = re.compile(
+    rf"[^/]{{0,32}}?\b([a-z][a-z0-9+.-]*(?=://)|{'|'.join(_SCHEMES)}):/", re.IGNORECASE
+)
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
 _MAX_PREFIX_BYTES = 900  # S3 allows a whole name 1,024
 _PAGE = 1000  # objects in one answer to a listing
@@ -60,13 +62,13 @@ def is_url(place: object) -> bool:
 
 def scheme_of(url: object) -> str:
     """Of a URL that is not a bucket's, only this may be shown: the rest may hold a secret."""
-    return str(url).partition(":")[0].lower()
+    return found[1].lower() if (found := _URL.match(str(url))) else ""
 
 
 def local_path(place: str | os.PathLike[str], name: str) -> Path:
     """`Path(place)`, for the argument `name`, which cannot be a URL."""
-    if is_url(os.fspath(place)):
-        raise UsageError(f"{name} needs a local path, and not a URL ({scheme_of(Path(place))}://)")
+    if scheme := scheme_of(os.fspath(place)):
+        raise UsageError(f"{name} needs a local path, and not a URL ({scheme}://)")
     return Path(place)
 
 
@@ -81,6 +83,11 @@ class BucketUrl:
     @classmethod
     def parse(cls, url: str) -> "BucketUrl":
         scheme, _, rest = url.partition("://")
+        if scheme_of(url) in STORE_SCHEMES and not url.lower().startswith(scheme_of(url)):
+            raise UsageError(
+                f"the URL of a bucket starts with {scheme_of(url)}://: "
+                "remove the space, quote or other text before that"
+            )
         if scheme.lower() not in STORE_SCHEMES or not rest:
             raise UsageError(f"the URL of a bucket is {_FORMS}")
         bucket, _, prefix = rest.partition("/")

@@ -292,7 +292,11 @@ def test_each_failure_names_its_cause_and_no_secret(gateway, tmp_path, monkeypat
 def test_urls_are_told_from_paths(kind):
     for scheme in ("s3", "gs", "az", "S3"):
         assert locate(kind(f"{scheme}://b/runs/a/")) == BucketUrl(scheme.lower(), "b", "runs/a")
-    assert locate(kind("s3/a")) == Path("s3/a")
+    for path in ("s3/a", "runs3:/a", "runs/12:30/a"):
+        assert locate(kind(path)) == Path(path)
+    for before in (" ", "'", '"', "\ufeff", "arrow:", "arrow: "):
+        with pytest.raises(UsageError, match="starts with s3://: remove"):
+            locate(kind(f"{before}s3://b/a"))
     for url in ("s3://me:hunter2@b/a", "s3://b/a?key=hunter2", "https://me:hunter2@b/a"):
         with pytest.raises(UsageError) as caught:
             locate(kind(url))

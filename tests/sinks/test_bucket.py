@@ -271,7 +271,10 @@ def test_commit_returns_once_the_objects_are_there_and_the_page_reads_them(minio
         (["--sink", "s3://runs/a"], "arrow:s3://BUCKET/PREFIX"),
         (["--sink", "arrow:s3:/runs/a"], "is s3://BUCKET/PREFIX"),
         (["--sink", f"arrow:s3://{KEY}:{SECRET}@runs/a"], "from environment variables"),
-        (["--sink", "null", "--spool", "s3://runs/a"], "needs a local folder"),
+        (["--sink", "arrow: s3://runs/a"], "remove the space, quote"),
+        (["--sink", "arrow:s3://runs/a/_annotations"], "give the sink's own URL"),
+        (["--sink", "null", "--spool", "s3://runs/a"], "--spool is invalid: it needs a local"),
+        (["--sink", "null", "--spool", f"https://{KEY}:{SECRET}@runs/a"], "needs a local path"),
     ],
 )
 def test_what_cannot_work_on_a_url_says_so_and_makes_no_folder(tmp_path, flags, cause):

@@ -160,7 +160,9 @@ def test_by_default_a_nats_feed_with_nothing_new_ends(tmp_path, serve, broker, m
 @pytest.mark.parametrize(
     ("location", "options", "cause"),
     [
-        ("http://127.0.0.1", {}, "is not tcp://"),
+        ("http://127.0.0.1", {}, "is not a local path, s3://BUCKET/PREFIX, tcp://"),
+        (" tcp://127.0.0.1:1", {}, "' tcp://127.0.0.1:1' is not a local path"),
+        ("arrow:s3://runs/a", {"follow": True}, "starts with s3://: remove"),
         ("", {}, "SOURCE is empty"),
         ("data", {"workers": 2}, "divides a NATS feed"),
         ("nats://127.0.0.1", {"worker": 2, "workers": 2}, "--feed-worker counts from 0"),

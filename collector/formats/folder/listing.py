@@ -48,6 +48,11 @@ class FileName(NamedTuple):
         match = _DATA.fullmatch(name)
         return match and cls(int(match[1]), int(match[2]), int(match[3]), match[4], match[5])
 
+    @property
+    def next_place(self) -> tuple[int, int]:
+        """The next file's commit, and its number in that commit."""
+        return (self.commit, self.number + 1) if self.number < self.total else (self.commit + 1, 1)
+
     def __str__(self) -> str:
         place = f"{self.number:0{len(str(self.total))}}of{self.total}"
         return f"{self.commit:010}-{place}-{self.digest}.{self.kind}"
