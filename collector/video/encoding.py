@@ -10,6 +10,7 @@ import numpy as np
 from collector.errors import needs_extra
 from collector.video import Array
 from collector.video.form import LEAST_SIDE, ImageForm
+from collector.video.priority import keeping_priority
 
 with needs_extra("video"):
     import av
@@ -60,6 +61,9 @@ class ImageEncoder:
         encoder.thread_type = "SLICE"
         encoder.thread_count = min(1 + height * width // _PIXELS_A_THREAD, _MOST_THREADS)
         encoder.options = dict(self._options)
+        if self.codec == "av1":
+            with keeping_priority():
+                encoder.open()
         return encoder
 
     @property

@@ -47,7 +47,7 @@ def write_video(
     """Frame n shows `first + n` at `stamps[n] / rate` seconds. A count stands for even steps."""
     if options is None and codec == "libx264":
         options = {"x264-params": "keyint=24:bframes=3:b-adapt=0:scenecut=0", "preset": "veryfast"}
-    with av.open(str(path), "w", container_options=muxer or {}) as container:
+    with keeping_priority(), av.open(str(path), "w", container_options=muxer or {}) as container:
         stream = container.add_stream(codec, rate, options, height=SIZE[0], width=SIZE[1])
         stream.codec_context.thread_count = 1
         if prepare:
