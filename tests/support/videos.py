@@ -10,6 +10,7 @@ from av.video.reformatter import Interpolation
 
 from collector import Trajectory
 from collector.client.lossy import encode_images, encoder_for
+from collector.video.priority import keeping_priority
 
 BITS = 16
 SIZE = (16, 128)
