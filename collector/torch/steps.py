@@ -37,6 +37,7 @@ from collector.trajectory import (
     path_name,
 )
 from collector.trajectory.arguments import whole_number
+from collector.trajectory.large import steps_bytes
 from collector.trajectory.tree import NAMES, is_blank
 
 log = logging.getLogger("collector")
@@ -183,7 +184,7 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
 
     def _every_window(self, first: Trajectory) -> Iterator[Iterator[tuple[Leaves, Trajectory]]]:
         """For each stretch, the windows that go through it."""
-        step_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in flatten(first.steps).values())
+        step_bytes = steps_bytes(first)
         episodes, _, lengths, _ = self._stretches
         is_whole = (np.bincount(episodes)[episodes] == 1) & (lengths <= _WHOLE_BYTES // step_bytes)
         read = self._episodes.reader(episodes[is_whole])

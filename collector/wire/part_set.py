@@ -31,11 +31,6 @@ class PartSet:
     def __iter__(self) -> Iterator[Run]:
         return ((writer, *run) for writer, own in self.by_writer.items() for run in own.runs())
 
-    @property
-    def count(self) -> int:
-        """Of its parts."""
-        return sum(last - first + 1 for _, first, last in self)
-
     def add(self, runs: Iterable[Run]) -> None:
         by_writer = self.by_writer
         for writer, first, last in runs:

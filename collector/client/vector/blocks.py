@@ -31,7 +31,7 @@ from collector.wire import compression
 from collector.wire.block_header import DEFAULTS, PerPart
 from collector.wire.codec import lossy_buffers
 from collector.wire.record import PackedBuffer, assemble_block, has_legal_header_size
-from collector.wire.schema import Field, pack_schema
+from collector.wire.schema import LOSSY_BUFFERS, Field, pack_schema
 
 _CELLS_AT_ONCE = 1 << 20  # cutting takes several integers for each, however small it is
 
@@ -196,7 +196,8 @@ class _BlockPacker:
     def _ranges(self, header: dict[str, Array]) -> Iterator[tuple[int, int]]:
         sizes = header["length"] * self._step_bytes + header["final"] * self._final_bytes
         ends, start = np.cumsum(sizes), 0
-        buffers = len(self._batch.forms) * (3 if self._lossy else 1) + len(self._batch.final_forms)
+        per_field = LOSSY_BUFFERS if self._lossy else 1
+        buffers = len(self._batch.forms) * per_field + len(self._batch.final_forms)
         most = min(MAX_BLOCK_PARTS, MAX_BLOCK_PIECES // max(buffers, 1))
         while start < len(ends):
             limit = ends[start] - sizes[start] + self._block_bytes
