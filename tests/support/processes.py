@@ -1,12 +1,13 @@
 """Real `collector` processes on loopback."""
 
-import itertools
+import fcntl
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -14,13 +15,26 @@ from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "collector"]
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_ports = itertools.count(os.getpid() * 211)
+_PORT_COUNTER = Path(tempfile.gettempdir(), f"collector-test-ports-{os.getuid()}")
+
+
+def _next_port():
+    """All of a user's test processes count in one file, so that no two are given the same port.
+
+    A probe cannot see a port that another test was given and has not bound yet, or whose
+    collector is killed for the moment.
+    """
+    with open(os.open(_PORT_COUNTER, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as counter:
+        fcntl.lockf(counter, fcntl.LOCK_EX)
+        count = int.from_bytes(counter.read(8)) + 1
+        os.pwrite(counter.fileno(), count.to_bytes(8), 0)
+    return 10_000 + count % 22_000
 
 
 def free_port():
     """Below the ephemeral range, so that no outgoing connection takes it before its user binds."""
     while True:
-        port = 10_000 + next(_ports) % 22_000
+        port = _next_port()
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
