@@ -7,7 +7,7 @@ They load on first use, so an actor pays for none of the libraries that only rea
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from collector.app.embedded import serve as serve

@@ -36,7 +36,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: collector
-          image: rl-collector:0.1.0  # built with EXTRAS=s3
+          image: rl-collector:0.2.0  # built with EXTRAS=s3
           # This makes it a sidecar: it starts before the actor, and is stopped after it.
           restartPolicy: Always
           args:
