@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import collector
+from collector.cli.help import with_whole_help
 from collector.display import printable
 from collector.errors import CollectorError, UsageError
 
@@ -23,7 +24,10 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Carry reinforcement-learning trajectories from actors to learners and to disk."""
+    """Carry reinforcement-learning trajectories from actors to learners and to disk.
+
+    To see it at work, run `collector demo`. To read about a command, add --help after its name.
+    """
 
 
 def build() -> typer.Typer:
@@ -67,7 +71,8 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(build()(sys.argv[1:] or ["--help"], "collector", standalone_mode=False) or 0)
+        command = with_whole_help(build())
+        sys.exit(command(sys.argv[1:] or ["--help"], "collector", standalone_mode=False) or 0)
     except CollectorError as error:
         _fail(error, 2 if isinstance(error, UsageError) else 1)
     except BrokenPipeError:  # as in `collector inspect | head`

@@ -11,7 +11,7 @@ import typer
 
 from collector.display import printable
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
 def _without_nan(value: Any) -> Any:

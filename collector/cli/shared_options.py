@@ -13,7 +13,10 @@ from collector.display import printable
 from collector.stages.source import EPISODE_TIMEOUT, IDLE_TIMEOUT, Source
 from collector.storage.object_store import local_path
 
-_HELP = "A folder of trajectories or shards, an s3:// URL, or a live tcp://, ipc:// or nats:// URL."
+_HELP = (
+    "Where the episodes come from: a folder of trajectories or shards, an s3:// URL, or the "
+    "tcp://, ipc:// or nats:// URL of a live feed."
+)
 
 
 def set_parameters(command: Callable[..., None], parameters: Iterable[inspect.Parameter]) -> None:
@@ -62,31 +65,44 @@ def _with_local_paths(command: Callable[..., None]) -> Callable[..., None]:
 def _source_options(
     *,
     follow: Annotated[
-        bool, typer.Option("--follow", help="Keep taking from SOURCE until SIGTERM or Ctrl-C.")
+        bool,
+        typer.Option("--follow", help="Keep waiting for new episodes, until SIGTERM or Ctrl-C."),
     ] = False,
     name: Annotated[
-        str, typer.Option(help="A NATS feed resumes where this name left off.")
+        str,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="This reader's name on a NATS feed. A later run with the same name goes on "
+            "where this one stopped.",
+        ),
     ] = "default",
-    feed_worker: Annotated[int, typer.Option(help="Which of --feed-workers this is, from 0.")] = 0,
+    feed_worker: Annotated[
+        int,
+        typer.Option(metavar="N", help="This process's number among --feed-workers, from 0."),
+    ] = 0,
     feed_workers: Annotated[
-        int, typer.Option(help="How many processes divide a NATS feed under one --name.")
+        int,
+        typer.Option(metavar="N", help="How many processes share a NATS feed under one --name."),
     ] = 1,
     episode_timeout: Annotated[
         float,
         typer.Option(
-            metavar="SECONDS", help="Take an episode as interrupted if its next part is this late."
+            metavar="SECONDS",
+            help="Wait this long for an episode's next part, and then count the episode as "
+            "interrupted.",
         ),
     ] = EPISODE_TIMEOUT,
     idle_timeout: Annotated[
         float | None,
         typer.Option(
             metavar="SECONDS",
-            help=f"End after this long without data. A feed that is not followed ends "
-            f"{IDLE_TIMEOUT:g} s after its last trajectory by default.",
+            help=f"Stop after this long without new data. By default, a live feed without "
+            f"--follow stops {IDLE_TIMEOUT:g} s after its last trajectory.",
         ),
     ] = None,
     max_episodes: Annotated[
-        int | None, typer.Option(metavar="N", help="End after this many new episodes.")
+        int | None, typer.Option(metavar="N", help="Stop after this many new episodes.")
     ] = None,
 ) -> None:
     """Only this signature is used."""
