@@ -20,7 +20,7 @@ NATS_TESTS := $(wildcard tests/test_nats*.py tests/*/test_nats*.py) tests/transp
 QUICK_TESTS := tests/test_layout.py tests/test_ranking.py tests/wire tests/client/test_values.py \
 	tests/spool tests/simulation/test_stories.py tests/compatibility/test_interface.py
 
-.PHONY: demo check test test-nats test-newer-nats lint broker minio bench simulate chaos chaos-s3 fuzz soak cartpole lerobot bench-lerobot image validate constraints
+.PHONY: demo check test docs test-nats test-newer-nats lint broker minio bench simulate chaos chaos-s3 fuzz soak cartpole lerobot bench-lerobot image validate constraints
 
 demo: $(BASE)/ready
 	$(BASE)/bin/collector demo
@@ -29,7 +29,7 @@ check: lint
 	$(RUN) pytest -q -n auto --maxprocesses 4 --dist worksteal $(QUICK_TESTS)
 	$(RUN) python -m tests.simulation --seeds 50
 
-test: lint broker
+test: lint docs broker
 	$(RUN) pytest -n auto --maxprocesses 4 --dist worksteal
 
 test-nats: $(DEV)/ready broker
@@ -44,6 +44,10 @@ lint: $(DEV)/ready
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(RUN) lint-imports
+
+# Builds the manual into build/site. A broken link or docstring fails it.
+docs: $(DEV)/ready
+	$(RUN) python -m mkdocs build --config-file docs/site/mkdocs.yml
 
 bench: $(DEV)/ready broker minio
 	for name in recording throughput scale reading dataset batched cameras groups nats bucket shards large frames tensorize recorders; do \

@@ -25,9 +25,9 @@ from tests.support.folders import (
     listed,
     write,
 )
+from tests.support.pages import blocks_of
 from tests.support.processes import free_url, run, wait_for
 from tests.support.trajectories import simple
-from tests.test_readme import blocks_of
 
 SINKS = [f"{kind}:{kind}?roll-seconds=0.02" for kind in KINDS]
 

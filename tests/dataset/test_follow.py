@@ -13,9 +13,9 @@ from collector import UsageError
 from collector.dataset import stream
 from collector.formats.folder.listing import committed_files
 from tests.support.folders import KINDS, annotate, cut, merge_files, write
+from tests.support.pages import blocks_of
 from tests.support.processes import wait_for
 from tests.support.trajectories import assert_same, simple
-from tests.test_readme import blocks_of
 
 
 @pytest.mark.parametrize("kind", KINDS)

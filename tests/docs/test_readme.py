@@ -2,7 +2,6 @@
 
 import ast
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,15 +12,11 @@ import pytest
 import collector
 from collector.formats.folder.listing import is_folder
 from tests.support.folders import write
+from tests.support.pages import ROOT, blocks_of
 from tests.support.processes import wait_for
 from tests.support.trajectories import assert_same, simple
 
-ROOT = Path(__file__).parents[1]
 ARROW = Path("data/arrow")
-
-
-def blocks_of(page):
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
 @pytest.fixture
