@@ -46,8 +46,7 @@ def start_actor(url, name):
 
 def numbers_by_actor(*folders):
     """From the parts in the files themselves, since `read` would hide a repeat."""
-    from collector.formats.folder.listing import committed_files
-    from tests.support.folders import read_files
+    from tests.support.folders import committed_files, read_files
 
     found = {}
     for part in [part for folder in folders for part in read_files(committed_files(folder))]:

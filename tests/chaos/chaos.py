@@ -17,11 +17,10 @@ from pathlib import Path
 from random import Random
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
-from collector.formats.folder.listing import committed_files
 from tests.chaos.audit import STARTED, TERMINATED, count, promises
 from tests.chaos.roles import CLOSE_SECONDS, READY, describe, read_journal, write_journal
 from tests.support.damage import find_damage
-from tests.support.folders import read_files
+from tests.support.folders import committed_files, read_files
 from tests.support.nats import Broker
 from tests.support.processes import Collector, free_url, wait_for
 

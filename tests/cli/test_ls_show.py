@@ -16,11 +16,10 @@ from collector.client.lossy import encode_images, encoder_for
 from collector.dataset import check
 from collector.dataset.episodes import episodes
 from collector.dataset.store import LocalStore, open_store
-from collector.formats.folder.listing import committed_files
 from collector.trajectory import split
 from collector.trajectory.json_values import pack_json
 from tests.support.commands import output, refusal
-from tests.support.folders import annotate, cut, flip_bit, write
+from tests.support.folders import annotate, committed_files, cut, flip_bit, write
 from tests.support.processes import run
 from tests.support.random_folders import random_parts, store
 from tests.support.trajectories import AWKWARD_NAMES, every_kind, ragged, simple, trajectories

@@ -13,10 +13,17 @@ import collector
 from collector import CollectorError, DamagedData, Dataset, UsageError
 from collector.dataset import index_cache
 from collector.dataset.store import LocalStore
-from collector.formats.folder.listing import committed_files
 from collector.stages.source import Source
 from collector.stages.tensorize.build import TensorSettings, build
-from tests.support.folders import KINDS, annotate, annotation_files, cut, flip_bit, write
+from tests.support.folders import (
+    KINDS,
+    annotate,
+    annotation_files,
+    committed_files,
+    cut,
+    flip_bit,
+    write,
+)
 from tests.support.trajectories import assert_same, simple
 
 RELEASE = Path(__file__).parents[1] / "compatibility/releases/0.1.0"

@@ -10,14 +10,13 @@ import collector
 from collector import CollectorError
 from collector.dataset import check
 from collector.dataset.store import LocalStore
-from collector.formats.folder.listing import committed_files
 from collector.formats.folder.reader import StoredFile
 from collector.stages.episode_reader import read_episodes
 from collector.stages.frames.from_episodes import from_episodes
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source
 from collector.stages.tensorize.build import TensorSettings, build
-from tests.support.folders import KINDS, cut, write
+from tests.support.folders import KINDS, committed_files, cut, write
 from tests.support.trajectories import simple
 
 

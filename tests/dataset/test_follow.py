@@ -11,8 +11,7 @@ import pytest
 import collector
 from collector import UsageError
 from collector.dataset import stream
-from collector.formats.folder.listing import committed_files
-from tests.support.folders import KINDS, annotate, cut, merge_files, write
+from tests.support.folders import KINDS, annotate, committed_files, cut, merge_files, write
 from tests.support.pages import blocks_of
 from tests.support.processes import wait_for
 from tests.support.trajectories import assert_same, simple

@@ -22,14 +22,13 @@ from collector import Dataset, Ragged
 from collector.dataset import batches, check, places, spill, waiting
 from collector.dataset.dataset import selection_of
 from collector.dataset.read import read_parts, read_stretches
-from collector.formats.folder.listing import committed_files
 from collector.formats.folder.reader import StoredFile
 from collector.limits import KIB, MIB
 from collector.stages.episode_joiner import EpisodeJoiner
 from collector.stages.episode_reader import read_episodes
 from collector.stages.source import Source
 from collector.trajectory import join
-from tests.support.folders import cut, write
+from tests.support.folders import committed_files, cut, write
 from tests.support.random_folders import random_parts, store
 from tests.support.trajectories import assert_same
 

@@ -13,12 +13,11 @@ import collector
 from collector import Client, Dataset, Trajectory
 from collector.dataset.check import inspect
 from collector.dataset.read import read_parts
-from collector.formats.folder.listing import committed_files
 from collector.stages.episode_reader import read_episodes
 from collector.stages.importing.episodes import ToFolder, import_episodes, read_folder
 from collector.stages.source import Source
 from collector.trajectory import join
-from tests.support.folders import KINDS, cut, flip_bit, read_files, write
+from tests.support.folders import KINDS, committed_files, cut, flip_bit, read_files, write
 from tests.support.processes import run, wait_for
 from tests.support.trajectories import assert_same, simple
 

@@ -12,11 +12,11 @@ from collector import Dataset
 from collector.dataset import batches
 from collector.dataset.read import read_parts
 from collector.errors import InvalidValue, UsageError
-from collector.formats.folder.listing import committed_files, temporary_name
+from collector.formats.folder.listing import committed_names, temporary_name
 from collector.formats.folder.writer import FolderWriter
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import Trajectory, split
-from tests.support.folders import KINDS, write
+from tests.support.folders import KINDS, committed_files, write
 from tests.support.trajectories import assert_same, every_kind, simple
 
 
@@ -98,7 +98,7 @@ def test_a_folder_can_be_followed_while_it_is_written(tmp_path, kind):
     followed = []
     while True:
         done = not writer.is_alive()
-        followed += committed_files(tmp_path, after=followed[-1].name if followed else "")
+        followed += committed_files(tmp_path)[len(followed) :]
         so_far = ids(collector.read(tmp_path))
         assert so_far == ids(sent[: len(so_far)])
         if done:
@@ -141,8 +141,8 @@ def test_a_commit_that_races_with_the_listing_is_left_for_the_next(tmp_path, bef
 
     for _ in range(before):
         write(tmp_path, [simple(0)])
-    earlier = committed_files(tmp_path)
-    assert committed_files(tmp_path, fs=Racing()) == earlier
+    earlier = committed_names(tmp_path)
+    assert committed_names(tmp_path, Racing()) == earlier
 
 
 def test_a_relative_path_outlives_a_change_of_directory(tmp_path, monkeypatch):

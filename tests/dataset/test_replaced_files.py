@@ -9,11 +9,10 @@ import collector
 from benchmarks.reading import interleaved_parts
 from collector import Dataset
 from collector.dataset.store import LocalStore
-from collector.formats.folder.listing import committed_files
 from collector.limits import KIB
 from collector.stages.episode_reader import read_episodes
 from collector.stages.source import Source
-from tests.support.folders import merge_files
+from tests.support.folders import committed_files, merge_files
 from tests.support.random_folders import store
 from tests.support.trajectories import assert_same
 

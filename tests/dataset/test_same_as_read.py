@@ -10,14 +10,13 @@ import pytest
 import collector
 from collector import Dataset, Ragged
 from collector.dataset import check, index_cache
-from collector.formats.folder.listing import committed_files
 from collector.limits import GIB, KIB
 from collector.stages.compact import commits, joining
 from collector.stages.compact.run import compact
 from collector.trajectory import flatten
 from collector.trajectory.parts import is_column
 from collector.trajectory.reward import reward_of
-from tests.support.folders import annotate
+from tests.support.folders import annotate, committed_files
 from tests.support.random_folders import random_parts, store
 from tests.support.trajectories import assert_same
 

@@ -9,10 +9,9 @@ import collector
 from collector.dataset.check import verify
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.folder import listing as folder
-from collector.formats.folder.listing import committed_files
 from collector.formats.rows import FileRow
 from collector.trajectory import Trajectory, split
-from tests.support.folders import KINDS, flip_bit, parse_file, write
+from tests.support.folders import KINDS, committed_files, flip_bit, parse_file, write
 from tests.support.processes import run
 from tests.support.trajectories import every_kind, simple
 

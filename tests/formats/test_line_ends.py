@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import collector
-from collector.formats.folder.listing import committed_files
-from tests.support.folders import write
+from tests.support.folders import committed_files, write
 from tests.support.processes import run
 from tests.support.trajectories import assert_same, simple
 

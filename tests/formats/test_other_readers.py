@@ -20,10 +20,10 @@ import pytest
 import collector
 from collector.formats.arrow.parts import TableParts
 from collector.formats.arrow.table import to_batch
-from collector.formats.folder.listing import committed_files, temporary_name
+from collector.formats.folder.listing import temporary_name
 from collector.formats.rows import FileRow
 from collector.trajectory import Trajectory, split
-from tests.support.folders import KINDS, annotate, write
+from tests.support.folders import KINDS, annotate, committed_files, write
 from tests.support.trajectories import (
     AWKWARD_NAMES,
     assert_same,

@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import collector
-from collector.formats.folder.listing import committed_files
 from collector.formats.folder.writer import FolderWriter
 from collector.trajectory import Ragged, Trajectory, flatten
 from collector.trajectory.dtypes import BY_NAME
-from tests.support.folders import KINDS, parse_file, write
+from tests.support.folders import KINDS, committed_files, parse_file, write
 from tests.support.trajectories import (
     AWKWARD_NAMES,
     assert_same,

@@ -12,13 +12,12 @@ import pytest
 import collector
 from collector.dataset.check import verify
 from collector.errors import CollectorError, Unavailable, UsageError
-from collector.formats.folder.listing import committed_files
 from collector.formats.folder.writer import MAX_OPEN_FILES, FolderWriter
 from collector.host import Host
 from collector.sinks.files import FileSink
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import Ragged, Trajectory
-from tests.support.folders import KINDS, flip_bit, read_files, write
+from tests.support.folders import KINDS, committed_files, flip_bit, read_files, write
 from tests.support.outbox import WRITER, MemoryOutbox, records, running, until
 from tests.support.trajectories import every_kind, simple
 

@@ -14,7 +14,6 @@ import pytest
 from xxhash import xxh3_64_hexdigest
 
 from collector.dataset.check import verify
-from collector.formats.folder.listing import committed_files
 from collector.formats.folder.writer import BATCH_BYTES, FolderWriter
 from collector.limits import KIB, MIB
 from collector.sinks import files
@@ -23,7 +22,7 @@ from collector.trajectory.dtypes import BY_NAME
 from collector.wire.record import PackedBuffer, assemble_block, parse
 from collector.wire.subsets import as_version_1, subset
 from tests.sinks.test_files import InlineWorker, make, store, stored_ids
-from tests.support.folders import KINDS
+from tests.support.folders import KINDS, committed_files
 from tests.support.outbox import WRITER, MemoryOutbox, block, records
 from tests.support.trajectories import simple
 

@@ -9,13 +9,12 @@ import pytest
 
 import collector
 from collector import Client
-from collector.formats.folder.listing import committed_files
 from collector.stages.compact.run import compact
 from collector.stages.episode_reader import EpisodeReader, read_episodes
 from collector.stages.received import gather
 from collector.stages.source import Source
 from collector.wire.codec import encode
-from tests.support.folders import cut, write
+from tests.support.folders import committed_files, cut, write
 from tests.support.processes import free_url
 from tests.support.trajectories import assert_same, simple
 

@@ -22,7 +22,6 @@ import collector
 from collector import Dataset, Ragged, Trajectory
 from collector.client.lossy import encode_images, encoder_for
 from collector.dataset import windows
-from collector.formats.folder.listing import committed_files
 from collector.limits import KIB, MIB
 from collector.stages.parquet import columns, export, rows
 from collector.stages.parquet.export import export_parquet
@@ -30,7 +29,7 @@ from collector.trajectory import flatten, split
 from collector.trajectory.json_values import pack_json, unpack_json
 from collector.trajectory.mixed import has_values
 from tests.support.commands import call, output, refusal
-from tests.support.folders import KINDS, annotate, cut, flip_bit, write
+from tests.support.folders import KINDS, annotate, committed_files, cut, flip_bit, write
 from tests.support.trajectories import every_kind, ragged, simple, trajectories
 
 CHAT = [{"role": "user", "content": "é?"}, {"role": "assistant", "content": "Yes."}]

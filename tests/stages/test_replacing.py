@@ -11,14 +11,13 @@ import pytest
 
 import collector
 from collector import Client, CollectorError, DamagedData, ShardWriter, UsageError, shard
-from collector.formats.folder.listing import committed_files
 from collector.stages.frames.from_episodes import from_episodes
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source
 from collector.stages.tensorize import check as tensors
 from collector.stages.tensorize.build import TensorSettings, build
 from tests.support.damage import find_damage
-from tests.support.folders import flip_bit, write
+from tests.support.folders import committed_files, flip_bit, write
 from tests.support.groups import contents, groups, manifest
 from tests.support.processes import COMMAND, free_port, free_url, run, wait_for
 from tests.support.trajectories import simple

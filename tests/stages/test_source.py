@@ -11,14 +11,13 @@ import pytest
 
 from collector import Client, CollectorError, DamagedData, UsageError, read, shard, subscribe
 from collector.errors import NewerFormat
-from collector.formats.folder.listing import committed_files
 from collector.stages import state
 from collector.stages.episode_joiner import EpisodeJoiner, is_remainder
 from collector.stages.episode_reader import EpisodeReader, read_episodes
 from collector.stages.received import gather
 from collector.stages.source import Source
 from collector.trajectory import split
-from tests.support.folders import read_files, write
+from tests.support.folders import committed_files, read_files, write
 from tests.support.processes import free_url, wait_for
 from tests.support.trajectories import assert_same, simple
 

@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from collector.formats import bucket
-from collector.formats.folder.listing import ANNOTATIONS, committed_files
+from collector.formats.folder.listing import ANNOTATIONS
 from collector.storage.object_store import BucketUrl, ObjectStore
-from tests.support.folders import annotation_files
+from tests.support.folders import annotation_files, committed_files
 from tests.support.minio import BUCKET
 
 URL = f"s3://{BUCKET}/a"

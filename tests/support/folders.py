@@ -1,6 +1,7 @@
 """Folders of trajectories, written without a collector."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from collector import Trajectory, read
 from collector.dataset.batches import BatchCache
 from collector.dataset.places import scan
 from collector.dataset.store import LocalStore
-from collector.formats.folder.listing import ANNOTATIONS, committed_files
+from collector.formats.folder.listing import ANNOTATIONS, committed_names
 from collector.formats.folder.reader import StoredFile
 from collector.formats.folder.writer import FolderWriter
 from collector.trajectory import join
@@ -31,6 +32,10 @@ def annotate(folder, values_by_id, kind="arrow", created_ns=None):
         for seq, (id, values) in enumerate(values_by_id.items()):
             writer.annotate(Annotation(created_ns or time.time_ns(), b"j" * 16, seq, id, values))
     return folder
+
+
+def committed_files(folder):
+    return [Path(folder, name) for name in committed_names(Path(folder))]
 
 
 def annotation_files(folder):

@@ -111,7 +111,7 @@ def is_folder(path: Path) -> bool:
         RECORD in names
         or JOURNAL in names
         or all(n == LOCK or is_temporary(n) for n in names)
-        or (any(map(FileName.parse, names)))
+        or any(map(FileName.parse, names))
     )
 
 
@@ -127,30 +127,23 @@ def sink_folder(path: Path) -> Path:
     return next(filter(is_folder, inner), expected)
 
 
-def committed_files(directory: Path, after: str = "", fs: FileSystem = LOCAL) -> list[Path]:
-    """The files of whole commits, in order, from the one that follows the name `after`.
+def committed_names(directory: Path, fs: FileSystem = LOCAL) -> list[str]:
+    """The names of the files of whole commits, in order.
 
     Only `compact` adds a file that sorts before one that is listed now.
     """
-    return [Path(directory, name) for name in committed_names(Path(directory), after, fs)]
-
-
-def committed_names(directory: Path, after: str = "", fs: FileSystem = LOCAL) -> list[str]:
-    """The names of the `committed_files`."""
     journal = intact_journal(directory, fs)
     while True:  # while the journal stands, no file that counts is added or deleted by `compact`
-        names = _names_of_whole_commits(directory, after, fs)
+        names = _names_of_whole_commits(directory, fs)
         if journal == (journal := intact_journal(directory, fs)):
             return journal.visible(names)
 
 
-def _names_of_whole_commits(directory: Path, after: str, fs: FileSystem) -> list[str]:
+def _names_of_whole_commits(directory: Path, fs: FileSystem) -> list[str]:
     # A listing that races with renames may show a later file and miss an earlier one, so the
     # record decides first how far to trust it.
     newest = _newest_whole_commit(directory, fs)
-    if (done := FileName.parse(after)) and (done.commit, done.number) == (newest, done.total):
-        return []  # a follower that has caught up need not list a large folder
-    names = [name for name in fs.list(directory) if name > after and _DATA.fullmatch(name)]
+    names = [name for name in fs.list(directory) if _DATA.fullmatch(name)]
     if names and (last := _commit_in(names[-1])) > newest:
         # A writer records before it renames. So files that are still ahead of the record now
         # were copied in, or the record was lost or restored, and they count.

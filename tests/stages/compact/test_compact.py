@@ -18,7 +18,7 @@ from collector.dataset import batches, check
 from collector.dataset.store import LocalStore
 from collector.errors import NewerFormat
 from collector.formats.folder import journal
-from collector.formats.folder.listing import COMPACT_LOCK, committed_files
+from collector.formats.folder.listing import COMPACT_LOCK
 from collector.formats.folder.reader import StoredFile
 from collector.formats.folder.replace import Replacer
 from collector.limits import KIB, MIB
@@ -29,7 +29,16 @@ from collector.stages.source import Source
 from collector.storage.filesystem import LOCAL
 from collector.torch import EpisodeDataset
 from collector.trajectory import split
-from tests.support.folders import KINDS, annotate, annotations_in, cut, flip_bit, read_files, write
+from tests.support.folders import (
+    KINDS,
+    annotate,
+    annotations_in,
+    committed_files,
+    cut,
+    flip_bit,
+    read_files,
+    write,
+)
 from tests.support.processes import run
 from tests.support.random_folders import store
 from tests.support.trajectories import assert_same, every_kind, simple
