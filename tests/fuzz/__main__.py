@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
@@ -41,7 +42,8 @@ def main():
     if not (_ATHERIS / "atheris").is_dir():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", _ATHERIS]
         subprocess.run([*pip, "atheris"], check=True)
-    results = [fuzz(name, options.seconds) for name in options.target or _NAMES]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(lambda name: fuzz(name, options.seconds), options.target or _NAMES))
     sys.exit(0 if all(results) else 1)
 
 
