@@ -84,6 +84,7 @@ nav:
       - docs/settings.md
       - docs/glossary.md
       - docs/guarantees.md
+      - docs/evidence.md
       - docs/performance.md
   - Internals:
       - docs/architecture.md
