@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from collector.dataset.read import parts_in
 from collector.dataset.store import digest_of, open_store
 from collector.dataset.windows import EpisodeWindows
 from collector.display import format_size, quoted
-from collector.errors import CollectorError, UsageError
+from collector.errors import CollectorError, DamagedData, UsageError
 from collector.formats.folder.listing import is_folder, sink_folder
 from collector.formats.npy import (
     ArrayWriter,
@@ -139,13 +139,17 @@ def build(
     # Looking first, without the lock, lets a finished cache be read-only.
     description, inputs = _reusable(tensor_input, out, settings, {})
     # But the files of a replacement that a kill left half done may move at any time.
-    if description is None or current(out) != out:
-        with FORMAT.locked(out) as replacement:  # another rank may have built it while we waited
-            description, inputs = _reusable(tensor_input, out, settings, inputs)
-            if description is None:
-                description = _write(tensor_input, inputs, replacement, settings, workers, progress)
-                return _mapped(out, description, False)
-    return _mapped(out, description, True)
+    if description is not None and current(out) == out:
+        with suppress(DamagedData):  # a file is missing while another build replaces it
+            arrays = _map_arrays(out)
+            if FORMAT.read(out) == description:  # else they may be those of that other build
+                return _built(description, arrays, reused=True)
+    with FORMAT.locked(out) as replacement:  # another rank may have built it while we waited
+        description, inputs = _reusable(tensor_input, out, settings, inputs)
+        reused = description is not None
+        if description is None:
+            description = _write(tensor_input, inputs, replacement, settings, workers, progress)
+        return _built(description, _map_arrays(out), reused=reused)
 
 
 def _key(inputs: Mapping[str, Any], settings: TensorSettings) -> str:
@@ -163,9 +167,13 @@ def _reusable(
     return description if same else None, inputs
 
 
-def _mapped(out: Path, description: Mapping[str, Any], reused: bool) -> BuiltTensors:
+def _map_arrays(out: Path) -> list[Array]:
+    return [open_array(out / name, "c") for name in (DATA, MASK, ACCEPT)]
+
+
+def _built(description: Mapping[str, Any], arrays: list[Array], *, reused: bool) -> BuiltTensors:
     layout = TensorLayout.from_json(description["layout"])
-    data, mask, accept = (open_array(out / name, "c") for name in (DATA, MASK, ACCEPT))
+    data, mask, accept = arrays
     return BuiltTensors(
         layout, description["report"], data.view(layout.dtype), mask, accept, reused
     )

@@ -13,7 +13,7 @@ import collector
 from collector.errors import CollectorError
 from collector.stages.source import Source
 from collector.stages.tensorize import check
-from collector.stages.tensorize.build import build
+from collector.stages.tensorize.build import TensorInput, build
 from collector.stages.tensorize.layout import TensorSettings
 from tests.support.processes import run
 
@@ -95,6 +95,20 @@ def test_of_several_callers_at_once_one_builds(objects, stage):
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(stage, [objects(**FILES)] * 3))
     assert sorted(built.reused for built in results) == [False, True, True]
+
+
+def test_a_rebuild_by_someone_else_is_not_taken_for_the_cache_that_was_found(objects, stage):
+    source, fingerprints = objects(**FILES), TensorInput.fingerprints
+    expected = stage(source).data.tolist()
+
+    def rebuild_meanwhile(self, known):
+        patch.undo()
+        stage(source, dtype="int32")
+        return fingerprints(self, known)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TensorInput, "fingerprints", rebuild_meanwhile)
+        assert stage(source).data.tolist() == expected
 
 
 @pytest.mark.parametrize("out", [None, "out"])
