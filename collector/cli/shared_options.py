@@ -53,13 +53,15 @@ def refuse_urls(app: typer.Typer) -> None:
 def _with_local_paths(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        for name, value in given.items():
-            for each in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(each, Path):
-                    local_path(each, name.replace("_", "-"))
-        command(**given)
+        command(**{name: _as_local(value, name) for name, value in given.items()})
 
     return run
+
+
+def _as_local(value: Any, name: str) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_as_local(each, name) for each in value)
+    return local_path(value, name.replace("_", "-")) if isinstance(value, Path) else value
 
 
 def _source_options(

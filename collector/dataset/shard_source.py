@@ -72,7 +72,7 @@ class ShardSource:
         return replace(concatenate(pieces), part=0, last=steps.stop == edges[-1])
 
     def part_lengths(self, row: int) -> list[int]:
-        shard, number = self.shards._locate(self.shards._first_records, row)
+        shard, number = self.shards._locate("record", self.shards._first_records, row)
         large = shard.large.get(number)
         return large.num_steps if large else [int(self.lengths[row])]
 

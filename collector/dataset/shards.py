@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, chain, groupby
 from os import PathLike
-from os.path import expanduser
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -360,7 +359,7 @@ class ShardReader:
     """
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self._path = Path(expanduser(local_path(path, "ShardReader")))
+        self._path = local_path(path, "ShardReader")
         self.manifest, self._shards = open_shards(self._path)
 
     @property
@@ -395,7 +394,9 @@ class ShardReader:
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        return {name: position for position, name in enumerate(self.group_ids)}
+        # Not from `self.group_ids`, which the caller may have shuffled.
+        names = chain.from_iterable(shard.group_ids for shard in self._shards)
+        return {name: position for position, name in enumerate(names)}
 
     def iterate_records(self) -> Iterator[Trajectory]:
         return chain.from_iterable(shard.records() for shard in self._shards)
@@ -414,7 +415,7 @@ class ShardReader:
         return self.group_at(self._positions[group_id])
 
     def group_at(self, position: int) -> list[Trajectory]:
-        shard, number = self._locate(self._first_groups, position)
+        shard, number = self._locate("group", self._first_groups, position)
         return shard.read(shard.groups()[number])
 
     def record_at(self, position: int) -> Trajectory:
@@ -423,12 +424,15 @@ class ShardReader:
 
     def _find_record(self, position: int) -> tuple[Shard, IndexRow, int]:
         """Its shard, its group, and which member of that it is."""
-        shard, row = self._locate(self._first_records, position)
+        shard, row = self._locate("record", self._first_records, position)
         groups = shard.groups()
         group = groups[bisect_right(groups, row, key=lambda group: group["row_index"]) - 1]
         return shard, group, row - group["row_index"]
 
-    def _locate(self, firsts: list[int], position: int) -> tuple[Shard, int]:
+    def _locate(self, kind: str, firsts: list[int], position: int) -> tuple[Shard, int]:
+        """The shard that has a group or a record, and its position within that shard."""
+        if not -firsts[-1] <= position < firsts[-1]:
+            raise IndexError(f"there is no {kind} {position} among {firsts[-1]}")
         position = range(firsts[-1])[position]
         number = bisect_right(firsts, position) - 1
         return self._shards[number], position - firsts[number]

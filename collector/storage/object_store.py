@@ -66,10 +66,10 @@ def scheme_of(url: object) -> str:
 
 
 def local_path(place: str | os.PathLike[str], name: str) -> Path:
-    """`Path(place)`, for the argument `name`, which cannot be a URL."""
+    """The path, with `~` expanded, for the argument `name`, which cannot be a URL."""
     if scheme := scheme_of(os.fspath(place)):
         raise UsageError(f"{name} needs a local path, and not a URL ({scheme}://)")
-    return Path(place)
+    return Path(os.path.expanduser(place))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from collector.formats.shards import manifest as manifests
 from collector.formats.shards.index import pack_rows, write_index
 from collector.stages.shard.check import inspect, recognises, verify
 from tests.support.groups import groups, index, manifest, member
+from tests.support.processes import run
 from tests.support.trajectories import (
     assert_same,
     every_kind,
@@ -80,8 +81,25 @@ def test_groups_and_records_are_found_by_id_and_by_position(tmp_path, kind, inde
     assert reader.record_lengths().tolist() == [5] * 120
     with pytest.raises(KeyError, match="has no group 'nope'"):
         reader.load_group("nope")
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="no record 120 among 120"):
         reader.record_at(120)
+
+
+def test_shuffling_the_group_ids_does_not_change_what_an_id_loads(tmp_path):
+    shard(groups("abc"), tmp_path)
+    reader = ShardReader(tmp_path)
+    reader.group_ids.reverse()
+    assert [reader.load_group(name)[0].group_id for name in reader.group_ids] == ["c", "b", "a"]
+
+
+def test_a_tilde_means_the_home_folder_to_writers_as_to_readers(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    shard(groups("ab"), "~/shards")
+    assert ShardReader("~/shards").group_ids == ["a", "b"]
+    assert run("tensorize", "~/shards", "--out=~/tensors", "--object", "reward").returncode == 0
+    assert (tmp_path / "home/tensors/data.npy").exists()
+    assert not (tmp_path / "~").exists()
 
 
 def test_the_manifest_or_one_shard_may_stand_for_the_folder(tmp_path, kind):
