@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from collector.client import sigterm
 from collector.client.budget import Budget, ClientStats, Wait
 from collector.client.courier import Courier
+from collector.client.episode import Episode
 from collector.client.session import ClientOptions, Session
 from collector.client.values import check_name, check_version, labels
 from collector.display import quoted
@@ -23,6 +24,7 @@ from collector.errors import CollectorError, InvalidValue, UsageError
 from collector.limits import MAX_RAW_BYTES, MIB, PART_BYTES
 from collector.trajectory import Trajectory
 from collector.trajectory.labels import LAST_VERSION
+from collector.trajectory.values import key_text
 from collector.transport import background
 from collector.transport.address import Address, default_url
 from collector.transport.base import Channel
@@ -215,16 +217,29 @@ def open_clients(url: str) -> list[BaseClient]:
 
 
 def _annotation(episode: Any, group_id: object, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of its header. `episode` is a trajectory, an episode being recorded, or an id."""
+    """The keys of an annotation's header."""
     if not values:
         raise InvalidValue("annotate needs a value, as in annotate(episode, reward=1.0)")
-    if group_id is None:
-        recording = getattr(episode, "_episode", episode)  # inside an `AsyncEpisode`
-        own = getattr(recording, "_labels", None)
-        group_id = getattr(episode, "group_id", None) if own is None else own.get("group_id")
-    id = check_name("the episode's id", getattr(episode, "id", episode))
-    header = labels(None, group_id, None, None, None)
-    return header | {"id": id, "metadata": pack_metadata(values, "annotation")}
+    id, own_group_id = _id_and_group(episode)
+    header = labels(None, own_group_id if group_id is None else group_id, None, None, None)
+    header["id"] = check_name("the episode's id", id)
+    return header | {"metadata": pack_metadata(values, "annotation")}
+
+
+def _id_and_group(episode: Any) -> tuple[str, str | None]:
+    """From a trajectory, an episode that is being recorded, or an id.
+
+    Not from just anything with an `id`: a group has one too, and its values would reach no episode.
+    """
+    episode = getattr(episode, "_episode", episode)  # inside an `AsyncEpisode`
+    if isinstance(episode, Trajectory):
+        return episode.id, episode.group_id
+    if isinstance(episode, Episode):
+        return episode.id, episode._labels.get("group_id")
+    if (id := key_text(episode)) is None:
+        given = type(episode).__name__
+        raise InvalidValue(f"annotate takes one episode, or the episode's id, and not a {given}")
+    return id, None
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What a client owes: the bytes that it holds, the parts not yet settled, and who waits on them."""
+"""A client's budget: the bytes that it holds, the parts not yet settled, and who waits on them."""
 
 import threading
 from collections import deque
@@ -26,7 +26,7 @@ class ClientStats:
 
 @dataclass(slots=True, eq=False)
 class Totals:
-    """What the actor's threads have put in, as a version."""
+    """What the actor's threads have added to the budget. It is a version: see `lockfree.py`."""
 
     sent: int = 0  # parts and batches, which are numbered in this order
     charged_bytes: int = 0

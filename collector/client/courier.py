@@ -140,7 +140,7 @@ class Courier:
             sleep.clear()
 
     def call_later(self, seconds: float, function: Callable[[], object]) -> None:
-        """On the I/O thread."""
+        """Have the I/O thread call `function` after that many seconds."""
         self._loop.call_soon_threadsafe(self._loop.call_later, seconds, function)
 
     def _start_work(self) -> None:
@@ -179,7 +179,7 @@ class Courier:
                 columns.compress()
         except Exception as error:  # such as MemoryError: `flush` must tell, not wait for ever
             self._end_block()
-            self._give_up([header["id"]], error)
+            self._give_up(_named(header["id"]), 1, error)
             return
         size = columns.size + _overhead(header)
         if self._parts and not (
@@ -205,7 +205,7 @@ class Courier:
         try:
             data = pack_parts(self.writer, self._seq + 1, headers, parts)
         except Exception as error:
-            self._give_up(ids, error)
+            self._give_up(_named(ids[0]), len(ids), error)
             return
         if len(parts) == 1 or has_legal_header_size(data):
             self._hold(Encoded(data, ids))
@@ -218,7 +218,7 @@ class Courier:
         try:
             records = batch.encode(self.writer, self._seq + 1)
         except Exception as error:
-            self._give_up(["of a vector"], error)
+            self._give_up("some steps of a vector", 1, error)
             return
         for record in records:
             self._hold(record)
@@ -228,13 +228,13 @@ class Courier:
         self._ready.append(_HeldRecord(*record, self._seq + 1, len(record.ids)))
         self._seq += len(record.ids)
 
-    def _give_up(self, ids: list[str], error: Exception) -> None:
-        numbers = range(self._seq + 1, self._seq + 1 + len(ids))
-        self._seq += len(ids)
-        self._refuse(ids[0], numbers, 0, f"it could not be encoded: {error!r}")
+    def _give_up(self, what: str, parts: int, error: Exception) -> None:
+        numbers = range(self._seq + 1, self._seq + 1 + parts)
+        self._seq += parts
+        self._refuse(what, numbers, 0, f"the client's encoding failed: {error!r}")
 
-    def _refuse(self, id: str, numbers: range, freed: int, reason: str) -> None:
-        message = f"trajectory {quoted(id)}: {reason}"
+    def _refuse(self, what: str, numbers: range, freed: int, reason: str) -> None:
+        message = f"{what}: {reason}"
         if not self._budget.refusals:
             log.error("%s refused %s", self._destination, message)
         self._budget.settle([numbers], freed, message)
@@ -242,7 +242,7 @@ class Courier:
     def on_outcome(self, outcome: Outcome[_HeldRecord]) -> None:
         for record, parts, reason in outcome.refused:
             (numbers,), freed = _settle([(record, parts)])
-            self._refuse(record.ids[parts.start], numbers, freed, reason)
+            self._refuse(_named(record.ids[parts.start]), numbers, freed, reason)
         if outcome.skipped and not self._budget.skipped:
             log.warning(
                 "%s is of an older release, and gets no rollouts or annotations", self._destination
@@ -283,6 +283,10 @@ class Courier:
         else:
             message = "no collector answers at %s (%s), and the client keeps trying. %s"
             log.warning(message, where, problem, _HOW_TO_START)
+
+
+def _named(id: str) -> str:
+    return f"trajectory {quoted(id)}"
 
 
 def _overhead(header: dict[str, Any]) -> int:

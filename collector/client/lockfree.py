@@ -5,8 +5,8 @@ calls `flush` or `close`. A lock is no help against either: the change that it g
 done, and the handler would wait for the very code that it interrupted. So the client has no lock,
 and keeps three rules:
 
-1. What the actor's threads share is kept in versions: `Totals` and `OpenPart`. A version is never
-   altered. A new one takes its place, and the old one is marked `replaced`.
+1. What the actor's threads share is kept in versions: `Totals`, `OpenPart` and `OpenBatch`. A
+   version is never altered. A new one takes its place, and the old one is marked `replaced`.
 2. A change is first worked out on the side, from the versions that it read. `apply_at_once` then
    makes all of it in one instruction, unless one of those has been replaced. Then it starts over.
 3. What the I/O thread alters, no other thread does. Python runs no signal handler on that thread.

@@ -115,7 +115,7 @@ class LossyFields:
                 raise _changes_shape(item.path, cell.shape, item.first_shape)
 
     def _check_layout(self, layout: RowLayout) -> list[RowField]:
-        """Returns its lossy fields."""
+        """Check the fields of an episode that is recorded by step, and return the lossy ones."""
         items = [item for path, item in layout.fields.items() if self.encodes(path)]
         for item in items:
             if item.kind != "array":
@@ -126,13 +126,14 @@ class LossyFields:
         return items
 
     def check_forms(self, forms: Mapping[FieldPath, Any]) -> None:
-        """Those of a vector."""
+        """Check a vector's fields."""
         for path, form in forms.items():
             if form and self.encodes(path):
                 _check_image(path, form.dtype, form.shape)
         self._check_names([path for path, form in forms.items() if form])
 
     def check_columns(self, leaves: Mapping[FieldPath, Any]) -> None:
+        """Check the fields of an episode that is given all at once."""
         columns = {p: c for p, c in leaves.items() if not isinstance(c, dict | tuple) and len(c)}
         for path, column in columns.items():
             if not self.encodes(path):
@@ -150,7 +151,7 @@ class LossyFields:
             self._check_names(columns)
 
     def _check_names(self, paths: Iterable[FieldPath]) -> None:
-        """Only until each has been seen. Later episodes may lack a camera."""
+        """The client's first step must have each name in `lossy`. Later ones may lack a camera."""
         names = list(map(path_name, paths))
         if missing := self._unseen.difference(names):
             raise UsageError(

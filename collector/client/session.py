@@ -20,7 +20,7 @@ from collector.client.budget import Budget, Wait
 from collector.client.courier import Courier, RawPart
 from collector.client.lockfree import apply_at_once
 from collector.client.shortcut import NO_PATTERN
-from collector.display import format_size, quoted
+from collector.display import counted, format_size, quoted
 from collector.errors import BudgetFull, FlushTimeout, Refused, UsageError
 from collector.transport.base import Denied, Ended
 from collector.wire.codec import Columns
@@ -148,14 +148,15 @@ class Session:
     def admits(self, size: int) -> bool:
         """Whether to keep `size` more bytes. Raises if they do not fit and `on_full="raise"`."""
         if isinstance(self.budget.problem, Ended):
-            raise Refused(f"actor {quoted(self.actor_id)} cannot record; {self._whereabouts()}")
+            actor = quoted(self.actor_id)
+            raise Refused(f"actor {actor} cannot record; {self._describe_destination()}")
         if self._options.on_full == "block" or self.budget.fits(size):
             return True
         self.courier.wake()
         if self._options.on_full == "raise":
             raise BudgetFull(
                 f"actor {quoted(self.actor_id)} has filled its budget of "
-                f"{format_size(self.budget.limit)}; {self._whereabouts()}"
+                f"{format_size(self.budget.limit)}; {self._describe_destination()}"
             )
         return False
 
@@ -167,6 +168,7 @@ class Session:
             self._wait(budget.when(lambda: budget.fits(0) or self._waits_in_vain(size)))
 
     def _waits_in_vain(self, size: int) -> bool:
+        """Whether only this call's own parts are waiting, or their collector is gone for good."""
         is_alone = self.budget.unsettled <= 1 + 2 * (size // self.part_bytes)
         return is_alone or isinstance(self.budget.problem, Ended)
 
@@ -175,6 +177,7 @@ class Session:
         return min(self._share(), self.budget.free_bytes())
 
     def slab_bytes(self) -> int:
+        """What an episode sets aside at a time for its large arrays: see `large.py`."""
         return min(self._share(), self.usual_part_bytes)
 
     def _share(self) -> int:
@@ -189,7 +192,7 @@ class Session:
     # ---- flush and close ----
 
     def flush(self, open_episodes: bool = True) -> tuple[Wait, Callable[[float | None], None]]:
-        """What to wait for, and the function that then raises if anything is amiss."""
+        """What to wait for, and the function that then raises if a part is late or refused."""
         budget = self.budget
         if open_episodes:
             self._send_open()
@@ -204,7 +207,8 @@ class Session:
                 raise self._unacknowledged(timeout)
             count, reasons = budget.take_refusals()
             if count:
-                raise Refused(f"{self._options.destination} refused {count}: {'; '.join(reasons)}")
+                where, what = self._options.destination, counted(count, "part")
+                raise Refused(f"{where} refused {what}: {'; '.join(reasons)}")
 
         return budget.when(lambda: done() or isinstance(budget.problem, Denied)), check
 
@@ -248,7 +252,7 @@ class Session:
             if count % _TICKS == 0:
                 episode._send_early()
 
-    def _whereabouts(self) -> str:
+    def _describe_destination(self) -> str:
         problem = self.budget.problem or "connected, but it is behind or its spool is full"
         return f"{self._options.destination}: {problem}"
 
@@ -257,9 +261,9 @@ class Session:
         what = f"actor {quoted(self.actor_id)} has {count} unacknowledged trajector"
         what += "y" if count == 1 else "ies"
         if isinstance(self.budget.problem, Denied):
-            return Refused(f"{what}; {self._whereabouts()}")
+            return Refused(f"{what}; {self._describe_destination()}")
         waited = "" if timeout is None or self.budget.closed else f" after {timeout:g} s"
-        return FlushTimeout(f"{what}{waited}; {self._whereabouts()}")
+        return FlushTimeout(f"{what}{waited}; {self._describe_destination()}")
 
 
 def _split_off(header: dict[str, Any]) -> dict[str, Any]:

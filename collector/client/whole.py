@@ -174,7 +174,7 @@ def _cut(found: Leaves, length: int, part_bytes: int) -> Iterator[tuple[slice, L
 
 
 def part_columns(steps: Callable[[], Leaves], final: Leaves) -> Columns:
-    """On the I/O thread."""
+    """Make a part's columns. The I/O thread calls this, so that the actor does not pay for it."""
     columns = Columns()
     columns.add("steps", steps())
     columns.add("final", final)

@@ -1,4 +1,4 @@
-"""Checks of the numbers that users give to readers."""
+"""The check of a count or a position that a user gives to a reader."""
 
 import numpy as np
 

@@ -40,7 +40,7 @@ class _ByName(Mapping[str, DType]):
 
 
 def name_of(dtype: DType) -> str | None:
-    """None for a type that a field may not have."""
+    """The name that schemas use for a dtype. None if a field may not have that dtype."""
     name = _KNOWN.get(dtype)
     if name is None and dtype.name in SMALL_FLOATS and dtype == BY_NAME[dtype.name]:
         name = _KNOWN[dtype] = dtype.name

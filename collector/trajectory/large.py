@@ -25,7 +25,7 @@ class LargeEpisode:
         self.labels, self._pieces = labels, pieces
 
     def parts(self) -> Iterator[Trajectory]:
-        """They are numbered, have the episode's labels, and `concatenate` to the episode."""
+        """The episode as numbered parts, which have its labels and `concatenate` to it."""
         labels, first_step = self.labels, self.labels.first_step
         for number, part in enumerate(even_parts(self._pieces())):
             yield replace(
@@ -56,7 +56,7 @@ def steps_bytes(part: Trajectory) -> int:
 
 
 def in_parts_if_large(episode: Trajectory) -> AnyEpisode:
-    """So that whatever copies or encodes it does so a part at a time."""
+    """Wrap a large episode, so that whatever copies or encodes it does so a part at a time."""
     if steps_bytes(episode) <= LARGE_BYTES:
         return episode
     return LargeEpisode(replace(episode, steps={}), lambda: [episode])

@@ -94,7 +94,7 @@ def _with_json(path: FieldPath, leaves: Leaves, steps: int) -> Leaves:
 
 
 def has_arrays(column: Column) -> bool:
-    """Of one dimension or more."""
+    """Whether each step's value is an array of one dimension or more."""
     if not isinstance(column, Ragged):
         return column.ndim > 1
     return column.kind == "array" and column.shapes.shape[1] > 0

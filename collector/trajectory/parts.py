@@ -59,7 +59,7 @@ def cuts(columns: Sequence[Column], steps: int, part_bytes: int) -> Iterator[sli
 
 
 def _packet_bytes_before(column: LossyImages) -> Array:
-    """For each step, and for the end."""
+    """The bytes that the column takes before each step, and then in all."""
     packets = np.maximum.accumulate(np.append(0, column.table[:, 1] + 1))
     before: Array = column.offsets[packets] + 8 * packets + 16 * np.arange(len(packets))
     return before

@@ -6,6 +6,8 @@ from operator import index
 
 
 class Ranges:
+    """A set of positive integers, kept as runs. Its size follows the runs, not the numbers."""
+
     def __init__(self, runs: Iterable[tuple[int, int]] = ()) -> None:
         """Raises `TypeError` or `ValueError` unless each run is a first and a last number."""
         # Sorted, inclusive, and never touching one another.

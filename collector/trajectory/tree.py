@@ -28,14 +28,14 @@ def path_name(path: FieldPath) -> str:
 
 
 def names_of(value: tuple[Any, ...]) -> tuple[str, ...]:
-    """Empty unless it is a named tuple."""
+    """The names of a named tuple's places. Any other tuple has none."""
     names = getattr(value, "_fields", ())
     is_usual = type(names) is tuple and all(type(n) is str and n.isidentifier() for n in names)
     return names if is_usual and len(names) == len(value) else ()
 
 
 def named_tuple(names: Iterable[str], values: Iterable[Any]) -> tuple[Any, ...]:
-    """One that can be pickled. A plain tuple unless there is a name for each value."""
+    """A named tuple that can be pickled, or a plain one unless there is a name for each value."""
     names, values = tuple(names), tuple(values)
     if not names or len(names) != len(values):
         return values

@@ -69,7 +69,7 @@ class Options(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise UsageError(cls._explain(error, given)) from None
+            raise UsageError(f"{owner}: {cls._explain(error, given)}") from None
 
     @classmethod
     def _explain(cls, error: ValidationError, given: Mapping[str, str]) -> str:

@@ -1,6 +1,6 @@
 """All that uses a codec: one decoder, one encoder, and video files.
 
-`form`, `order`, `timeline` and `files` need no PyAV. Import the others only to use a codec.
+`decoding`, `encoding`, `mp4` and `reading` load PyAV, so import them only to use a codec.
 """
 
 from typing import Any, TypeAlias

@@ -1,4 +1,4 @@
-"""Where the parts of a block lie in its body. `proto/README.md` is the specification.
+"""Where the parts of a block lie in its body. `proto/blocks.md` is the specification.
 
 A block has the buffers of a plain record. Each holds a *piece* for every part, end to end: the very
 bytes that a plain record would have for that part. So parts are taken out of a block, singly or as

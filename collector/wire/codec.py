@@ -277,7 +277,7 @@ def decode_annotations(record: WireRecord) -> list[Annotation]:
 
 
 def decode_annotation(record: WireRecord, index: int) -> Annotation:
-    """One of them. Parts may share their values, so all at once can be far larger than a block."""
+    """One annotation. Parts may share their values, so decoding all may take far more memory."""
     assert record.block is not None
     created_ns, id_, group_id = (record.value(k, index) for k in ("created_ns", "id", "group_id"))
     seq, values = record.seqs[index], record.block.metadata(index)

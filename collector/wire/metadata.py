@@ -17,15 +17,18 @@ _PLAIN = frozenset((type(None), bool, float, str))
 
 def pack_metadata(metadata: Mapping[str, Any], what: str = "metadata") -> bytes:
     """`what` is its name in errors."""
-    if type(plain := _plain(metadata, (what,))) is not dict:
-        raise InvalidValue(f"{what} must be a dict, not {type(metadata).__name__}")
-    try:
-        data = msgpack.packb(plain)
-    except UnicodeEncodeError:
-        raise InvalidValue(f"{what} holds text that is not valid Unicode") from None
-    if len(data) > MAX_METADATA_BYTES:
+    if len(data := _packed(metadata, what)) > MAX_METADATA_BYTES:
         raise InvalidValue(f"{what} takes {len(data)} bytes; the limit is {MAX_METADATA_BYTES}")
     return data
+
+
+def _packed(values: Mapping[str, Any], what: str) -> bytes:
+    if type(plain := _plain(values, (what,))) is not dict:
+        raise InvalidValue(f"{what} must be a dict, not {type(values).__name__}")
+    try:
+        return msgpack.packb(plain)
+    except UnicodeEncodeError:
+        raise InvalidValue(f"{what} cannot hold text that is not valid Unicode") from None
 
 
 def parse_metadata(data: bytes) -> dict[str, Any]:
@@ -51,12 +54,7 @@ def checked_values(annotations: Mapping[str, Any]) -> dict[str, Any]:
 
     Many calls may have added them, so the limit on the size of one call does not apply.
     """
-    if type(plain := _plain(annotations, ("annotations",))) is not dict:
-        raise InvalidValue(f"annotations must be a dict, not {type(annotations).__name__}")
-    try:
-        return unpack_metadata(msgpack.packb(plain))
-    except UnicodeEncodeError:
-        raise InvalidValue("annotations hold text that is not valid Unicode") from None
+    return unpack_metadata(_packed(annotations, "annotations"))
 
 
 def _plain(value: Any, where: tuple[str | int, ...]) -> Any:
@@ -87,7 +85,7 @@ def _plain(value: Any, where: tuple[str | int, ...]) -> Any:
 
 def _simplified(value: Any) -> Any:
     if isinstance(value, np.generic) and isinstance(value.item(), int | float | str):
-        return value.item()
+        return value.item()  # so a time in nanoseconds is an integer, as release 0.1.0 stored it
     value = simplify((), value)
     if not (isinstance(value, np.ndarray | np.generic) or is_tensor(value)):
         return value

@@ -79,6 +79,16 @@ def test_a_bad_annotation_is_refused_in_the_call(wire, episode, values, cause):
     assert client.stats.sent == 0
 
 
+def test_a_group_or_a_vector_is_not_taken_for_an_episode(wire):
+    client = wire.client()
+    client.publish({"x": [1]}, group_id="g", group_size=1)
+    group = next(wire.feed.groups(timeout=60))
+    for many in (group, client.vector(2)):
+        with pytest.raises(InvalidValue, match="annotate takes one episode, or the episode's id"):
+            client.annotate(many, reward=1)
+    assert client.stats.sent == 1
+
+
 @pytest.mark.parametrize("change", [{"annotation": 1}, {"rollout": b""}, {"buffers": [[None]]}])
 def test_the_wire_refuses_an_annotation_that_is_something_else_too(wire, change):
     wire.client().annotate("e", reward=1)

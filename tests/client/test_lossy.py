@@ -273,7 +273,7 @@ def test_a_refused_step_leaves_the_episode_whole(wire):
         ({"obs": "vp9"}, "'obs' takes 'h264', 'av1' or 'jpeg', not 'vp9'"),
         ({"obs": True}, "takes 'h264'"),
         ({"obs": "h264?cfr=20"}, "unknown option 'cfr'"),
-        ({"obs": "h264?crf=99"}, "crf is from 1 to 51, and not '99'"),
+        ({"obs": "h264?crf=99"}, "field 'obs': the option crf is from 1 to 51, and not '99'"),
         ({"obs": "jpeg?crf"}, "unknown option 'crf': it takes q"),
     ],
 )

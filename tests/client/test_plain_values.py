@@ -226,6 +226,12 @@ def test_ids_and_metadata_follow_the_same_rules(wire):
     assert_same(got.final, {"at": i64(1), "side": "long"})
 
 
+def test_metadata_keeps_numpy_nanoseconds_as_the_integers_that_release_0_1_0_stored(wire):
+    times = [np.datetime64(5, "ns"), np.timedelta64(5, "ns"), np.timedelta64(5, "ms")]
+    wire.client().publish({"x": [1]}, metadata={"times": times})
+    assert wire.episode().metadata == {"times": [5, 5, 0.005]}
+
+
 def test_a_vector_takes_lists_of_numbers_and_keeps_names(wire):
     with wire.client().vector(2) as envs:
         envs.step({"at": Point([1, 2], jnp.ones(2)), 5: ByDLPack()}, done=[0, 0])

@@ -31,14 +31,17 @@ def test_an_option_is_read(model, name, text, value):
     ("given", "message"),
     [
         ({"replica": "3"}, "it has the unknown option 'replica': did you mean replicas?"),
-        ({"replicas": "6"}, "the option replicas is a whole number from 1 to 5, and not '6'"),
-        ({"max-bytes": "9"}, "the option max-bytes is 1MiB or more, and not '9'"),
-        ({"max-bytes": "x"}, "the option max-bytes: 'x' is not a size such as 4096, 500MB or 8GiB"),
+        ({"replicas": "6"}, "it: the option replicas is a whole number from 1 to 5, and not '6'"),
+        ({"max-bytes": "9"}, "it: the option max-bytes is 1MiB or more, and not '9'"),
+        (
+            {"max-bytes": "x"},
+            "it: the option max-bytes: 'x' is not a size such as 4096, 500MB or 8GiB",
+        ),
         (
             {"stream": "."},
-            "the option stream: use 1 to 64 letters, digits, - and _, and not '.'",
+            "it: the option stream: use 1 to 64 letters, digits, - and _, and not '.'",
         ),
-        ({"reclaim": ""}, "the option reclaim is true or false"),
+        ({"reclaim": ""}, "it: the option reclaim is true or false"),
     ],
 )
 def test_a_bad_option_gets_one_line(given, message):

@@ -9,4 +9,5 @@
 | `parts.py`    | the I/O thread | cuts a batch into each environment's parts       |
 | `blocks.py`   | the I/O thread | packs those parts into blocks                    |
 | `marks.py`    | the I/O thread | notes what makes up a rollout, and packs its end |
+| `handover.py` | the actor      | goes on with the open episodes one by one        |
 """

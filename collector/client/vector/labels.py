@@ -15,7 +15,7 @@ _NONE = dict.fromkeys((*LABEL_NAMES, "metadata"))
 
 
 def checked_label(name: str, value: Any) -> Any:
-    """As a header has it."""
+    """A label's value in the form that a record's header has. Raises `InvalidValue`."""
     checked = labels(**(_NONE | {name: value})).get(name)
     if name == "metadata" and checked:
         check_metadata_size(len(checked))
@@ -31,7 +31,7 @@ class LabelValues:
     """The labels as they were given, and as a step takes them."""
 
     def __init__(self, *given: Any) -> None:
-        """In the order of `labels`."""
+        """`given` has the arguments of the function `labels`, in their order."""
         self.given: dict[str, Any] = {}
         self.current: tuple[int | None, Labels] = None, {}  # the policy's version, and the rest
         for name, value in zip(_NONE, given, strict=True):

@@ -213,7 +213,7 @@ def test_a_batch_that_cannot_be_encoded_is_reported_and_joins_no_episodes(receiv
     with monkeypatch.context() as patch:
         patch.setattr(blocks, "JoinedSteps", lambda *_: bytearray(1 << 62))
         envs.step(row(1), done=YES)
-        with pytest.raises(Refused, match="MemoryError"):
+        with pytest.raises(Refused, match=r"refused 1 part: some steps of a vector: .*MemoryError"):
             receiver.client.flush(60)
     for t in (2, 3):
         envs.step(row(t), done=YES)
