@@ -1,4 +1,8 @@
-"""Every step of some episodes, in memory that does not follow an episode's size."""
+"""Going through every step of some episodes, without holding a large episode in memory.
+
+The index has no sizes, so a reader must find out which episodes are large. `EpisodeWindows` reads
+two parts of each. The torch datasets must open quickly, and estimate with `sampled_step_bytes`.
+"""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -53,16 +57,14 @@ class EpisodeWindows:
                     yield self._episodes.window(position, steps)
 
     def episodes(self) -> Iterator[AnyEpisode]:
-        """The same steps, for one who needs an episode's labels first, and no word of its gaps."""
+        """The same steps by episode, for a reader that needs the labels first and ignores gaps."""
         read = self._episodes.reader(np.flatnonzero(self._is_whole))
         for position, is_whole in enumerate(self._is_whole.tolist()):
             yield read(position) if is_whole else self._large(position)
 
     def _large(self, position: int) -> LargeEpisode:
-        window, parts = (
-            partial(self._episodes.window, position),
-            self._episodes.part_windows(position),
-        )
+        window = partial(self._episodes.window, position)
+        parts = self._episodes.part_windows(position)
         labels = labels_between(self._episodes, position, range(parts[-1].stop))
         return LargeEpisode(labels, lambda: map(window, parts))
 

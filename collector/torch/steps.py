@@ -12,11 +12,11 @@ import torch
 
 from collector.dataset.batches import ThreadBatches
 from collector.dataset.dataset import Stored
-from collector.dataset.windows import EpisodeWindows
+from collector.dataset.windows import EpisodeWindows, sampled_step_bytes
 from collector.display import quoted
 from collector.errors import UsageError
 from collector.formats.arrow.elements import offsets as starts_of
-from collector.limits import GIB, MIB
+from collector.limits import GIB
 from collector.torch.datasets import open_episodes
 from collector.torch.samples import (
     Masked,
@@ -34,10 +34,11 @@ from collector.trajectory import (
     Ragged,
     Trajectory,
     flatten,
+    large,
     path_name,
 )
 from collector.trajectory.arguments import whole_number
-from collector.trajectory.large import steps_bytes
+from collector.trajectory.name_choice import covering_names
 from collector.trajectory.tree import NAMES, is_blank
 
 log = logging.getLogger("collector")
@@ -45,7 +46,6 @@ log = logging.getLogger("collector")
 CACHE_BYTES = 4 * GIB
 MAX_OFFSETS = 65_536  # of one field
 _MAX_OFFSET = 1 << 40
-_WHOLE_BYTES = 64 * MIB  # a larger episode is read by parts
 _SEARCHED_EPISODES = 100  # for a field that is named, before all are searched
 
 
@@ -159,7 +159,7 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
         seen: set[FieldPath] = set()
         for window in self._searched(unseen) if unseen else ():
             seen.update(flatten(window.steps))
-            unseen -= {name for path in seen for name in _names_of(path)}
+            unseen -= {name for path in seen for name in covering_names(path)}
             if not unseen:
                 return
         if unseen and seen:
@@ -180,13 +180,13 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
             return None
         table = StepTable(model, self._choice.offsets, self._stretches.lengths)
         fits = table.size <= self._cache_bytes
-        return table if fits and table.fill(self._every_window(first)) else None
+        return table if fits and table.fill(self._every_window()) else None
 
-    def _every_window(self, first: Trajectory) -> Iterator[Iterator[tuple[Leaves, Trajectory]]]:
-        """For each stretch, the windows that go through it."""
-        step_bytes = steps_bytes(first)
+    def _every_window(self) -> Iterator[Iterator[tuple[Leaves, Trajectory]]]:
+        """For each stretch, the windows that go through it. A large one comes a part at a time."""
         episodes, _, lengths, _ = self._stretches
-        is_whole = (np.bincount(episodes)[episodes] == 1) & (lengths <= _WHOLE_BYTES // step_bytes)
+        is_small = lengths * sampled_step_bytes(self._episodes) <= large.LARGE_BYTES
+        is_whole = is_small & (np.bincount(episodes)[episodes] == 1)
         read = self._episodes.reader(episodes[is_whole])
         for stretch, episode in enumerate(episodes.tolist()):
             windows = [read(episode)] if is_whole[stretch] else self._by_parts(stretch)
@@ -218,11 +218,6 @@ def _masked(column: Any, value: Any) -> Masked:
     return Masked.of_numbers(value)
 
 
-def _names_of(path: FieldPath) -> list[str]:
-    """Its own name, and then those of the fields above it."""
-    return [path_name(path[:depth]) for depth in range(len(path), 0, -1)]
-
-
 class _FieldChoice:
     """Which fields are wanted, and at which offsets. A name covers all the fields below it."""
 
@@ -241,11 +236,11 @@ class _FieldChoice:
         if self._takes_all:
             return leaves
         # A place in a tuple cannot be left out, so the whole tuple comes.
-        tuples = {_above_places(p) for p in leaves if not self.names.isdisjoint(_names_of(p))}
+        tuples = {_above_places(p) for p in leaves if self.names.intersection(covering_names(p))}
         return {path: leaf for path, leaf in leaves.items() if _above_places(path) in tuples}
 
     def offsets(self, path: FieldPath) -> Array | None:
-        return next((self._offsets[n] for n in _names_of(path) if n in self._offsets), None)
+        return next((self._offsets[n] for n in covering_names(path) if n in self._offsets), None)
 
 
 def _above_places(path: FieldPath) -> FieldPath:

@@ -9,6 +9,11 @@ from collector.trajectory.tree import FieldPath, path_name
 _LISTED = 30
 
 
+def covering_names(path: FieldPath) -> list[str]:
+    """The names that choose a field: its own, and then those of the fields above it."""
+    return [path_name(path[:depth]) for depth in range(len(path), 0, -1)]
+
+
 class NameChoice:
     """`obs` covers every field that is nested in it, and `obs.front` one.
 
@@ -26,7 +31,7 @@ class NameChoice:
             return False
         if len(self._known) < _LISTED:
             self._known[path_name(path)] = None
-        covering = self._names.intersection(path_name(path[: n + 1]) for n in range(len(path)))
+        covering = self._names.intersection(covering_names(path))
         self.unused -= covering
         return bool(covering)
 

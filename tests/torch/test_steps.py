@@ -17,7 +17,7 @@ from collector import Dataset, Trajectory, UsageError
 from collector.dataset.store import LocalStore
 from collector.stages.compact.run import compact
 from collector.torch import EpisodeDataset, GroupDataset, StepDataset, collate, steps
-from collector.trajectory import flatten, split
+from collector.trajectory import flatten, large, split
 from collector.trajectory.tree import named_tuple
 from tests.support.folders import cut, write
 from tests.support.random_folders import store
@@ -62,7 +62,7 @@ def test_it_is_equal_to_slicing_what_read_gives(tmp_path, monkeypatch, seed):
     if seed % 4 == 3:
         collector.shard(path, path := tmp_path / "shards")
         episodes = list(collector.read(path))
-    monkeypatch.setattr(steps, "_WHOLE_BYTES", rng.choice([0, 1 << 20]))
+    monkeypatch.setattr(large, "LARGE_BYTES", rng.choice([0, 1 << 20]))
     offsets = {name: rng.sample(range(-4, 5), 3) for name in ("obs", "action")}
     dataset = StepDataset(path, offsets, cache_bytes=0 if seed % 3 == 2 else 1 << 20)
     if compacted == "while it is open":
@@ -149,11 +149,23 @@ def test_a_spawned_worker_shares_the_table_and_needs_no_stored_file(tmp_path):
 
 def test_a_large_episode_is_never_joined(tmp_path, monkeypatch):
     write(tmp_path, [cut(0, 4), cut(4, 8, part=1, last=True)])
-    monkeypatch.setattr(steps, "_WHOLE_BYTES", 8 * 4)
+    monkeypatch.setattr(large, "LARGE_BYTES", 8 * 4)
     monkeypatch.setattr("collector.trajectory.parts._concatenate", None)
     dataset = StepDataset(tmp_path, {"t": [0, 1]})
     monkeypatch.setattr(LocalStore, "read", None)
     assert dataset[[3, 7]]["t"].tolist() == [[3, 4], [7, 8]]
+
+
+def test_a_large_episode_is_not_judged_by_the_small_steps_of_the_first(tmp_path, monkeypatch):
+    parts = [cut(0, 4), cut(4, 8, part=1, last=True)]
+    for part in parts:
+        part.steps["image"] = np.zeros((4, 100), np.uint8)
+    write(tmp_path, [replace(cut(0, 2, last=True), id="small"), *parts])
+    monkeypatch.setattr(large, "LARGE_BYTES", 200)
+    monkeypatch.setattr("collector.trajectory.parts._concatenate", None)
+    dataset = StepDataset(tmp_path, fields=["t"])
+    monkeypatch.setattr(LocalStore, "read", None)
+    assert dataset[[1, 9]]["t"].tolist() == [1, 7]
 
 
 def test_with_no_room_for_the_table_it_is_only_slower(tmp_path, monkeypatch, caplog):
