@@ -1,4 +1,7 @@
-"""`verify` for a prefix of a bucket. It fetches every byte."""
+"""`verify` for a prefix of a bucket. It fetches every byte.
+
+A bucket has no commit record, temporary files or journal, which are most of the work of `check.py`.
+"""
 
 import os
 from collections.abc import Callable, Iterator

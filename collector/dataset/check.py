@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -83,13 +85,13 @@ def _some_of_each_schema(files: list[ListedFile]) -> list[ListedFile]:
 
 def _count_annotations(files: list[ListedFile]) -> dict[str, Any]:
     """How many are stored, and for how many episodes each of the commonest keys has a value."""
-    count, before = 0, None
+    count = 0
 
     def counted() -> Iterator[ValueRow]:
-        nonlocal count, before
-        for row in rows_in(files):
-            count += before != (before := (row.id, row.created_ns, row.writer, row.seq))
-            yield row._replace(value="")
+        nonlocal count
+        for _, rows in groupby(rows_in(files), attrgetter("id", "created_ns", "writer", "seq")):
+            count += 1
+            yield from (row._replace(value="") for row in rows)
 
     with closing(db := scratch_database()):
         LatestValues(db).add(counted())

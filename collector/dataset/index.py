@@ -60,7 +60,7 @@ class _IndexTables(NamedTuple):
 
 
 def current_tables(store: Store) -> _IndexTables:
-    """It lists all the files, since any of those that the kept index knows may have gone."""
+    """The kept index, brought up to date. All files are listed, since any may have gone."""
     if document := index_cache.load(store.key):
         tables = kept = _IndexTables.unpack(document, store)
     else:
@@ -100,10 +100,8 @@ class FolderIndex:
             tables.values, tables.annotation_files, episodes["id"]
         )
         self._places, self._actors = tables.parts.places, tables.parts.actors
-        self._parts, self._pieces = (
-            _NumberLists(episodes["parts"]),
-            _NumberLists(episodes["pieces"]),
-        )
+        self._parts = _NumberLists(episodes["parts"])
+        self._pieces = _NumberLists(episodes["pieces"])
 
     def labels(self) -> pa.Table:
         rewards = self.annotations.rewards(self.episodes["reward"])

@@ -40,7 +40,7 @@ def names_bucket(text: str) -> bool:
 
 
 def store_at(place: StoredAt) -> "Store":
-    """Raises `UsageError` if no sink has written there. It is imported late, as it loads Arrow."""
+    """Raises `UsageError` if no sink has written there. The imports are late: they load Arrow."""
     if isinstance(place, Path):
         from collector.dataset.store import open_store
 

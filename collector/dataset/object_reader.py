@@ -2,7 +2,7 @@
 
 obstore has one set of threads for a whole process. A fork has none of them, so its requests hang,
 and can make its parent's hang too. Such a process therefore never touches obstore. It starts this
-module as a *relay*: a fresh process, which makes the requests, and ends when its starter does.
+module as a *proxy*: a fresh process, which makes the requests, and ends when its starter does.
 """
 
 import os
@@ -41,15 +41,15 @@ class ObjectReader:
         return list(self._request("folders", folder))
 
     def _request(self, method: str, *arguments: object) -> Any:
-        if _relay is not None:
-            return _relay.request(self.url, method, arguments)
+        if _proxy is not None:
+            return _proxy.request(self.url, method, arguments)
         if self._store is None:
             self._store = ObjectStore(self.url)
             _stores.add(self._store)
         return getattr(self._store, method)(*arguments)
 
 
-class _Relay:
+class _Proxy:
     """The near end. The process starts at the first request, and takes one request at a time."""
 
     def __init__(self) -> None:
@@ -71,25 +71,26 @@ class _Relay:
                 self._process.kill()
                 self._process.wait()
                 if isinstance(error, EOFError | ConnectionError):
-                    raise Unavailable(f"cannot read {url}: its relay process ended") from None
+                    cause = "the process that made its requests has ended"
+                    raise Unavailable(f"cannot read {url}: {cause}") from None
                 raise
         if isinstance(answer, CollectorError):
             raise answer
         return answer
 
 
-_relay: _Relay | None = None
+_proxy: _Proxy | None = None
 _stores: WeakSet[ObjectStore] = WeakSet()
 _inherited: list[object] = []  # never freed: they would act on the parent's connections and child
 
 
 def _after_fork() -> None:
-    global _relay
-    if _relay and _relay.connection:
-        _relay.connection.close()
-    if _relay or "obstore" in sys.modules:
-        _inherited.extend([*_stores, _relay])
-        _relay = _Relay()
+    global _proxy
+    if _proxy and _proxy.connection:
+        _proxy.connection.close()
+    if _proxy or "obstore" in sys.modules:
+        _inherited.extend([*_stores, _proxy])
+        _proxy = _Proxy()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -153,10 +153,8 @@ class Selection:
             if number not in readers:
                 first, stop = self._firsts[number : number + 2]
                 own = rows[(rows >= first) & (rows < stop)] - first
-                readers[number], unread[number] = (
-                    self.sources[number].reader(own.tolist()),
-                    len(own),
-                )
+                readers[number] = self.sources[number].reader(own.tolist())
+                unread[number] = len(own)
             unread[number] -= 1  # a source's caches go with its last episode
             return (readers[number] if unread[number] else readers.pop(number))(row)
 

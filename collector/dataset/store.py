@@ -75,7 +75,7 @@ class Listing(NamedTuple):
 
 
 def digest_of(files: list[ListedFile]) -> str:
-    """It changes with their names, their order or their bytes."""
+    """A hash that changes with the files' names, their order or their bytes."""
     return xxh3_128_hexdigest(ascii([file[1:] for file in files]).encode())
 
 
@@ -172,7 +172,7 @@ def was_merged(file: ListedFile) -> bool:
 
 
 def journal_of(store: Store, inner: str = "") -> Journal:
-    """That of `compact`, which works only on local folders. `inner` may name `_annotations`."""
+    """The journal of `compact`, which only a local folder has. `inner` may be `_annotations`."""
     is_local = isinstance(store, LocalStore)
     return intact_journal(Path(store.location, inner)) if is_local else Journal()
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 
 def summarise(index: pa.Table) -> dict[str, Any]:
-    """It leaves out what no episode has."""
+    """The figures of an index, less those for which no episode has a value."""
     tasks = counts_by(index, "task_id", with_returns=True)
     report = {
         "returns": _spread(index["reward"]),

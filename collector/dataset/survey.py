@@ -13,7 +13,7 @@ EXAMPLES = 10  # of each kind
 
 
 class Survey:
-    """Is shown every part, and then reports on them.
+    """Call `add` with every part, and then `report`.
 
     Their spans wait in a database, and memory holds those of one episode at a time.
     """

@@ -234,7 +234,7 @@ def test_a_fork_and_its_own_fork_read_and_leave_their_parent_able_to(minio, tmp_
     def child():
         assert_same(data[0], simple(0))
         in_a_fork(lambda: assert_same(data[1], simple(1)))
-        object_reader._relay._process.kill()  # another takes its place
+        object_reader._proxy._process.kill()  # another takes its place
         assert annotations_in(URL) == expected
         with pytest.raises(CollectorError, match="no such bucket"):
             Dataset("s3://other/a")

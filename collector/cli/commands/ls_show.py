@@ -127,7 +127,7 @@ def _whole_id(data: "Dataset", path: str, given: str) -> str:
     """The id that `ls` printed as `given`."""
     if given in data:
         return given
-    head, cut, tail = given.replace("...", "…", "…" not in given).partition("…")
+    head, cut, tail = given.partition("…" if "…" in given else "...")
     head, tail = head.rstrip(), tail.lstrip()  # a wide character that was cut leaves a space
     found: list[str] = [
         id

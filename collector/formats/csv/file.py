@@ -67,17 +67,12 @@ class CsvFormat:
         forms, spread = [], 0
         for number, column in enumerate(row.columns):
             form = self._form(row.file_schema, number, column)
-            if (
-                isinstance(form, tuple)
-                and form
-                and (spread := spread + prod(form)) > MAX_SPREAD_TOTAL
-            ):
-                form = "list"
+            if isinstance(form, tuple) and form:
+                spread += prod(form)
+                form = "list" if spread > MAX_SPREAD_TOTAL else form
             forms.append(form)
-        if (self._csv_columns.file_schema, self._csv_columns.forms) != (
-            row.file_schema,
-            tuple(forms),
-        ):
+        latest = self._csv_columns
+        if (latest.file_schema, latest.forms) != (row.file_schema, tuple(forms)):
             self._csv_columns = CsvColumns(row.file_schema, tuple(forms))
         row.size = max(row.size, _text_size(row, self._csv_columns))
         if row.size > MAX_TEXT_BYTES:
@@ -111,14 +106,11 @@ class CsvFormat:
 
 
 def _text_size(row: FileRow, csv_columns: CsvColumns) -> int:
-    """An estimate of the part's rows."""
+    """About how many bytes the part's rows take."""
     labels = sum(len(getattr(row.part, name) or "") for name in _TEXT_ATTRIBUTES)
-    kept = (
-        column for column, form in zip(row.columns, csv_columns.forms, strict=True) if form != "out"
-    )
-    return row.part.length * (labels + len(csv_columns.header) + 24) + 4 * sum(
-        c.nbytes for c in kept
-    )
+    pairs = zip(row.columns, csv_columns.forms, strict=True)
+    kept_bytes = sum(column.nbytes for column, form in pairs if form != "out")
+    return row.part.length * (labels + len(csv_columns.header) + 24) + 4 * kept_bytes
 
 
 def _label(value: object) -> str:

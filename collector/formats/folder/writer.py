@@ -18,6 +18,7 @@ from collector.formats.block_rows import BlockRows, DenseBlock, is_dense
 from collector.formats.csv.file import CsvFormat
 from collector.formats.folder.annotations import AnnotationWriter
 from collector.formats.folder.commit import Committer
+from collector.formats.folder.listing import KINDS
 from collector.formats.folder.open_file import BATCH_BYTES, OpenFile
 from collector.formats.rows import FileRow
 from collector.limits import KIB, MAX_RAW_BYTES, MIB
@@ -202,7 +203,7 @@ class FolderWriter:
         file_bytes: int = FILE_BYTES,
         fs: FileSystem = LOCAL,
     ) -> None:
-        if kind not in ("arrow", "csv"):
+        if kind not in KINDS:
             raise UsageError(f"a folder holds arrow or csv files, and not {quoted(kind)}")
         format_: Format = ArrowFormat(compression) if kind == "arrow" else CsvFormat()
         self._committer = Committer(fs, Path(directory), kind)

@@ -15,7 +15,7 @@ from collector.limits import GIB, MIB
 from collector.trajectory.ranges import Ranges
 
 # The most that is rewritten at once. It bounds the free disk that is needed, and the work that a
-# kill undoes. An episode is joined only if it lies within one such stretch of the folder.
+# kill undoes. An episode is joined only if all its parts are rewritten at once.
 MERGE_BYTES = 4 * GIB
 SMALL_BYTES = 32 * MIB  # a larger commit is rewritten only to join or to drop
 

@@ -17,7 +17,7 @@ from collector.trajectory import Trajectory
 from collector.trajectory.parts import concatenate
 
 MOST_STEPS = 1 << 18  # in a joined part: as CSV, each step takes a line, however small it is
-LOSSY_BYTES = 256 * KIB  # likewise, with a lossy field: a random step costs reading its whole part
+LOSSY_BYTES = 256 * KIB  # in one with a lossy field, as a random step reads its whole part
 
 
 class _FetchedPart(NamedTuple):
@@ -41,10 +41,11 @@ class JoiningReader:
 
     def joined(self, places: Iterable[Place]) -> Iterator[Trajectory]:
         """A joinable episode. Its parts are numbered without gaps, as release 0.1.0 needs."""
-        parts = (part for held in self._portions(places) for part in self._join(held))
+        parts = (part for held in self._neighbours(places) for part in self._join(held))
         return (replace(part, part=number) for number, part in enumerate(parts))
 
-    def _portions(self, places: Iterable[Place]) -> Iterator[list[_FetchedPart]]:
+    def _neighbours(self, places: Iterable[Place]) -> Iterator[list[_FetchedPart]]:
+        """The parts, in lists that are each small enough to become one part."""
         held: list[_FetchedPart] = []
         size = steps = 0
         for place in places:

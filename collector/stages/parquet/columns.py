@@ -134,7 +134,7 @@ class _ValuesSeen:
 
 
 class ColumnFinder:
-    """Is shown the fields of every window, and then says which columns hold them."""
+    """Call `add` with the fields of every window. `columns` then says which columns hold them."""
 
     def __init__(self) -> None:
         self._seen: dict[FieldPath, _ValuesSeen] = {}
