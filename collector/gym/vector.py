@@ -126,8 +126,8 @@ class RecordVector(VectorWrapper, RecordingWrapper):
             return self.env.step(actions)
         attached, self._attached = self._attached, {}
         acted = self._copy_actions(actions)
-        result = self.env.step(actions)
         try:
+            result = self.env.step(actions)  # if one environment raises, others may have stepped
             self._record(acted, attached, *result)
         except BaseException:
             self._interrupt_all()

@@ -94,11 +94,7 @@ class SameStepRecorder(RecordVector):
         self._actions = self._copy_actions(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        try:
-            self.step(self._actions)
-        except BaseException:  # if one environment raised, others have stepped unrecorded
-            self._interrupt_all()
-            raise
+        self.step(self._actions)
         return self._view.result
 
     def _reset_metadata(self, seed: Any, options: dict[str, Any], index: int) -> dict[str, Any]:

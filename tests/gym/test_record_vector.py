@@ -151,3 +151,16 @@ def test_a_vector_that_steps_only_some_environments_is_refused_when_wrapping(rec
     other.batch_size = 2  # which means something else
     drive(RecordVector(other, receiver.client), AutoresetMode.NEXT_STEP, 0, 1)
     assert len(receiver.episodes()) == 3
+
+
+@pytest.mark.parametrize("infos", [False, True], ids=["all at once", "one by one"])
+def test_an_environment_that_raises_interrupts_those_that_had_stepped(receiver, infos):
+    envs = RecordVector(gymnasium.make_vec("CartPole-v1", 2, "sync"), receiver.client, infos=infos)
+    envs.reset(seed=0)
+    envs.step([0, 0])
+    with pytest.raises(AssertionError):
+        envs.step([0, 9])
+    with pytest.warns(UserWarning, match="outside an episode"):
+        envs.step([0, 0])
+    envs.close()
+    assert [(len(e), e.interrupted) for e in receiver.episodes()] == [(1, True)] * 2
