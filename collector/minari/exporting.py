@@ -1,20 +1,19 @@
 """Episodes as a Minari dataset, written by Minari itself: HDF5, with images stored exactly."""
 
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
 
 from collector.display import quoted
 from collector.errors import CollectorError, UsageError, needs_extra
-from collector.minari.remainder import ATTRIBUTE, pack_remainder
+from collector.storage.atomic import new_folder, sync_file
+from collector.storage.filesystem import LOCAL
 from collector.trajectory import Array, Ragged, Trajectory, flatten, nest, path_name
 from collector.trajectory.ragged import decoded
 
@@ -31,6 +30,7 @@ with needs_extra("minari"):
     from minari.storage import get_dataset_path
 
     from collector.gym.spaces import describe, key_outside_space, restore
+    from collector.minari.remainder import ATTRIBUTE, pack_remainder
 
 _STANDARD = ("obs", "action", "reward", "terminated", "truncated", "info")
 _SPACES = ("observation_space", "action_space")
@@ -38,7 +38,9 @@ _BATCH = 64  # episodes for each opening of the file; only one of them is in mem
 
 
 @dataclass
-class ExportReport:
+class MinariReport:
+    """What `collector export minari` prints."""
+
     dataset_id: str
     path: Path
     episodes: int = 0
@@ -59,7 +61,7 @@ def export_minari(
     env_id: str | None = None,
     skip_interrupted: bool = False,
     progress: Callable[[int, int | None], None] = lambda done, total: None,
-) -> ExportReport:
+) -> MinariReport:
     """Make a dataset under Minari's root. It appears whole, or not at all."""
     try:
         namespace = parse_dataset_id(dataset_id)[0]
@@ -67,30 +69,33 @@ def export_minari(
         raise UsageError(
             f"{quoted(dataset_id)} is not a Minari id such as cartpole/ppo-v0"
         ) from None
-    report = ExportReport(dataset_id, get_dataset_path(dataset_id))
+    report = MinariReport(dataset_id, get_dataset_path(dataset_id))
     if report.path.exists():
         raise UsageError(f"{report.path} exists: give another version, or delete that dataset")
     converted = _convert(episodes, report, env_id, skip_interrupted)
     if (first := next(converted, None)) is None:
         reasons = "; ".join(f"{count} skipped: {why}" for why, count in report.skipped.items())
         raise CollectorError(f"there is no episode to export ({reasons or 'the source is empty'})")
-    # Minari fails to measure a dataset under a relative path.
-    scratch = Path(mkdtemp(prefix=".export-", dir=get_dataset_path())).absolute()
     try:
-        (built := scratch / "dataset").mkdir()
-        writer = _MinariWriter(built / "data", *first, report, progress)
-        writer.write(chain([first], converted))
-        if namespace is not None and namespace not in list_local_namespaces():
-            create_namespace(namespace)
-        built.rename(report.path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        with new_folder(report.path) as draft:  # an absolute path, which Minari needs
+            _MinariWriter(draft / "data", *first, report, progress).write(chain([first], converted))
+            for path in (draft / "data").iterdir():
+                sync_file(path)
+            LOCAL.sync_directory(draft / "data")
+            if namespace is not None and namespace not in list_local_namespaces():
+                create_namespace(namespace)
+    except BaseException:
+        for folder in report.path.parents[: dataset_id.count("/")]:  # those of the namespace
+            with suppress(OSError):  # it is not empty
+                folder.rmdir()
+        raise
     return report
 
 
 def _convert(
-    episodes: Iterable[Trajectory], report: ExportReport, env_id: str | None, skip_interrupted: bool
+    episodes: Iterable[Trajectory], report: MinariReport, env_id: str | None, skip_interrupted: bool
 ) -> Iterator[tuple[Trajectory, Any]]:
+    """Each episode that Minari can hold, with its `EpisodeBuffer`. The others are counted."""
     for episode in episodes:
         try:
             if env_id is not None and (own := episode.metadata.get("env_id")) != env_id:
@@ -108,12 +113,14 @@ def _convert(
 
 
 class _MinariWriter:
+    """Writes episodes of the environment and spaces that the first one has."""
+
     def __init__(
         self,
         path: Path,
         first: Trajectory,
         buffer: Any,
-        report: ExportReport,
+        report: MinariReport,
         progress: Callable[[int, int | None], None],
     ) -> None:
         self._report, self._progress = report, progress
@@ -156,7 +163,7 @@ class _MinariWriter:
             yield replace(buffer, id=report.episodes)
             attributes.append(
                 EpisodeMetadataCallback()({"rewards": buffer.rewards})
-                | {"interrupted": episode.interrupted, ATTRIBUTE: _remainder(episode)}
+                | {"interrupted": episode.interrupted, ATTRIBUTE: pack_remainder(episode)}
             )
             report.episodes += 1
             report.steps += len(episode)
@@ -215,10 +222,6 @@ def _inside_spaces(fields: dict[str, Any], episode: Trajectory) -> dict[str, Any
     leaves = flatten(fields)
     inside = {p: leaf for p, leaf in leaves.items() if not key_outside_space(p, episode.metadata)}
     return fields if len(inside) == len(leaves) else nest(inside)
-
-
-def _remainder(episode: Trajectory) -> str:
-    return pack_remainder(episode, partial(key_outside_space, metadata=episode.metadata))
 
 
 def _widest_space(values: Any) -> Space[Any]:

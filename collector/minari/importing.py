@@ -17,7 +17,6 @@ import numpy as np
 from collector.display import quoted
 from collector.errors import CollectorError, DamagedData, UsageError, needs_extra
 from collector.minari.arrow_files import ArrowEpisodes, read_json
-from collector.minari.remainder import ATTRIBUTE, with_remainder
 from collector.stages.importing.episodes import content_id
 from collector.storage.object_store import local_path
 from collector.trajectory import FieldPath, Trajectory, flatten, nest, path_name
@@ -29,6 +28,7 @@ with needs_extra("minari"):
 
     from collector.gym.recorder import environment_metadata, reset_metadata
     from collector.minari.hdf5_files import FILE_NAME, Hdf5Episodes
+    from collector.minari.remainder import ATTRIBUTE, with_remainder
     from collector.minari.values import in_space, to_column
 
 _DESCRIPTION = "metadata.json"
@@ -42,7 +42,7 @@ class EpisodeFiles(Protocol):
     """One of Minari's formats."""
 
     def numbers(self) -> list[int]:
-        """Of the episodes that are there."""
+        """The numbers of the episodes that are there."""
 
     def read(self, number: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """The episode's fields under Minari's names, as dicts of arrays, and its attributes."""
@@ -133,7 +133,9 @@ class MinariSource:
             column = to_column(values)
             if column is None or len(column) - len(episode) not in (0, 1):
                 if path not in self._left_out:
-                    self._warn(f"{quoted(path_name(path))} is left out: it is not one value a step")
+                    self._warn(
+                        f"{quoted(path_name(path))} is left out: it is not one value per step"
+                    )
                 self._left_out.add(path)
                 continue
             steps[path] = column[: len(episode)]

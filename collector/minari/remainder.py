@@ -9,11 +9,11 @@ commas between them.
 
 import base64
 import binascii
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from collector.errors import DamagedData
+from collector.gym.spaces import key_outside_space
 from collector.limits import MAX_RAW_BYTES
 from collector.trajectory import FieldPath, Trajectory, flatten, nest, split
 from collector.trajectory.parts import concatenate
@@ -25,9 +25,12 @@ _IN_MINARI = ("obs", "action", "reward")
 _RECORD_BYTES = MAX_RAW_BYTES // 2
 
 
-def pack_remainder(
-    episode: Trajectory, is_outside: Callable[[FieldPath], object] = lambda path: False
-) -> str:
+def pack_remainder(episode: Trajectory) -> str:
+    """The text of the episode's `ATTRIBUTE`."""
+
+    def is_outside(path: FieldPath) -> bool:
+        return bool(key_outside_space(path, episode.metadata))
+
     def rest_of(fields: dict[str, Any], name: str) -> Any:
         # An empty dict holds each field's place, and so the order of the fields.
         leaves = flatten({name: fields[name]})

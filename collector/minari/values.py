@@ -24,10 +24,8 @@ def in_space(stored: Any, space: Space[Any] | None, rows: int) -> Any:
         return _branch(stored, space, rows)
     if space is None or space.shape is None:
         return stored
-    if (
-        rows == 1 and stored.shape == space.shape
-    ):  # Minari 0.5.0 gave a lone action no axis of steps
-        return stored[None]
+    if rows == 1 and stored.shape == space.shape:
+        return stored[None]  # Minari 0.5.0 gave a lone action no axis of steps
     if _holds_jpeg(stored, space):
         return _decoded(stored, space.shape)
     if stored.shape[1:] == (np.prod(space.shape),) and space.shape:  # Arrow's flat rows

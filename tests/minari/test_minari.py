@@ -1,5 +1,6 @@
 import importlib
 import json
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -211,6 +212,22 @@ def test_a_failed_export_leaves_nothing(tmp_path):
     assert export_minari(mixed, "space/mixed-v0", env_id="a").episodes == 2
     with pytest.raises(collector.UsageError, match="exists"):
         export_minari(mixed, "space/mixed-v0", env_id="b")
+
+
+KILLED_EXPORT = """
+import os
+from collector.minari.exporting import export_minari
+from tests.support.trajectories import simple
+export_minari(map(simple, range(2)), "space/kept-v0", progress=lambda *_: os._exit(9))
+"""
+
+
+def test_the_next_export_clears_what_a_killed_one_left(tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED_EXPORT]).returncode == 9
+    assert not minari.list_local_datasets()
+    export_minari([simple()], "space/kept-v0")
+    assert list(minari.list_local_datasets()) == ["space/kept-v0"]
+    assert not list((tmp_path / "minari").rglob(".*"))
 
 
 def test_relative_paths_work_both_ways(tmp_path, monkeypatch):
