@@ -32,6 +32,7 @@ from collector.wire.metadata import pack_metadata
 
 if TYPE_CHECKING:
     from collector.client.lossy import LossyFields
+    from collector.trajectory.annotations import Annotation
 
 log = logging.getLogger("collector.client")
 
@@ -160,6 +161,16 @@ class BaseClient(ABC):
 
     def _annotate(self, episode: Any, group_id: object, values: Mapping[str, Any]) -> None:
         (self._session or self._start()).annotate(_annotation(episode, group_id, values))
+
+    def _forward_annotation(self, annotation: "Annotation") -> int:
+        """Send a stored annotation with its own date, so that it replaces no later value.
+
+        Returns the size of its values in bytes.
+        """
+        header = _annotation(annotation.id, annotation.group_id, annotation.values)
+        size = len(header["metadata"])
+        (self._session or self._start()).annotate(header, annotation.created_ns)
+        return size
 
     def _close_blocking(self, timeout: float | None) -> None:
         """If this is interrupted, the client goes on sending, and the next close takes over."""

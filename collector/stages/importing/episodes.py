@@ -16,7 +16,6 @@ from typing import Protocol, TypeAlias
 import numpy as np
 import xxhash
 
-from collector.client.base import _annotation
 from collector.client.blocking import Client
 from collector.dataset.annotations import LatestValues, rows_in
 from collector.dataset.locations import Location
@@ -42,6 +41,7 @@ Stretches: TypeAlias = list[Trajectory]
 ImportItem: TypeAlias = Trajectory | Stretches | Annotation | CollectorError
 
 _NAME_CHARS = 200
+_OVERHEAD_BYTES = 4 * KIB  # counted for each part and annotation, so that small ones add up too
 
 
 class Destination(Protocol):
@@ -51,7 +51,7 @@ class Destination(Protocol):
         """Returns what it took, which is nothing if it had all of that."""
 
     def annotate(self, annotation: Annotation) -> bool:
-        """False if it has no need of this one."""
+        """Returns False if it has this annotation already, or later values for its keys."""
 
     def commit(self) -> None: ...
 
@@ -60,6 +60,8 @@ class Destination(Protocol):
 
 @dataclass
 class ImportReport:
+    """What `collector import` prints."""
+
     episodes: int = 0
     steps: int = 0
     interrupted: int = 0  # of those imported
@@ -208,12 +210,10 @@ class ToCollector:
         ):
             return []
         for part in chain.from_iterable(map(split, episode)):
-            # Flushing long before the client's budget fills puts a deadline on every wait.
-            if self._pending_bytes >= PART_BYTES:
-                self.commit()
+            self._commit_if_full()
             self._client.forward(part)
             leaves = (*flatten(part.steps).values(), *flatten(part.final).values())
-            self._pending_bytes += 4 * KIB + sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
+            self._pending_bytes += _OVERHEAD_BYTES + sum(getattr(x, "nbytes", 0) for x in leaves)
         self._pending.add(key)
         self._pending_episodes += 1
         return episode
@@ -222,14 +222,15 @@ class ToCollector:
         key = key_of_annotation(annotation)
         if not self._again and key in self._log.keys:
             return False
-        if self._pending_bytes >= PART_BYTES:
-            self.commit()
-        # Not `Client.annotate`, whose date would make an old value replace a newer one.
-        header = _annotation(annotation.id, annotation.group_id, annotation.values)
-        self._pending_bytes += 4 * KIB + len(header["metadata"])
-        (self._client._session or self._client._start()).annotate(header, annotation.created_ns)
+        self._commit_if_full()
+        self._pending_bytes += _OVERHEAD_BYTES + self._client._forward_annotation(annotation)
         self._pending.add(key)
         return True
+
+    def _commit_if_full(self) -> None:
+        """Flushing long before the client's budget fills puts a deadline on every wait."""
+        if self._pending_bytes >= PART_BYTES:
+            self.commit()
 
     def commit(self) -> None:
         try:
