@@ -37,11 +37,11 @@ def build() -> typer.Typer:
         compact,
         dead_letters,
         demo,
+        exports,
         frames,
-        import_export,
+        imports,
         inspect_verify,
         keygen,
-        lerobot,  # noqa: F401  it adds to `import` and `export`
         ls_show,
         serve,
         shard,
@@ -55,7 +55,7 @@ def build() -> typer.Typer:
         callback=_root, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     service = (serve, status, keygen, dead_letters, demo)
-    data = (ls_show, inspect_verify, compact, shard, frames, tensorize, view, import_export)
+    data = (ls_show, inspect_verify, compact, shard, frames, tensorize, view, imports, exports)
     for module in (*service, *data):
         app.add_typer(module.app)
     refuse_urls(app)

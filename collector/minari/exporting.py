@@ -60,7 +60,7 @@ def export_minari(
     *,
     env_id: str | None = None,
     skip_interrupted: bool = False,
-    progress: Callable[[int, int | None], None] = lambda done, total: None,
+    progress: Callable[[int], None] = lambda done: None,
 ) -> MinariReport:
     """Make a dataset under Minari's root. It appears whole, or not at all."""
     try:
@@ -121,7 +121,7 @@ class _MinariWriter:
         first: Trajectory,
         buffer: Any,
         report: MinariReport,
-        progress: Callable[[int, int | None], None],
+        progress: Callable[[int], None],
     ) -> None:
         self._report, self._progress = report, progress
         self._first, self._current = first.id, first.id
@@ -168,7 +168,7 @@ class _MinariWriter:
             report.episodes += 1
             report.steps += len(episode)
             report.interrupted += episode.interrupted
-            self._progress(report.episodes, None)
+            self._progress(report.episodes + report.skipped.total())
 
     def _check_environment(self, environment: dict[str, Any]) -> None:
         for key, value in environment.items():

@@ -21,28 +21,52 @@ app = typer.Typer()
 def view_command(
     source: Source,
     save: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE.rrd", help="Write a recording.")
+        list[Path] | None,
+        typer.Option(metavar="FILE.rrd", help="Write the recording to this file. Repeatable."),
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the recording if it exists.")
+        bool, typer.Option("--overwrite", help="Let --save replace a file that exists.")
     ] = False,
     connect: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Send to the viewer at HOST:PORT or a URL."),
+        typer.Option(
+            metavar="ADDRESS",
+            help="Send to the viewer at HOST:PORT, or at a URL such as "
+            "rerun+http://HOST:9876/relay.",
+        ),
     ] = None,
-    spawn: Annotated[bool, typer.Option("--spawn", help="Open a viewer.")] = False,
+    spawn: Annotated[
+        bool,
+        typer.Option(
+            "--spawn", help="Open a viewer, or use the one on port 9876. It stays open afterwards."
+        ),
+    ] = False,
     actor: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Only this actor. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="Show only this actor's episodes. Repeatable."),
     ] = None,
     episode: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Only this episode. Repeatable.")
+        list[str] | None, typer.Option(metavar="ID", help="Show only this episode. Repeatable.")
     ] = None,
     reward: Annotated[
-        str, typer.Option(metavar="FIELD", help="The field whose sum is the return.")
+        str,
+        typer.Option(
+            metavar="FIELD",
+            help="Sum this field to get the return. Name a nested one as in info.score.",
+        ),
     ] = "reward",
     as_json: JsonFlag = False,
 ) -> None:
-    """Show episodes and returns in Rerun."""
+    """Show episodes and their returns in Rerun.
+
+    Every field is drawn as lines, images, tensors or text. Give --spawn or --connect to see the
+    episodes in a viewer, --save to write them to a file, or both. This command needs the rerun
+    extra.
+
+    Example:
+
+        collector view runs/a --spawn
+    """
     if not (save or connect or spawn):
         raise UsageError("view needs --save FILE.rrd, --connect ADDRESS or --spawn")
     from collector.stages.view import open_source, view
