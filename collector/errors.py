@@ -5,17 +5,30 @@ from contextlib import contextmanager
 
 
 class CollectorError(Exception):
-    """The base of all our errors. A command that meets one exits with status 1."""
+    """The base class of every error that this package raises on purpose.
+
+    A command that meets one prints it as one line, and exits with status 1.
+    """
 
 
 class UsageError(CollectorError, ValueError):
-    """A bad argument or setting. A command that meets one exits with status 2."""
+    """An argument or a setting is not valid, or a call came too late, such as after `close`.
+
+    It is also a `ValueError`. A command that meets one exits with status 2.
+    """
 
 
 class InvalidValue(UsageError, TypeError):
-    """A value that cannot be recorded. The call that passed it had no effect."""
+    """A value cannot be recorded. The call that passed it had no effect.
 
-    path: tuple[str | int, ...] = ()  # the keys that lead to the field at fault, if it is a field
+    It is also a `UsageError` and a `TypeError`.
+
+    Attributes:
+        path: The keys that lead to the field at fault, such as `("obs", "front")`. It is empty if
+            the fault is not in a field.
+    """
+
+    path: tuple[str | int, ...] = ()
 
 
 class MissingExtra(UsageError, ImportError):
@@ -27,19 +40,28 @@ class UnsupportedSystem(UsageError, ImportError):
 
 
 class BudgetFull(CollectorError):
-    """The client's byte budget is full and `on_full="raise"`. The call had no effect."""
+    """The client holds `budget_bytes` already, and its `on_full` is `"raise"`.
+
+    The call had no effect, so you may repeat it later.
+    """
 
 
 class FlushTimeout(CollectorError, TimeoutError):
-    """Some data was still unacknowledged when the time ran out."""
+    """The time ran out while some data was still unacknowledged. It is also a `TimeoutError`.
+
+    After `flush`, the client goes on sending that data. After `close`, the data may be lost.
+    """
 
 
 class Refused(CollectorError):
-    """The collector refused some data for good."""
+    """The other side refused some data, or the connection, and waiting will not help.
+
+    The message has the reason, such as a wrong key, or a collector that is too old for a field.
+    """
 
 
 class DamagedData(CollectorError):
-    """Stored or received bytes are not what their writer wrote."""
+    """Stored or received bytes differ from what was written, or break their format."""
 
 
 class NewerFormat(CollectorError):

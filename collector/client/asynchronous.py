@@ -131,7 +131,19 @@ class AsyncVector(WithLabels):
 
 
 class AsyncClient(BaseClient):
-    """`Client`, for asyncio and trio. Await every call but `episode` and `vector`."""
+    """`Client` for an actor that runs on asyncio or trio. It takes the same arguments.
+
+    ```python
+    async with collector.AsyncClient(actor_id="walker-3") as client:
+        episode = client.episode(policy_version=7)
+        await episode.step(obs=obs, action=action, reward=reward)
+        await episode.end(obs=last_obs)
+    ```
+
+    Await every call but `episode` and `vector`. While the budget is full, a call waits without
+    blocking the event loop. If it is cancelled during that wait, its data has still been recorded.
+    An `async with` block that is cancelled still flushes as it is left.
+    """
 
     def episode(
         self,
@@ -142,6 +154,12 @@ class AsyncClient(BaseClient):
         task_id: str | int | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> AsyncEpisode:
+        """As `Client.episode`.
+
+        Returns:
+            An episode like `Episode`. Await its `step`, `end` and `interrupt`, and use `async with`
+                in place of `with`.
+        """
         header = labels(policy_version, group_id, group_size, task_id, metadata)
         return AsyncEpisode(Episode(self._session or self._start(), header))
 
@@ -155,6 +173,12 @@ class AsyncClient(BaseClient):
         task_id: str | int | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> AsyncVector:
+        """As `Client.vector`.
+
+        Returns:
+            A vector like `Vector`. Await its `step`, `extend`, `end_rollout` and `close`, and use
+                `async with` in place of `with`.
+        """
         given = LabelValues(policy_version, group_id, group_size, task_id, metadata)
         return AsyncVector(Vector(self._session or self._start(), num_envs, given))
 
@@ -169,12 +193,14 @@ class AsyncClient(BaseClient):
         task_id: str | int | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> str:
+        """As `Client.publish`."""
         header = labels(policy_version, group_id, group_size, task_id, metadata)
         id = (self._session or self._start()).publish(steps, final, header)
         await _wait_for_room()
         return id
 
     async def forward(self, trajectory: Trajectory) -> str:
+        """As `Client.forward`."""
         id = self._forward(trajectory)
         await _wait_for_room()
         return id
@@ -182,17 +208,22 @@ class AsyncClient(BaseClient):
     async def annotate(
         self, episode: Trajectory | AsyncEpisode | str, /, *, group_id: Any = None, **values: Any
     ) -> None:
+        """As `Client.annotate`."""
         self._annotate(episode, group_id, values)
         await _wait_for_room()
 
     async def flush(self, timeout: float | None = None, *, open_episodes: bool = True) -> None:
+        """As `Client.flush`."""
         if session := self._session:
             flushed, check = session.flush(open_episodes)
             await _until(flushed, timeout)
             check(timeout)
 
     async def close(self, timeout: float | None = None) -> None:
-        """If this is cancelled, the client goes on sending, and the next close takes over."""
+        """As `Client.close`.
+
+        If it is cancelled, the client goes on sending, and the next `close` takes over.
+        """
         if session := self._session:
             try:
                 if not session.budget.closed:

@@ -64,6 +64,11 @@ def _lossy_fields(settings: Mapping[str, str] | None) -> "LossyFields | None":
 
 
 class BaseClient(ABC):
+    """The options of a client, and its session in this process. `Client` documents the arguments.
+
+    A subclass adds the public calls, and says in `_wait` how its caller waits for room.
+    """
+
     def __init__(
         self,
         url: str | None = None,
@@ -94,6 +99,7 @@ class BaseClient(ABC):
         if actor_id is None:
             actor_id = f"{socket.gethostname()}-{os.getpid()}"
         self.actor_id = check_name("actor_id", actor_id)
+        """The name that is stored with this client's episodes."""
         compress = compression in ("zstd", True)
         self._options = ClientOptions(
             str(self._address),
@@ -113,11 +119,12 @@ class BaseClient(ABC):
 
     @property
     def stats(self) -> ClientStats:
-        """Counts for this process, as of now."""
+        """What this client has sent, dropped and still holds, in this process, as of now."""
         return (self._session or self._start()).budget.stats
 
     @property
     def connected(self) -> bool:
+        """Whether the collector answers at present. Recording works either way."""
         budget = (self._session or self._start()).budget
         return budget.problem is None and not budget.closed
 

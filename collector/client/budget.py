@@ -15,13 +15,30 @@ _KEPT_REFUSALS = 5
 
 @dataclass
 class ClientStats:
-    sent: int = 0  # parts handed over; a short episode is one part
+    """A client's counts at one moment, from `client.stats`.
+
+    Episodes travel as parts. A short episode is one part, and so is each annotation and each end of
+    a rollout.
+
+    Attributes:
+        sent: Parts that were handed to the background thread. They may not have left yet.
+        acknowledged: Parts that the collector has on disk, or has skipped.
+        refused: Parts that the collector refused for good, or that could not be encoded.
+        dropped: Episodes that `on_full="drop"` dropped or cut short, and annotations that it
+            dropped.
+        dropped_steps: Steps that `on_full="drop"` dropped.
+        held_bytes: Bytes that count against `budget_bytes` now.
+        skipped: Ends of rollouts that `on_full="drop"` dropped. Also annotations and ends of
+            rollouts that a collector of release 0.1.0 could not take.
+    """
+
+    sent: int = 0
     acknowledged: int = 0
     refused: int = 0
-    dropped: int = 0  # episodes that `on_full="drop"` lost or cut short
+    dropped: int = 0
     dropped_steps: int = 0
-    held_bytes: int = 0  # counted against `budget_bytes`
-    skipped: int = 0  # ends of rollouts: dropped, or sent to a collector of release 0.1.0
+    held_bytes: int = 0
+    skipped: int = 0
 
 
 @dataclass(slots=True, eq=False)

@@ -1,4 +1,9 @@
-"""An episode that is recorded step by step."""
+"""An episode that is recorded step by step.
+
+An episode takes its share of the budget in *leases* of several steps, so that most steps only check
+their types, copy their arrays, and append one row. Every other change replaces its `OpenPart`, all
+at once. A method named `_try_...` returns False if that has failed, and its caller starts over.
+"""
 
 import time
 import warnings
@@ -60,11 +65,18 @@ class WarnsOfNewAttributes:
 
 
 class Episode(WarnsOfNewAttributes):
-    """Made by `Client.episode`. As a context manager, it ends or interrupts itself on leaving.
+    """An episode that is being recorded. `Client.episode` makes one.
 
-    The budget is drawn in leases of several steps, so that most steps only check their types, copy
-    their arrays, and append one row. Every other change replaces `_part`, all at once. A method
-    named `_try_...` returns False if that has failed, and its caller starts over.
+    ```python
+    with client.episode(task_id="walk") as episode:
+        episode.step(obs=obs, action=action, reward=reward)
+    ```
+
+    Leaving a `with` block calls `end`, or `interrupt` if there was an exception, unless the episode
+    is closed already.
+
+    Attributes:
+        id: The episode's unique id, which readers see as `Trajectory.id`.
     """
 
     id: str
@@ -109,6 +121,7 @@ class Episode(WarnsOfNewAttributes):
         return self._labels.get("policy_version")
 
     def __len__(self) -> int:
+        """The number of steps that have been recorded."""
         while True:
             part = self._part
             length = part.first_step + len(self._rows)
@@ -125,11 +138,34 @@ class Episode(WarnsOfNewAttributes):
         self._finish({}, interrupted=error is not None)
 
     def step(self, /, **fields: Any) -> None:
-        """Record one step, by copy. If a value is refused, nothing is recorded."""
+        """Record one step. The values are copied, so you may overwrite them afterwards.
+
+        Args:
+            **fields: The step's values, under names of your choice: numbers, arrays, tensors, text,
+                bytes, lists, or dicts and tuples of these.
+
+        Raises:
+            InvalidValue: A value cannot be recorded. Nothing of this step was kept, and the episode
+                can go on.
+            BudgetFull: The budget is full, and `on_full` is `"raise"`.
+            UsageError: The episode is closed.
+        """
         self._step_slowly(fields)
 
     def end(self, /, **final: Any) -> str:
-        """Close the episode, and return its id. The keywords become `final`."""
+        """Close the episode, and send it.
+
+        Args:
+            **final: The values that follow the last step, such as the last observation. Readers
+                find them in `Trajectory.final`.
+
+        Returns:
+            The episode's id.
+
+        Raises:
+            InvalidValue: A value cannot be recorded. The episode stays open.
+            UsageError: The episode is closed already.
+        """
         if not self._finish(final, interrupted=False):
             self._open_part()  # raises
         return self.id
@@ -137,7 +173,14 @@ class Episode(WarnsOfNewAttributes):
     def interrupt(self, /, **final: Any) -> str:
         """Close an episode that did not reach its end. It is stored, marked `interrupted`.
 
-        It does nothing to an episode that is closed already, so it is safe in a clean-up.
+        This does nothing to an episode that is closed already, so it is safe in a clean-up. An
+        episode with no step and no final value is not stored.
+
+        Args:
+            **final: As in `end`.
+
+        Returns:
+            The episode's id.
         """
         self._finish(final, interrupted=True)
         return self.id

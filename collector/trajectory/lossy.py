@@ -56,7 +56,7 @@ class LossyImages(Sequence[Any]):
 
     @property
     def nbytes(self) -> int:
-        """The size on the wire, which is that of the encoded images."""
+        """The bytes that it takes while encoded."""
         return self.data.nbytes + self.table.nbytes + self.offsets[1:].nbytes
 
     @property

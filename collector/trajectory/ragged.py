@@ -15,27 +15,48 @@ Kind: TypeAlias = Literal["array", "text", "bytes", "json"]
 
 
 class Ragged(Sequence[Any]):
-    """One value per step: an array of that step's own shape, a `str`, `bytes`, or `None`.
+    """A field that one rectangular array cannot hold, as a sequence with one value for each step.
 
-    If its `kind` is "json", a step may be any value, such as a list of chat messages.
+    You get one for text, bytes, JSON, arrays whose shape varies, and any field that some steps
+    lack.
 
-    Step `t` is `values[offsets[t]:offsets[t + 1]]` in the shape `shapes[t]`, or `None` where
-    `present[t]` is false; such a step has no elements. Text, bytes and JSON are flat uint8.
+    ```python
+    tokens = episode.steps["tokens"]
+    tokens[3]  # the array of step 3, or None if that step has none
+    tokens.values  # the elements of all steps, end to end
+    ```
+
+    The four arguments are attributes too.
+
+    Args:
+        kind: What a step holds: `"array"`, `"text"`, `"bytes"`, or `"json"` for any other value,
+            such as a list of chat messages.
+        values: The elements of all steps, as one flat array. Text, bytes and JSON are uint8.
+        shapes: The shape of each step's value, as int64 `[steps, dimensions]`.
+        present: Whether each step has a value, as bool `[steps]`.
+
+    Attributes:
+        offsets: Where each step starts in `values`, as int64 `[steps + 1]`. The elements of step
+            `t` are `values[offsets[t] : offsets[t + 1]]`.
     """
 
     __slots__ = ("kind", "offsets", "present", "shapes", "values")
 
     def __init__(self, kind: Kind, values: Array, shapes: Array, present: Array) -> None:
         self.kind = kind
-        self.values = values  # flat
-        self.shapes = shapes  # int64 [steps, dimensions]
-        self.present = present  # bool [steps]
+        self.values = values
+        self.shapes = shapes
+        self.present = present
         self.offsets = np.zeros(len(present) + 1, np.int64)
         np.cumsum(shapes.prod(axis=1) * present, out=self.offsets[1:])
 
     @classmethod
     def of(cls, column: "Column") -> "Ragged":
-        """Any column in ragged form, for code that wants to handle just one."""
+        """Any field as a `Ragged`, so that your code has only one form to handle.
+
+        Args:
+            column: A field of `Trajectory.steps`. One that is stored as video is decoded.
+        """
         column = decoded(column)
         if isinstance(column, Ragged):
             return column
@@ -44,7 +65,12 @@ class Ragged(Sequence[Any]):
 
     @classmethod
     def of_strings(cls, kind: Kind, items: Sequence[bytes | None]) -> Self:
-        """A bytes column, or a text or JSON column from UTF-8."""
+        """Make a field of text, bytes or JSON.
+
+        Args:
+            kind: `"text"`, `"bytes"` or `"json"`.
+            items: The bytes of each step, or None where it has no value. Text and JSON are UTF-8.
+        """
         values = np.frombuffer(bytearray().join(filter(None, items)), np.uint8)
         lengths = np.array([len(item or b"") for item in items], np.int64)
         present = np.array([item is not None for item in items], bool)
@@ -52,23 +78,30 @@ class Ragged(Sequence[Any]):
 
     @classmethod
     def absent(cls, steps: int) -> Self:
-        """A field that is `None` on every step, and so has no type of its own."""
+        """Make a field that is None on every step.
+
+        Args:
+            steps: The number of steps.
+        """
         shapes = np.zeros((steps, 0), np.int64)
         return cls("array", np.zeros(0, bool), shapes, np.zeros(steps, bool))
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype of `values`."""
         return self.values.dtype
 
     @property
     def nbytes(self) -> int:
-        """The size on the wire: the values, and a flag and a shape for each step."""
+        """The bytes that it takes uncompressed: the values, and each step's flag and shape."""
         return self.values.nbytes + 8 * (self.shapes.size + len(self))
 
     def __len__(self) -> int:
+        """The number of steps."""
         return len(self.present)
 
     def __getitem__(self, index: Any) -> Any:
+        """One step's value, or None if it has none. A slice gives another `Ragged`."""
         if isinstance(index, slice):
             return self._slice(range(len(self))[index])
         step = range(len(self))[index]
@@ -92,9 +125,11 @@ class Ragged(Sequence[Any]):
         return Ragged(self.kind, values, self.shapes[chosen], self.present[chosen])
 
     def __iter__(self) -> Iterator[Any]:
+        """Each step's value in turn."""
         return map(self.__getitem__, range(len(self)))
 
     def tolist(self) -> list[Any]:
+        """A list of each step's value."""
         return list(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

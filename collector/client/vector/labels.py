@@ -55,13 +55,18 @@ def _label(name: str) -> Any:
 
 
 class WithLabels:
-    """`policy_version` applies from the next step, and the rest from each next episode."""
+    """The label attributes that `Vector` and `AsyncVector` share."""
 
     __slots__ = ("_labels",)  # so that a misspelt label is an error
     _labels: LabelValues
 
     policy_version = _label("policy_version")
+    """The version of the policy that takes the next step. Set it when the weights change."""
     group_id = _label("group_id")
+    """The group of the episodes that begin from now on."""
     group_size = _label("group_size")
+    """How many episodes that group will have."""
     task_id = _label("task_id")
+    """The task of the episodes that begin from now on."""
     metadata = _label("metadata")
+    """The metadata of the episodes that begin from now on. To change it, set a new dict."""

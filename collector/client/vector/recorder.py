@@ -1,4 +1,12 @@
-"""A vector of environments that is recorded a step of all of them at a time."""
+"""A vector of environments that is recorded a step of all of them at a time.
+
+A call only checks and copies. The copies leave as a *batch* when they fill `part_bytes`, or soon
+after an episode has ended, and the I/O thread cuts that into each environment's parts. A batch has
+one `policy_version`.
+
+Every change replaces the vector's `OpenBatch`, all at once. A method named `_try_...` returns False
+if that has failed, and its caller starts over.
+"""
 
 import time
 from collections.abc import Mapping
@@ -63,18 +71,16 @@ class OpenBatch:
 
 
 class Vector(WithLabels):
-    """Made by `Client.vector`. As a context manager, it closes on leaving.
+    """Records N environments that step together. `Client.vector` makes one.
 
-        with client.vector(num_envs=4096) as envs:
-            envs.policy_version = 7
-            envs.step({"obs": obs, "action": action}, done=done, final={"obs": final_obs})
+    ```python
+    with client.vector(num_envs=4096) as envs:
+        envs.policy_version = 7
+        envs.step({"obs": obs, "action": action}, done=done, final={"obs": final_obs})
+    ```
 
-    A call only checks and copies. The copies leave as a batch when they fill `part_bytes`, or soon
-    after an episode has ended, and the I/O thread cuts that into each environment's parts. A batch
-    has one `policy_version`.
-
-    Every change replaces `_batch`, all at once. A method named `_try_...` returns False if that has
-    failed, and its caller starts over.
+    Each environment's steps become ordinary episodes, with `metadata["env_index"]`. The labels are
+    attributes, which you may set at any time. Leaving the `with` block calls `close`.
     """
 
     __slots__ = ("_batch", "_encoder", "_num_envs", "_session", "_timed_batch")
@@ -92,6 +98,7 @@ class Vector(WithLabels):
 
     @property
     def num_envs(self) -> int:
+        """The number of environments, N."""
         return self._num_envs
 
     def __enter__(self) -> Self:
@@ -108,10 +115,23 @@ class Vector(WithLabels):
         final: Mapping[str, Any] | None = None,
         active: Any = None,
     ) -> None:
-        """Record one step of each environment, by copy. Every array begins with [num_envs].
+        """Record one step of each environment. The arrays are copied, so you may overwrite them.
 
-        `done` says where the step ends its episode, and `final` is read only there. Where `active`
-        is false there is no step. If a value is refused, nothing is recorded.
+        Args:
+            fields: The step's arrays or tensors by name, each of shape `[N, ...]`. They may be
+                nested in dicts and tuples. The first call fixes their names, dtypes and shapes.
+            done: For each environment, whether this step ends its episode: `[N]` bools, or numbers
+                that are all 0 or 1. That environment's next step begins a new episode.
+            final: Arrays of `[N, ...]` that follow an episode's last step, such as its last
+                observation. They are read only where `done` is true. Without them, an episode that
+                ends in this call has no `final`.
+            active: Like `done`. Where it is false, the environment took no step, and its row of the
+                other arguments is ignored. None means that all took one.
+
+        Raises:
+            InvalidValue: An array has the wrong shape, or differs from earlier calls. Nothing of
+                this call was kept, and the vector can go on.
+            BudgetFull: The budget is full, and `on_full` is `"raise"`.
         """
         self._record(fields, done, final, active, (self.num_envs,), *self._labels.current)
 
@@ -123,13 +143,31 @@ class Vector(WithLabels):
         final: Mapping[str, Any] | None = None,
         active: Any = None,
     ) -> None:
-        """As `step`, for T steps of each environment. Every array begins with [T, num_envs]."""
+        """Record T steps of each environment at once, as a JAX `scan` gives them.
+
+        It does the same as T calls of `step`.
+
+        Args:
+            fields: Arrays of `[T, N, ...]`.
+            done: `[T, N]`.
+            final: Arrays of `[T, N, ...]`, read only where `done` is true.
+            active: `[T, N]`.
+        """
         self._record(fields, done, final, active, (None, self.num_envs), *self._labels.current)
 
     def end_rollout(self, /, **following: Any) -> None:
-        """Send the steps since the last call as a rollout. Episodes stay open.
+        """Send the steps since the last `end_rollout` as one rollout. The episodes stay open.
 
-        The keywords become the rollout's `next`, such as the observation after its last step.
+        A learner gets it from `feed.rollouts()`. With no step since the last call, there is no
+        rollout.
+
+        Args:
+            **following: Arrays of `[N, ...]` that follow the last step, such as the observation to
+                bootstrap from. The learner finds them in `rollout.next`.
+
+        Raises:
+            UsageError: The rollout has over 262,144 steps, or `T * N` is over `2**26`. Its steps
+                are still stored, in no rollout.
         """
         forms, cells = read_tree("next", following, (self.num_envs,))
         rows, longest = self._open_batch().rollout_rows, longest_rollout(self.num_envs)
@@ -152,7 +190,10 @@ class Vector(WithLabels):
             )
 
     def close(self) -> None:
-        """Store the open episodes, marked `interrupted`. A second call does nothing."""
+        """Store the open episodes, marked `interrupted` and with no `final`.
+
+        Closing the client does this too. A second call does nothing.
+        """
         charge = self._batch.charge
         self._close({}, 0, True, "is closed")
         self._session.wait_for_room(charge)
