@@ -74,6 +74,22 @@ def test_the_gymnasium_page_records_with_both_wrappers(run_page):
     } == {("left", 7, 0), ("right", 7, 1)}
 
 
+def test_the_client_page_reads_back_its_episode(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks_of("docs/client.md")[0], {})
+    assert capsys.readouterr().out == "10 (10, 4) [10 10 10 10]\n"
+
+
+def test_the_cameras_page_stores_a_video_that_plays_by_itself(tmp_path, monkeypatch):
+    import av
+
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks_of("docs/cameras.md")), names := {})
+    assert abs(names["front"][30].mean() - 120) < 3
+    with av.open("part.h264") as video:
+        assert len(list(video.decode())) == len(names["packets"]) > 1
+
+
 def test_the_vector_page_records_every_environment(run_page):
     stored = run_page("docs/vector.md")
     assert sum(map(len, stored)) == 256 * 32
