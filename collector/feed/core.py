@@ -85,7 +85,8 @@ class FeedCore:
             self._take_part = FreshParts(self._parts, self._staleness, max_lag, self._loop).take
         self._receiving: _AnyInbox = self._parts
         self._unread: list[Arrival] | None = []  # all that comes before the first read
-        self._is_reading = self._has_warned_of_id = False
+        self._required: frozenset[str] | None = None  # by the first `episodes` or `groups`
+        self._has_warned_of_id = False
         # For stages, which set it before their first `get`. That then calls it for annotations.
         self._on_annotations: Callable[[list[Annotation], Callable[[], None]], None] | None = None
         self._pid = os.getpid()
@@ -277,10 +278,10 @@ class FeedCore:
         check_seconds("group_timeout", group_timeout, above_zero=True)
         check_seconds("timeout", timeout)
         self._choose(way)
-        if self._is_reading and keys != (first := inbox.assembler.require):
+        if (first := self._required) is not None and keys != first:
             raise UsageError(f"this feed is read with require={sorted(first)}, which cannot change")
         inbox.assembler.require, inbox.assembler.keep_short = keys, keep_short
-        inbox.timeout, self._is_reading = group_timeout, True
+        inbox.timeout, self._required = group_timeout, keys
         self._start_soon()
         lag = self._max_lag if max_lag is None else max_lag
 

@@ -20,6 +20,7 @@ from collector.feed.options import check_lag
 from collector.feed.rollout import Rollout
 from collector.feed.units import Group
 from collector.trajectory import Trajectory
+from collector.trajectory.arguments import whole_number
 from collector.trajectory.grouper import GROUP_TIMEOUT
 from collector.transport import background
 from collector.transport.address import Address, default_url
@@ -62,7 +63,8 @@ def subscribe(
     check_lag(max_lag)
     if resume is not None and not checkpointed:
         raise UsageError("resume= needs checkpointed=True")
-    if not 0 <= worker < workers:
+    worker, workers = whole_number("worker", worker), whole_number("workers", workers, 1)
+    if worker >= workers:
         raise UsageError(f"worker must be from 0 to workers - 1, not {worker} of {workers}")
     address = Address.parse(default_url() if url is None else url)
     inlet = _inlet(address, name, worker, workers)

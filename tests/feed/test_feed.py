@@ -308,3 +308,9 @@ async def test_a_feed_on_the_callers_loop_needs_no_thread_and_no_exit_hook(serve
             feed.ack(trajectory := await feed.get(60))
             assert trajectory.id == name
     assert served.stop() == 0
+
+
+@pytest.mark.parametrize("share", [{"worker": "0"}, {"workers": "2"}, {"workers": 2.0}])
+def test_a_worker_count_that_is_no_whole_number_is_named(broker, share):
+    with pytest.raises(collector.UsageError, match=f"{next(iter(share))} must be a whole number"):
+        collector.subscribe(broker.url, **share).close()

@@ -284,3 +284,10 @@ def test_closing_before_the_first_read_settles_nothing():
     hand.score(simple())
     hand.feed.close()
     assert set(hand.inlet.states.values()) == {"sent"}
+
+
+@pytest.mark.parametrize("way", ["episodes", "groups"])
+def test_a_loop_that_requires_a_score_ends_without_an_error_on_a_closed_feed(hand, way):
+    assert hand.ready(way, require="reward") == []
+    hand.feed.close()
+    assert list(getattr(hand.feed, way)(require="reward")) == []
