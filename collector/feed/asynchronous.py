@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
+from collector.feed.acks import Ackable
 from collector.feed.checkpoints import COMMIT_SECONDS
-from collector.feed.core import Ackable, FeedCore, Take
+from collector.feed.core import FeedCore, Take
 from collector.feed.rollout import Rollout
 from collector.feed.stats import FeedStats
 from collector.feed.units import Group

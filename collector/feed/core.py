@@ -6,15 +6,15 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from typing import Any, TypeAlias, TypeVar, cast
 
 from collector.display import quoted
-from collector.errors import BadMessage, InvalidValue, UsageError
+from collector.errors import BadMessage, UsageError
+from collector.feed.acks import Ackable, Given, each_given, key_of
 from collector.feed.checkpoints import Checkpoints
 from collector.feed.fresh_parts import FreshParts
 from collector.feed.handover import Waker
-from collector.feed.inbox import Inbox, PartKey, PartName, TakenPart
+from collector.feed.inbox import Inbox, TakenPart
 from collector.feed.inlet import Arrival, CommitInlet, Inlet
 from collector.feed.options import check_lag, check_seconds, required_keys
 from collector.feed.problem import why_nothing_comes
@@ -35,8 +35,6 @@ _STALL_CHECK_SECONDS = 5.0
 
 T = TypeVar("T")
 Take: TypeAlias = Callable[[Waker], T | None]
-_Given: TypeAlias = Trajectory | Group | Rollout | str | PartName | PartKey
-Ackable: TypeAlias = _Given | Sequence[_Given]
 _AnyInbox: TypeAlias = Inbox | RolloutInbox | UnitInbox
 
 log = logging.getLogger(__name__)
@@ -108,12 +106,12 @@ class FeedCore:
 
     @property
     def connected(self) -> bool:
-        return not self._parts.closed and self._inlet.problem is None
+        return not self._is_closed and self._inlet.problem is None
 
     @property
     def problem(self) -> str | None:
         """Why nothing comes now. None if the feed is connected and waits only for actors."""
-        if self._parts.closed:
+        if self._is_closed:
             return "the feed is closed"
         if self._error:
             return str(self._error)
@@ -129,13 +127,13 @@ class FeedCore:
         It takes whatever the feed gave, or a list of such things. The id of an episode or a group,
         or an `(id, part)`, stands for all that the feed has given under that name.
         """
-        if self._parts.closed:
+        if self._parts.closed:  # saves the call, for each part
             raise UsageError("the feed is closed: what was not acked will come again")
         if self._gives_parts and isinstance(it := trajectory, Trajectory):  # nearly always
             count = self._parts.ack((it.id, it.part, it.first_step, it.length, it.last))
             self._parts.stats.acked += count
             return
-        for each in _each_given(trajectory):
+        for each in each_given(trajectory):
             self._ack(each)
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,7 +163,7 @@ class FeedCore:
             raise UsageError(f"this feed is read by {first}(), so {way}() cannot be used on it")
 
     def _start_soon(self) -> None:
-        if not self._parts.closed:
+        if not self._is_closed:
             self._loop.call_soon_threadsafe(self._start_reading)
 
     def _start_reading(self) -> None:
@@ -291,7 +289,7 @@ class FeedCore:
 
         return take
 
-    def _ack(self, given: _Given) -> None:
+    def _ack(self, given: Given) -> None:
         inbox = self._inbox
         if isinstance(given, Rollout):
             self._rollouts.stats.acked += self._rollouts.ack(given._mark)
@@ -300,10 +298,10 @@ class FeedCore:
         elif isinstance(given, str):
             self._ack_id(inbox, given)
         elif isinstance(inbox, UnitInbox):
-            ids = given._ids if isinstance(given, Group) else [_key_of(given)[0]]
+            ids = given._ids if isinstance(given, Group) else [key_of(given)[0]]
             inbox.ack_members(ids)
         elif not isinstance(given, Group):  # which can only be another feed's
-            count = inbox.ack(_key_of(given))
+            count = inbox.ack(key_of(given))
             inbox.stats.acked += count
 
     def _ack_id(self, inbox: Inbox | UnitInbox, id: str) -> None:
@@ -336,7 +334,7 @@ class FeedCore:
         parsed = parse_state(state, checkpoints.reader)
         checkpoints.check_is_own(parsed)
         check_seconds("timeout", timeout)
-        if self._parts.closed:
+        if self._is_closed:
             raise UsageError("the feed is closed: commit that state in a feed that resumes from it")
         self._loop.call_soon_threadsafe(checkpoints.commit, parsed, timeout, on_end)
 
@@ -355,6 +353,10 @@ class FeedCore:
         self._inbox.wake()
 
     # ---- threads and processes ----
+
+    @property
+    def _is_closed(self) -> bool:
+        return self._parts.closed  # all inboxes close together
 
     def _check_usable(self) -> None:
         if self._pid != os.getpid():
@@ -390,30 +392,3 @@ class FeedCore:
             await self._inlet.close()
         finally:
             self._cancel_exit()  # not sooner: an exit must wait for a close that is under way
-
-
-def _key_of(given: Trajectory | PartName | PartKey) -> PartName | PartKey:
-    if isinstance(given, Trajectory):
-        return given.id, given.part, given.first_step, given.length, given.last
-    return given
-
-
-def _each_given(argument: Any) -> list[_Given]:
-    """Checks all of a list before any of it is acked."""
-    if _is_given(argument):
-        return [argument]
-    items = list(argument) if isinstance(argument, list | tuple | set) else [argument]
-    for item in items:
-        if not _is_given(item):
-            raise InvalidValue(
-                "ack takes what the feed gave, an id, an (id, part), or a list of those; "
-                f"not {type(item).__name__} {quoted(item)}"
-            )
-    return items
-
-
-def _is_given(value: object) -> bool:
-    if isinstance(value, tuple):
-        is_key = len(value) in (2, 5) and isinstance(value[0], str)
-        return is_key and isinstance(value[1], Integral)
-    return isinstance(value, Trajectory | Group | Rollout | str)

@@ -12,23 +12,18 @@ A number counts as done only if its message was read, or the stream holds no suc
 - A broker that lost messages uses their numbers again. So whenever a consumer is made, the reader
   checks that the numbers it knows still mean the messages that it saw.
 
-A block's messages are done once all its parts are. Until then the position notes which parts are,
-and a reader that finds such a note leaves them out.
+`nats_records.py` makes records of the messages that are read here.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import repeat
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
 from anyio import sleep_forever
 
-from collector.display import printable
 from collector.errors import (
-    BadMessage,
     CollectorError,
     DamagedData,
     NewerFormat,
@@ -36,9 +31,9 @@ from collector.errors import (
     UsageError,
 )
 from collector.feed.inlet import Arrival, CommitObserver
-from collector.limits import KIB, MIB
+from collector.feed.nats_records import PartitionReader, StreamRecords, StreamTicket
+from collector.limits import MIB
 from collector.tasks import BackgroundTask, Wakeup, run_until_first_ends
-from collector.trajectory.ranges import runs_of
 from collector.transport.address import Address
 from collector.transport.nats.commits import CommitStore
 from collector.transport.nats.connection import (
@@ -54,70 +49,22 @@ from collector.transport.nats.consumer import (
     Consumer,
     StoredMessage,
     next_stored,
-    stored_message,
 )
 from collector.transport.nats.creation import ensure_positions_stream, not_restored
 from collector.transport.nats.positions import Position, Positions, position_in
 from collector.transport.nats.stream import Stream, StreamOptions, find_stream
 from collector.transport.nats.subjects import ALL, partition_subject, token
-from collector.transport.nats.unfinished import Pieces, Span, Unfinished
-from collector.wire.chunks import Message, parse_chunk
 from collector.wire.news import SOURCE_BYTES, FeedCommit, ReaderCounts
 from collector.wire.part_set import parse_runs
-from collector.wire.record import parse
-from collector.wire.subsets import subset
 
 _WAITING_BYTES = 32 * MIB  # delivered and not yet taken, past which no more is asked for
-# Past this, the rest of a pull is dropped and read again: tiny parts take far more than their
-# bytes.
+# Tiny parts take far more memory than their bytes. Past this, the rest of a pull is read again.
 _MOST_WAITING_BYTES = 64 * MIB
-_PART_OVERHEAD = KIB  # the Python objects of a part that waits
 _PULL_BYTES = 8 * MIB  # asked for at once, by all consumers together
-_UNFINISHED_BYTES = 256 * MIB  # past this, chunks are dropped and later read again one by one
 _WORTH_SKIPPING = 256  # acknowledged messages in a row, for which a new consumer pays
 _SAVE_SECONDS = 0.02  # between saves, so that acks share them
 _FULL_SHARE = 0.9  # of a stream, past which a large record may find no room
 _BROKER = bytes(SOURCE_BYTES)  # the only source
-
-
-@dataclass(eq=False)
-class _Reader:
-    """Our place in one partition, or in all of them."""
-
-    position: Position
-    of_workers: dict[str, Position] = field(default_factory=dict)  # by subject; for a lone worker
-    cursor: int = 1  # the first sequence number that was not read
-    # A record that was read to its end, and waits for the chunks that it had to shed.
-    whole: tuple[Message[Span], Pieces] | None = None
-    consumer: Consumer | None = None
-
-    def is_done(self, message: StoredMessage) -> bool:
-        of_worker = self.of_workers.get(message.subject)
-        return message.seq in self.position.done or (
-            of_worker is not None and message.seq in of_worker.done
-        )
-
-    async def verified(self, connection: Connection, stream: Stream) -> "_Reader":
-        """Itself, or one that starts again without the numbers that the broker has lost."""
-        position = await self.position.verified(connection, stream, self.cursor)
-        of_workers = {s: await p.verified(connection, stream) for s, p in self.of_workers.items()}
-        same = position is self.position and of_workers == self.of_workers
-        return self if same else _Reader(position, of_workers)
-
-
-@dataclass(eq=False, slots=True)
-class _GivenRecord:
-    """A record that was given to the feed. The tickets of its parts share this."""
-
-    position: Position  # once that is replaced, an ack changes nothing
-    pieces: Pieces
-    seq: int  # of the message that completed it
-    size: int  # all of which stays in memory until the last part is taken
-    untaken: int
-    unsettled: int  # a bit for each part
-
-
-_Ticket: TypeAlias = tuple[_GivenRecord, int]  # with the part's place in the stream's record
 
 
 class NatsFeedOptions(StreamOptions):
@@ -140,14 +87,11 @@ class NatsInlet:
         self._name = token(name)
         self._worker, self._workers = worker, workers
         self.problem: str | None = f"connecting to {address}"
-        self.skipped = 0  # messages that were damaged, or too new
         self._identity: int | None = None
-        self._readers: list[_Reader] = []
-        self._unfinished = Unfinished(_UNFINISHED_BYTES)
-        self._must_start_over = False
+        self._readers: list[PartitionReader] = []
+        self._records = StreamRecords(self._stream, self._plan_save)
         self._unsaved: set[Position] = set()
         self._has_unsaved_acks = False
-        self._waiting_bytes = 0
         self._room = asyncio.Event()
         self._changed = Wakeup()
         self._closing = False
@@ -163,7 +107,7 @@ class NatsInlet:
     def is_behind(self) -> bool:
         return any(r.consumer is None or r.consumer.pending or r.whole for r in self._readers)
 
-    def source_of(self, ticket: _Ticket) -> bytes:
+    def source_of(self, ticket: StreamTicket) -> bytes:
         return _BROKER
 
     def is_connected(self, source: bytes) -> bool:
@@ -183,20 +127,13 @@ class NatsInlet:
 
     def update(
         self,
-        taken: Sequence[_Ticket],
-        acked: Sequence[_Ticket],
-        refused: Sequence[tuple[_Ticket, str]],
+        taken: Sequence[StreamTicket],
+        acked: Sequence[StreamTicket],
+        refused: Sequence[tuple[StreamTicket, str]],
     ) -> None:
-        for delivery, _ in taken:
-            delivery.untaken -= 1
-            self._waiting_bytes -= _PART_OVERHEAD + (0 if delivery.untaken else delivery.size)
-        if self._waiting_bytes < _WAITING_BYTES:
+        self._records.update(taken, acked, refused)
+        if self._records.waiting_bytes < _WAITING_BYTES:
             self._room.set()
-        for ticket in acked:
-            self._settle(*ticket)
-        for (delivery, place), reason in refused:
-            self._note_skipped(delivery.seq, reason)
-            self._settle(delivery, place)
 
     async def close(self) -> None:
         if self._task is None:
@@ -224,7 +161,7 @@ class NatsInlet:
             readers = [await reader.verified(connection, stream) for reader in self._readers]
             if readers != self._readers:
                 log.warning("the broker has lost messages of the stream %s", stream.name)
-            if readers != self._readers or self._must_start_over:
+            if readers != self._readers or self._records.must_start_over:
                 self._start_over(readers)
         else:
             found = {} if self._observe else await Positions(connection, stream).load(self._name)
@@ -270,23 +207,24 @@ class NatsInlet:
 
     def _place_readers(
         self, stream: Stream, found: Mapping[tuple[str, str], Position]
-    ) -> list[_Reader]:
+    ) -> list[PartitionReader]:
         partitions = [str(index) for index in range(stream.partitions)]
         if self._workers > 1:
             mine = partitions[self._worker :: self._workers]
-            return [_Reader(position_in(found, self._name, partition)) for partition in mine]
+            return [
+                PartitionReader(position_in(found, self._name, partition)) for partition in mine
+            ]
         each = [found.get((self._name, p), Position(p)) for p in partitions]
         position = found.get((self._name, ALL), Position(ALL))
         position.mark_done(1, min(p.done.next_gap() for p in each))
         position.newest_ns = max(p.newest_ns for p in (position, *each))
         position.take_over_parts(each)
-        return [_Reader(position, dict(zip(stream.subjects, each, strict=True)))]
+        return [PartitionReader(position, dict(zip(stream.subjects, each, strict=True)))]
 
-    def _start_over(self, readers: list[_Reader]) -> None:
+    def _start_over(self, readers: list[PartitionReader]) -> None:
         """Read again all that is not done. All readers must, since they share the chunks."""
-        self._readers = [_Reader(reader.position, reader.of_workers) for reader in readers]
-        self._must_start_over = False
-        self._unfinished = Unfinished(_UNFINISHED_BYTES)
+        self._readers = [PartitionReader(reader.position, reader.of_workers) for reader in readers]
+        self._records.start_over()
 
     async def _until_closing(self) -> None:
         while not self._closing:
@@ -321,11 +259,14 @@ class NatsInlet:
                 self._has_unsaved_acks = False
             await asyncio.sleep(_SAVE_SECONDS)
 
-    async def _read(self, connection: Connection, stream: Stream, reader: _Reader) -> NoReturn:
+    async def _read(
+        self, connection: Connection, stream: Stream, reader: PartitionReader
+    ) -> NoReturn:
         partition = reader.position.partition
         subject = None if partition == ALL else partition_subject(self._stream, partition)
         while True:
-            await self._restore(connection, reader)
+            if reader.whole is not None:
+                self._hand_over(await self._records.restore(connection, reader))
             reader.cursor = reader.position.done.next_gap(reader.cursor)
             reader.consumer = Consumer(connection, self._stream, _PULL_BYTES // len(self._readers))
             async with reader.consumer.reading(subject, reader.cursor):
@@ -336,7 +277,9 @@ class NatsInlet:
                     raise Unavailable(f"the stream {self._stream} has lost messages")
                 await self._follow(connection, reader, reader.consumer)
 
-    async def _follow(self, connection: Connection, reader: _Reader, consumer: Consumer) -> None:
+    async def _follow(
+        self, connection: Connection, reader: PartitionReader, consumer: Consumer
+    ) -> None:
         """Read until a new consumer is called for."""
         done = reader.position.done
         while done.next_gap(reader.cursor) - reader.cursor < _WORTH_SKIPPING:
@@ -355,7 +298,7 @@ class NatsInlet:
                 self.full_store = f"the stream {self._stream}" if is_full else None
 
     async def _take(
-        self, connection: Connection, reader: _Reader, messages: list[StoredMessage]
+        self, connection: Connection, reader: PartitionReader, messages: list[StoredMessage]
     ) -> bool:
         """False if it stopped early, so that the consumer is ahead of the reader."""
         position = reader.position
@@ -371,112 +314,27 @@ class NatsInlet:
                     first = await self._next_stored(connection, reader)
                     if first is not None and first.seq < message.seq:
                         return False
-                records += self._accept(reader, message)
-                if reader.whole is not None or self._waiting_bytes > _MOST_WAITING_BYTES:
+                records += self._records.accept(reader, message)
+                if reader.whole is not None or self._records.waiting_bytes > _MOST_WAITING_BYTES:
                     return False
             return True
         finally:
             self._hand_over(records)
 
-    async def _next_stored(self, connection: Connection, reader: _Reader) -> StoredMessage | None:
+    async def _next_stored(
+        self, connection: Connection, reader: PartitionReader
+    ) -> StoredMessage | None:
         return await next_stored(connection, self._stream, reader.position.partition, reader.cursor)
-
-    def _accept(self, reader: _Reader, message: StoredMessage) -> list[Arrival]:
-        position = reader.position
-        span, reader.cursor = (reader.cursor, message.seq + 1), message.seq + 1
-        position.newest_ns = max(position.newest_ns, message.stored_ns)
-        if reader.is_done(message):
-            self._finish(position, Pieces([span]))
-            return []
-        try:
-            chunk = parse_chunk(message.data)
-        except BadMessage as error:
-            self._skip(position, Pieces([span]), error)
-            return []
-        if self._unfinished.is_useless(chunk):
-            self._finish(position, Pieces([span]))
-            return []
-        if (whole := self._unfinished.add(chunk, span)) is None:
-            return []
-        if whole[0].shed:
-            reader.whole = whole
-            return []
-        return self._parse(position, *whole)
-
-    async def _restore(self, connection: Connection, reader: _Reader) -> None:
-        """Read again the chunks that a whole record had to shed, and deliver it."""
-        if reader.whole is None:
-            return
-        message, pieces = reader.whole
-        try:
-            while message.shed:
-                (_, end), _ = message.pieces[message.shed - 1]
-                if (stored := await stored_message(connection, self._stream, seq=end - 1)) is None:
-                    self._must_start_over = True  # a later attempt may still be whole
-                    raise Unavailable("the start of a record was purged while it was being read")
-                message.restore(parse_chunk(stored.data))
-            self._hand_over(self._parse(reader.position, message, pieces))
-        except BadMessage as error:
-            self._skip(reader.position, pieces, error)
-        reader.whole = None
-
-    def _parse(self, position: Position, message: Message[Span], pieces: Pieces) -> list[Arrival]:
-        try:
-            record = parse(message.join())
-        except BadMessage as error:
-            self._skip(position, pieces, error)
-            return []
-        (_, end), _ = message.pieces[-1]
-        seq, places = end - 1, list(range(record.count))
-        unsettled = (1 << record.count) - 1
-        if done := position.parts_done.get(seq):
-            unsettled &= ~done
-            places = [place for place in places if unsettled >> place & 1]
-        if not places:
-            self._finish(position, pieces)
-            return []
-        if done:
-            record = subset(record, runs_of(places))
-        delivery = _GivenRecord(position, pieces, seq, message.size, len(places), unsettled)
-        self._waiting_bytes += delivery.size + len(places) * _PART_OVERHEAD
-        return [(record, list(zip(repeat(delivery), places)))]
 
     def _hand_over(self, records: list[Arrival]) -> None:
         if records and not self._closing:
             self.full_store = None
             self._deliver(records)
-        if self._waiting_bytes >= _WAITING_BYTES or self._closing:
+        if self._records.waiting_bytes >= _WAITING_BYTES or self._closing:
             self._room.clear()
-
-    def _settle(self, delivery: _GivenRecord, place: int) -> None:
-        position = delivery.position
-        delivery.unsettled &= ~(1 << place)
-        if delivery.unsettled:
-            position.mark_parts_done(delivery.seq, 1 << place)
-            self._plan_save(position)
-        else:
-            position.parts_done.pop(delivery.seq, None)
-            self._finish(position, delivery.pieces)
-
-    def _finish(self, position: Position, pieces: Pieces) -> None:
-        pieces.done = True
-        for first, end in pieces.spans:
-            position.mark_done(first, end)
-        self._plan_save(position)
 
     def _plan_save(self, position: Position) -> None:
         if not self._observe:
             self._unsaved.add(position)
             self._has_unsaved_acks = True
             self._changed.set()
-
-    def _skip(self, position: Position, pieces: Pieces, error: BadMessage) -> None:
-        self._note_skipped(pieces.spans[-1][1] - 1, str(error))
-        if error.code != "version":  # that one waits for a release that can read it
-            self._finish(position, pieces)
-
-    def _note_skipped(self, seq: int, reason: str) -> None:
-        self.skipped += 1
-        if self.skipped <= 10 or self.skipped.bit_count() == 1:
-            where = f"message {seq} of the stream {self._stream}"
-            log.warning("skipped %s (%d so far): %s", where, self.skipped, printable(reason, 300))

@@ -150,11 +150,9 @@ class _FeedServer:
         while not self._closed.is_set() and not (worker and worker.poll()):
             with suppress(IndexError):
                 return self._returned.popleft()
-            now = time.monotonic()
-            wait = min(max(0.0, deadline - now), _POLL_SECONDS)
+            wait = min(max(0.0, deadline - time.monotonic()), _POLL_SECONDS)
             trajectory = self._feed.get(timeout=wait)
-            # Nothing, and early: somebody closed the feed itself.
-            if trajectory is not None or not wait or time.monotonic() - now < wait / 2:
+            if trajectory is not None or not wait or self._feed._is_closed:
                 return trajectory
         return None
 

@@ -190,7 +190,7 @@ class _Dealer:
             if group := next(self._read(timeout=max(0.0, wait)), None):
                 self._groups.append(group)
                 self.start_waiting()
-            elif self.feed._inbox.closed or time.monotonic() >= self._deadline:
+            elif self.feed._is_closed or time.monotonic() >= self._deadline:
                 return [[]] * self._ranks
             else:
                 return [None] * self._ranks

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from collector.errors import DamagedData, NewerFormat
 from collector.feed import nats as inlet
+from collector.feed import nats_records
 from collector.limits import KIB, MIB
 from collector.transport.nats import consumer
 from collector.transport.nats.positions import Position, pack_position, parse_position, ranges_of
@@ -120,7 +121,7 @@ async def test_a_message_larger_than_a_pull_gets_through(broker, monkeypatch):
 
 @pytest.mark.parametrize("budget", [MIB, 1])
 async def test_interleaved_and_abandoned_attempts_arrive_once(broker, monkeypatch, budget):
-    monkeypatch.setattr(inlet, "_UNFINISHED_BYTES", budget)
+    monkeypatch.setattr(nats_records, "_UNFINISHED_BYTES", budget)
     records = [noise(n, 2500) for n in range(3)]
     a, b, never = (chunks(record, 1000) for record in records)
     resent = chunks(records[0], 700)
@@ -144,7 +145,7 @@ async def test_damage_is_skipped_for_good_and_a_newer_format_is_kept(broker, cap
     for skipped in (5, 1):
         async with Reader(broker.url) as reader:
             assert await reader.through("t99") == ["t99"]
-        assert reader.inlet.skipped == skipped
+        assert reader.inlet._records.skipped == skipped
     assert "message 3 of the stream trajectories" in caplog.text
     assert "format version 2" in caplog.text
     assert all(entry.levelno == logging.WARNING and not entry.exc_info for entry in caplog.records)

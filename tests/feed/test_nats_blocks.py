@@ -101,7 +101,7 @@ async def test_a_block_counts_as_read_ahead_until_its_last_part_is_taken(broker,
         reader.inlet.update(tickets[1:], [], [])
         assert not reader.inlet._room.is_set()
         reader.inlet.update(tickets[:1], [], [])
-        assert reader.inlet._waiting_bytes == 0
+        assert reader.inlet._records.waiting_bytes == 0
 
 
 async def test_one_pull_of_tiny_parts_is_not_all_read_ahead(broker, monkeypatch):

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from collector.errors import Unavailable
 from collector.feed import nats as inlet
+from collector.feed import nats_records
 from collector.limits import KIB
 from collector.transport.address import Address
 from collector.transport.nats import consumer
@@ -194,7 +195,7 @@ async def test_a_second_attempt_is_kept_until_its_record_is_acknowledged(broker,
 async def test_a_second_attempt_is_read_if_the_first_is_purged_under_the_reader(
     broker, monkeypatch
 ):
-    monkeypatch.setattr(inlet, "_UNFINISHED_BYTES", 1)
+    monkeypatch.setattr(nats_records, "_UNFINISHED_BYTES", 1)
     a, other = (chunks(noise(n, 2500), 1000) for n in range(2))
     await fill(broker, [a[0], other[0]])
     async with Reader(broker.url) as reader:
@@ -272,7 +273,7 @@ async def test_an_inlet_keeps_nothing_for_records_that_are_never_acknowledged(
         await until(lambda: seen == numbers.stop)
         await asyncio.sleep(0.05)
         gc.collect()
-        ours = [tracemalloc.Filter(True, f"*/collector/{f}/*") for f in ("sources", "transport")]
+        ours = [tracemalloc.Filter(True, f"*/collector/{f}/*") for f in ("feed", "transport")]
         ours.append(tracemalloc.Filter(True, "*/collector/wire/chunks.py"))
         return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
 

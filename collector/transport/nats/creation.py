@@ -20,8 +20,8 @@ from collector.errors import CollectorError
 from collector.limits import GIB, MIB
 from collector.transport.nats.connection import RETRY_SECONDS, Connection, log
 from collector.transport.nats.stream import (
-    MARK,
     NO_SPACE,
+    OUR_DESCRIPTION,
     UNSIZED,
     Stream,
     StreamOptions,
@@ -57,7 +57,7 @@ def not_restored(stream: Stream) -> str:
 
 async def ensure_stream(connection: Connection, settings: StreamOptions) -> Stream:
     """The stream, made if there is none, and fit to be trusted with the only copy of a record."""
-    description = MARK + os.urandom(8).hex()
+    description = OUR_DESCRIPTION + os.urandom(8).hex()
     stream = await find_stream(connection, settings.name)
     if stream is None:
         await _create(connection, settings, description)

@@ -19,7 +19,7 @@ from collector.wire.record import BLOCK_VERSION, PLAIN_VERSION
 
 MAX_PARTITIONS = 64
 
-MARK = "collector trajectories "  # starts the description of a stream that a sink made
+OUR_DESCRIPTION = "collector trajectories "  # starts the description of each stream a sink makes
 # As a stream's `max_msgs`, this says that a sink made it and has not yet given it a size.
 UNSIZED = 2**53 - 1
 
@@ -74,8 +74,8 @@ class Stream:
         )
         self.partitions = len(config.get("subjects", ()))
         # Tells it from an earlier stream of its name. A server's `created` can move on a restart.
-        mark = config.get("description", "")
-        origin = mark if mark.startswith(MARK) else info["created"]
+        description = config.get("description", "")
+        origin = description if description.startswith(OUR_DESCRIPTION) else info["created"]
         self.identity = xxh3_64_intdigest(origin.encode())
         if not self.partitions or set(config["subjects"]) != set(self.subjects):
             raise CollectorError(
