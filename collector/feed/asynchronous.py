@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class _Result(Awaitable[T]):
-    """Of a call that takes effect whether or not it is awaited, and so is not a coroutine."""
+    """What a call returns that takes effect whether or not it is awaited. A coroutine would not."""
 
     def __init__(self, wait: Callable[[], Awaitable[T]]) -> None:
         self._wait = wait
@@ -39,7 +39,7 @@ _DONE = _Result(_nothing)
 
 
 class _Items(AsyncIterator[T]):
-    """Not a generator, which a cancellation would end for good."""
+    """An async iterator that outlives a cancellation, which would end a generator for good."""
 
     def __init__(self, wait: Callable[[], Awaitable[T | None]]) -> None:
         self._wait = wait
@@ -52,25 +52,39 @@ class _Items(AsyncIterator[T]):
 
 
 class AsyncFeed:
-    """`Feed`, for asyncio and trio. A read that is cancelled loses nothing, and can go on."""
+    """A `Feed` for asyncio and trio. `async with collector.subscribe(...)` gives it.
+
+    ```python
+    async with collector.subscribe("tcp://127.0.0.1:7777") as feed:
+        async for trajectory in feed:
+            await learn(trajectory)
+            feed.ack(trajectory)
+    ```
+
+    Each member takes the same arguments as in `Feed`. A read that is cancelled loses nothing.
+    """
 
     def __init__(self, feed: FeedCore) -> None:
         self._feed = feed
 
     @property
     def problem(self) -> str | None:
+        """The same as `Feed.problem`."""
         return self._feed.problem
 
     @property
     def connected(self) -> bool:
+        """The same as `Feed.connected`."""
         return self._feed.connected
 
     @property
     def stats(self) -> FeedStats:
+        """The same as `Feed.stats`."""
         return self._feed.stats
 
     @property
     def policy_version(self) -> int | None:
+        """The same as `Feed.policy_version`."""
         return self._feed.policy_version
 
     @policy_version.setter
@@ -78,6 +92,7 @@ class AsyncFeed:
         self._feed.policy_version = version
 
     async def get(self, timeout: float | None = None) -> Trajectory | None:
+        """Like `Feed.get`, but you await it."""
         await anyio.lowlevel.checkpoint()  # a full feed must not starve the caller's other tasks
         take = self._feed._next_part
         return take() or await self._wait_for(take, timeout)
@@ -90,7 +105,7 @@ class AsyncFeed:
         group_timeout: float | None = GROUP_TIMEOUT,
         timeout: float | None = None,
     ) -> AsyncIterator[Trajectory]:
-        """For `async for`."""
+        """Like `Feed.episodes`, for `async for`."""
         take = self._feed._read_episodes(require, max_lag, group_timeout, timeout)
         return _Items(partial(self._wait_for, take, timeout))
 
@@ -103,14 +118,14 @@ class AsyncFeed:
         keep_short: bool = False,
         timeout: float | None = None,
     ) -> AsyncIterator[Group]:
-        """For `async for`."""
+        """Like `Feed.groups`, for `async for`."""
         take = self._feed._read_units(
             "groups", require, max_lag, group_timeout, timeout, keep_short
         )
         return _Items(partial(self._wait_for, take, timeout))
 
     def rollouts(self, timeout: float | None = None) -> AsyncIterator[Rollout]:
-        """For `async for`."""
+        """Like `Feed.rollouts`, for `async for`."""
         return _Items(partial(self._wait_for, self._feed._read_rollouts(timeout), timeout))
 
     async def _wait_for(self, take: Take[T], timeout: float | None) -> T | None:
@@ -126,18 +141,18 @@ class AsyncFeed:
         return item
 
     def ack(self, trajectory: Ackable) -> Awaitable[None]:
-        """Takes effect at once, whether or not it is awaited."""
+        """Like `Feed.ack`. It takes effect at once, whether or not you await it."""
         self._feed.ack(trajectory)
         return _DONE
 
     def state_dict(self) -> dict[str, Any]:
-        """Not awaited, so that it can be taken at the same moment as the model's."""
+        """Like `Feed.state_dict`. It is not awaited, so no other task can ack in the meantime."""
         return self._feed.state_dict()
 
     def commit(
         self, state: dict[str, Any], timeout: float | None = COMMIT_SECONDS
     ) -> Awaitable[bool]:
-        """It starts at once. Await it to learn whether it was stored."""
+        """Like `Feed.commit`. It starts at once; await it to learn whether it was stored."""
         ended, results = CallerWakeup(), list[bool]()
 
         def on_end(is_stored: bool) -> None:
@@ -153,7 +168,7 @@ class AsyncFeed:
         return _Result(wait)
 
     async def close(self) -> None:
-        """Cancelling it stops the wait, not the closing."""
+        """Like `Feed.close`, but you await it. If that is cancelled, the feed still closes."""
         if self._feed._pid == os.getpid():
             ended = CallerWakeup()
             self._feed._start_closing(ended.set)

@@ -41,7 +41,10 @@ log = logging.getLogger(__name__)
 
 
 class FeedCore:
-    """It has an inbox for each way of reading. The first read decides which one is used."""
+    """Joins an inlet, which brings records, to an inbox, which holds them for the learner.
+
+    There is an inbox for each way of reading, and the first read decides which one is used.
+    """
 
     def __init__(
         self,
@@ -97,7 +100,10 @@ class FeedCore:
 
     @property
     def policy_version(self) -> int | None:
-        """The learner's version, for `max_lag`. While it is None, the data's own stand in."""
+        """The version of the learner's policy, which `max_lag` counts back from. You set it.
+
+        While it is `None`, the feed uses the highest version among the data that was made earlier.
+        """
         return self._staleness.policy_version
 
     @policy_version.setter
@@ -106,11 +112,15 @@ class FeedCore:
 
     @property
     def connected(self) -> bool:
+        """Whether a collector or the broker is there now."""
         return not self._is_closed and self._inlet.problem is None
 
     @property
     def problem(self) -> str | None:
-        """Why nothing comes now. None if the feed is connected and waits only for actors."""
+        """Why nothing comes now, in words, such as `3 groups wait for more members`.
+
+        It is `None` if data is ready, or if the feed is connected and only waits for the actors.
+        """
         if self._is_closed:
             return "the feed is closed"
         if self._error:
@@ -119,13 +129,21 @@ class FeedCore:
 
     @property
     def stats(self) -> FeedStats:
+        """A copy of the feed's counts as they stand now."""
         return replace(self._inbox.stats, **self._reader_counts()._asdict())
 
     def ack(self, trajectory: Ackable) -> None:
-        """Say that something need not come again. Any order will do.
+        """Acknowledge data that you have finished with, so that it does not come again.
 
-        It takes whatever the feed gave, or a list of such things. The id of an episode or a group,
-        or an `(id, part)`, stands for all that the feed has given under that name.
+        You may ack in any order. The call does not wait, and a second ack does nothing.
+
+        Args:
+            trajectory: A part, episode, group or rollout that the feed gave, or a list of them.
+                An episode's id, a group's id or an `(id, part)` also works, and stands for all
+                that the feed has given under that name.
+
+        Raises:
+            UsageError: The feed is closed, or the argument is none of these.
         """
         if self._parts.closed:  # saves the call, for each part
             raise UsageError("the feed is closed: what was not acked will come again")
@@ -137,10 +155,15 @@ class FeedCore:
             self._ack(each)
 
     def state_dict(self) -> dict[str, Any]:
-        """What has been acked or skipped, and not yet committed. Save it with your model.
+        """Say what has been acked or skipped, and not yet committed. Save this with your model.
 
-        It is made of dicts, lists, text and integers. Pass it to `commit` once it is saved, and to
-        `subscribe` as `resume` after a restart.
+        Pass it to `commit` once it is saved, and to `subscribe` as `resume` after a restart.
+
+        Returns:
+            Dicts, lists, text and integers, which JSON or `torch.save` can store.
+
+        Raises:
+            UsageError: The feed is not `checkpointed`.
         """
         checkpoints = self._checked_checkpoints()
 

@@ -45,20 +45,41 @@ def subscribe(
     checkpointed: bool = False,
     resume: dict[str, Any] | None = None,
 ) -> "Feed":
-    """Get trajectories as they come. What is not acked comes again after a restart.
+    """Open a feed, from which a learner reads what the actors record, as it comes.
 
-        with collector.subscribe("tcp://127.0.0.1:7777") as feed:
-            for trajectory in feed:
-                learn(trajectory)
-                feed.ack(trajectory)
+    ```python
+    with collector.subscribe("tcp://127.0.0.1:7777") as feed:
+        for trajectory in feed:
+            learn(trajectory)
+            feed.ack(trajectory)
+    ```
 
-    On `tcp://` and `ipc://` the feed listens, and collectors name it as their sink. On `nats://`
-    each `name` gets everything, and its `workers` divide that; `worker` says which one this is.
-    With `max_lag`, an episode or group that is more than that many versions behind
-    `feed.policy_version` is acked, counted and not given.
+    It returns at once, whether or not a collector or broker is there yet. Whatever you have not
+    acked comes again after a restart.
 
-    With `checkpointed`, acks stay in the feed until `commit`, and `resume` takes the `state_dict`
-    that was saved with the model. Inside `async with`, the calls that wait are awaited.
+    Args:
+        url: Where the data comes from. On `tcp://` and `ipc://` the feed listens there, and each
+            collector names that address as a sink. On `nats://` it reads that broker's stream.
+            `None` means the variable `COLLECTOR_URL`, or else `tcp://127.0.0.1:7776`. Actors send
+            to that address too, so name another one if a collector is running.
+        name: On NATS, the name under which the broker remembers your acks. Each name gets all the
+            data. Prefer letters, digits, `-` and `_`: `collector status` shows any other name as a
+            hash.
+        worker: Which of the `workers` this feed is, counted from 0.
+        workers: On NATS, how many feeds divide the data of this `name` among them.
+        max_lag: Skip data that is more than this many versions behind `feed.policy_version`. It
+            is acked, and counted in `feed.stats.stale`. `None` never skips data for its age.
+        checkpointed: Keep acks in the feed until `commit`, so that a restart gives exactly the
+            data that your saved model has not seen.
+        resume: The `feed.state_dict()` that you saved with the model. It needs `checkpointed`.
+            `None` starts at the last commit.
+
+    Returns:
+        The feed. `async with` turns it into an `AsyncFeed`.
+
+    Raises:
+        UsageError: An argument or an option of the URL is wrong.
+        CollectorError: The feed cannot listen on that address.
     """
     check_lag(max_lag)
     if resume is not None and not checkpointed:
@@ -87,15 +108,26 @@ def _inlet(address: Address, name: str, worker: int, workers: int) -> Inlet:
 
 
 class Feed(FeedCore):
-    """Gives a learner live data, and tells its sender what the learner has acked.
+    """Live data for a learner. `collector.subscribe` returns it.
 
-    What is not acked comes again after a restart. You can take any amount before you ack it. The
-    first read decides whether it gives parts, episodes, groups or rollouts. It is safe from several
-    threads, and `async with` gives an `AsyncFeed`.
+    You read a feed in one of four ways: `get` gives parts, and `episodes`, `groups` and `rollouts`
+    give what their names say. The first read decides, and any other way is then an error.
+
+    The sender keeps all that the feed has given until you `ack` it. Several threads may share a
+    feed, but a forked process cannot read it. `with` closes it at the end of the block.
     """
 
     def get(self, timeout: float | None = None) -> Trajectory | None:
-        """The next part; None after `timeout` seconds, or once the feed is closed."""
+        """Wait for the next part. A short episode is one part, and a long one is several.
+
+        Parts come without their annotations. Use `episodes` or `groups` to get those.
+
+        Args:
+            timeout: The most seconds to wait. `None` waits until a part comes.
+
+        Returns:
+            The part, or `None` if the time ran out or the feed is closed.
+        """
         return self._next_part() or self._wait_for(self._next_part, timeout)
 
     def episodes(
@@ -106,10 +138,16 @@ class Feed(FeedCore):
         group_timeout: float | None = GROUP_TIMEOUT,
         timeout: float | None = None,
     ) -> Iterator[Trajectory]:
-        """Whole episodes, each with its parts joined and its `annotations` so far.
+        """Iterate over whole episodes, each with its parts joined and its `annotations` so far.
 
-        With `require`, an episode waits until it has that annotation, or those. It is skipped and
-        counted after `group_timeout` seconds without. The other arguments are as in `groups`.
+        Args:
+            require: The annotation that an episode must have before it is given, or a list of
+                them. It must be the same in every call.
+            max_lag: Use this in place of the `max_lag` of `subscribe`.
+            group_timeout: The seconds for which an episode waits for a required annotation. Then
+                it is skipped, and counted in `stats.unscored`. `None` waits for ever.
+            timeout: End the loop after this many seconds with nothing to give. You may then call
+                `episodes` again. With `None`, the loop ends only when the feed is closed.
         """
         take = self._read_episodes(require, max_lag, group_timeout, timeout)
         return iter(partial(self._wait_for, take, timeout), None)
@@ -123,31 +161,49 @@ class Feed(FeedCore):
         keep_short: bool = False,
         timeout: float | None = None,
     ) -> Iterator[Group]:
-        """Lists of whole episodes, each once all its `group_size` members are there.
+        """Iterate over groups: lists of the whole episodes that share a `group_id`.
 
-            for group in feed.groups(require="reward", max_lag=2):
-                learn(group, [episode.annotations["reward"] for episode in group])
-                feed.ack(group)
+        ```python
+        for group in feed.groups(require="reward", max_lag=2):
+            learn(group, [episode.annotations["reward"] for episode in group])
+            feed.ack(group)
+        ```
 
-        With `require`, every member must have that annotation, or those. A group that gets nothing
-        new for `group_timeout` seconds is skipped and counted; or, with `keep_short`, given with
-        the members that are ready, and `group.short` true. `max_lag` replaces the feed's own, and
-        judges a group by its newest step.
+        A group is given once it has `group_size` members. An episode with no `group_id` is a group
+        of one.
 
-        It ends after `timeout` seconds with none to give, or once the feed is closed.
+        Args:
+            require: The annotation that every member must have before the group is given, or a
+                list of them. It must be the same in every call.
+            max_lag: Use this in place of the `max_lag` of `subscribe`.
+            group_timeout: The seconds for which a group may get no new member or required
+                annotation. Then it is skipped, and counted in `stats.incomplete` or
+                `stats.unscored`. `None` waits for ever.
+            keep_short: When a group times out, give the members that are ready instead of skipping
+                them. `group.short` is then true.
+            timeout: End the loop after this many seconds with nothing to give. You may then call
+                `groups` again. With `None`, the loop ends only when the feed is closed.
         """
         take = self._read_units("groups", require, max_lag, group_timeout, timeout, keep_short)
         return iter(partial(self._wait_for, take, timeout), None)
 
     def rollouts(self, timeout: float | None = None) -> Iterator[Rollout]:
-        """One rollout for each `end_rollout` of a vector, as soon as all its parts have come.
+        """Iterate over rollouts: one for each call of a vector's `end_rollout`.
 
-            for rollout in feed.rollouts():
-                learn(rollout.steps["obs"], rollout.done)  # [T, N, ...] and [T, N]
-                feed.ack(rollout)
+        ```python
+        for rollout in feed.rollouts():
+            learn(rollout.steps["obs"], rollout.done)  # [T, N, ...] and [T, N]
+            feed.ack(rollout)
+        ```
 
-        It ends after `timeout` seconds with none to give, or once the feed is closed. Parts that
-        are in no rollout are acked, and counted in `stats.unused`.
+        Parts that belong to no rollout are acked for you, and counted in `stats.unused`.
+
+        Args:
+            timeout: End the loop after this many seconds with nothing to give. You may then call
+                `rollouts` again. With `None`, the loop ends only when the feed is closed.
+
+        Raises:
+            UsageError: The feed is one of several `workers`.
         """
         return iter(partial(self._wait_for, self._read_rollouts(timeout), timeout), None)
 
@@ -173,10 +229,18 @@ class Feed(FeedCore):
             raise UsageError("a feed cannot block the loop that does its I/O: await it")
 
     def commit(self, state: dict[str, Any], timeout: float | None = COMMIT_SECONDS) -> bool:
-        """Let the senders forget all that a saved state covers. Call it only after the save.
+        """Let the collector or broker discard all that a state covers. Save the state first.
 
-        True once they have stored that. False after `timeout` seconds, which loses nothing: the
-        feed keeps trying, and until then later states cover the same data.
+        Args:
+            state: What `state_dict` returned.
+            timeout: The most seconds to wait for the senders. `None` waits until all have answered.
+
+        Returns:
+            Whether every sender has stored the commit. `False` loses nothing: the feed keeps
+                trying, and later states cover the same data until it succeeds.
+
+        Raises:
+            UsageError: The feed is closed or not `checkpointed`, or the state is another run's.
         """
         self._check_may_block()
         ended: SimpleQueue[bool] = SimpleQueue()
@@ -186,7 +250,10 @@ class Feed(FeedCore):
         return is_stored
 
     def close(self) -> None:
-        """Send the acks given so far, and stop. Safe in a signal handler and in a finalizer."""
+        """Send the acks given so far, and stop. It waits up to 15 seconds for them to leave.
+
+        Every loop over the feed ends. Any thread, a signal handler or a finalizer may call it.
+        """
         if self._pid != os.getpid():
             return
         ended: SimpleQueue[asyncio.Task[None]] = SimpleQueue()
@@ -199,6 +266,7 @@ class Feed(FeedCore):
             log.warning("the feed is slow to close: the parts that were acked last may come again")
 
     def __iter__(self) -> Iterator[Trajectory]:
+        """Iterate over parts, as `get` gives them, until the feed is closed."""
         return iter(self.get, None)
 
     def __enter__(self) -> Self:

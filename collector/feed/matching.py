@@ -60,6 +60,8 @@ class WholeRollout(NamedTuple):
 
 
 class RolloutTally(Tally):
+    """Adds what waits for all writers together, and the rollouts that have just become whole."""
+
     def __init__(self) -> None:
         super().__init__()
         self.waiting_parts = self.waiting_bytes = 0

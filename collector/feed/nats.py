@@ -23,6 +23,7 @@ from typing import NoReturn
 
 from anyio import sleep_forever
 
+from collector.display import quoted
 from collector.errors import (
     CollectorError,
     DamagedData,
@@ -85,6 +86,8 @@ class NatsInlet:
         self._broker = Broker(address, options)
         self._observe, self._stream = options.observe, options.name
         self._name = token(name)
+        if self._name != name:
+            log.info("the broker and collector status know %s as %s", quoted(name), self._name)
         self._worker, self._workers = worker, workers
         self.problem: str | None = f"connecting to {address}"
         self._identity: int | None = None
@@ -96,7 +99,7 @@ class NatsInlet:
         self._changed = Wakeup()
         self._closing = False
         self._task: BackgroundTask | None = None
-        self.reader_counts: Callable[[], ReaderCounts] = ReaderCounts  # not for a broker
+        self.reader_counts: Callable[[], ReaderCounts] = ReaderCounts  # a broker is not told them
         self.full_store: str | None = None
         self.reader = f"stream {self._stream}, name {self._name}, worker {worker} of {workers}"
         self.committer: CommitObserver | None = None

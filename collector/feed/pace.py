@@ -6,7 +6,10 @@ _SECONDS = 0.1
 
 
 class Pace:
-    """What waits in a feed has left the ranking, so it should be about 100 ms' worth."""
+    """Counts what the learner took in about the last 100 ms.
+
+    A feed lets only that much wait, since the collector can no longer rank what it has sent.
+    """
 
     def __init__(self) -> None:
         self.count = 0.0  # taken in about the last `_SECONDS`

@@ -38,6 +38,8 @@ class Payload:
 
 
 class Payloads:
+    """Keeps records in memory up to a limit, and the rest in temporary files."""
+
     def __init__(self) -> None:
         self.memory_bytes = 0
         self.problem: str | None = None  # why the last record could not be spilled

@@ -33,16 +33,27 @@ MarkKey: TypeAlias = tuple[bytes, int]  # its writer and `seq`
 
 @dataclass(slots=True, kw_only=True, eq=False, repr=False)
 class Rollout:
-    """The T steps of N environments that one `end_rollout` sent."""
+    """The T steps of N environments that one `end_rollout` sent, as `feed.rollouts` gives them.
 
-    steps: dict[str, Any]  # [T, N, ...], nested as they were recorded; zeros where not active
-    done: Array  # bool [T, N]
-    active: Array  # bool [T, N]
-    #: A row for each true in `done`, in row-major order. A field that only some of those steps
-    #: were given is a `Ragged`, with `None` for the others; one that none was given is left out.
+    Attributes:
+        steps: An array of [T, N, ...] for each field, nested as it was recorded. It holds zeros
+            where `active` is false. If no step is active, there are no fields.
+        done: Bools of [T, N]: whether that step ended its episode.
+        active: Bools of [T, N]: whether that environment took a step.
+        final: The final values of the episodes that ended. Each field has a row for each true in
+            `done`, in row-major order. A field that only some of those episodes have is a `Ragged`,
+            with `None` for the others. A field that none of them has is left out.
+        next: The keywords that were passed to `end_rollout`, each of [N, ...].
+        policy_version: The policy version of the first step.
+        actor_id: The actor that recorded it.
+    """
+
+    steps: dict[str, Any]
+    done: Array
+    active: Array
     final: dict[str, Any]
-    next: dict[str, Any]  # the keywords of `end_rollout`, [N, ...]
-    policy_version: int | None  # of the first step
+    next: dict[str, Any]
+    policy_version: int | None
     actor_id: str
     _mark: MarkKey = field(default=(b"", 0))
 

@@ -19,13 +19,24 @@ UnitKey: TypeAlias = tuple[bool, str]  # whether it is an episode with no group,
 
 
 class Group(list[Trajectory]):
-    """The whole episodes of one group, in the order in which they were completed."""
+    """A list of the whole episodes that share a `group_id`, as `feed.groups` gives it.
+
+    The episodes are in the order in which the feed had each one whole.
+
+    Attributes:
+        id: The `group_id`. An episode that has none is a group of one, with the episode's id.
+        size: The `group_size`, or `None` if no member stated one.
+        short: Whether members are missing, which happens only with `keep_short=True`.
+    """
+
+    id: str
+    size: int | None
+    short: bool
 
     def __init__(self, episodes: Iterable[Trajectory], id: str, state: GroupState) -> None:
         super().__init__(episodes)
-        self.id = id  # the `group_id`; or, for an episode that has none, its own id
-        self.size = state.size  # the `group_size`, if that was stated
-        self.short = len(self) < (state.size or state.members)  # only ever with `keep_short`
+        self.id, self.size = id, state.size
+        self.short = len(self) < (state.size or state.members)
         self._ids = [episode.id for episode in self]  # so that a changed group is acked whole
 
     def __repr__(self) -> str:
@@ -44,7 +55,7 @@ class HeldPart(NamedTuple):
     group_id: str | None
     group_size: int | None
     created_ns: int
-    version: int | None  # the newest
+    version: int | None  # the policy version of its last step
     name: PartId
     payload: Payload
     place: int
@@ -59,6 +70,8 @@ def held_parts(record: WireRecord, payload: Payload) -> Iterator[HeldPart]:
 
 @dataclass(slots=True, eq=False)
 class HeldEpisode:
+    """An episode that gets no more parts. They are decoded only when the learner takes it."""
+
     id: str
     parts: list[HeldPart]
     plan: JoinPlan | None = None  # None if its one part is all of it
@@ -78,6 +91,8 @@ class HeldEpisode:
 
 @dataclass(slots=True, eq=False)
 class Unit:
+    """A group, or an episode by itself, with all that its ack will settle."""
+
     id: str
     since: float  # when something last came for it
     state: GroupState = GroupState()  # noqa: RUF009 (it is a tuple)

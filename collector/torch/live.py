@@ -38,17 +38,29 @@ log = logging.getLogger(__name__)
 
 
 class LiveDataset(IterableDataset[Trajectory]):
-    """What `collector.subscribe(url, **options)` yields. Nothing is acknowledged until `ack`.
+    """The parts of a live feed, for a `DataLoader`. Nothing is acked until you call `ack`.
 
-        with LiveDataset("nats://127.0.0.1:4222", name="learner") as live:
-            for batch in DataLoader(live, batch_size=8, collate_fn=collate):
-                train(batch)
-                live.ack(batch)
+    ```python
+    with LiveDataset("nats://127.0.0.1:4222", name="learner") as live:
+        for batch in DataLoader(live, batch_size=8, collate_fn=collate):
+            train(batch)
+            live.ack(batch)
+    ```
 
-    A pass ends after `timeout` seconds without data, or at `close`. In a process group, the ranks
-    divide a NATS feed, unless `worker` or `workers` is given. They cannot divide a ZMQ feed:
-    `LiveGroupDataset` does that.
+    In a process group, the ranks divide a NATS feed among them, unless you pass `worker` or
+    `workers`. They cannot divide a ZMQ feed: use `LiveGroupDataset` for that.
+
+    Args:
+        url: Where the data comes from, as in `collector.subscribe`.
+        timeout: End a loop over the dataset after this many seconds without data. With `None`, it
+            ends only when the dataset is closed.
+        **options: Any other arguments of `collector.subscribe`, such as `name` or `checkpointed`.
+
+    Attributes:
+        feed: The feed, with its `stats` and `problem`. For `max_lag`, set `feed.policy_version`.
     """
+
+    feed: Feed
 
     def __init__(
         self, url: str | None = None, *, timeout: float | None = None, **options: Any
@@ -73,6 +85,7 @@ class LiveDataset(IterableDataset[Trajectory]):
         return {"_owner": None, "_address": self._address}
 
     def __iter__(self) -> Iterator[Trajectory]:
+        """Iterate over parts, as `Feed.get` gives them. Each goes to one worker of a loader."""
         # A generator holds `self`, which would close if it were collected.
         if os.getpid() == self._owner:
             yield from iter(self._server.take, None)
@@ -80,7 +93,11 @@ class LiveDataset(IterableDataset[Trajectory]):
             yield from _fetch(self._address)
 
     def ack(self, done: Batch | Trajectory | Iterable[Trajectory]) -> None:
-        """Say that these have been used, so that they are not delivered again."""
+        """Acknowledge parts that you have trained on, so that they do not come again.
+
+        Args:
+            done: A batch that `collate` made, one part, or several parts.
+        """
         if isinstance(done, Batch):
             # Not by id and number alone: a worker may have fetched another cut of the episode.
             lengths = done.lengths.tolist()
@@ -91,15 +108,23 @@ class LiveDataset(IterableDataset[Trajectory]):
                 self.feed.ack(trajectory)
 
     def state_dict(self) -> dict[str, Any]:
-        """`Feed.state_dict`, of this rank. It does not cover what the loader has fetched ahead."""
+        """Like `Feed.state_dict`, for this rank's feed.
+
+        It covers what you have acked, and not what the loader has fetched ahead.
+        """
         return self.feed.state_dict()
 
     def commit(self, state: dict[str, Any], timeout: float | None = COMMIT_SECONDS) -> bool:
-        """`Feed.commit`. Call it only after every rank has saved its state."""
+        """Like `Feed.commit`. Call it only after every rank has saved its state.
+
+        Args:
+            state: What `state_dict` returned in this rank.
+            timeout: The most seconds to wait for the senders. `None` waits until all have answered.
+        """
         return self.feed.commit(state, timeout)
 
     def close(self) -> None:
-        """What was not acknowledged goes to the next subscriber."""
+        """Close the feed, and end every loop. What was not acked goes to the next subscriber."""
         self._close()
 
     def __enter__(self) -> Self:

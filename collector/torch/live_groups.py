@@ -33,23 +33,42 @@ T = TypeVar("T")
 
 
 class LiveGroupDataset(IterableDataset[Any]):
-    """Gives every rank a batch of `groups_per_rank` whole groups at a time, each group to one rank.
+    """Batches of whole groups from one live feed, with the same number of groups for every rank.
 
-        with LiveGroupDataset(url, groups_per_rank=2, require="reward", checkpointed=True) as live:
-            for batch in live:
-                train(batch)
-                live.ack(batch)
-                state = live.state_dict()
-                save(model, state)
-                live.commit(state)
+    ```python
+    with LiveGroupDataset(url, groups_per_rank=2, require="reward", checkpointed=True) as live:
+        for batch in live:
+            train(batch)
+            live.ack(batch)
+            state = live.state_dict()
+            save(model, state)
+            live.commit(state)
+    ```
 
-    Every rank makes the same calls in the same order, from making the dataset on. Each call returns
-    in all ranks or raises in all. A state covers a group only once the rank that got it has acked
-    it. Without a process group, this process is the only rank.
+    Rank 0 holds the feed, and sends each group to one rank. Without a process group, this process
+    is the only rank.
 
-    A batch is `collate_fn(groups)`. The other arguments are those of `subscribe` and `Feed.groups`,
-    and only rank 0's count. Its `feed` is the feed; in other ranks that is None.
+    Every rank must make the same calls in the same order: making the dataset, each turn of the
+    loop, `ack`, `state_dict` and `commit`. Each call returns in all ranks, or raises in all. Only
+    rank 0's arguments count, except that each rank uses its own `collate_fn`.
+
+    Args:
+        url: Where the data comes from, as in `collector.subscribe`.
+        groups_per_rank: How many groups each rank gets in one batch.
+        require: The annotation that every member must have, or a list, as in `Feed.groups`.
+        group_timeout: The seconds that a group waits for a member or score, as in `Feed.groups`.
+        keep_short: Give a group that timed out with the members it has, as in `Feed.groups`.
+        timeout: End the loop, in all ranks, after this many seconds with no new group. Groups that
+            were too few for a batch start the next loop. `None` waits until the feed is closed.
+        collate_fn: Makes a rank's batch from its list of groups. `list` gives the groups as such.
+        **options: Any other arguments of `collector.subscribe`, such as `max_lag` or `resume`.
+
+    Attributes:
+        feed: In rank 0 the feed, with its `stats` and `problem`, and elsewhere `None`. Closing it
+            ends the loop in all ranks.
     """
+
+    feed: Feed | None
 
     def __init__(
         self,
@@ -63,7 +82,7 @@ class LiveGroupDataset(IterableDataset[Any]):
         collate_fn: Callable[[list[Group]], Any] = collate,
         **options: Any,
     ) -> None:
-        self.feed: Feed | None = None
+        self.feed = None
         self._collate, self._pid, self._closed = collate_fn, os.getpid(), False
         self._version: int | None = None
         self._ranks = Ranks()
@@ -90,7 +109,7 @@ class LiveGroupDataset(IterableDataset[Any]):
 
     @property
     def policy_version(self) -> int | None:
-        """The trainer's version, for `max_lag`. Any rank may set it, and rank 0's counts."""
+        """The trainer's version, for `max_lag`. Any rank may set it, but only rank 0's counts."""
         return self._version
 
     @policy_version.setter
@@ -100,14 +119,18 @@ class LiveGroupDataset(IterableDataset[Any]):
             self.feed.policy_version = version
 
     def __iter__(self) -> Iterator[Any]:
-        """A pass ends after `timeout` seconds with no new group, or once the feed is closed."""
+        """Iterate over this rank's batches, in the training process: a loader's workers cannot."""
         if os.getpid() != self._pid:
             raise UsageError(_NO_WORKERS)
         while groups := self._next_groups():
             yield self._batch_of(groups)
 
     def ack(self, done: Batch | Trajectory | Sequence[Batch | Group | Trajectory]) -> None:
-        """Say that this rank has trained on that batch, or on those groups."""
+        """Acknowledge what this rank has trained on. No state covers those groups before then.
+
+        Args:
+            done: A batch that `collate` made, a group, an episode, or a list of those.
+        """
 
         def ack_all(ids: list[list[str]]) -> None:
             self._dealer.feed.ack(list(chain(*ids)))
@@ -115,15 +138,20 @@ class LiveGroupDataset(IterableDataset[Any]):
         self._call("ack()", partial(_episode_ids, done), ack_all)
 
     def state_dict(self) -> dict[str, Any]:
-        """`Feed.state_dict`, the same in every rank. It may be resumed with any number of ranks."""
+        """Like `Feed.state_dict`. All ranks get the same, and any number of ranks can resume it."""
         return self._call("state_dict()", _nothing, lambda _: self._dealer.feed.state_dict())
 
     def commit(self, state: dict[str, Any], timeout: float | None = COMMIT_SECONDS) -> bool:
-        """`Feed.commit`. It starts once all ranks have called it, and so have done their saving."""
+        """Like `Feed.commit`. It starts once all ranks have called it, so each can save first.
+
+        Args:
+            state: What `state_dict` returned.
+            timeout: The most seconds to wait for the senders. `None` waits until all have answered.
+        """
         return self._call("commit()", _nothing, lambda _: self._dealer.feed.commit(state, timeout))
 
     def close(self) -> None:
-        """It waits for no other rank. One that makes a further call gets an error."""
+        """Close it without waiting for the other ranks. Their next call on it raises an error."""
         if os.getpid() == self._pid:
             self._closed = True
             self._ranks.close()

@@ -16,6 +16,8 @@ _PATIENCE_MS = 5000  # runs out only for a fork by native code, which calls none
 
 
 class ForkGuard:
+    """While it is open, a forked child lets go of that listener and of its connections."""
+
     def __init__(self, listener: socket.socket) -> None:
         self._family, self._name = listener.family, listener.getsockname()
         # Nothing is written. Each child closes its copy of the writing end when it has let go.

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Link(ReceivingEnd):
+    """The receiving end of one link, with the way back to its sender."""
+
     def __init__(self, hello: FrameHead, announces: bool, listener: Listener, peer: Peer) -> None:
         super().__init__(hello["link"], hello.get("sink"), announces)
         self.terms["versions"] = [PLAIN_VERSION, BLOCK_VERSION]

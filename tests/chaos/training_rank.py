@@ -27,7 +27,7 @@ def main():
     versions = itertools.count(saved.get("version", 0))
     skipped = saved.get("skipped_groups", "").split()
 
-    def noted_judge(inbox, unit, *rest):
+    def noted_judge(inbox, unit, *rest):  # a feed counts its skips, and names only the first
         if (group := judge(inbox, unit, *rest)) is None:
             skipped.append(unit.id)
         return group

@@ -1,6 +1,5 @@
 """Lists the public interface. To accept an addition: `python -m tests.compatibility.interface`."""
 
-import dataclasses
 import inspect
 from pathlib import Path
 
@@ -51,8 +50,7 @@ def _signature(function):
 def _members(name, kind):
     ours = [base for base in reversed(kind.__mro__) if base.__module__.startswith("collector")]
     members = {key: value for base in ours for key, value in vars(base).items()}
-    if dataclasses.is_dataclass(kind):
-        members |= dict.fromkeys(field.name for field in dataclasses.fields(kind))
+    members |= dict.fromkeys(key for base in ours for key in inspect.get_annotations(base))
     for key, value in sorted(members.items()):
         if not key.startswith("_") or key in _PROTOCOLS:
             if isinstance(value, classmethod | staticmethod) or inspect.isfunction(value):

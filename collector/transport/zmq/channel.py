@@ -48,6 +48,8 @@ def _resolver(pid: int) -> ThreadWorker:
 
 
 class ZmqChannel:
+    """A DEALER that connects until it is closed. Each connection gets a new socket."""
+
     def __init__(self, address: Address) -> None:
         options = address.options
         if options:

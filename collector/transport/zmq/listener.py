@@ -33,6 +33,8 @@ class ListenerKeys(NamedTuple):
 
 
 class ZmqListener:
+    """A ROUTER that many senders reach. With keys, it admits only the senders on its list."""
+
     problem: str | None = None
 
     def __init__(self, address: Address) -> None:
