@@ -11,7 +11,7 @@ import pytest
 
 import collector
 from collector import Client, Dataset, ShardReader, ShardWriter, Trajectory, read, shard
-from collector.dataset.shards import LoneShard
+from collector.dataset.shard_files import LoneShard
 from collector.errors import DamagedData
 from collector.limits import KIB, MIB
 from collector.stages.received import gather

@@ -11,7 +11,7 @@ from collector.storage.filesystem import STORE_SCHEMES
 from collector.storage.object_store import BucketUrl, is_url, scheme_of
 
 if TYPE_CHECKING:
-    from collector.dataset.shards import Shard
+    from collector.dataset.shard_files import Shard
     from collector.dataset.store import Store
 
 Location: TypeAlias = str | os.PathLike[str]  # as a user gives it

@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from collector.dataset import index_cache
 from collector.dataset.batches import BatchCache
-from collector.dataset.shards import Shard, ShardReader
+from collector.dataset.shard_files import Shard
+from collector.dataset.shards import ShardReader
 from collector.dataset.tables import LABELS, TEXT, table_of
 from collector.trajectory import Trajectory
 from collector.trajectory.large import outline, whole_episodes

@@ -1,8 +1,8 @@
 """Folders of memory-mappable .npy files, as the stages that build caches leave them.
 
 A folder is valid exactly when its description, `<kind>.json`, is there. A build is made as a draft,
-and takes the place of the earlier one as `replacement.py` says. Files are never rewritten in place,
-so a process that has an earlier build mapped keeps reading that build.
+and takes the place of the earlier one as `storage/atomic.py` says. Files are never rewritten in
+place, so a process that has an earlier build mapped keeps reading that build.
 """
 
 import json
@@ -10,7 +10,6 @@ import math
 import os
 import re
 import struct
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -25,6 +24,7 @@ from numpy.typing import DTypeLike
 from collector.errors import DamagedData, NewerFormat, UsageError
 from collector.limits import MIB
 from collector.storage.atomic import Replacement, current, replace_file, sync_file
+from collector.storage.digests import digest_file
 from collector.storage.filesystem import LOCAL, lock_folder
 from collector.storage.text import check_line_ends
 from collector.trajectory import Array
@@ -33,48 +33,6 @@ _MAGIC = b"\x93NUMPY\x01\x00"
 _MOST_ROWS = (1 << 63) - 1
 _CHECKSUM = re.compile(rb' "checksum": "([0-9a-f]{32})"\n}\n\Z')
 _FLUSH_BYTES = MIB // 2
-_TICK_SECONDS = 0.02  # file times advance in steps of up to 10 ms
-
-
-def digest_file(path: Path) -> str:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(MIB))
-    with open(path, "rb", buffering=0) as file:
-        while size := file.readinto(buffer):
-            digest.update(buffer[:size])
-    return digest.hexdigest()
-
-
-def digest_json(value: object) -> str:
-    """A cache key for JSON-like settings. The order of a dict's keys does not matter."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-def fingerprint(path: Path, known: Mapping[str, str] | None = None) -> dict[str, str]:
-    """An input's `digest`, and a `stamp` by which a later call, given this result, skips reading.
-
-    The stamp holds the inode's change time, which no program can set back.
-    """
-    status = path.stat()
-    stamp = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-    coarse = status.st_ctime_ns % 10**9 == 0  # this file system counts whole seconds
-    if known and known.get("stamp") == stamp and not coarse:
-        return dict(known)
-    if abs(time.time() - status.st_ctime) < _TICK_SECONDS:
-        time.sleep(_TICK_SECONDS)  # so that a write which the digest misses changes the stamp
-    return {"digest": digest_file(path), "stamp": stamp}
-
-
-def fingerprints(paths: Iterable[Path], known: Mapping[str, Any]) -> dict[str, Any]:
-    """The `fingerprint` of each file by its name, without those that have been deleted."""
-    return named_fingerprints({path.name: path for path in paths}, known)
-
-
-def named_fingerprints(paths: Mapping[str, Path], known: Mapping[str, Any]) -> dict[str, Any]:
-    found = {}
-    for name, path in paths.items():
-        with suppress(FileNotFoundError):
-            found[name] = fingerprint(path, known.get(name))
-    return found
 
 
 class ArrayWriter:
@@ -120,9 +78,6 @@ class ArrayWriter:
         """For one thread at a time."""
         self.write(self.rows, rows)
         self.rows += len(rows)
-
-    def sync(self) -> None:
-        self._file.sync()
 
     def finish(self, rows: int | None = None) -> None:
         """Give the array its length (by default, the rows appended), and close it."""

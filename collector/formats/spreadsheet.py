@@ -29,7 +29,10 @@ _SEPARATORS = ",;\t|"
 _WORKBOOK_MAGICS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")  # .xlsx or .ods, and .xls
 _LINE_END = re.compile(r"\r\n?|\n")
 _PLAIN = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+# Digits in groups of three, such as 1,234,567.8. `mark` stands between the groups.
+GROUPED_NUMBER = re.compile(
+    r"[+-]?[1-9]\d{0,2}(?P<mark>[.,' ])\d{3}(?P<more>(\1\d{3})*)(?P<decimals>(?!\1)[.,]\d+)?"
+)
 
 
 def read_table_text(path: Path) -> str:
@@ -76,16 +79,16 @@ class SheetRow:
     def number(self, column: str) -> float | None:
         """The cell's value, with a decimal point or comma. None if it is empty or not a number."""
         text = unicodedata.normalize("NFKC", self[column]).replace("\N{MINUS SIGN}", "-")
-        grouped = _GROUPED.fullmatch(text)
+        grouped = GROUPED_NUMBER.fullmatch(text)
         if _PLAIN.fullmatch(text):
-            if grouped and not self.sheet.is_decimal_mark(grouped[1], column):
+            if grouped and not self.sheet.is_decimal_mark(grouped["mark"], column):
                 raise UsageError(
                     f"{self.place}: {quoted(text)} in column {quoted(column)} is ambiguous, as "
-                    f"{grouped[1]!r} may mark decimals or thousands: save the table with "
+                    f"{grouped['mark']!r} may mark decimals or thousands: save the table with "
                     "decimal points and no thousands separators"
                 )
         elif grouped:
-            text = text.replace(grouped[1], "")
+            text = text.replace(grouped["mark"], "")
         else:
             return None
         return float(text.replace(",", "."))
@@ -141,7 +144,7 @@ class Sheet:
             self._marks[key] = {
                 mark
                 for cell in cells
-                if _PLAIN.fullmatch(cell) and not _GROUPED.fullmatch(cell)
+                if _PLAIN.fullmatch(cell) and not GROUPED_NUMBER.fullmatch(cell)
                 for mark in ".,"
                 if mark in cell
             }

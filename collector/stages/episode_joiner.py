@@ -19,8 +19,8 @@ from collector.trajectory.large import AnyEpisode, LargeEpisode, join_unless_lar
 from collector.trajectory.parts import cut, join_pieces
 from collector.wire.codec import encode
 
-# Of a live source. A spool holds half as many parts, so this covers all that a collector
-# can send again. It takes about 120 MB of disk when full.
+# How many episodes a stage remembers of a live source. A spool holds at most half as many parts,
+# so this covers all that a collector can send again. They take about 120 MB of disk.
 REMEMBERED_EPISODES = 1_000_000
 
 _SPAN = ", ".join(PartSpan._fields)
@@ -41,7 +41,7 @@ class Remainder(Trajectory):
 
 
 def is_remainder(episode: Trajectory) -> bool:
-    """Also true of one that an earlier stage stored."""
+    """Whether this is a `Remainder`, or was one before an earlier stage stored it."""
     stored = episode.first_step > 0 and re.search(r"#[0-9]+\Z", episode.id)
     return isinstance(episode, Remainder) or bool(stored)
 

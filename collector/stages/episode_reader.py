@@ -59,6 +59,7 @@ class EpisodeReader:
         self._handlers: dict[int, Any] = {}
         self._signalled = False
         self._idle_seconds = source.idle_timeout or math.inf
+        # When data last came. It is None while the idle timeout has yet to start.
         self._active: float | None = time.monotonic()
         if source.is_live and not (source.follow or source.idle_timeout or source.max_episodes):
             self._idle_seconds, self._active = IDLE_TIMEOUT, None
@@ -134,7 +135,7 @@ class EpisodeReader:
         return not self._was_caught_up
 
     def batch(self) -> Iterator[AnyEpisode]:
-        """The episodes of the next moment, which may be none. Take them all, then `commit`.
+        """The episodes that the next half second brings, if any. Take them all, then `commit`.
 
         A `LargeEpisode` can be read only until the next is asked for.
         """
@@ -176,7 +177,7 @@ class EpisodeReader:
         return self._active is not None and now - self._active >= self._idle_seconds
 
     def _wait_for_broker(self, now: float) -> None:
-        """A run that would end for want of data fails instead: the stream may well have some."""
+        """Fail where the run would have ended as idle, since the stream may well have data."""
         self._away_since = self._away_since or now
         patience = max(self._idle_seconds, CONNECT_SECONDS)
         if self._active is not None and now - self._away_since >= patience:

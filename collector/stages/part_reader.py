@@ -17,6 +17,7 @@ from collector.dataset.batches import BatchCache
 from collector.dataset.bucket_store import BucketStore, open_bucket
 from collector.dataset.locations import StoredAt
 from collector.dataset.places import Lookahead, commit_of, scan
+from collector.dataset.shard_files import Shard
 from collector.dataset.store import ListedFile, UnreadFiles, open_store
 from collector.formats.annotations import ValueRow, rows_of
 from collector.formats.folder.listing import ANNOTATIONS, sink_folder
@@ -125,7 +126,7 @@ class FolderPartReader:
             return
         else:
             parts = self._from_folder(UnreadFiles(open_store(self._path)))
-        # A huge folder lists slowly.
+        # A huge folder lists slowly, so listing gets at most a tenth of the time.
         self._next_listing = started + 10 * (time.monotonic() - started)
         yield from parts
 
@@ -136,7 +137,7 @@ class FolderPartReader:
             yield from self._from_annotations(annotations, files)
             yield from self._from_files(episodes, files)
 
-    def _from_shards(self, listed: list[shards.Shard], unread: set[str]) -> Iterator[SourceItem]:
+    def _from_shards(self, listed: list[Shard], unread: set[str]) -> Iterator[SourceItem]:
         for shard in listed:
             if shard.annotations_checksum in unread:
                 yield from _in_batches(shard.annotation_rows())

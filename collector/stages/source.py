@@ -74,7 +74,7 @@ class Source:
 
     @property
     def place(self) -> StoredAt:
-        """Only of a source that is not live."""
+        """The folder or bucket. A live source has none."""
         return locate(self.location)
 
     @property

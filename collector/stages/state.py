@@ -13,9 +13,9 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from collector.errors import CollectorError, DamagedData, NewerFormat, UsageError
-from collector.formats.npy import digest_file
 from collector.limits import MAX_STEPS, MIB
 from collector.storage.atomic import replace_file
+from collector.storage.digests import digest_file
 from collector.storage.filesystem import LOCAL, Closable, lock_folder
 from collector.trajectory import Trajectory, split
 from collector.trajectory.large import steps_bytes

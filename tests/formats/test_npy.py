@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from collector.errors import DamagedData, NewerFormat, UsageError
-from collector.formats import npy
-from collector.formats.npy import ArrayWriter, FolderFormat, fingerprint, open_array
+from collector.formats.npy import ArrayWriter, FolderFormat, open_array
 
 FORMAT = FolderFormat("things", 1, ("a.npy",))
 
@@ -105,17 +104,3 @@ def test_a_second_builder_waits_for_the_first(tmp_path):
         assert not (tmp_path / "a.npy").exists()
     second.join()
     assert FORMAT.verify(tmp_path) == []
-
-
-def test_a_fingerprint_skips_an_untouched_file_and_sees_through_a_restored_time(
-    tmp_path, monkeypatch
-):
-    path = tmp_path / "input"
-    path.write_bytes(b"one")
-    first, status = fingerprint(path), path.stat()
-    with monkeypatch.context() as patch:
-        patch.delattr(npy, "digest_file")
-        assert fingerprint(path, first) == first
-    path.write_bytes(b"two")
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert fingerprint(path, first)["digest"] != first["digest"]

@@ -1,4 +1,4 @@
-"""`collector frames`: causal frame histories from videos or from episodes."""
+"""`collector frames`: the frames before each sample, from videos or from episodes."""
 
 import re
 from pathlib import Path
@@ -21,72 +21,126 @@ app = typer.Typer()
 def frames(
     source: Source | None,
     context: typer.Context,
-    out: Annotated[Path, Option(metavar="DIR", help="The cache's folder.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write the cache to.")],
     field: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="SOURCE's image field, such as obs.image. One for each camera."
+            metavar="NAME",
+            help="The image field of SOURCE, such as obs.image. Give it once for each camera.",
         ),
     ] = None,
     channels: Annotated[
-        str | None, Option(metavar="first|last", help="The field's layout, if it is ambiguous.")
+        str | None,
+        Option(
+            metavar="first|last",
+            help="Where an image has its colour channels, if its shape does not show that.",
+        ),
     ] = None,
     samples: Annotated[
         Path | None,
-        Option(metavar="TABLE", help="One video and time per row: CSV, JSONL, Parquet or Arrow."),
+        Option(
+            metavar="TABLE",
+            help="A table with a video and a time in each row, as CSV, JSON Lines, Parquet or "
+            "Arrow.",
+        ),
     ] = None,
     videos: Annotated[
-        Path | None, Option(metavar="DIR", help="The folder that TABLE's videos are under.")
+        Path | None,
+        Option(metavar="DIR", help="The folder that the table's video paths start from."),
     ] = None,
     video_column: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="TABLE's column of paths. One for each camera.  [default: video]"
+            metavar="NAME",
+            help="The table's column of video paths. Give it once for each camera.  [default: "
+            "video]",
         ),
     ] = None,
     time_column: Annotated[
-        str | None, Option(metavar="NAME", help="TABLE's column of seconds.  [default: time]")
+        str | None,
+        Option(metavar="NAME", help="The table's column of times, in seconds.  [default: time]"),
     ] = None,
     episode_column: Annotated[
         str | None,
-        Option(metavar="NAME", help="TABLE's column that tells apart the episodes in one video."),
+        Option(
+            metavar="NAME",
+            help="The table's column that names each row's episode, if a video holds several.",
+        ),
     ] = None,
     start_column: Annotated[
         list[str] | None,
         Option(
             metavar="NAME",
-            help="TABLE's column of seconds at which the row's episode starts in its video. "
-            "Times then count from there. Give it once, or once for each camera.",
+            help="The table's column with the second at which each row's episode starts in its "
+            "video. Times then count from there. Give it once, or once for each camera.",
         ),
     ] = None,
     cell_seconds: Annotated[
-        float | None, Option(metavar="SECONDS", help="The length of a cell.  [default: 0.25]")
+        float | None,
+        Option(
+            metavar="SECONDS",
+            help="For videos, the length of a cell, which is the unit of --offsets.  [default: "
+            "0.25]",
+        ),
     ] = None,
     frame_in_cell: Annotated[
-        str | None, Option(metavar="LIST", help="Quarters of each cell, 0 to 3.  [default: 2]")
+        str | None,
+        Option(
+            metavar="LIST",
+            help="For videos, where in each cell to take frames, in quarters from 0 to 3.  "
+            "[default: 2]",
+        ),
     ] = None,
     offsets: Annotated[
-        str, Option(metavar="LIST", help="How many cells back, or for SOURCE how many steps.")
+        str,
+        Option(
+            metavar="LIST",
+            help="How far before the sample each frame is, as negative numbers: cells for "
+            "videos, and steps for SOURCE.",
+        ),
     ] = "-8,-4,-2,-1",
     allow_current_frame: Annotated[
         bool, Option("--allow-current-frame", help="Allow offset 0, the sample's own moment.")
     ] = False,
-    size: Annotated[str, Option(metavar="HxW", help="The stored frames' size.")] = "192x336",
+    size: Annotated[
+        str, Option(metavar="HxW", help="The height and width of the stored frames, in pixels.")
+    ] = "192x336",
     where: Annotated[
-        list[str] | None, Option(metavar="COLUMN=VALUE", help="Only these samples. Repeatable.")
+        list[str] | None,
+        Option(
+            metavar="COLUMN=VALUE",
+            help="Keep only the samples with this value. Repeat it to allow several values of "
+            "one column, or to filter by several columns.",
+        ),
     ] = None,
-    max_samples: Annotated[int | None, Option(metavar="N", help="Draw this many samples.")] = None,
+    max_samples: Annotated[
+        int | None,
+        Option(metavar="N", help="Keep this many of the usable samples, drawn at random."),
+    ] = None,
     balance_by: Annotated[
-        str | None, Option(metavar="COLUMN", help="Draw equally from each value of this column.")
+        str | None,
+        Option(
+            metavar="COLUMN",
+            help="With --max-samples, draw equally from each value of this column, as far as its "
+            "samples last.",
+        ),
     ] = None,
-    seed: Annotated[int, Option(metavar="N", help="The seed for drawing samples.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="The seed for --max-samples.")] = 0,
     strict: Annotated[bool, Option("--strict", help="Fail instead of skipping a sample.")] = False,
-    workers: Annotated[int, Option(metavar="N", min=1, help="Videos decoded at a time.")] = 1,
+    workers: Annotated[
+        int,
+        Option(metavar="N", min=1, help="For videos, the number of processes that decode them."),
+    ] = 1,
     as_json: JsonFlag = False,
 ) -> None:
-    """Cache the frames that came before each sample, for collector.FrameCache.
+    """Cache the frames that came before each training sample.
 
-    Give either SOURCE and --field, or --samples and --videos.
+    A sample is a step of an episode, or a row of a table that names a video and a time. The command
+    stores a few earlier frames for each sample, and collector.FrameCache reads them with no video
+    decoding. Give either SOURCE and --field, or --samples and --videos.
+
+        collector frames data/arrow --field obs --out cache --size 84x84
+        collector frames --samples samples.csv --videos videos --out cache
     """
     from collector.stages.frames.check import for_people
     from collector.stages.frames.settings import EpisodeSettings, VideoSettings
@@ -135,7 +189,7 @@ def frames(
 
 
 def _for_cameras(names: list[str] | None) -> str | tuple[str, ...] | None:
-    """One name stays a name, as the audit has always shown it."""
+    """One name is not put in a tuple, so that a cache of one camera keeps version 1's audit."""
     if not names:
         return None
     return names[0] if len(names) == 1 else tuple(names)

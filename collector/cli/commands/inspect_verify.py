@@ -54,10 +54,11 @@ def inspect(
 
 def _draw_contact_sheet(path: StoredAt, picture: Path) -> None:
     from collector.stages.frames import check
+    from collector.stages.frames.contact_sheet import draw_contact_sheet
 
     if not isinstance(path, Path) or not check.recognises(path):
         raise UsageError(f"--contact-sheet needs a frame cache, and {path} is not one")
-    check.contact_sheet(path, picture)
+    draw_contact_sheet(path, picture)
 
 
 def _for_people(report: dict[str, object]) -> dict[str, object]:

@@ -10,6 +10,7 @@ from collector.cli.shared_options import takes_source
 from collector.display import parse_size
 from collector.errors import CollectorError
 from collector.stages.source import Source
+from collector.trajectory.grouper import GROUP_TIMEOUT
 
 app = typer.Typer()
 
@@ -20,45 +21,80 @@ _FORMATS = "parquet|jsonl"
 @takes_source
 def shard(
     source: Source,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The dataset to make or add to.")],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder of the dataset to make or add to.")
+    ],
     shard_size: Annotated[
-        int | None, typer.Option(metavar="N", help="Records in a shard.  [default: 1024]")
+        int | None, typer.Option(metavar="N", help="The most episodes in a shard.  [default: 1024]")
     ] = None,
     shard_bytes: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="Uncompressed data in a shard.  [default: 256MiB]"),
+        typer.Option(
+            metavar="SIZE", help="The most bytes in a shard, before compression.  [default: 256MiB]"
+        ),
     ] = None,
     shard_format: Annotated[
         str | None,
         typer.Option("--format", metavar=_FORMATS, help="The shards' format.  [default: parquet]"),
     ] = None,
     index_format: Annotated[
-        str | None, typer.Option(metavar=_FORMATS, help="The indexes' format.  [default: jsonl]")
+        str | None,
+        typer.Option(metavar=_FORMATS, help="The format of the two indexes.  [default: jsonl]"),
     ] = None,
     group_timeout: Annotated[
         float,
-        typer.Option(metavar="SECONDS", help="Close a group after this long with no new member."),
-    ] = 300.0,
+        typer.Option(
+            metavar="SECONDS",
+            help="With a feed or --follow, close a group that gets no new member for this long.",
+        ),
+    ] = GROUP_TIMEOUT,
     keep_short: Annotated[
-        bool, typer.Option("--keep-short", help="Keep groups that lack members, marked as short.")
+        bool,
+        typer.Option(
+            "--keep-short",
+            help="Admit groups that lack members, marked as short, instead of setting them aside.",
+        ),
     ] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the dataset, instead of adding to it.")
     ] = False,
     dataset_name: Annotated[
-        str | None, typer.Option(help="For the manifest.  [default: the folder's name]")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The dataset's name in the manifest.  [default: the folder's name]"
+        ),
     ] = None,
-    backend: Annotated[str | None, typer.Option(help="For the manifest.")] = None,
-    seed: Annotated[int | None, typer.Option(help="For the manifest.")] = None,
+    backend: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Your simulator or backend, to note in the manifest."),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Your run's seed, to note in the manifest.")
+    ] = None,
     k: Annotated[
-        int | None, typer.Option("--k", help="For the manifest.  [default: the largest group]")
+        int | None,
+        typer.Option(
+            "--k",
+            metavar="N",
+            help="The group size to note in the manifest.  [default: the largest group's]",
+        ),
     ] = None,
     task_count: Annotated[
-        int | None, typer.Option(help="For the manifest.  [default: the distinct tasks]")
+        int | None,
+        typer.Option(
+            metavar="N", help="The number of tasks to note in the manifest.  [default: as counted]"
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Pack trajectories into indexed shards of whole groups."""
+    """Pack episodes into indexed shards of whole groups.
+
+    The episodes that share a group_id go into one shard, and an index says where each group is.
+    Episodes that fit no complete group are set aside under side/. If --out already holds a dataset,
+    the command adds only what is new.
+
+        collector shard data/arrow --out dataset
+    """
     from collector.stages.shard import shard as run
 
     with progress("episodes") as update:

@@ -29,37 +29,72 @@ def _sizes(given: list[str]) -> dict[str, int]:
 @takes_source
 def tensorize(
     source: Source,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder of tensors.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write the tensors to.")],
     size: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=N", help="Pad or clip an object to N, not to its longest."),
+        typer.Option(
+            metavar="NAME=N",
+            help="Pad or clip an object to N constituents, and not to its longest event. Give it "
+            "once for each object.",
+        ),
     ] = None,
     objects: Annotated[
         list[str] | None,
-        typer.Option("--object", metavar="NAME", help="Stack only these objects; repeatable."),
+        typer.Option(
+            "--object",
+            metavar="NAME",
+            help="Stack only this object. You can give it several times.",
+        ),
     ] = None,
     exclude: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Leave out an object, a feature, or OBJECT.FEATURE."),
+        typer.Option(
+            metavar="NAME",
+            help="Leave out an object, a feature, or OBJECT.FEATURE. You can give it several "
+            "times.",
+        ),
     ] = None,
     accept: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The field, file or column with each event's verdict."),
+        typer.Option(
+            metavar="NAME",
+            help="The field, table or column that says whether each event is accepted.  "
+            "[default: the table L1bit.parquet, if there is one]",
+        ),
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="The dtype of data.npy; float32 by default.")
+        str | None,
+        typer.Option(
+            metavar="TYPE",
+            help="The dtype of data.npy: float16, bfloat16, float32, float64, or any integer "
+            "type.  [default: float32]",
+        ),
     ] = None,
     like: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Take the layout of these tensors.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Take the objects, features, sizes and dtype of the tensors in this folder.",
+        ),
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(metavar="N", help="Threads; by default one per core, up to 4.")
+        int | None,
+        typer.Option(
+            metavar="N", help="The number of threads.  [default: one for each core, up to 4]"
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Pad ragged data into fixed-size tensors, with masks.
 
-    SOURCE may also be Parquet: a file, a folder of parts, or a folder with a table per object.
+    Each step is an event. An object, such as obs.enemies, is a list of constituents, which all have
+    the same features. The command writes data.npy and mask.npy, of shape (events, constituents,
+    features), and reuses them while nothing changes.
+
+    SOURCE may also be Parquet, in which each row is an event: a file, a folder of part files, or a
+    folder with a table for each object.
+
+        collector tensorize data/arrow --out tensors --size obs.enemies=8
     """
     from collector.stages.tensorize.build import build, layout_of
     from collector.stages.tensorize.check import inspect

@@ -14,5 +14,5 @@ annotations, and the rewards that follow from them, may be newer there.
 """
 
 SCHEMA_VERSION = 2  # the latest, which only the files with a record in parts have
-PLAIN_VERSION = 1
+PLAIN_VERSION = 1  # of all other files, so that release 0.1.0 reads them
 FORMATS = ("parquet", "jsonl")

@@ -62,7 +62,10 @@ def _rows(groups: Sequence[Sequence[FetchRecord]]) -> Iterator[ShardRow]:
 def write_shard(
     path: Path, groups: Sequence[Sequence[FetchRecord]], *, in_memory: bool = False
 ) -> WrittenShard:
-    """It holds a row group at a time, and may fetch a record twice. `in_memory` is quicker."""
+    """Write a shard, with one row group in memory at a time. It may fetch a record twice.
+
+    With `in_memory` it fetches each record once and holds them all, which is quicker.
+    """
     held = list(_rows(groups)) if in_memory else []
     outlines: list[list[Trajectory]] = [[]]  # for each record, those of its rows
 

@@ -94,7 +94,7 @@ def _table(packed: bytes, schema: pa.Schema) -> pa.Table:
 def write_index(
     path: Path, kind: str, by_shard: Iterable[bytes]
 ) -> tuple[Written, list[list[Any] | None]]:
-    """From each shard's `pack_rows`. Also returns where each shard's rows are, for the manifest."""
+    """Write an index from each shard's `pack_rows`. Also returns where those rows now are."""
     if path.suffix == ".parquet":
         schema = SCHEMAS[kind]
         written = write_file(

@@ -26,7 +26,7 @@ class ShardRow(NamedTuple):
 
 
 class ShardFile(Protocol):
-    """Checks every byte before it looks at it."""
+    """Reads a shard in either format. It checks each byte against a checksum before using it."""
 
     def read(self, place: int, rows: range) -> list[Trajectory]:
         """Some rows, counted from the one at `place`; fewer if the shard ends first."""
@@ -35,7 +35,7 @@ class ShardFile(Protocol):
         """Every row, with the range from its place to the next row's."""
 
     def fields(self) -> Iterator[FileField]:
-        """Those of its records, as far as they are known without reading them all."""
+        """The fields of its records, as far as they are known without reading them all."""
 
 
 class RecordParts(NamedTuple):
@@ -60,7 +60,7 @@ def read_part(file: ShardFile, parts: RecordParts, number: int) -> Trajectory:
 def read_members(
     file: ShardFile, large: LargeRecords, group: Mapping[str, Any], members: range
 ) -> list[Trajectory]:
-    """Of the group in this row of the index; fewer if the shard ends first."""
+    """Some members of the group that an index row describes; fewer if the shard ends first."""
     start, stop = group["row_index"] + members.start, group["row_index"] + members.stop
     # From the record `first`, which is at `place`, up to the next large one, each has one row.
     offset = group["byte_offset"]

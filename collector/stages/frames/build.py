@@ -15,13 +15,14 @@ import numpy as np
 import xxhash
 
 from collector.errors import CollectorError, UsageError
-from collector.formats.npy import ArrayWriter, digest_json, open_array
+from collector.formats.npy import ArrayWriter, open_array
 from collector.limits import MIB
 from collector.stages.frames import cache
 from collector.stages.frames.cache import FILES, FORMAT
 from collector.stages.frames.labels import LabelCounts, unpack
 from collector.stages.frames.plan import SamplePlan
 from collector.stages.frames.settings import FrameSettings
+from collector.storage.digests import digest_json
 from collector.trajectory import Array
 
 # Raise this when the same input and settings give other frames or labels, so that none is reused.

@@ -44,12 +44,21 @@ def format_for(cameras: int) -> FolderFormat:
 class FrameCache:
     """The samples of a cache that `collector frames` built, in the order of its input.
 
-        cache = collector.FrameCache("cache")
-        for batch in torch.utils.data.DataLoader(cache, batch_size=32, num_workers=4):
-            batch["rgb"], batch["mask"], batch["frame_index"], batch["labels"]
+    ```python
+    cache = collector.FrameCache("cache")
+    for batch in torch.utils.data.DataLoader(cache, batch_size=32, num_workers=4):
+        loss = model(batch["rgb"], batch["mask"], batch["labels"])
+    ```
 
-    It needs neither torch nor PyAV. `audit` is the report of the build, and `cameras` names the
-    field or the table's column of each camera.
+    It is a map-style dataset over memory-mapped files, and needs neither torch nor PyAV.
+
+    Args:
+        path: The cache's folder.
+
+    Attributes:
+        path: The cache's folder, as an absolute path.
+        audit: The report of the build: what was kept and skipped, and the settings.
+        cameras: For each camera, the name of the field or the table's column that it came from.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -65,12 +74,20 @@ class FrameCache:
         self._require(FORMAT.read(self.path)["files"])  # or the maps might be of two builds
 
     def __len__(self) -> int:
+        """The number of samples."""
         return len(self._slots)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """`rgb` uint8 [K, 3, H, W], `mask` bool [K], `frame_index` int64 [K] and `labels`.
+        """Read one sample. Its arrays are copies, which you may change.
 
-        With several cameras, each array has one more axis in front, in the order of `cameras`.
+        Args:
+            index: The sample's position. A negative one counts from the end.
+
+        Returns:
+            A dict. With K frames in a sample, `rgb` is uint8 `[K, 3, H, W]`. `mask` is bool `[K]`,
+                and false where there is no frame. `frame_index` is int64 `[K]`: each frame's number
+                in its video or episode, or -1. `labels` is a dict of the sample's other values.
+                With several cameras, each array has a first axis in the order of `cameras`.
         """
         index = self._position(index)
         slots = self._slots[index]
@@ -85,10 +102,19 @@ class FrameCache:
         }
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Go through all samples, in order."""
         return map(self.__getitem__, range(len(self)))
 
     def origin(self, index: int) -> dict[str, Any]:
-        """A sample's `video` and `time`, or its `trajectory_id` and `step`."""
+        """Say where a sample came from.
+
+        Args:
+            index: The sample's position.
+
+        Returns:
+            Its `video` and `time` if the cache was built from videos, and otherwise its
+                `trajectory_id` and `step`. With several cameras, `video` is a list.
+        """
         return self._record(self._position(index))[1]
 
     def __repr__(self) -> str:

@@ -14,17 +14,13 @@ from functools import cached_property
 from typing import Any
 
 from collector.display import quoted
-from collector.formats.spreadsheet import Sheet, SheetRow
+from collector.formats.spreadsheet import GROUPED_NUMBER, Sheet, SheetRow
 
 # How R, pandas, spreadsheets, databases and Python write a value that is not there.
 _ABSENT = frozenset(["", "na", "n/a", "#n/a", "<na>", "null", "none", "nan"])
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]*)")  # so 007 stays text
 _DECIMAL = re.compile(
     r"[+-]?(((0|[1-9][0-9]{0,17})([.,][0-9]+)?|\.[0-9]+)(e[+-]?[0-9]{1,3})?|inf)", re.IGNORECASE
-)
-_GROUPED = re.compile(
-    r"[+-]?[1-9][0-9]{0,2}(?P<mark>[.,' ])[0-9]{3}(?P<more>(\1[0-9]{3})*)"
-    r"(?P<decimals>(?!\1)[.,][0-9]+)?"
 )
 
 
@@ -75,7 +71,7 @@ class _ThousandsMark:
         self._has_plain_number = False
 
     def see(self, text: str) -> None:
-        if not (grouped := _GROUPED.fullmatch(text)):
+        if not (grouped := GROUPED_NUMBER.fullmatch(text)):
             self._has_plain_number = self._has_plain_number or bool(_DECIMAL.fullmatch(text))
         elif grouped["decimals"]:
             self._certain = grouped["mark"]
@@ -108,12 +104,14 @@ class CsvColumn:
         self._kinds[kind := self._kind_of(text)] += 1
         if kind is _CellKind.TEXT and not text.isdigit():  # codes such as 007 are meant as text
             self._first_text = self._first_text or row
-            self._like_numbers += bool(_GROUPED.fullmatch(text))
+            self._like_numbers += bool(GROUPED_NUMBER.fullmatch(text))
 
     def _kind_of(self, text: str) -> _CellKind:
         commas = self._decimal_commas
         if self._thousands and self._thousands in text:
-            if not ((grouped := _GROUPED.fullmatch(text)) and grouped["mark"] == self._thousands):
+            if not (
+                (grouped := GROUPED_NUMBER.fullmatch(text)) and grouped["mark"] == self._thousands
+            ):
                 return _CellKind.TEXT
             text, commas = text.replace(self._thousands, ""), True
         if _INTEGER.fullmatch(text):
@@ -139,7 +137,7 @@ class CsvColumn:
             return None
         text = self._first_text[self.name]
         cause = "is not a number"
-        if _GROUPED.fullmatch(_normal(text)):
+        if GROUPED_NUMBER.fullmatch(_normal(text)):
             cause = "is ambiguous: for numbers, save the table without thousands separators"
         return (
             f"{self._first_text.place}: column {quoted(self.name)} is read as text, because "

@@ -18,11 +18,11 @@ import numpy as np
 import xxhash
 
 from collector.errors import CollectorError
-from collector.formats.npy import digest_json, fingerprint
 from collector.stages.frames.build import REVISION, FrameFile
 from collector.stages.frames.cells import frames_for, in_video
 from collector.stages.frames.settings import VideoSettings
 from collector.stages.frames.video_plan import moments_of
+from collector.storage.digests import digest_json, fingerprint
 from collector.trajectory import Array
 from collector.video.files import UNREADABLE, BadVideo, check_whole
 from collector.video.reading import UnreliableIndex, Video
@@ -33,7 +33,7 @@ _QUEUED_PER_WORKER = 16  # results are used in order, so this many may wait behi
 
 @dataclass(frozen=True)
 class VideoJob:
-    clip: int
+    clip: int  # the video's number in the plan
     path: Path
     plan_path: Path
     settings: VideoSettings

@@ -22,11 +22,11 @@ from collector.dataset.read import read_parts
 from collector.dataset.store import digest_of
 from collector.display import quoted
 from collector.errors import DamagedData, UsageError
-from collector.formats.npy import digest_json, fingerprints
 from collector.limits import MAX_FIELDS
 from collector.stages import received
 from collector.stages.frames import images, labels
 from collector.stages.frames.build import (
+    REVISION,
     Extracted,
     Fingerprints,
     FrameFile,
@@ -39,6 +39,7 @@ from collector.stages.frames.labels import StepLabels, label_at
 from collector.stages.frames.plan import Sample, SamplePlan, chunks
 from collector.stages.frames.settings import EpisodeSettings
 from collector.stages.source import Source
+from collector.storage.digests import digest_json, fingerprints
 from collector.storage.object_store import BucketUrl
 from collector.trajectory import Array, Column, LossyImages, Ragged, Trajectory, flatten, path_name
 from collector.trajectory.large import first_episodes
@@ -48,15 +49,19 @@ _STEP_BITS = 36
 _STEP_MASK = (1 << _STEP_BITS) - 1
 
 _SCHEMA = """
-    CREATE TABLE episodes (clip INTEGER PRIMARY KEY, name TEXT UNIQUE, finished INTEGER DEFAULT 0);
+    CREATE TABLE episodes (episode INTEGER PRIMARY KEY, name TEXT UNIQUE, finished INT DEFAULT 0);
     CREATE TABLE versions (name TEXT PRIMARY KEY, policy_version INTEGER);
     CREATE TABLE images (arrival INTEGER PRIMARY KEY, camera INT, id INT, UNIQUE (camera, id));
     CREATE TABLE frames (number INTEGER PRIMARY KEY, camera INT, id INT, UNIQUE (camera, id));
     CREATE TABLE offsets (slot INTEGER PRIMARY KEY, steps INTEGER);
 """
-_CLIP = f"id >> {_STEP_BITS}"  # an episode's number
-_UNFINISHED = f"DELETE FROM samples WHERE {_CLIP} IN (SELECT clip FROM episodes WHERE NOT finished)"
-_IMAGELESS = f"DELETE FROM samples WHERE {_CLIP} NOT IN (SELECT {_CLIP} FROM images WHERE camera=?)"
+_EPISODE = f"id >> {_STEP_BITS}"  # an episode's number
+_UNFINISHED = f"""
+    DELETE FROM samples WHERE {_EPISODE} IN (SELECT episode FROM episodes WHERE NOT finished)
+"""
+_IMAGELESS = f"""
+    DELETE FROM samples WHERE {_EPISODE} NOT IN (SELECT {_EPISODE} FROM images WHERE camera = ?)
+"""
 # Numbered from 1, in the order in which the second reading meets them.
 _WANTED = """
     INSERT INTO frames (camera, id) SELECT camera, id FROM images
@@ -69,7 +74,7 @@ _SLOTS = """
 """
 _FRAMES_OF_PART = f"""
     SELECT id & {_STEP_MASK}, number FROM episodes CROSS JOIN frames
-    ON id BETWEEN (clip << {_STEP_BITS}) + :first AND (clip << {_STEP_BITS}) + :last
+    ON id BETWEEN (episode << {_STEP_BITS}) + :first AND (episode << {_STEP_BITS}) + :last
     WHERE name = :name AND camera = :camera AND +number > :stored ORDER BY id
 """
 
@@ -136,7 +141,7 @@ class _EpisodeInput:
         )
         if (stored := frame_file.recover()) < total:
             frame_file.extend(self._frames(plan, stored, total))
-        (episodes,) = database.execute(f"SELECT count(DISTINCT {_CLIP}) FROM samples").fetchone()
+        (episodes,) = database.execute(f"SELECT count(DISTINCT {_EPISODE}) FROM samples").fetchone()
         audit = {"episodes": episodes, "fields_left_out": self._labels.left_out}
         return Extracted([frame_file], inputs, audit)
 
@@ -146,7 +151,7 @@ class _EpisodeInput:
         if most is None or self._is_shards:
             yield from first_episodes(parts, most)
             return
-        # What each has yet to give: its steps, and one more for its ending.
+        # What each chosen episode has yet to give: its steps, and one more for its ending.
         due: Counter[str] = Counter()
         for episode in islice(episodes_of(self._listed, unfinished=False), most):
             due[episode.sources[0].head.id] += episode.plan.length + 1
@@ -161,8 +166,7 @@ class _EpisodeInput:
 
     def _list_samples(self, plan: SamplePlan, part: Trajectory) -> None:
         plan.requested += len(part)
-        clip = _episode_number(plan, part)
-        first_id = (clip << _STEP_BITS) + part.first_step
+        first_id = (_episode_number(plan, part) << _STEP_BITS) + part.first_step
         columns = _columns(part)
         self._fields.update(list(columns)[: MAX_FIELDS - len(self._fields)])
         for camera, name in enumerate(self._settings.cameras):
@@ -179,7 +183,7 @@ class _EpisodeInput:
         present = np.ones(len(field)) if isinstance(field, np.ndarray) else field.present
         steps = np.flatnonzero(present)
         for step in steps if isinstance(field, Ragged) else steps[:1]:
-            # To refuse a bad layout before any work, which decoding would be.
+            # A bad layout is refused now. A lossy field's shape shows it without any decoding.
             like = (
                 np.empty(field.shape[1:], np.uint8) if type(field) is LossyImages else field[step]
             )
@@ -244,7 +248,7 @@ class _EpisodeInput:
         wanted = xxhash.xxh3_128()
         for (ids,) in chunks(plan.database.execute("SELECT id FROM frames ORDER BY number")):
             wanted.update(np.array(ids).data)
-        return digest_json([digests(inputs), self._settings.report(), wanted.hexdigest()])
+        return digest_json([REVISION, digests(inputs), self._settings.report(), wanted.hexdigest()])
 
     def _frames(self, plan: SamplePlan, stored: int, total: int) -> Iterator[Array]:
         for part in self._parts():
@@ -286,7 +290,7 @@ def _episode_number(plan: SamplePlan, part: Trajectory) -> int:
     if part.last:
         database.execute("UPDATE episodes SET finished = 1 WHERE name = ?", [part.id])
     return int(
-        database.execute("SELECT clip FROM episodes WHERE name = ?", [part.id]).fetchone()[0]
+        database.execute("SELECT episode FROM episodes WHERE name = ?", [part.id]).fetchone()[0]
     )
 
 

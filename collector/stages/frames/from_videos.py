@@ -11,7 +11,6 @@ import numpy as np
 
 from collector.display import printable, quoted
 from collector.errors import UsageError
-from collector.formats.npy import fingerprint
 from collector.stages.frames import cells, extraction, labels
 from collector.stages.frames.build import Extracted, Fingerprints, FrameFile, Progress, build
 from collector.stages.frames.extraction import ExtractionResult, VideoJob
@@ -20,6 +19,7 @@ from collector.stages.frames.settings import VideoSettings
 from collector.stages.frames.table import SampleTable, open_table
 from collector.stages.frames.video_plan import PlannedMoment, VideoPlan, moments_of
 from collector.stages.frames.video_rows import PAST_THE_END, VideoRow, VideoRows
+from collector.storage.digests import fingerprint
 from collector.video.files import MISSING, locate
 
 MAX_WORKERS = 256
@@ -48,7 +48,7 @@ def from_videos(
 
 @dataclass(eq=False)
 class _Clip:
-    """One file, which the table may call by several names."""
+    """One video file, which the table may call by several names."""
 
     number: int
     path: Path | None

@@ -37,6 +37,8 @@ class PlannedMoment(NamedTuple):
 
 
 class VideoPlan:
+    """The tables that a build from videos adds to its `SamplePlan`."""
+
     def __init__(self, plan: SamplePlan) -> None:
         self._database = plan.database
         self._database.executescript(_SCHEMA)

@@ -45,16 +45,47 @@ def shard(
     progress: Callable[[int, int | None], None] = lambda done, total: None,
     **options: Unpack[ShardOptions],
 ) -> dict[str, Any]:
-    """Pack trajectories, in any order, into shards of whole groups. Returns a report.
+    """Pack episodes, in any order, into shards of whole groups, as `collector shard` does.
 
-        report = collector.shard(collector.read("data/arrow"), "shards", shard_size=512)
+    ```python
+    report = collector.shard("data/arrow", "shards", shard_size=512)
+    print(report["num_groups"], report["records_set_aside"])
+    ```
 
-    `source` is a `Dataset` or any other iterable of trajectories, a folder or a URL. A dataset
-    that is already in `out` gains the trajectories and annotations that it lacks. The keywords are
-    the command's flags.
+    If `out` already holds a dataset, this adds the episodes and annotations that it lacks. An
+    option that you leave out then keeps the dataset's value.
 
-    With `overwrite`, the old dataset stays until the new one exists. If a folder is empty, or a
-    live or followed source gives no complete group, it stays: the report has `kept_old_dataset`.
+    Args:
+        source: A folder, the URL of a bucket or a feed, a `Dataset`, or an iterable of
+            trajectories.
+        out: The dataset's folder.
+        keep_short: Admit groups that have fewer members than their `group_size`, instead of
+            setting them aside.
+        overwrite: Replace the dataset in `out`. The old one stays until the new one is ready.
+        group_timeout: With a feed, close a group after this many seconds with no new member.
+        progress: Called now and then with the number of trajectories taken so far, and `None` for
+            the total, which is not known.
+
+    Other Parameters:
+        format (str): The shards' format: `"parquet"`, the default, or `"jsonl"`.
+        index_format (str): The format of the two indexes: `"jsonl"`, the default, or `"parquet"`.
+        shard_size (int): The most episodes in a shard, 1,024 by default.
+        shard_bytes (int): The most bytes in a shard before compression, 256 MiB by default.
+        dataset_name (str): The dataset's name in the manifest. The default is the folder's name.
+        backend (str): The name of your simulator or backend, to note in the manifest.
+        seed (int): Your run's seed, to note in the manifest. Nothing is shuffled.
+        k (int): The group size to note in the manifest. The default is the largest group's.
+        task_count (int): The number of tasks to note in the manifest. By default they are counted.
+
+    Returns:
+        A report. `num_groups`, `num_records` and `shard_count` describe the dataset, and
+            `added_groups` and `added_records` this call. `records_set_aside` counts, by reason, the
+            episodes that could not join. `open_groups` and `unfinished_episodes` wait for a later
+            call. `kept_old_dataset` is there only if `overwrite` had nothing to replace it with.
+
+    Raises:
+        UsageError: An option is wrong, or differs from one that the dataset cannot change.
+        InvalidValue: A trajectory cannot be stored.
     """
     out = local_path(out, "out")
     if not group_timeout > 0:
@@ -173,15 +204,30 @@ def _as_trajectory(record: object) -> Trajectory:
 
 
 class ShardWriter:
-    """Writes records that come group by group. It takes the keywords of `shard`.
+    """Writes a sharded dataset from episodes that you give it group by group.
 
-        with collector.ShardWriter("shards", shard_size=512) as writer:
-            for trajectory in trajectories:
-                writer.write(trajectory)
+    ```python
+    with collector.ShardWriter("shards", shard_size=512) as writer:
+        for trajectory in trajectories:
+            writer.write(trajectory)
+    ```
 
-    A group closes when a record of another one comes. Readers see nothing before `flush` or
-    `close`, and leaving the `with` by an exception discards what came after the last `flush`.
-    With `overwrite`, the old dataset stays until the first `flush` or `close`.
+    A group closes when it is full, or when an episode of another group comes. For episodes in any
+    order, use [`shard`][collector.shard].
+
+    Readers see nothing before `flush` or `close`. Leaving the `with` block closes the writer. If an
+    exception ends the block, what was written after the last `flush` is discarded.
+
+    Args:
+        out: The dataset's folder. A dataset that is already there is added to.
+        keep_short: Admit groups that have fewer members than their `group_size`, instead of
+            setting them aside.
+        overwrite: Replace the dataset in `out`. The old one stays until the first `flush` or
+            `close`.
+        **options: The other parameters of [`shard`][collector.shard], such as `shard_size`.
+
+    Attributes:
+        report: What `close` returned. It is empty until then.
     """
 
     def __init__(
@@ -207,7 +253,16 @@ class ShardWriter:
         return self._dataset
 
     def write(self, record: Trajectory) -> None:
-        """Add a whole episode. A call that raises `UsageError` has no effect."""
+        """Add one episode.
+
+        Args:
+            record: A whole episode.
+
+        Raises:
+            UsageError: It is only a part of its episode, its id is already in the dataset, or its
+                group was closed earlier. The call then has no effect.
+            InvalidValue: It cannot be stored.
+        """
         groups, name = self._opened().output.groups, group_key(_as_trajectory(record))
         checked, annotation = CheckedRecord(record), copy_of_annotations(record)
         if record.part or not record.last:
@@ -232,7 +287,7 @@ class ShardWriter:
         self._group = name
 
     def flush(self) -> None:
-        """Make all that was written durable, and show readers every closed group."""
+        """Sync all that was written to disk, and let readers see every closed group."""
         dataset = self._opened()
         dataset.output.publish()
         if dataset.is_draft:
@@ -240,7 +295,7 @@ class ShardWriter:
             self._episodes = EpisodeJoiner(dataset.output.state.db, 0)
 
     def close(self) -> dict[str, Any]:
-        """Finish the dataset, and return the report that `shard` would."""
+        """Finish the dataset, and return a report like that of [`shard`][collector.shard]."""
         dataset, self._dataset = self._dataset, None
         with self._stack:
             if dataset is not None:

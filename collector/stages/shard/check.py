@@ -9,15 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from collector.dataset.dataset import Dataset
-from collector.dataset.shards import (
-    ListedShard,
-    LoneShard,
-    ShardReader,
-    ShardSet,
-    is_dataset,
-    lone_shards,
-    manifest_of,
-)
+from collector.dataset.shard_files import ListedShard, LoneShard, ShardSet
+from collector.dataset.shards import ShardReader, is_dataset, lone_shards, manifest_of
 from collector.dataset.summary import lossy_report, summarise
 from collector.errors import DamagedData, NewerFormat
 from collector.formats.base import errors_naming

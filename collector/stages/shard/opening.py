@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from collector.errors import UsageError
-from collector.formats.npy import digest_json
 from collector.formats.shards import manifest
 from collector.stages import state
 from collector.stages.shard.output import ShardOutput
@@ -22,6 +21,7 @@ from collector.stages.shard.settings import ShardOptions, ShardSettings
 from collector.stages.shard.state import ShardState
 from collector.stages.source import Source
 from collector.storage.atomic import Replacement, replace_file
+from collector.storage.digests import digest_json
 from collector.storage.filesystem import LOCAL, make_directories
 
 _MARK = f"{state.FOLDER}/overwriting"

@@ -25,15 +25,12 @@ from collector.stages.shard.state import Groups, ShardState
 from collector.storage.filesystem import LOCAL
 from collector.trajectory import large
 
-_FINISHED_SHARDS = "sealed"  # the stored name of their count
-
+_FINISHED_SHARDS = "sealed"  # the name under which the state has their count
+_EXAMPLES = 20  # groups with records set aside that a run's report lists
 
 _ASIDE = "FROM held WHERE reason IS NOT NULL"
 _FILED = f"SELECT DISTINCT reason, file {_ASIDE} AND file IS NOT NULL"
 _UNFILED = "SELECT number, bytes FROM held WHERE reason = ? AND file IS NULL LIMIT 1"
-
-
-_EXAMPLES = 20  # of groups with records set aside, in a run's report
 
 
 class Packer:

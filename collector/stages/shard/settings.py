@@ -17,8 +17,7 @@ _FIXED = ("format", "index_format", "shard_size")  # the manifest states one val
 
 
 class ShardOptions(TypedDict, total=False):
-    """The keywords of `shard` and `ShardWriter`. One that is absent or None keeps the value that
-    the dataset has, or else the default."""
+    """The `**options` of `shard` and `ShardWriter`. The docstring of `shard` explains them."""
 
     format: str | None
     index_format: str | None
@@ -37,6 +36,8 @@ def flag_of(name: str) -> str:
 
 @dataclass(frozen=True)
 class ShardSettings:
+    """The options in force. One that a run leaves out keeps the dataset's value, or the default."""
+
     format: str = "parquet"
     index_format: str = "jsonl"
     shard_size: int = 1024

@@ -91,7 +91,10 @@ class CheckedRecord:
 
 
 def _check_parts(episode: LargeEpisode) -> int:
-    """Returns their size. A step of each schema among them shows whether they can be joined."""
+    """Check that the parts can be stored and joined, and return their size in bytes.
+
+    Joining one step of each schema shows whether all can be joined.
+    """
     total, samples = 0, {}
     for part in episode.parts():
         copy, size = checked_copy(part)

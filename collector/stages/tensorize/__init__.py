@@ -15,10 +15,20 @@ if TYPE_CHECKING:
 
 
 class Tensors(NamedTuple):
-    data: "torch.Tensor"  # [events, constituents, features]
-    mask: "torch.Tensor"  # bool, of the same shape: true where `data` holds a real value
-    accept: "torch.Tensor"  # bool [events]
-    feature_map: dict[str, dict[str, list[int]]]  # object, feature, places in `data[i].flatten()`
+    """What `tensorize` returns. It unpacks as a tuple.
+
+    Attributes:
+        data: The values, of shape `[events, constituents, features]`. Padding is 0.
+        mask: Booleans of the same shape, true where `data` holds a real value.
+        accept: A boolean for each event: its verdict.
+        feature_map: `feature_map[object][feature]` lists where that feature's values are in
+            `data[i].flatten()`.
+    """
+
+    data: "torch.Tensor"
+    mask: "torch.Tensor"
+    accept: "torch.Tensor"
+    feature_map: dict[str, dict[str, list[int]]]
 
 
 def tensorize(
@@ -33,14 +43,38 @@ def tensorize(
     like: str | os.PathLike[str] | None = None,
     workers: int | None = None,
 ) -> Tensors:
-    """Build the tensors in the folder `out`, or reuse them if nothing has changed.
+    """Pad data of varying length into fixed-size torch tensors, as `collector tensorize` does.
 
-        data, mask, accept, feature_map = collector.tensorize(
-            "data/arrow", "tensors", sizes={"obs.enemies": 8}
-        )
+    ```python
+    data, mask, accept, feature_map = collector.tensorize(
+        "data/arrow", "tensors", sizes={"obs.enemies": 8}
+    )
+    ```
 
-    The options are those of `collector tensorize`. The tensors are mapped from `out`, and writing
-    to them does not change its files. With no `out` they are built in memory.
+    An *event* is a step, or a row of Parquet. An *object*, such as `obs.enemies`, is a list of
+    *constituents*, which all have the same *features*. This call needs the `torch` extra. Values
+    that are clipped or overflow are reported by `warnings.warn`.
+
+    Args:
+        source: Whatever `Dataset` takes, a feed's URL, or a Parquet file or folder.
+        out: The folder for the tensors, which is reused while the input and the settings stay the
+            same. The tensors are mapped from it, and writing to them does not change its files.
+            Without `out` they are built in memory. A feed needs one.
+        sizes: For each object's name, the number of constituents to pad or clip it to. An object
+            that is left out gets the length of its longest event.
+        objects: The objects to stack. By default they are chosen from the data.
+        exclude: What to leave out: objects, features, or `OBJECT.FEATURE`.
+        accept: The field, table or column that says whether each event is accepted.
+        dtype: The dtype of `data`, as numpy or torch spell it: any integer type, `float16`,
+            `bfloat16`, `float64`, or `float32`, which is the default.
+        like: The folder of earlier tensors, whose objects, features, sizes and dtype these take.
+        workers: The number of threads. The default is one for each core, up to 4.
+
+    Returns:
+        The named tuple `(data, mask, accept, feature_map)`.
+
+    Raises:
+        UsageError: A name is unknown, a feature is not numeric, or `dtype` cannot hold an integer.
     """
     from collector.dataset.dataset import Dataset
     from collector.stages.tensorize.build import build, layout_of

@@ -21,13 +21,7 @@ from collector.dataset.windows import EpisodeWindows
 from collector.display import format_size, quoted
 from collector.errors import CollectorError, DamagedData, UsageError
 from collector.formats.folder.listing import is_folder, sink_folder
-from collector.formats.npy import (
-    ArrayWriter,
-    digest_json,
-    fingerprints,
-    named_fingerprints,
-    open_array,
-)
+from collector.formats.npy import ArrayWriter, open_array
 from collector.stages import received
 from collector.stages.source import Source
 from collector.stages.tensorize.check import ACCEPT, DATA, FEATURE_MAP, FORMAT, MASK
@@ -38,6 +32,7 @@ from collector.stages.tensorize.from_parquet import ParquetEvents
 from collector.stages.tensorize.layout import TensorLayout, TensorSettings, plan
 from collector.stages.tensorize.parquet_folders import ParquetInput, find_parquet
 from collector.storage.atomic import Replacement, current
+from collector.storage.digests import digest_json, fingerprints, named_fingerprints
 from collector.storage.object_store import BucketUrl, local_path
 from collector.trajectory import Array, Trajectory
 from collector.trajectory.large import first_episodes

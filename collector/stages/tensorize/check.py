@@ -1,4 +1,4 @@
-"""The stored folder of tensors, for `collector inspect` and `collector verify`."""
+"""The files of a folder of tensors, and what `collector inspect` and `verify` do with them."""
 
 from pathlib import Path
 from typing import Any

@@ -55,7 +55,7 @@ class _FieldSummary:
     rank: int = 0
     lengths: set[int] = field(default_factory=set)  # the least and the most, where present
     inner: set[tuple[int, ...]] = field(default_factory=set)  # shapes of one constituent
-    kind: str | None = None  # unless real numbers
+    kind: str | None = None  # what it holds, if that is not real numbers
 
     def add(self, column: Column) -> None:
         if isinstance(column, LossyImages):
@@ -107,9 +107,10 @@ class _FieldSummary:
 
 
 class StepEvents:
-    """`parts` is called twice, to survey and to stack, and must give the same both times.
+    """The `Events` of trajectories.
 
-    It gives episode after episode, each whole or in parts of which only the final one has `last`.
+    `parts` is called twice, to survey and to stack, and must give the same both times: episode
+    after episode, each whole or in parts of which only the final one has `last`.
     """
 
     def __init__(
@@ -147,7 +148,10 @@ class StepEvents:
         return ((path, seen) for path, seen in self._fields.items() if path != verdict)
 
     def objects(self) -> list[str]:
-        """Dicts with a field that varies in length, or of lists alone; else such fields on top."""
+        """The dicts that have a field of varying length, or nothing but lists.
+
+        If there are none, each top-level field of varying length is an object.
+        """
         dicts: dict[FieldPath, list[_FieldSummary]] = {}
         for path, seen in self._stackable():
             dicts.setdefault(path[:-1], []).append(seen)

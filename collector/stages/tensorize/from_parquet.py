@@ -15,7 +15,7 @@ from collector.stages.tensorize.parquet_columns import ColumnPath, ParquetField,
 from collector.stages.tensorize.parquet_folders import ParquetInput, TableFiles
 from collector.stages.tensorize.parquet_table import ParquetTable, column_name, reason
 
-VERDICTS = "L1bit"
+VERDICTS = "L1bit"  # the table that has the verdicts, unless `--accept` names another
 
 
 class ParquetEvents:

@@ -63,8 +63,8 @@ import sys
 sys.modules.update(av=None, torch=None, PIL=None)
 import collector
 from collector.cli.main import main
-from collector.stages.frames import check
-check.contact_sheet({str(cache.path)!r}, "sheet.png")
+from collector.stages.frames.contact_sheet import draw_contact_sheet
+draw_contact_sheet({str(cache.path)!r}, "sheet.png")
 print(collector.FrameCache({str(cache.path)!r})[0]["frame_index"])
 sys.argv = "collector frames --samples samples.csv --videos videos --out other".split()
 main()

@@ -13,6 +13,7 @@ from collector import FrameCache
 from collector.errors import CollectorError
 from collector.stages.frames import check
 from collector.stages.frames.cache import FILES
+from collector.stages.frames.contact_sheet import draw_contact_sheet
 from tests.support.processes import run
 from tests.support.videos import number_in, write_table, write_video
 
@@ -41,7 +42,7 @@ def test_each_camera_has_the_slots_of_its_own_video(build, videos, tmp_path):
         (2, 2, 2, 3, 16, 128),
         {"move": ["up", "down"]},
     )
-    check.contact_sheet(cache.path, tmp_path / "sheet.png")
+    draw_contact_sheet(cache.path, tmp_path / "sheet.png")
     sheet = np.asarray(Image.open(tmp_path / "sheet.png")).transpose(2, 0, 1)
     assert [number_in(sheet[:, y : y + 16, 140:268]) for y in range(34, 224, 56)] == [14, 7, 23, 46]
 
