@@ -81,7 +81,7 @@ def shard(
         A report. `num_groups`, `num_records` and `shard_count` describe the dataset, and
             `added_groups` and `added_records` this call. `records_set_aside` counts, by reason, the
             episodes that could not join. `open_groups` and `unfinished_episodes` wait for a later
-            call. `kept_old_dataset` is there only if `overwrite` had nothing to replace it with.
+            call. `kept_old_dataset` is there only if `overwrite` left the old dataset in place.
 
     Raises:
         UsageError: An option is wrong, or differs from one that the dataset cannot change.
