@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Paths = Annotated[
     list[str],
-    typer.Argument(metavar="PATH...", help="Folders of trajectories, s3:// URLs or shards."),
+    typer.Argument(metavar="PATH...", help="Folders of episodes, s3:// URLs, or shards."),
 ]
 
 # What `ls` writes above a column is a name for it too.
@@ -48,20 +48,33 @@ class EpisodeChoice:
 
     sort: Annotated[
         str | None,
-        typer.Option(metavar="COLUMN", help="Numbers go from high to low, text from A to Z."),
+        typer.Option(
+            metavar="COLUMN",
+            help="Sort the episodes by this column, such as reward or length. Numbers go from high "
+            "to low, and text from A to Z. Episodes with no value come last.",
+        ),
     ] = None
-    reverse: Annotated[bool, typer.Option("--reverse", help="Turn the order round.")] = False
-    limit: Annotated[int | None, typer.Option(metavar="N", min=0, help="Only the first N.")] = None
+    reverse: Annotated[
+        bool,
+        typer.Option("--reverse", help="Reverse the order. With no --sort, the latest is first."),
+    ] = False
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Take only the first N episodes.")
+    ] = None
     actor: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Only this actor's; repeatable.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="Take only this actor's episodes. Repeat it for several."),
     ] = None
     task: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Only this task's; repeatable.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="Take only this task's episodes. Repeat it for several."),
     ] = None
     where: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="CONDITION", help="Only those that pass, as in 'reward>400'; repeatable."
+            metavar="CONDITION",
+            help="Take only the episodes that meet this condition, such as 'reward>400'. It can "
+            "use =, !=, <, <=, > or >=. If you repeat this, all the conditions must hold.",
         ),
     ] = None
 

@@ -32,36 +32,54 @@ class UnknownEpisode(UsageError, KeyError):
 
 
 class Dataset:
-    """The finished episodes that were stored when this was made, to list, query and fetch.
+    """Stored episodes that you can list, filter and fetch without reading them all.
 
-        data = collector.Dataset("runs/a")
-        best = data.filter(pyarrow.compute.field("reward") > 400)
-        episode = best[0]
+    ```python
+    import pyarrow.compute as pc
 
-    `path` is a sink's folder, one of its files, `s3://BUCKET/PREFIX`, shards, another `Dataset`, or
-    a list of these. Episodes are in the order of `read`, with their annotations. A dataset never
-    changes: make a new one to see what came since. It can be pickled, used after a fork, and shared
-    by threads.
+    data = collector.Dataset("runs/a")
+    best = data.filter(pc.field("reward") > 400)
+    episode = best[0]
+    ```
 
-    Fetching checks the bytes that it returns, and raises `DamagedData` if they are not as written.
+    A dataset has the episodes that were finished when it was made, in the order of `read`, with
+    their annotations. It never changes, so make a new one to see newer episodes. It can be pickled,
+    used after a fork, and shared by threads. `id in data` says whether it has an episode.
+
+    Args:
+        path: A run's folder, an Arrow or CSV sink's folder, one of its files, `s3://BUCKET/PREFIX`,
+            shards, another `Dataset`, or a list of these.
+
+    Raises:
+        UsageError: `path` is none of these, or two of its folders have different episodes with the
+            same id.
+        DamagedData: Stored bytes are not what was written. Fetching an episode may raise it too.
     """
 
     def __init__(self, path: Stored) -> None:
         self._episodes = selection_of(path)
 
     def __len__(self) -> int:
+        """The number of episodes."""
         return len(self._episodes)
 
     @property
     def num_steps(self) -> int:
+        """The number of steps in all the episodes."""
         return int(self._episodes.lengths.sum())
 
     @property
     def index(self) -> pa.Table:
-        """A row for each episode, in the order of `data[i]`."""
+        """A table with a row for each episode, in the order of `data[i]`.
+
+        Its columns are `id`, `actor_id`, `task_id`, `group_id`, `policy_version`, `length`,
+        `reward`, `interrupted` and `created_ns`. `reward` is the episode's
+        [return](datasets.md#how-the-reward-is-found).
+        """
         return self._episodes.labels.select(INDEX.names)
 
     def __iter__(self) -> Iterator[Trajectory]:
+        """Give every episode in order. This is faster than fetching them one by one."""
         return map(self._episodes.reader(range(len(self))), range(len(self)))
 
     @overload
@@ -69,6 +87,11 @@ class Dataset:
     @overload
     def __getitem__(self, position: slice) -> "Dataset": ...
     def __getitem__(self, position: int | slice) -> "Trajectory | Dataset":
+        """Fetch the episode at a position, or take a slice as a new `Dataset`.
+
+        Args:
+            position: A row of `index`, or a slice of rows. A negative one counts from the end.
+        """
         if isinstance(position, slice):
             return self._take(np.arange(len(self))[position])
         if not isinstance(position, int | np.integer):
@@ -83,14 +106,31 @@ class Dataset:
         return isinstance(id := _plain(id), str) and self._episodes.find(id) is not None
 
     def get(self, id: str) -> Trajectory:
-        """The episode with this id. An unknown id is a `UsageError` and a `KeyError`."""
+        """Fetch an episode by its id.
+
+        Args:
+            id: The episode's whole id.
+
+        Raises:
+            KeyError: The dataset has no such episode. The error is a `UsageError` too.
+        """
         return self._episodes.window(self._position(id))
 
     def window(self, id: str, start: int, length: int) -> Trajectory:
-        """An episode's steps from `start` on: `length` of them, or fewer if it ends first.
+        """Fetch some consecutive steps of an episode, reading only the parts that hold them.
 
-        Only the parts with those steps are read. The result has the episode's labels, and its
-        `final` if it reaches the end; then `last` is true.
+        Args:
+            id: The episode's whole id.
+            start: The first step to fetch, counted from 0 among the episode's stored steps.
+            length: How many steps to fetch. There are fewer if the episode ends first.
+
+        Returns:
+            The steps, with the episode's labels, and the metadata and field types of the parts that
+                were read. If they reach the episode's end, `final` is filled and `last` is true.
+
+        Raises:
+            KeyError: The dataset has no such episode.
+            UsageError: `start` lies past the episode's end.
         """
         position = self._position(id)
         steps = int(self._episodes.lengths[position])
@@ -102,7 +142,12 @@ class Dataset:
         return window
 
     def filter(self, condition: Any) -> "Dataset":
-        """The episodes whose rows of `index` pass: a pyarrow expression, or a bool for each row."""
+        """Make a `Dataset` of the episodes that meet a condition, in the same order.
+
+        Args:
+            condition: A pyarrow expression on the columns of `index`, such as
+                `pc.field("reward") > 400`. Or a list or array with a bool for each episode.
+        """
         if not isinstance(condition, pc.Expression):
             return self._take(np.flatnonzero(self._mask(condition)))
         numbered = self.index.append_column(_POSITION, pa.array(np.arange(len(self))))
@@ -128,7 +173,14 @@ class Dataset:
         return mask
 
     def select(self, ids: Iterable[str]) -> "Dataset":
-        """The episodes with these ids, in this order."""
+        """Make a `Dataset` of the episodes that you name.
+
+        Args:
+            ids: Whole ids, in the order that the new dataset is to have. A column of `index` works.
+
+        Raises:
+            KeyError: The dataset lacks one of these episodes.
+        """
         ids = [ids] if isinstance(ids, str) else ids
         return self._take(np.fromiter(map(self._position, ids), np.int64))
 

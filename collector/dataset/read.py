@@ -37,21 +37,30 @@ def read(
     follow: bool = False,
     timeout: float | None = None,
 ) -> Iterator[Trajectory]:
-    """The whole episodes that `path` holds at the time of this call, each once.
+    """Go through the stored episodes in order, each whole and each once.
 
-        for trajectory in collector.read("data/arrow"):
-            print(trajectory.id, len(trajectory), trajectory.steps["reward"].sum())
+    ```python
+    for episode in collector.read("runs/a"):
+        print(episode.id, len(episode), episode.steps["reward"].sum())
+    ```
 
-    `path` is a sink's folder, one of its files, `s3://BUCKET/PREFIX`, shards, a `Dataset`, or a
-    list of these. A folder with a sink's `arrow` or `csv` folder in it, as `collector.serve` makes,
-    means that.
+    It gives the episodes that are stored at the time of the call, in the order in which they became
+    complete, with their annotations. A collector may write the folder meanwhile. A file that is
+    deleted meanwhile is skipped, with a warning. To query episodes, use `Dataset`.
 
-    Episodes come in the order in which they were completed. One with no last part yet is left
-    out, unless `unfinished`: then it comes at the end, with `last` false. Raises `DamagedData` on
-    reaching bytes that are not what was written. Files that are deleted meanwhile are skipped.
+    Args:
+        path: A run's folder, an Arrow or CSV sink's folder, one of its files, `s3://BUCKET/PREFIX`,
+            shards, a `Dataset`, or a list of these.
+        unfinished: Also give the episodes whose last part is not stored yet. They come at the end,
+            with `last` false. This does not work with `follow`, a `Dataset` or a list.
+        follow: After the episodes that are there, wait for new ones. `path` must be one folder or
+            bucket, which need not exist yet.
+        timeout: With `follow`, stop after this many seconds with no new episode. With `None`, it
+            never stops.
 
-    With `follow`, it goes on with the episodes that a sink's folder gains, for ever or until
-    `timeout` seconds pass with none. Each episode has the `annotations` that are stored by then.
+    Raises:
+        UsageError: `path` is none of the above, or the arguments do not go together.
+        DamagedData: The iteration has reached bytes that are not what was written.
     """
     if follow:
         return _follow(path, unfinished, timeout)

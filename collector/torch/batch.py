@@ -21,22 +21,45 @@ class Transition(Tree):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Batch:
-    """B trajectories padded to the T steps of the longest. Transitions have no T axis.
+    """B trajectories as tensors, padded with zeros to the T steps of the longest.
 
-    `batch["obs"]` is short for `batch.steps["obs"]`.
+    `collate` makes it. In a batch of transitions each row is one step, and there is no T axis.
+
+    Attributes:
+        steps: The fields as tensors `[B, T, ...]`, nested as they were recorded. Text, bytes and
+            JSON are lists of lists.
+        masks: For each field, a bool tensor of the same shape. It is false for padding, and where
+            a step lacks the field.
+        mask: Bools `[B, T]`, true for the steps that exist.
+        lengths: The number of steps in each row, as int64 `[B]`.
+        final: The values after each row's last step, as tensors `[B, ...]`.
+        final_masks: The same as `masks`, for `final`.
+        group_index: For each row, the position of the item that it came from, as int64 `[B]`. The
+            episodes of one group have the same number.
+        ids: Each row's episode id.
+        parts: Each row's part number. It is 0 for a whole episode.
+        first_steps: The step of its episode at which each row starts.
+        last: Whether each row reaches the end of its episode.
+        interrupted: Whether each row's episode was closed before its end, or lacks steps.
+        actor_ids: Each row's `actor_id`.
+        group_ids: Each row's `group_id`.
+        task_ids: Each row's `task_id`.
+        policy_versions: Each row's `policy_version`.
+        metadata: Each row's `metadata`.
+        annotations: Each row's `annotations`.
     """
 
-    steps: Tree  # tensors [B, T, ...] nested as recorded; text, bytes and JSON are lists
-    masks: Tree  # for each field a bool tensor of its shape: false for padding and absent values
-    mask: torch.Tensor  # bool [B, T]: the steps that exist
-    lengths: torch.Tensor  # int64 [B]
-    final: Tree  # tensors [B, ...]
+    steps: Tree
+    masks: Tree
+    mask: torch.Tensor
+    lengths: torch.Tensor
+    final: Tree
     final_masks: Tree
-    group_index: torch.Tensor  # int64 [B]: which of the collated items each row came from
+    group_index: torch.Tensor
     ids: list[str]
     parts: list[int]
-    first_steps: list[int]  # where each row starts in its episode
-    last: list[bool]  # whether it ends its episode
+    first_steps: list[int]
+    last: list[bool]
     interrupted: list[bool]
     actor_ids: list[str]
     group_ids: list[str | None]
@@ -46,9 +69,15 @@ class Batch:
     annotations: list[dict[str, Any]] = field(default_factory=list)
 
     def __len__(self) -> int:
+        """The number of rows, B."""
         return len(self.ids)
 
     def __getitem__(self, name: str) -> Any:
+        """Take a field: `batch["obs"]` is short for `batch.steps["obs"]`.
+
+        Args:
+            name: The name of a top-level field.
+        """
         return self.steps[name]
 
     def __contains__(self, name: str) -> bool:
@@ -58,10 +87,16 @@ class Batch:
         return f"Batch(shape={list(self.mask.shape)}, fields={list(self.steps)})"
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
+        """Make a batch with every tensor on a device.
+
+        Args:
+            device: Where to put the tensors, such as `"cuda"`.
+            non_blocking: Do not wait for the copies, as in `torch.Tensor.to`.
+        """
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:
-        """What a `DataLoader` with `pin_memory=True` calls."""
+        """Make a batch in pinned memory. A `DataLoader` with `pin_memory=True` calls this."""
         return self._map(torch.Tensor.pin_memory)
 
     def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
@@ -74,9 +109,21 @@ def collate(items: Sequence[StepSample]) -> StepSample: ...
 @overload
 def collate(items: Sequence[Trajectory | Sequence[Trajectory] | Transition]) -> Batch: ...
 def collate(items: Sequence[Any]) -> Batch | StepSample:
-    """Pad trajectories, groups of them, or transitions into a `Batch`, keeping dtypes and nesting.
+    """Pad a dataset's items into one `Batch`. Give it to a `DataLoader` as `collate_fn`.
 
-    A group's members become consecutive rows. The items of a `StepDataset` keep their own type.
+    ```python
+    loader = DataLoader(EpisodeDataset("runs/a"), batch_size=16, collate_fn=collate)
+    ```
+
+    Fields keep their dtypes and their nesting. A field whose shape varies is padded in each
+    dimension. If the items differ in a field's dtype, it gets one that holds every value exactly.
+
+    Args:
+        items: Trajectories, groups of trajectories, or transitions. A group's episodes become
+            consecutive rows. The items of a `StepDataset` work too, and give that dataset's batch.
+
+    Raises:
+        UsageError: The items disagree on a field so much that no tensor can hold it.
     """
     if len(items) and isinstance(items[0], StepSample):
         return collate_samples(items)

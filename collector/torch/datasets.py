@@ -49,7 +49,31 @@ def _if_left(read: Callable[[int], T], numbers: Iterable[int], even: Even) -> It
 
 
 class EpisodeDataset(EpochDataset[Trajectory]):
-    """Whole episodes."""
+    """An iterable dataset in which each item is a whole episode, as a `Trajectory`.
+
+    ```python
+    dataset = EpisodeDataset("runs/a", shuffle=True)
+    for batch in DataLoader(dataset, batch_size=16, collate_fn=collate, num_workers=2):
+        returns = batch["reward"].sum(1)
+    ```
+
+    It has the episodes that were finished when it was made. It shuffles itself, and divides each
+    epoch among ranks and workers, so give the loader no `shuffle` and no sampler.
+
+    Args:
+        path: Whatever `collector.Dataset` takes.
+        **order: The keywords below, which set the order and each rank's share.
+
+    Other Parameters:
+        shuffle (bool): Shuffle the items. The order depends only on `seed`, `set_epoch`, and the
+            numbers of ranks and workers. The default is `False`.
+        seed (int): The seed of the shuffle, which must be the same in all ranks. The default is 0.
+        even (str | None): With `None`, the default, ranks differ by at most one item. `"drop"`
+            leaves out a few items and `"pad"` repeats a few, so that all ranks get equally many.
+        rank (int | None): Which share this process takes, from 0. The default is its rank in the
+            process group. Give it together with `world_size`.
+        world_size (int | None): The number of shares. The default is the process group's size.
+    """
 
     def __init__(self, path: Stored, **order: Unpack[Order]) -> None:
         self._episodes = open_episodes(path)
@@ -61,10 +85,16 @@ class EpisodeDataset(EpochDataset[Trajectory]):
 
 
 class GroupDataset(EpochDataset[list[Trajectory]]):
-    """Whole groups, each a list of episodes. An episode with no `group_id` is a group of one.
+    """An iterable dataset in which each item is a list of the episodes that share a `group_id`.
 
-    Shards have their groups assembled. Elsewhere, groups short of their `group_size` (unless
-    `keep_short`) and members past it are left out, with a warning.
+    An episode with no `group_id` is a group of one. Shards give the groups that they were written
+    with. From any other source, a group has at most `group_size` episodes, and a warning says how
+    many episodes were left out.
+
+    Args:
+        path: Whatever `collector.Dataset` takes.
+        keep_short: Keep the groups that have fewer episodes than their `group_size`.
+        **order: `shuffle`, `seed`, `even`, `rank` and `world_size`, as in `EpisodeDataset`.
     """
 
     def __init__(self, path: Stored, *, keep_short: bool = False, **order: Unpack[Order]) -> None:
@@ -155,9 +185,25 @@ def _at(node: Any, where: int | slice) -> Any:
 
 
 class TransitionDataset(_SlicedDataset[Transition]):
-    """Single steps: a dict of the step's fields, with the following `next_fields` under `next_key`.
+    """An iterable dataset in which each item is one step, with the observation that follows it.
 
-    After an episode's last step those come from its `final`, and are `None` if it has none.
+    ```python
+    dataset = TransitionDataset("runs/a", shuffle=True)
+    for batch in DataLoader(dataset, batch_size=256, collate_fn=collate):
+        obs, action, next_obs = batch["obs"], batch["action"], batch["next"]["obs"]
+    ```
+
+    An item is a dict of the step's fields. `item.episode` has its episode's labels, and `item.step`
+    its place there. After an episode's last step, the following values come from `final`. One that
+    `final` lacks is `None` in the item, and false in `batch.masks["next"]`.
+
+    Args:
+        path: Whatever `collector.Dataset` takes.
+        next_fields: The top-level fields to take from the following step too.
+        next_key: The key under which an item has those following values.
+        shuffle_bytes: With `shuffle`, each worker holds this many bytes of episodes at a time, and
+            mixes their items.
+        **order: `shuffle`, `seed`, `even`, `rank` and `world_size`, as in `EpisodeDataset`.
     """
 
     def __init__(
@@ -195,10 +241,21 @@ def _following(held: HeldSlice, names: Iterable[str], step: int) -> dict[str, An
 
 
 class WindowDataset(_SlicedDataset[Trajectory]):
-    """Runs of `length` steps, which start every `stride` steps and never cross episodes.
+    """An iterable dataset in which each item is a `Trajectory` of `length` consecutive steps.
 
-    Steps after the last full window are left out, unless `keep_short`. Before the episode's end,
-    a window's `final` has the following step's values of the fields that the episode's has.
+    A window never crosses from one episode to the next. Its `final` has the values that follow its
+    last step, for the fields that are in the episode's own `final`.
+
+    Args:
+        path: Whatever `collector.Dataset` takes.
+        length: The number of steps in a window.
+        stride: The number of steps from the start of one window to the start of the next. With
+            `None` it is `length`, so windows do not overlap.
+        keep_short: Give the steps after an episode's last full window as a shorter one. Otherwise
+            they are left out.
+        shuffle_bytes: With `shuffle`, each worker holds this many bytes of episodes at a time, and
+            mixes their items.
+        **order: `shuffle`, `seed`, `even`, `rank` and `world_size`, as in `EpisodeDataset`.
     """
 
     def __init__(

@@ -81,7 +81,11 @@ class EpochDataset(IterableDataset[DatasetItem], Generic[DatasetItem]):
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the passes that follow. Call it alike on every rank."""
+        """Choose the shuffled order of the passes that follow, also in persistent workers.
+
+        Args:
+            epoch: The epoch's number. Give the same one in every rank.
+        """
         self._epoch.fill_(whole_number("epoch", epoch))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,10 +93,11 @@ class EpochDataset(IterableDataset[DatasetItem], Generic[DatasetItem]):
         return vars(self) | {"_rank_and_size": self._rank_and_size or current_rank()}
 
     def __len__(self) -> int:
-        """The items that this rank gets in an epoch."""
+        """The number of items that this rank gets in an epoch."""
         return len(self._rank_share())
 
     def __iter__(self) -> Iterator[DatasetItem]:
+        """Give this rank's items for one epoch. In a loader's worker, give that worker's share."""
         share, epoch = self._rank_share(), int(self._epoch)
         if worker := get_worker_info():
             share = _divide(share, worker.id, worker.num_workers)

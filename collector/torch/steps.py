@@ -52,17 +52,34 @@ _SEARCHED_EPISODES = 100  # for a field that is named, before all are searched
 class StepDataset(torch.utils.data.Dataset[StepSample]):
     """A map-style dataset with an item for each step, so torch's samplers draw steps uniformly.
 
-        steps = StepDataset("runs/a", offsets={"obs": [0, 1], "action": range(8)})
-        for batch in DataLoader(steps, batch_size=256, shuffle=True):
-            batch["obs"], batch["action"], batch.masks["action"], batch["reward"]
+    ```python
+    steps = StepDataset("runs/a", offsets={"obs": [0, 1], "action": range(8)})
+    for batch in DataLoader(steps, batch_size=256, shuffle=True):
+        obs, next_obs = batch["obs"].unbind(1)
+        actions, exist = batch["action"], batch.masks["action"]
+    ```
 
-    A field in `offsets` has an axis with its values at those distances from the step. They never
-    cross an episode, or a gap in one: outside they are zeros, and false in `masks`. The place just
-    after the last step has the field's value in `final`, if any. With `fields`, only those
-    and the ones in `offsets` come.
+    An item is a dict of arrays, and a batch is a dict of tensors, both nested as recorded. Text,
+    bytes and JSON are lists. The loader needs no `collate_fn`. Items and batches also have:
 
-    If the steps are plain arrays that fit in `cache_bytes`, they are copied once to a temporary
-    file, which workers share. Otherwise each item is read from the stored files.
+    - `masks`: for each field, bools of the same shape, false for padding and absent values.
+    - `episode`: the position of the step's episode in the dataset.
+    - `step`: the step's place in that episode.
+
+    `batch.to(device)` moves all of these.
+
+    Args:
+        path: Whatever `collector.Dataset` takes.
+        offsets: For some fields, the distances in steps at which to take their values. Such a field
+            gains an axis. `"obs"` covers all that is nested in it, and `"obs.front"` one field.
+            Outside the episode a value is zero and its mask is false, except that the place just
+            after the last step has the field's value in `final`, if there is one.
+        fields: The fields to give besides those in `offsets`. With `None`, all are given.
+        cache_bytes: The most bytes for the temporary file that makes random steps fast. If the
+            steps do not fit, each item is read from the stored files.
+
+    Raises:
+        UsageError: No episode has a field that is named, or some offsets are not whole numbers.
     """
 
     def __init__(
@@ -83,10 +100,16 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
         self._table  # noqa: B018  # now, so that workers share it
 
     def __len__(self) -> int:
+        """The number of steps in all the episodes."""
         return int(self._firsts[-1])
 
     def __getitem__(self, number: Any) -> StepSample:
-        """One item. Given many numbers, as a `BatchSampler` gives them, it is their batch."""
+        """Fetch one item, or a whole batch.
+
+        Args:
+            number: A step's number, counted through all the episodes. A list of numbers, as a
+                `BatchSampler` gives, fetches their batch.
+        """
         if np.ndim(number):
             return collate_samples(self.__getitems__(number))
         return self.__getitems__([number])[0]

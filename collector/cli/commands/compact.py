@@ -13,16 +13,26 @@ app = typer.Typer()
 
 @app.command()
 def compact(
-    folder: Annotated[str, typer.Argument(help="A run's folder, or an Arrow or CSV sink's.")],
+    folder: Annotated[
+        str, typer.Argument(help="A run's folder, or the folder of an Arrow or CSV sink.")
+    ],
     drop: Annotated[
         list[str] | None,
-        typer.Option(metavar="ID", help="Remove this episode and its annotations. Repeatable."),
+        typer.Option(
+            metavar="ID",
+            help="Remove the episode with this whole id, and its annotations. You can repeat this.",
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Merge a folder's small files and join its episodes' parts, in place.
+    """Merge a folder's small files, and remove episodes.
 
-    A collector may write the folder meanwhile, and others may read it. A kill loses nothing.
+    This merges the small files of a folder in place, and joins the parts of each episode. A
+    collector may write the folder meanwhile, and others may read it. If the command is killed,
+    nothing is lost, and the next run does the rest.
+
+    Example:
+      collector compact runs/a
     """
     from collector.stages.compact.run import compact as run
 

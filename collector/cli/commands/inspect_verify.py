@@ -32,11 +32,21 @@ def inspect(
     path: StoredPath,
     contact_sheet: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.png", help="Also draw some of a frame cache's samples."),
+        typer.Option(
+            metavar="FILE.png", help="For a frame cache, also draw some samples into this picture."
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Summarise stored data: episodes, steps, returns, actors, tasks, fields and sizes."""
+    """Summarise stored data.
+
+    For a folder of episodes, this reports the episodes, steps, returns, actors, tasks, policy
+    versions, fields and sizes. It also takes a single file, a spool, shards, a frame cache or
+    tensors.
+
+    Example:
+      collector inspect runs/a
+    """
     if isinstance(place := locate(path), Path):
         check, place = check_for(place)
         report, shorten = check.inspect(place), getattr(check, "for_people", dict)
@@ -100,9 +110,16 @@ def verify(
     path: StoredPath,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check every stored byte against its checksum. Exits with status 1 on damage.
+    """Check stored data for damage.
 
-    Repeats, overlaps and gaps among a sink's parts are reported too. They are not damage.
+    This checks every byte against its checksum, and prints a line for each damaged or missing file.
+    It exits with status 1 if there is any. It takes whatever `collector inspect` takes.
+
+    For a sink's files it also reports steps that are stored twice, and episodes that lack steps.
+    Those are not damage, and do not change the exit status.
+
+    Example:
+      collector verify runs/a
     """
     if isinstance(place := locate(path), Path):
         _, place = check_for(place)

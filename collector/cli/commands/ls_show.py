@@ -29,10 +29,14 @@ def ls(
     paths: Paths,
     as_json: JsonFlag = False,
 ) -> None:
-    """List stored episodes. The ten best are --sort reward --limit 10.
+    """List stored episodes.
 
-    The columns are id, actor_id, task_id, group_id, policy_version, length, reward, interrupted
-    and created_ns.
+    This prints a line for each episode. You can sort and filter by the columns id, actor_id,
+    task_id, group_id, policy_version, length, reward, interrupted and created_ns, or by the
+    headings of the table. With --json it prints all these columns, and whole ids.
+
+    Example, for the ten best episodes:
+      collector ls runs/a --sort reward --limit 10
     """
     from collector.dataset.dataset import Dataset
 
@@ -92,19 +96,37 @@ def _minute(time_ns: int) -> str:
 
 @app.command()
 def show(
-    path: Annotated[str, typer.Argument(help="A folder of trajectories, an s3:// URL or shards.")],
-    id: Annotated[str, typer.Argument(help="An episode's id: whole, or as `ls` shortened it.")],
+    path: Annotated[str, typer.Argument(help="A folder of episodes, an s3:// URL, or shards.")],
+    id: Annotated[
+        str,
+        typer.Argument(help="The episode's whole id, or its start and end with ... between them."),
+    ],
     steps: Annotated[
         str | None,
-        typer.Option(metavar="A:B", help="These steps, as in Python: 5, 10:20, -5: or : for all."),
+        typer.Option(
+            metavar="A:B",
+            help="Show these steps, written as in Python: '5', '10:20', '-5:', or ':' for all.",
+        ),
     ] = None,
     fields: Annotated[
         list[str] | None,
-        typer.Option("--field", metavar="NAME", help="Only this field of the steps; repeatable."),
+        typer.Option(
+            "--field",
+            metavar="NAME",
+            help="Show only this field, and print its arrays. You can repeat this.",
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show an episode: its labels, annotations and steps, with its text as a transcript."""
+    """Show one episode, step by step.
+
+    This prints the episode's labels, metadata, annotations, fields, steps and final values. Steps
+    of numbers are a table, and steps with text are a transcript. Of a long episode it prints the
+    first and the last steps, unless you give --steps or --json.
+
+    Example:
+      collector show runs/a ID --steps 10:20 --field obs
+    """
     from collector.cli.episode_json import json_lines
     from collector.cli.episode_text import text_lines
     from collector.cli.shown_episode import ShownEpisode
