@@ -139,6 +139,8 @@ class _SlicedDataset(EpochDataset[DatasetItem]):
     """Several items to an episode. Shuffling mixes those of as many `Slices` as a budget holds."""
 
     def __init__(self, slices: Slices, shuffle_bytes: int, order: Order) -> None:
+        if isinstance(shuffle_bytes, str):  # as the settings of `serve` may be
+            raise UsageError(f"shuffle_bytes is a number of bytes, not {quoted(shuffle_bytes)}")
         self._slices, self._shuffle_bytes = slices, shuffle_bytes
         super().__init__(slices.counts, **order)
 

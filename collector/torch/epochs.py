@@ -47,6 +47,16 @@ def current_rank() -> tuple[int, int] | None:
     return None
 
 
+def _checked_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None or world_size is None:
+        raise UsageError("give both rank and world_size, or neither")
+    if isinstance(rank, str) or isinstance(world_size, str):  # as they are in `os.environ`
+        raise UsageError(f"rank and world_size are numbers, not {quoted((rank, world_size))}")
+    if not 0 <= rank < world_size:
+        raise UsageError(f"rank {rank} is not one of a world_size of {world_size}")
+    return rank, world_size
+
+
 def _divide(whole: range, index: int, shares: int) -> range:
     size, larger = divmod(len(whole), shares)
     return whole[index * size + min(index, larger) : (index + 1) * size + min(index + 1, larger)]
@@ -71,10 +81,8 @@ class EpochDataset(IterableDataset[DatasetItem], Generic[DatasetItem]):
         if even not in (None, "drop", "pad"):
             raise UsageError(f"even is None, 'drop' or 'pad', not {quoted(even)}")
         self._rank_and_size: tuple[int, int] | None = None
-        if rank is not None and world_size is not None and 0 <= rank < world_size:
-            self._rank_and_size = rank, world_size
-        elif (rank, world_size) != (None, None):
-            raise UsageError(f"rank {rank} is not one of a world_size of {world_size}")
+        if (rank, world_size) != (None, None):
+            self._rank_and_size = _checked_rank(rank, world_size)
         self._counts = counts  # of items, by unit
         self._shuffle, self._seed, self._even = shuffle, whole_number("seed", seed), even
         # Shared, so that a loader's persistent workers see `set_epoch`.

@@ -186,11 +186,23 @@ def test_an_empty_folder_has_no_items(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"even": True}, {"rank": 2, "world_size": 2}, {"rank": 0}, {"seed": -1}, {"seed": None}],
+    [
+        {"even": True},
+        {"rank": 2, "world_size": 2},
+        {"rank": 0},
+        {"rank": "0", "world_size": "2"},
+        {"seed": -1},
+        {"seed": None},
+    ],
 )
 def test_bad_options_are_named(tmp_path, options):
     with pytest.raises(UsageError, match=next(iter(options))):
         EpisodeDataset(tmp_path, **options)
+
+
+def test_a_size_as_text_is_refused_before_the_first_epoch(tmp_path):
+    with pytest.raises(UsageError, match="shuffle_bytes is a number of bytes, not '1GiB'"):
+        WindowDataset(tmp_path, 2, shuffle=True, shuffle_bytes="1GiB")
 
 
 def test_a_url_or_a_fractional_length_is_refused(tmp_path):
