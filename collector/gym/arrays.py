@@ -29,10 +29,10 @@ class _Moment(NamedTuple):
 
 
 class ArrayRecorder:
-    """Does what each `EnvRecorder` of `recorder` would do, with one vector.
+    """The fast path: one `Vector` does the work of all the `EnvRecorder`s of `recorder`.
 
-    At the first value that does not fit a vector, it hands the open episodes over to those, for
-    good. `begin` and `step` return False from then on, and leave the call to them.
+    At the first value that does not fit a vector, it hands the open episodes over to them, for
+    good. From then on `begin` and `step` return False, and the caller uses the `EnvRecorder`s.
     """
 
     def __init__(self, recorder: Recorder, *, is_in_use: bool) -> None:
@@ -77,7 +77,12 @@ class ArrayRecorder:
         was_reset: Array,
         finals: dict[int, dict[str, Any]] | None,
     ) -> bool:
-        """`finals` is by environment, if those that have `ended` were reset in this same step."""
+        """Record a step of every environment that is in an episode.
+
+        `was_reset` marks the environments for which this call was an autoreset, and no step.
+        `finals` is None unless the vector resets in the same step. Then it has the last observation
+        of each environment that has `ended`.
+        """
         if not self._is_in_use:
             return False
         now = self._now()
@@ -115,6 +120,7 @@ class ArrayRecorder:
                 self._moments = None
 
     def _now(self) -> _Moment | None:
+        """The moment after the latest step that the vector has really recorded."""
         if (moments := self._moments) is None:
             return None
         before, after = moments

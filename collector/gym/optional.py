@@ -38,7 +38,7 @@ class LeftOut:
     def remove_refused(
         self, fields: dict[str, Any], error: InvalidValue, metadata: Mapping[str, Any]
     ) -> bool:
-        """False if the value that `error` refuses is not optional."""
+        """Take out the value that `error` refuses. Returns False if it is not optional."""
         path = error.path or ("info",)  # with no path, the fields are too large or too many in all
         if path[0] == "info":
             # The field at fault may be one that earlier steps had, and this one has not.

@@ -1,4 +1,4 @@
-"""What the two wrappers share: the client, the labels, and each environment's open episode."""
+"""What all recording wrappers share: the client, the labels, each environment's open episode."""
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -27,12 +27,16 @@ _OWN_FIELDS = frozenset(("obs", "action", "reward", "terminated", "truncated", "
 
 
 class EpisodeLabels:
-    """`policy_version` applies from the next step, and the rest from each next episode."""
+    """The labels that a user assigns to a wrapper, which checks them when a step uses them."""
 
     policy_version: Any = None
+    """An integer that says which policy is acting. A new value applies from the next step."""
     group_id: Any = None
+    """The group that an episode belongs to. An episode takes the value at its first step."""
     group_size: Any = None
+    """The number of episodes in that group. An episode takes the value at its first step."""
     task_id: Any = None
+    """The name of an episode's task. An episode takes the value at its first step."""
 
 
 class RecordingWrapper(EpisodeLabels):
@@ -47,7 +51,11 @@ class RecordingWrapper(EpisodeLabels):
 
     @property
     def left_out(self) -> dict[str, int]:
-        """By field, how many infos and keys outside a space could not be recorded."""
+        """How many values could not be recorded, by field, as in `{"info.handle": 500}`.
+
+        Only infos, and keys that a Dict space does not declare, are ever left out. After 1,000
+        different fields, the rest count under `"others"`.
+        """
         return {} if self._is_copy else dict(self._recorder.left_out.counts)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -141,7 +149,7 @@ class Recorder:
             return {"obs": obs}
 
     def label(self, name: str) -> Any:
-        """Of a vector: one value, or an entry for each environment."""
+        """A vector's label, which is one value or has an entry for each environment."""
         label, count = getattr(self.labels, name), len(self.env_recorders)
         if isinstance(label, np.ndarray) and not label.ndim:
             return label.item()

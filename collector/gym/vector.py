@@ -40,9 +40,26 @@ _FINAL_KEYS = ("final_obs", "final_info")
 
 
 class RecordVector(VectorWrapper, RecordingWrapper):
-    """Records each episode of each environment in `envs`. The arguments are those of `Record`.
+    """Wraps a Gymnasium vector environment, and records the episodes of each environment in it.
 
-    A label, such as `group_id`, is one value for all the environments, or a list of one for each.
+    It takes `client`, `infos`, `metadata` and `lossy` as `collector.gym.Record` does, and stores
+    the same fields. It works in every autoreset mode. A label, such as `task_id`, is one value for
+    all the environments, or a list with one value for each.
+
+    ```python
+    envs = collector.gym.RecordVector(gymnasium.make_vec("CartPole-v1", 2))
+    envs.task_id = ["left", "right"]
+    obs, infos = envs.reset(seed=0)
+    obs, rewards, terminations, truncations, infos = envs.step(np.array([0, 1]))
+    envs.close()
+    ```
+
+    Args:
+        envs: The vector environment to record.
+
+    Raises:
+        UsageError: `envs` is not a vector environment, returns only some of its environments in a
+            step, or has a space that cannot be recorded.
     """
 
     _RECORDING_STATE = ("_recorder", "_arrays", "_copy_obs", "_copy_actions", "_copy_final")
@@ -85,13 +102,25 @@ class RecordVector(VectorWrapper, RecordingWrapper):
         self._may_reset_next = np.zeros(count, bool)
 
     def attach(self, **values: Any) -> None:
-        """Add fields of your own to the next step. Each has one entry for each environment."""
+        """Add fields of your own to the next step, as `Record.attach` does.
+
+        Args:
+            **values: For each field, an array or a list with one entry for each environment, or a
+                dict of those. Recording is fastest if you attach the same arrays at every step.
+        """
         check_attached(values)
         self._attached |= {k: copy_batch(v, k, self.num_envs) for k, v in values.items()}
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Reset the environments. Their open episodes are stored as interrupted.
+
+        Args:
+            seed: The vector's seed, or a list with one for each environment.
+            options: The vector's options. With a `reset_mask` among them, only the environments
+                that it marks begin a new episode.
+        """
         if self._is_copy:
             return self.env.reset(seed=seed, options=options)
         rest = dict(options or {})  # Gymnasium takes the mask out of the caller's dict
@@ -122,6 +151,14 @@ class RecordVector(VectorWrapper, RecordingWrapper):
         return {**reset_metadata(None, options), "vector_seed": np.asarray(seed).tolist()}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step the environments and record their steps, as `Record.step` does.
+
+        If this raises, all open episodes are stored as interrupted, and recording resumes at the
+        next reset of each environment.
+
+        Args:
+            actions: An action for each environment, batched as the vector expects.
+        """
         if self._is_copy:
             return self.env.step(actions)
         attached, self._attached = self._attached, {}
@@ -195,6 +232,11 @@ class RecordVector(VectorWrapper, RecordingWrapper):
         self._recorder.interrupt_all()
 
     def close(self, **options: Any) -> None:
+        """Store the open episodes as interrupted and close, as `Record.close` does.
+
+        Args:
+            **options: Arguments for the vector's own `close`.
+        """
         with ExitStack() as stack:
             stack.callback(self.env.close, **options)
             if not self._is_copy:

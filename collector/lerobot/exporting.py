@@ -25,11 +25,13 @@ from collector.lerobot.writer import LeRobotWriter
 from collector.storage.atomic import new_folder
 from collector.trajectory import Array, Trajectory, path_name
 
-LEAST_FPS, MOST_FPS = 0.01, 5000  # LeRobot cannot tell frames apart that are 0.1 ms apart
+LEAST_FPS, MOST_FPS = 0.01, 5000  # LeRobot finds a frame by its time, to within 0.1 ms
 
 
 @dataclass
 class LeRobotReport:
+    """What `collector export lerobot` prints."""
+
     fps: float
     mapping: dict[str, str]  # from each field to its feature
     features: dict[str, str]  # the type of each
@@ -63,7 +65,7 @@ def export_lerobot(
     data = _without(data, data.index["length"].to_numpy() == 0, "no steps", skipped)
     if skip_interrupted:
         data = _without(data, data.index["interrupted"].to_numpy(), "interrupted", skipped)
-    _refuse_nothing(len(data), skipped)
+    _require_episodes(len(data), skipped)
     with new_folder(out) as draft:
         source, survey = _Passes(data, progress), FieldSurvey(fps, fill_frames)
         for number, windows in source:
@@ -73,7 +75,7 @@ def export_lerobot(
         mapping = map_features(survey, names or {}, lossless)
         kept = {n: found for n, found in survey.episodes.items() if found not in mapping.skipped}
         skipped.update(filter(None, map(mapping.skipped.get, survey.episodes.values())))
-        _refuse_nothing(len(kept), skipped)
+        _require_episodes(len(kept), skipped)
         if not mapping.features:
             raise UsageError(f"there is no field to export: {quoted(mapping.left_out)}")
         report = _new_report(mapping, fps, skipped)
@@ -133,13 +135,14 @@ def _without(data: Dataset, mask: Array, reason: str, skipped: Counter[str]) -> 
     return data.filter(~mask)
 
 
-def _refuse_nothing(episodes: int, skipped: Counter[str]) -> None:
+def _require_episodes(episodes: int, skipped: Counter[str]) -> None:
     if not episodes:
         reasons = "".join(f"; {count} skipped: {reason}" for reason, count in skipped.items())
         raise UsageError(f"there are no episodes to export{reasons}")
 
 
 def _rate(survey: FieldSurvey) -> float:
+    """That of `--fps`, or else the one that all episodes were imported with."""
     rates = {origin["fps"] for origin in survey.origins}
     if survey.fps is None and (len(rates) != 1 or survey.has_recorded):
         raise UsageError("give --fps: LeRobot needs the number of steps in a second")

@@ -126,7 +126,7 @@ class LeRobotFolder:
         return {number: text for number, text in enumerate(texts) if isinstance(text, str)}
 
     def data_files(self) -> list[tuple[FileNumbers, Path]]:
-        """In their order. They are those that `meta/` lists, and any others under `data/`."""
+        """The Parquet files in order: those that `meta/` lists, and any others under `data/`."""
         listed = {self.numbers_of(episode, "data") for episode in self.episodes} - {None}
         unlisted = {
             numbers
@@ -137,7 +137,7 @@ class LeRobotFolder:
         return [(numbers, path) for numbers, path in found if path]
 
     def numbers_of(self, episode: int, prefix: str) -> FileNumbers | None:
-        """Of the episode's file of one kind: `data`, or `videos/CAMERA`."""
+        """The numbers of the episode's file under `prefix`, which is `data` or `videos/CAMERA`."""
         if not self.is_v3:
             return (episode,)
         return self.episodes[episode].file_numbers(prefix) if episode in self.episodes else None
@@ -178,7 +178,7 @@ class LeRobotFolder:
         if len(found) > 1:
             raise UsageError(
                 f"{self.root} has both {quoted(str(found[0]))} and {quoted(str(found[1]))}, "
-                f"and the path in its {INFO_PATH} names neither: mend that, or remove one"
+                f"and the path in its {INFO_PATH} names neither: correct that, or remove one"
             )
         return self.root / found[0] if found else None
 

@@ -172,7 +172,7 @@ class LeRobotSource:
         return self._cameras[camera].read(path, start, timestamps)
 
     def _tasks(self, number: int, task_indexes: object, length: int) -> list[str]:
-        """For each row. Without a known `task_index`, it is the first task of the episode."""
+        """Each row's task. A row with no known `task_index` gets the episode's first task."""
         listed = getattr(self._folder.episodes.get(number), "tasks", None) or ""
         default = listed if isinstance(listed, str) else listed[0]
         indexes = _numbers(task_indexes, np.full(length, -1)).tolist()

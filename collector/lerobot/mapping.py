@@ -17,7 +17,7 @@ from collector.display import quoted
 from collector.errors import UsageError
 from collector.lerobot.guessing import guess_names
 from collector.lerobot.names import TASK
-from collector.lerobot.survey import ABSENT, FieldSurvey, HeldForm, SurveyedEpisode
+from collector.lerobot.survey import ABSENT, VARIES, FieldSurvey, HeldForm, SurveyedEpisode
 from collector.trajectory import FieldPath, path_name
 from collector.trajectory.dtypes import UINT8, DType
 from collector.video.form import LEAST_SIDE, ImageForm, is_image_shape
@@ -42,6 +42,8 @@ class FeaturePlan(NamedTuple):
 
 @dataclass
 class FeatureMap:
+    """What an export writes, and what it leaves out."""
+
     features: list[FeaturePlan]
     task: FieldPath | None  # the field that has each step's task
     left_out: dict[str, str]  # fields, with the reason
@@ -49,6 +51,7 @@ class FeatureMap:
 
 
 def map_features(survey: FieldSurvey, given: Mapping[str, str], lossless: bool) -> FeatureMap:
+    """`given` is what `--map` says: a feature's name for a field, or "" to leave it out."""
     episodes = Counter(survey.episodes.values())
     counts: dict[FieldPath, Counter[HeldForm]] = defaultdict(Counter)
     for episode, count in episodes.items():
@@ -76,7 +79,7 @@ def map_features(survey: FieldSurvey, given: Mapping[str, str], lossless: bool) 
         own = dict(episode.forms)
         for path in forms.keys() - left_out.keys():
             if (form := own.get(path, ABSENT)) != forms[path]:
-                left_out[path] = form.problem or "its shape varies"
+                left_out[path] = form.problem or VARIES.problem
     paths_of: dict[str, list[FieldPath]] = defaultdict(list)
     for path, name in names.items():
         if path not in left_out:
@@ -116,12 +119,13 @@ def _usual_form(counts: Counter[HeldForm], episodes: int) -> tuple[HeldForm, str
         return form, ""
     if 2 * counts.total() < episodes:
         return form, "most episodes lack it"
-    return form, counts.most_common(1)[0][0].problem or "its shape varies"
+    return form, counts.most_common(1)[0][0].problem or VARIES.problem
 
 
 def _misfit(
     episode: SurveyedEpisode, forms: Mapping[FieldPath, HeldForm], needed: set[FieldPath]
 ) -> str | None:
+    """Why the episode must be left out, if a needed field differs from its usual form."""
     own = dict(episode.forms)
     for path, usual in forms.items():
         if path in needed and (form := own.get(path, ABSENT)) != usual:

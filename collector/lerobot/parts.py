@@ -15,7 +15,7 @@ _KEYFRAMES_IN_PART = 8
 
 
 def small_parts(episode: Trajectory) -> list[Trajectory]:
-    """Its fields are not nested. Without video, it stays whole."""
+    """Cut an episode whose fields are not nested. One without video stays whole."""
     videos = [field for field in episode.steps.values() if isinstance(field, LossyImages)]
     if not videos:
         return [episode]

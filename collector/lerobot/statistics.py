@@ -11,7 +11,7 @@ _SAMPLED_VALUES, _LEAST_SAMPLED_ROWS = 1 << 20, 16
 
 
 class FeatureStatistics:
-    """For each place along a feature's last axis. NaN and infinity are left out.
+    """Figures for each place along a feature's last axis. NaN and infinity are left out.
 
     The least, the greatest, the mean and the deviation cover every row. So do the quantiles up to
     a million values, and past that they cover a random sample.
@@ -27,7 +27,7 @@ class FeatureStatistics:
         self._most_sampled = max(_LEAST_SAMPLED_ROWS, _SAMPLED_VALUES // width)
 
     def add(self, values: Array) -> None:
-        """Those of some steps, which are along the first axis."""
+        """Count the values of some steps. The first axis is that of the steps."""
         self._steps += len(values)
         rows = values.reshape(-1, len(self._mean)).astype(np.float64)
         is_finite = np.isfinite(rows)

@@ -32,11 +32,13 @@ class HeldForm(NamedTuple):
 
 ABSENT = HeldForm(problem="it is absent on some steps")
 _DROPS_FRAMES = HeldForm(problem="some steps have no image, and --fill-frames would fill them")
-_VARIES = HeldForm(problem="its shape varies")
+VARIES = HeldForm(problem="its shape varies")
 Forms: TypeAlias = tuple[tuple[FieldPath, HeldForm], ...]
 
 
 class SurveyedEpisode(NamedTuple):
+    """What one episode holds. Most episodes are alike, and share one of these."""
+
     forms: Forms
     copies: tuple[tuple[FieldPath, CopyPlan], ...]  # the lossy fields that can be copied
     filled: tuple[tuple[FieldPath, ImageForm], ...]  # the lossy fields that lack some images
@@ -45,7 +47,7 @@ class SurveyedEpisode(NamedTuple):
 
 @dataclass
 class FieldSurvey:
-    """Most episodes are alike, and share one `SurveyedEpisode`."""
+    """What all the episodes hold. Each is given to `add`, with its number."""
 
     fps: float | None  # if the user gave it
     fill_frames: bool
@@ -103,7 +105,7 @@ class FieldSurvey:
             return ABSENT
         if isinstance(column, Ragged):
             if column.kind == "array":
-                return _VARIES
+                return VARIES
             return HeldForm(is_text=True, problem="" if column.kind == "text" else _kind(column))
         if column.dtype.kind == "c":
             return HeldForm(problem="it holds complex numbers")
@@ -120,7 +122,7 @@ def _kind(column: Ragged) -> str:
 
 
 def _first_problem(*forms: HeldForm) -> HeldForm:
-    return next((form for form in forms if form.problem), _VARIES)
+    return next((form for form in forms if form.problem), VARIES)
 
 
 def origin_of(window: Trajectory) -> dict[str, Any] | None:

@@ -78,8 +78,8 @@ class LeRobotWriter:
             for feature, camera in self._cameras.items():
                 camera.add(columns[feature.paths[0]])
             here = sampled[(sampled >= done) & (sampled < done + len(window))] - done
-            for feature in statistics if len(here) else ():
-                if feature.is_camera:
+            for feature in statistics:
+                if feature.is_camera and len(here):
                     self._count(statistics, feature, _pixels(feature, columns, here))
             for start in range(0, len(window), self._steps_at_once):
                 steps = range(start, min(start + self._steps_at_once, len(window)))

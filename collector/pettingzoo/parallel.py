@@ -27,16 +27,26 @@ _MAX_KNOWN_SPACES = 1024  # some environments make new spaces at every reset
 
 
 class RecordParallel(BaseParallelWrapper[Any, Any, Any], RecordingWrapper):
-    """Records an episode for each agent of `env`, and a match's episodes as one group.
+    """Wraps a parallel environment of PettingZoo, and records an episode for each agent.
 
-        env = collector.pettingzoo.Record(parallel_env, client)
-        env.policy_version = {"red": 7, "blue": 3}
-        obs, infos = env.reset(seed=0)
-        env.attach(log_prob={"red": -0.7, "blue": -0.2})
-        obs, rewards, terminations, truncations, infos = env.step({"red": 0, "blue": 1})
+    It takes `client`, `infos`, `metadata` and `lossy` as `collector.gym.Record` does, and stores
+    the same fields. The episodes of one match, from a reset until no agent is left, form a group.
+    `policy_version` and `task_id` are one value for all the agents, or a dict by agent.
 
-    The arguments are those of `collector.gym.Record`. `policy_version`, `task_id` and attached
-    values are one value for all the agents, or a dict by agent.
+    ```python
+    env = collector.pettingzoo.Record(parallel_env)
+    env.policy_version = {"red": 7, "blue": 3}
+    obs, infos = env.reset(seed=0)
+    env.attach(log_prob={"red": -0.7, "blue": -0.2})
+    obs, rewards, terminations, truncations, infos = env.step({"red": 0, "blue": 1})
+    env.close()
+    ```
+
+    Args:
+        env: The parallel environment to record.
+
+    Raises:
+        UsageError: `env` is not a parallel environment. Convert an AEC environment first.
     """
 
     _RECORDING_STATE = ("_recorder", "_match", "_known_spaces")
@@ -65,7 +75,12 @@ class RecordParallel(BaseParallelWrapper[Any, Any, Any], RecordingWrapper):
         self._known_spaces: dict[tuple[int, int], AgentSpaces] = {}
 
     def attach(self, **values: Any) -> None:
-        """Add fields of your own to the next step: one value for all agents, or a dict by agent."""
+        """Add fields of your own to the next step, as `collector.gym.Record.attach` does.
+
+        Args:
+            **values: For each field, one value for all the agents, or a dict by agent. An agent
+                that the dict lacks gets no value.
+        """
         check_attached(values)
         self._attached |= {name: self._copy_attached(v, name) for name, v in values.items()}
 
@@ -80,6 +95,12 @@ class RecordParallel(BaseParallelWrapper[Any, Any, Any], RecordingWrapper):
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[Any, Any], dict[Any, dict[str, Any]]]:
+        """Begin a new match. The open episodes of the previous one are stored as interrupted.
+
+        Args:
+            seed: The environment's seed, which also goes into each new episode's metadata.
+            options: The environment's options. They go into the metadata if they are JSON-like.
+        """
         if self._is_copy:
             return self.env.reset(seed=seed, options=options)
         self._interrupt()
@@ -89,6 +110,15 @@ class RecordParallel(BaseParallelWrapper[Any, Any, Any], RecordingWrapper):
         return result
 
     def step(self, actions: dict[Any, Any]) -> Any:
+        """Step the environment, record each agent's step, and return what the environment returned.
+
+        Args:
+            actions: The action of each agent.
+
+        Raises:
+            InvalidValue: An observation, an action or an attached value cannot be recorded. The
+                open episodes are stored as interrupted, and recording resumes at the next reset.
+        """
         if self._is_copy:
             return self.env.step(actions)
         attached, self._attached = self._attached, {}
@@ -135,6 +165,7 @@ class RecordParallel(BaseParallelWrapper[Any, Any, Any], RecordingWrapper):
             match.interrupt()
 
     def close(self) -> None:
+        """Store the open episodes as interrupted and close, as `collector.gym.Record` does."""
         with ExitStack() as stack:
             stack.callback(self.env.close)
             if not self._is_copy:

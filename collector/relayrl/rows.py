@@ -53,6 +53,8 @@ _ARROW_MAGIC = b"ARROW1"
 
 @dataclass(frozen=True, slots=True)
 class RelayRLStep:
+    """One row of a file. `row` is its number, as error messages give it."""
+
     row: int
     actor: str | None
     backend: str | None

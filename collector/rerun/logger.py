@@ -28,16 +28,37 @@ def _position(value: int) -> int:
 
 
 class RerunLogger:
-    """Writes to any mix of `.rrd` files and a viewer or, given neither, to bounded memory.
+    """Logs training curves, text, images and video to Rerun, from an actor or a learner.
 
-        with collector.RerunLogger("ppo", job_name="run 7", save="runs/7.rrd") as logger:
-            for epoch in range(100):
-                logger.log("loss", train())
-                logger.end_epoch(epoch)
+    It writes to `.rrd` files, to a viewer, or to both. Given neither, it keeps the latest data in
+    memory, for `save`. Only `close` ever waits for a viewer. Any thread may log, but each process
+    needs a logger of its own.
 
-    A `step` is a place on the logger's timeline, and defaults to the current epoch. No call waits
-    for the viewer except `close`, which gives up once it has taken nothing for `viewer_timeout`
-    seconds. Any thread may log.
+    ```python
+    with collector.RerunLogger("ppo", job_name="run 7", save="runs/7.rrd") as logger:
+        for epoch in range(100):
+            logger.log("loss", train())
+            logger.end_epoch(epoch)
+    ```
+
+    Args:
+        application_id: The name under which the viewer lists the recording and keeps its layout.
+        recording_id: The recording's id, which is otherwise random. Loggers that share both ids
+            appear as one recording.
+        job_name: Text to show at `/job_name`.
+        timeline: The name of the timeline that epochs and steps are counted on. Rerun and the video
+            streams have taken `log_time`, `log_tick` and `frame`.
+        save: The `.rrd` file to write, or several. Missing folders are made.
+        overwrite: Whether `save` may replace a file that exists.
+        connect: The viewer to send to, as `HOST:PORT` or as a URL such as
+            `rerun+http://HOST:9876/relay`.
+        spawn: Whether to open a viewer, or use the one on port 9876. It excludes `connect`.
+        memory_bytes: The most bytes to hold for a viewer that is behind, or when there is no
+            output. Past that, the oldest data is dropped.
+        viewer_timeout: The seconds after which `close` gives up on a viewer that takes no data.
+
+    Raises:
+        UsageError: A file exists or cannot be written, or an argument is invalid.
     """
 
     def __init__(
@@ -76,65 +97,133 @@ class RerunLogger:
 
     @property
     def epoch(self) -> int:
+        """The current epoch, which starts at 0."""
         return self._epoch
 
     @property
     def stream(self) -> rr.RecordingStream:
-        """Rerun's own stream, at the current epoch. What it logs reaches every output."""
+        """Rerun's own stream, set to the current epoch, for other archetypes and for layouts.
+
+        What you log on it reaches all of the logger's outputs.
+        """
         self._return_to_epoch()
         return self._recording.stream
 
     @property
     def dropped_bytes(self) -> int:
-        """What the viewer missed, or memory had no room for. Files miss nothing."""
+        """The bytes that the viewer missed, or that memory had no room for. Files miss nothing."""
         return self._recording.dropped_bytes
 
     def end_epoch(self, epoch: int | None = None) -> None:
-        """Move to the epoch after this one, which is the current one by default."""
+        """Move on to the next epoch.
+
+        Args:
+            epoch: The epoch that has ended, if not the current one. The new epoch is one higher.
+        """
         self._epoch = _position(self._at(epoch) + 1)
         self._return_to_epoch()
 
     def log(self, name: str, value: object) -> None:
-        """A number as a scalar, and anything else as text, at the current epoch."""
+        """Log a number as a scalar, or anything else as text, at the current epoch.
+
+        Args:
+            name: Where it goes, as in `log_scalar` or `log_text`.
+            value: The value. An array or a tensor that holds one number counts as a number.
+        """
         if (number := values.as_number(value)) is None:
             self.log_text(name, value)
         else:
             self.log_scalar(name, number)
 
     def log_scalar(self, name: str, value: Any, step: int | None = None) -> None:
+        """Log a point of a curve.
+
+        Args:
+            name: `loss` goes to `/metrics/loss`. A name with a slash is a path of its own.
+            value: A number, or an array or tensor that holds one.
+            step: Its place on the timeline, if not the current epoch.
+
+        Raises:
+            InvalidValue: `value` is not one number.
+        """
         if (number := values.as_number(value)) is None:
             raise InvalidValue(f"the scalar {quoted(name)} is not one number: {quoted(value)}")
         self._log(named_path("metrics", name), rr.Scalars(number), step, 8)
 
     def log_text(self, name: str, text: object, step: int | None = None) -> None:
+        """Log a line of text.
+
+        Args:
+            name: `phase` goes to `/annotations/phase`. A name with a slash is a path of its own.
+            text: The text. Any other value is shown as `str` gives it.
+            step: Its place on the timeline, if not the current epoch.
+        """
         line = values.encodable(text)
         self._log(named_path("annotations", name), rr.TextLog(line), step, len(line))
 
     def log_image(self, name: str, image: Any, step: int | None = None) -> None:
-        """Grey, RGB or RGBA, with the channels last or first."""
+        """Log a copy of an image.
+
+        Args:
+            name: `front` goes to `/images/front`. A name with a slash is a path of its own.
+            image: A numpy array or torch tensor: `[H, W]`, or with 1, 3 or 4 channels, which come
+                last or first.
+            step: Its place on the timeline, if not the current epoch.
+
+        Raises:
+            InvalidValue: `image` is not numeric, or has another shape.
+        """
         array = values.as_array(name, image)
         self._log(named_path("images", name), values.image(name, array), step, array.nbytes)
 
     def log_tensor(self, name: str, tensor: Any, step: int | None = None) -> None:
+        """Log a copy of an array of any shape.
+
+        Args:
+            name: `grads` goes to `/tensors/grads`. A name with a slash is a path of its own.
+            tensor: A numpy array or torch tensor.
+            step: Its place on the timeline, if not the current epoch.
+
+        Raises:
+            InvalidValue: `tensor` is empty, or is not numeric.
+        """
         array = values.as_array(name, tensor)
         self._log(named_path("tensors", name), values.tensor(name, array), step, array.nbytes)
 
     def video_stream(self, name: str) -> "VideoStream":
-        """The stream of this name. It lasts, with its count, for as long as someone holds it."""
+        """Return a stream to log a camera's frames to.
+
+        Args:
+            name: The frames go to `/video_streams/NAME`. The same name gives the same stream while
+                you hold a reference to it. After that it gives a new one, which counts from 0.
+        """
         with self._lock:
             return self._videos.setdefault(checked_name(name), VideoStream(self, name))
 
     def flush(self) -> None:
-        """Hand everything logged so far to the operating system, for the files."""
+        """Make all that was logged so far readable in the files. It does not sync them to disk."""
         self._recording.flush()
 
     def save(self, path: SavePath, *, overwrite: bool = False) -> None:
-        """Write what a logger with no outputs holds in memory to a file."""
+        """Write the data in memory to a file.
+
+        Args:
+            path: The `.rrd` file to write.
+            overwrite: Whether to replace a file that exists.
+
+        Raises:
+            UsageError: The logger has a file or a viewer, and so keeps nothing in memory; or `path`
+                cannot be written.
+        """
         self._log_job_name()  # the first copy may have been dropped
         self._recording.save_memory(path, overwrite)
 
     def close(self) -> None:
-        """Finish the files. The interpreter's exit does this too, but `os._exit` does not."""
+        """Finish the files, and then send the viewer the rest of the data.
+
+        The logger also closes when the interpreter exits. A `multiprocessing` worker skips that, so
+        use `with` there.
+        """
         self._recording.close()
 
     def __enter__(self) -> Self:
@@ -163,7 +252,7 @@ class RerunLogger:
 
 
 class VideoStream:
-    """Frames under `video_streams/NAME`, numbered on the `frame` timeline."""
+    """A camera's frames, numbered on the `frame` timeline. `RerunLogger.video_stream` gives one."""
 
     def __init__(self, logger: RerunLogger, name: str) -> None:
         self._logger = logger
@@ -175,15 +264,22 @@ class VideoStream:
 
     @property
     def frame_count(self) -> int:
-        """Frames since the last `reset`, which is also the next frame's number."""
+        """The number of frames since the last `reset`, which is also the next frame's number."""
         return self._count
 
     def reset(self) -> None:
+        """Number the next frame 0, as at the start of an episode."""
         with self._lock:
             self._count = 0
 
     def log_frame(self, image: Any, step: int | None = None) -> None:
-        """On the logger's timeline it goes at `step`, but never before an earlier frame."""
+        """Log the next frame.
+
+        Args:
+            image: An image, as for `RerunLogger.log_image`.
+            step: Its place on the logger's timeline, if not the current epoch. A frame is never
+                placed before an earlier one there, even after `reset`.
+        """
         array = values.as_array(self._name, image)
         frame = values.image(self._name, array)
         with self._lock:

@@ -16,14 +16,24 @@ from collector.trajectory.labels import LABEL_NAMES
 
 
 class RecordVecEnv(VecEnvWrapper, RecordingWrapper):
-    """Records each episode of each environment in `venv`.
+    """Wraps a `VecEnv` of Stable-Baselines3, and records the episodes of each environment in it.
 
-        venv = collector.sb3.RecordVecEnv(make_vec_env("CartPole-v1", 4), client)
-        venv.set_attr("policy_version", 0)
-        PPO("MlpPolicy", venv).learn(10_000)
+    It takes `client`, `infos`, `metadata` and `lossy` as `collector.gym.Record` does, and stores
+    the same fields. A label is one value for all the environments, or a list with one value for
+    each. Set labels with `set_attr`, which reaches this wrapper through any others around it.
 
-    The arguments are those of `collector.gym.Record`. A label is one value for all the
-    environments, or a list of one for each. `set_attr` sets it through any wrappers around this.
+    ```python
+    venv = collector.sb3.RecordVecEnv(make_vec_env("CartPole-v1", 4))
+    venv.set_attr("policy_version", 0)
+    PPO("MlpPolicy", venv).learn(10_000)
+    venv.close()
+    ```
+
+    Args:
+        venv: The `VecEnv` to record.
+
+    Raises:
+        UsageError: `venv` is not a `VecEnv`, or one of its spaces cannot be recorded.
     """
 
     _RECORDING_STATE = ("_vector", "_recorder", "class_attributes")
@@ -52,25 +62,37 @@ class RecordVecEnv(VecEnvWrapper, RecordingWrapper):
         vars(self).update(state, class_attributes=dict(inspect.getmembers(type(self))))
 
     def attach(self, **values: Any) -> None:
-        """Add fields of your own to the next step. Each has one entry for each environment."""
+        """Add fields of your own to the next step, as `collector.gym.RecordVector.attach` does."""
         if not self._is_copy:
             self._vector.attach(**values)
 
     def reset(self) -> VecEnvObs:
+        """Reset the environments. Their open episodes are stored as interrupted."""
         if self._is_copy:
             return self.venv.reset()
         obs: VecEnvObs = self._vector.reset()[0]
         return obs
 
     def step_async(self, actions: Any) -> None:
+        """Start a step, which `step_wait` finishes.
+
+        Args:
+            actions: An action for each environment. They are copied for the recording.
+        """
         if not self._is_copy:
             self._vector.step_async(actions)
         self.venv.step_async(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
+        """Wait for the step, record it, and return what the `VecEnv` returned.
+
+        If this raises, all open episodes are stored as interrupted, and recording resumes at the
+        next reset of each environment.
+        """
         return self.venv.step_wait() if self._is_copy else self._vector.step_wait()
 
     def close(self) -> None:
+        """Store the open episodes as interrupted and close, as `collector.gym.Record` does."""
         with ExitStack() as stack:
             stack.callback(self.venv.close)
             if not self._is_copy:
@@ -79,6 +101,14 @@ class RecordVecEnv(VecEnvWrapper, RecordingWrapper):
     # ---- labels ----
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        """Set a label of the recording, or an attribute of the environments.
+
+        Args:
+            attr_name: A label (`policy_version`, `group_id`, `group_size` or `task_id`), or any
+                other attribute. Environments with an attribute named like the label get it too.
+            value: The new value.
+            indices: The environments to set it for, if not all of them.
+        """
         if attr_name in LABEL_NAMES:
             labels = self._each_label(attr_name)
             for index in self._get_indices(indices):
@@ -88,12 +118,19 @@ class RecordVecEnv(VecEnvWrapper, RecordingWrapper):
             self.venv.set_attr(attr_name, value, indices)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """Return a label or an attribute, with an entry for each environment.
+
+        Args:
+            attr_name: Its name. If the environments have such an attribute, it hides the label.
+            indices: The environments to ask, if not all of them.
+        """
         if not self._is_only_a_label(attr_name):
             return self.venv.get_attr(attr_name, indices)
         labels = self._each_label(attr_name)
         return [labels[index] for index in self._get_indices(indices)]
 
     def has_attr(self, attr_name: str) -> bool:
+        """Whether `attr_name` is a label, or an attribute of the environments."""
         return attr_name in LABEL_NAMES or self.venv.has_attr(attr_name)
 
     def _is_only_a_label(self, name: str) -> bool:

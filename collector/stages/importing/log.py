@@ -1,4 +1,4 @@
-"""Which episodes an import has published to one URL. A collector cannot be asked that.
+"""The ledger: which episodes an import has sent to one URL. A collector cannot be asked that.
 
     header:  the magic "RLIMPORT", a 4-byte version, and the checksum of those 12 bytes
     entry:   the 16-byte key of an episode, and the checksum of those 16 bytes

@@ -84,9 +84,11 @@ class Recording:
     ) -> None:
         if connect is not None and spawn:
             raise UsageError("either connect to a viewer or spawn one, not both")
-        if not memory_bytes > 0 or not 0 <= viewer_timeout <= threading.TIMEOUT_MAX:
+        if not memory_bytes > 0:
+            raise UsageError(f"memory_bytes must be above 0, not {quoted(memory_bytes)}")
+        if not 0 <= viewer_timeout <= threading.TIMEOUT_MAX:
             raise UsageError(
-                "memory_bytes must be above 0, and viewer_timeout finite and not below"
+                f"viewer_timeout must be finite and at least 0, not {quoted(viewer_timeout)}"
             )
         url = None if connect is None else viewer_url(connect)
         self.stream = _new_stream(application_id, recording_id)
