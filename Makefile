@@ -20,7 +20,7 @@ NATS_TESTS := $(wildcard tests/test_nats*.py tests/*/test_nats*.py) tests/transp
 QUICK_TESTS := tests/test_layout.py tests/test_ranking.py tests/wire tests/client/test_values.py \
 	tests/spool tests/simulation/test_stories.py tests/compatibility/test_interface.py
 
-.PHONY: demo check test docs test-nats test-newer-nats lint broker minio bench simulate chaos chaos-s3 fuzz soak cartpole lerobot bench-lerobot image validate constraints
+.PHONY: demo check test docs pictures test-nats test-newer-nats lint broker minio bench simulate chaos chaos-s3 fuzz soak cartpole lerobot bench-lerobot image validate constraints
 
 demo: $(BASE)/ready
 	$(BASE)/bin/collector demo
@@ -48,6 +48,10 @@ lint: $(DEV)/ready
 # Builds the manual into build/site. A broken link or docstring fails it.
 docs: $(DEV)/ready
 	$(RUN) python -m mkdocs build --config-file docs/site/mkdocs.yml
+
+# Makes docs/pictures again from real runs; ARGS=status makes only that one.
+pictures: $(DEV)/ready
+	$(RUN) python -m docs.pictures.make $(ARGS)
 
 bench: $(DEV)/ready broker minio
 	for name in recording throughput scale reading dataset batched cameras groups nats bucket shards large frames tensorize recorders; do \

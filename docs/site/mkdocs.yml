@@ -44,6 +44,13 @@ plugins:
 
 nav:
   - Overview: README.md
+  - Guides:
+      - docs/guides/first-recording.md
+      - docs/guides/ppo.md
+      - docs/guides/language-models.md
+      - docs/guides/robot-cameras.md
+      - docs/guides/exploring.md
+      - docs/guides/cluster.md
   - Recording:
       - docs/serve.md
       - docs/client.md

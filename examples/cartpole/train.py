@@ -36,6 +36,7 @@ class History:
 
     @property
     def mean_return(self) -> float:
+        """Of the last `WINDOW` episodes. Those that are yet to be played count as 0."""
         return sum(self.returns[-WINDOW:]) / WINDOW
 
 
