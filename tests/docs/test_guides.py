@@ -94,7 +94,7 @@ def test_two_hosts_reach_one_learner_and_one_bucket(follow, tmp_path):
     # The guide starts its own server and exports its keys. Until then, these keep all on loopback.
     variables = Minio(tmp_path / "unused").variables
     printed = follow("cluster.md", PATH=path, HOME=str(tmp_path), **variables)
-    assert "2 of 200 episodes" in printed["collector ls s3://runs/first --limit 2"]
+    assert "2 of 200 episodes" in printed["collector ls s3://runs/first --sort actor --limit 2"]
     assert len(list(Path("store/runs/first").glob("[!_]*"))) == 2  # a folder for each collector
 
 
