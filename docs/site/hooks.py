@@ -16,6 +16,7 @@ from collector.cli.main import build
 ROOT = Path(__file__).parents[2]
 PAGES = ("*.md", "docs/**/*.md", "proto/*.md")
 LINKED_FILES = (
+    "docs/**/*.css",
     "docs/**/*.png",
     "docs/**/*.svg",
     "proto/*.json",

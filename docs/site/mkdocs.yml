@@ -14,6 +14,7 @@ validation:
 theme:
   name: readthedocs
   highlightjs: false  # it would be fetched from elsewhere; Pygments colours the code instead
+extra_css: [docs/site/style.css]
 
 markdown_extensions:
   - tables
@@ -28,6 +29,7 @@ plugins:
         python:
           paths: [../..]
           options:
+            extensions: [signatures.py]
             heading_level: 3
             show_root_heading: true
             show_source: false
