@@ -227,6 +227,10 @@ class Checkpoints:
     def full_store(self) -> str | None:
         return self._inlet.full_store
 
+    @property
+    def unreadable(self) -> int:
+        return self._inlet.unreadable
+
     def open(self, deliver: Callable[[Sequence[Arrival]], None]) -> None:
         self._deliver = deliver
         self._inlet.open(self._pass_on)

@@ -130,7 +130,9 @@ class FeedCore:
     @property
     def stats(self) -> FeedStats:
         """A copy of the feed's counts as they stand now."""
-        return replace(self._inbox.stats, **self._reader_counts()._asdict())
+        counted = self._inbox.stats
+        refused = counted.refused + self._inlet.unreadable
+        return replace(counted, refused=refused, **self._reader_counts()._asdict())
 
     def ack(self, trajectory: Ackable) -> None:
         """Acknowledge data that you have finished with, so that it does not come again.

@@ -27,6 +27,10 @@ class Inlet(Protocol):
     def full_store(self) -> str | None:
         """The spool or stream, in words, that takes no more until this feed lets go of some."""
 
+    @property
+    def unreadable(self) -> int:
+        """How many messages it has skipped, because they were damaged or too new."""
+
     def open(self, deliver: Callable[[Sequence[Arrival]], None]) -> None:
         """Start delivering, with a bounded number of bytes delivered and not yet taken."""
 

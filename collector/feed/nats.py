@@ -110,6 +110,10 @@ class NatsInlet:
     def is_behind(self) -> bool:
         return any(r.consumer is None or r.consumer.pending or r.whole for r in self._readers)
 
+    @property
+    def unreadable(self) -> int:
+        return self._records.unreadable
+
     def source_of(self, ticket: StreamTicket) -> bytes:
         return _BROKER
 

@@ -75,7 +75,8 @@ class StreamRecords:
 
     def __init__(self, stream: str, on_change: Callable[[Position], None]) -> None:
         self.waiting_bytes = 0  # of the records that the feed has, and the learner has yet to take
-        self.skipped = 0  # messages that were damaged, or too new
+        self.unreadable = 0  # messages that were damaged, or too new
+        self._skipped = 0  # those, and the parts that the feed refused
         self._stream, self._on_change = stream, on_change
         self.start_over()
 
@@ -180,12 +181,13 @@ class StreamRecords:
         self._on_change(position)
 
     def _skip(self, position: Position, chunks: RecordChunks, error: BadMessage) -> None:
+        self.unreadable += 1
         self._note_skipped(chunks.spans[-1][1] - 1, str(error))
         if error.code != "version":  # that one waits for a release that can read it
             self._finish(position, chunks)
 
     def _note_skipped(self, seq: int, reason: str) -> None:
-        self.skipped += 1
-        if self.skipped <= 10 or self.skipped.bit_count() == 1:
+        self._skipped += 1
+        if self._skipped <= 10 or self._skipped.bit_count() == 1:
             where = f"message {seq} of the stream {self._stream}"
-            log.warning("skipped %s (%d so far): %s", where, self.skipped, printable(reason, 300))
+            log.warning("skipped %s (%d so far): %s", where, self._skipped, printable(reason, 300))

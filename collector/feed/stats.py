@@ -15,7 +15,8 @@ class FeedStats:
         acked: Items that you have acked.
         duplicates: Parts that were dropped, because they had come before.
         stale: Items that were skipped, because they were too old for `max_lag`.
-        refused: Items that could not be decoded. Over ZMQ they become dead letters.
+        refused: Items that could not be decoded, and NATS messages that could not be read. Over
+            ZMQ they become dead letters.
         unused: Parts and annotations that were skipped, because they belong to no item.
         incomplete: Groups that were skipped for lack of members, or rollouts for lack of parts.
         unscored: Groups or episodes that were skipped for lack of a required annotation.

@@ -60,6 +60,10 @@ class ZmqInlet(Receiver):
         is_full = any(link.news and link.news.full for link in self._live_links())
         return "a collector's spool" if is_full else None
 
+    @property
+    def unreadable(self) -> int:
+        return 0  # a link refuses such a message, and its sender keeps it
+
     def source_of(self, ticket: _LinkTicket) -> bytes:
         return _source_of(ticket[0])
 

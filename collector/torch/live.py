@@ -57,7 +57,7 @@ class LiveDataset(IterableDataset[Trajectory]):
         **options: Any other arguments of `collector.subscribe`, such as `name` or `checkpointed`.
 
     Attributes:
-        feed: The feed, with its `stats` and `problem`. For `max_lag`, set `feed.policy_version`.
+        feed: The feed, with its `stats` and `problem`.
     """
 
     feed: Feed
@@ -80,6 +80,15 @@ class LiveDataset(IterableDataset[Trajectory]):
         self._server = _FeedServer(self.feed, timeout)
         self._address = self._server.address
         self._close = weakref.finalize(self, _close, self._server, self._owner)
+
+    @property
+    def policy_version(self) -> int | None:
+        """The trainer's version, for `max_lag`. Set it in the training process."""
+        return self.feed.policy_version
+
+    @policy_version.setter
+    def policy_version(self, version: int | None) -> None:
+        self.feed.policy_version = version
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_owner": None, "_address": self._address}

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from collector import subscribe
 from collector.errors import DamagedData, NewerFormat
 from collector.feed import nats as inlet
 from collector.feed import nats_records
@@ -143,9 +144,9 @@ async def test_damage_is_skipped_for_good_and_a_newer_format_is_kept(broker, cap
     newer = whole[:4] + b"\2" + whole[5:]
     await fill(broker, [b"", b"junk", whole[:-1], cut(bytes(16), b"no record", 0, 99), newer])
     for skipped in (5, 1):
-        async with Reader(broker.url) as reader:
-            assert await reader.through("t99") == ["t99"]
-        assert reader.inlet._records.skipped == skipped
+        async with subscribe(broker.url) as feed:
+            assert (await anext(aiter(feed))).id == "t99"
+            assert feed.stats.refused == skipped
     assert "message 3 of the stream trajectories" in caplog.text
     assert "format version 2" in caplog.text
     assert all(entry.levelno == logging.WARNING and not entry.exc_info for entry in caplog.records)

@@ -19,6 +19,7 @@ class HandInlet:
 
     def __init__(self):
         self.problem = self.full_store = None
+        self.unreadable = 0
         self.is_behind = False
         self.states = {}
         self.reasons = []

@@ -143,3 +143,14 @@ def test_a_state_leaves_out_what_the_workers_fetched_ahead(serve):
     del batches
     with LiveDataset(url, checkpointed=True, resume=state, timeout=60) as live:
         assert [trajectory.id for trajectory in islice(live, 6)] == ids[2:]
+
+
+def test_the_trainers_version_decides_what_is_stale(serve):
+    url = free_url()
+    with collector.Client(serve(url).url) as client:
+        for version in (7, 9):
+            client.publish({"reward": np.ones(1)}, policy_version=version)
+    with LiveDataset(url, max_lag=1, timeout=60) as live:
+        live.policy_version = 10
+        assert next(iter(live)).policy_version == 9
+        assert (live.policy_version, live.feed.stats.stale) == (10, 1)
