@@ -1,8 +1,13 @@
 """Text for people: names that cannot disturb a terminal, and sizes in both directions."""
 
 import re
+from collections.abc import Callable
+from typing import TypeAlias
 
 from collector.errors import UsageError
+
+# Long work calls this with how much is done, and how much there is in all if that is known.
+Progress: TypeAlias = Callable[[int, int | None], None]
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE)
 

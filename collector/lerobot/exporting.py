@@ -5,7 +5,7 @@ becomes an episode of its own.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -16,7 +16,7 @@ import numpy as np
 
 from collector.dataset.dataset import Dataset, selection_of
 from collector.dataset.windows import EpisodeWindows
-from collector.display import quoted
+from collector.display import Progress, quoted
 from collector.errors import UsageError
 from collector.lerobot.mapping import FeatureMap, map_features
 from collector.lerobot.names import TASK
@@ -58,7 +58,7 @@ def export_lerobot(
     lossless: bool = False,
     fill_frames: bool = False,
     skip_interrupted: bool = False,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
 ) -> LeRobotReport:
     """`out` appears whole, or not at all. `names` is `--map`. `progress` counts each step twice."""
     skipped: Counter[str] = Counter()
@@ -108,7 +108,7 @@ def export_lerobot(
 class _Passes:
     """Gives each stretch that has steps: its number, and its windows."""
 
-    def __init__(self, data: Dataset, progress: Callable[[int, int], None]) -> None:
+    def __init__(self, data: Dataset, progress: Progress) -> None:
         episodes = selection_of(data)
         stretches = episodes.stretches()
         self.positions, self.lengths = stretches.episodes, stretches.lengths.tolist()

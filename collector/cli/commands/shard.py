@@ -128,5 +128,5 @@ def _warn_about(report: dict[str, Any], out: Path) -> None:
         warn(f"records set aside ({counts}): see {out / 'side' / 'report.jsonl'}")
     if not report["num_records"]:
         waiting = aside or report["open_groups"] or report["unfinished_episodes"]
-        cause = "no group is complete" if waiting else "the source had no trajectories"
+        cause = "no group is complete" if waiting else "no trajectory came from the source"
         warn(f"the dataset is empty: {cause}")

@@ -1,7 +1,7 @@
 """Rewrites a folder's episodes, and then its annotations, a group of commits at a time."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from collector.dataset.annotations import rows_in
 from collector.dataset.locations import locate, shards_at
 from collector.dataset.store import FileDeleted, ListedFile, Store, open_store
+from collector.display import Progress
 from collector.errors import CollectorError, UsageError
 from collector.formats.annotations import AnnotationEncoder
 from collector.formats.arrow.file import ArrowFormat
@@ -32,8 +33,6 @@ from collector.stages.compact.joining import JoiningReader
 from collector.stages.compact.parts import FolderParts, stop_if_deleted
 from collector.storage.filesystem import LOCAL, FileSystem, lock_folder
 from collector.storage.object_store import is_url
-
-Progress = Callable[[int, int | None], None]
 
 
 def compact(

@@ -5,7 +5,7 @@ takes its place, so a build that fails or is killed takes nothing away.
 """
 
 import sqlite3
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +31,6 @@ REVISION = 2
 _CHECKSUM_BYTES = 8
 _COPY_BYTES = 8 * MIB
 
-Progress: TypeAlias = Callable[[int, int | None], None]
 Fingerprints: TypeAlias = dict[str, dict[str, str] | None]  # None for a file that cannot be read
 
 

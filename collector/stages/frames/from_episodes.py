@@ -20,7 +20,7 @@ from collector.dataset.episodes import episodes as episodes_of
 from collector.dataset.locations import StoredAt, store_at
 from collector.dataset.read import read_parts
 from collector.dataset.store import digest_of
-from collector.display import quoted
+from collector.display import Progress, quoted
 from collector.errors import DamagedData, UsageError
 from collector.limits import MAX_FIELDS
 from collector.stages import received
@@ -30,7 +30,6 @@ from collector.stages.frames.build import (
     Extracted,
     Fingerprints,
     FrameFile,
-    Progress,
     build,
     check_output,
     digests,

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from collector.display import printable, quoted
+from collector.display import Progress, printable, quoted
 from collector.errors import UsageError
 from collector.stages.frames import cells, extraction, labels
-from collector.stages.frames.build import Extracted, Fingerprints, FrameFile, Progress, build
+from collector.stages.frames.build import Extracted, Fingerprints, FrameFile, build
 from collector.stages.frames.extraction import ExtractionResult, VideoJob
 from collector.stages.frames.plan import CHUNK, Sample, SamplePlan
 from collector.stages.frames.settings import VideoSettings

@@ -4,7 +4,7 @@ Other tools take whatever Parquet files they find, and know nothing of a manifes
 written in a hidden folder beside the output, without their suffix, and one rename publishes them.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from collector.dataset.dataset import Dataset, selection_of
 from collector.dataset.windows import EpisodeWindows
+from collector.display import Progress
 from collector.errors import UsageError
 from collector.limits import MIB
 from collector.stages.parquet.columns import ColumnFinder, leaves_of
@@ -38,7 +39,7 @@ def export_parquet(
     data: Dataset,
     out: Path,
     exclude: Sequence[str] = (),
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
 ) -> ParquetReport:
     """`progress` counts each step twice, as it is read once for its types and once to write it."""
     if not len(data):

@@ -1,7 +1,7 @@
 """The two ways to make a dataset: from records in any order, and group by group."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from itertools import chain
 from os import PathLike
@@ -13,7 +13,7 @@ from collector.dataset.bucket_store import BucketStore
 from collector.dataset.dataset import Dataset, selection_of
 from collector.dataset.store import open_store
 from collector.dataset.windows import EpisodeWindows
-from collector.display import quoted
+from collector.display import Progress, quoted
 from collector.errors import InvalidValue, Unavailable, UsageError
 from collector.formats.annotations import ValueRow, copy_of_annotations
 from collector.formats.folder.listing import sink_folder
@@ -42,7 +42,7 @@ def shard(
     keep_short: bool = False,
     overwrite: bool = False,
     group_timeout: float = GROUP_TIMEOUT,
-    progress: Callable[[int, int | None], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
     **options: Unpack[ShardOptions],
 ) -> dict[str, Any]:
     """Pack episodes, in any order, into shards of whole groups, as `collector shard` does.
@@ -139,7 +139,7 @@ def _from_source(
     source: Source,
     dataset: OpenDataset,
     group_timeout: float,
-    progress: Callable[[int, int | None], None],
+    progress: Progress,
 ) -> dict[str, Any]:
     def can_replace() -> bool:
         has_data = dataset.output.has_groups or (reader.has_received and not source.waits)
@@ -176,7 +176,7 @@ def _from_source(
 
 
 def _from_iterable(
-    parts: Iterable[Trajectory], dataset: OpenDataset, progress: Callable[[int, int | None], None]
+    parts: Iterable[Trajectory], dataset: OpenDataset, progress: Progress
 ) -> dict[str, Any]:
     output = dataset.output
     episodes = EpisodeJoiner(output.state.db, 0)

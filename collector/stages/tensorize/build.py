@@ -18,7 +18,7 @@ from collector.dataset.locations import StoredAt, store_at
 from collector.dataset.read import parts_in
 from collector.dataset.store import digest_of, open_store
 from collector.dataset.windows import EpisodeWindows
-from collector.display import format_size, quoted
+from collector.display import Progress, format_size, quoted
 from collector.errors import CollectorError, DamagedData, UsageError
 from collector.formats.folder.listing import is_folder, sink_folder
 from collector.formats.npy import ArrayWriter, open_array
@@ -26,7 +26,7 @@ from collector.stages import received
 from collector.stages.source import Source
 from collector.stages.tensorize.check import ACCEPT, DATA, FEATURE_MAP, FORMAT, MASK
 from collector.stages.tensorize.events import Events
-from collector.stages.tensorize.fill import ArrayFiller, EventProgress
+from collector.stages.tensorize.fill import ArrayFiller
 from collector.stages.tensorize.from_episodes import StepEvents
 from collector.stages.tensorize.from_parquet import ParquetEvents
 from collector.stages.tensorize.layout import TensorLayout, TensorSettings, plan
@@ -123,7 +123,7 @@ def build(
     out: Path | None,
     settings: TensorSettings,
     workers: int | None = None,
-    progress: EventProgress = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
 ) -> BuiltTensors:
     workers = min(os.cpu_count() or 1, 4) if workers is None else workers
     if workers not in range(1, MAX_WORKERS + 1):
@@ -199,7 +199,7 @@ def _prepare(
 
 
 def _in_memory(
-    tensor_input: TensorInput, settings: TensorSettings, workers: int, progress: EventProgress
+    tensor_input: TensorInput, settings: TensorSettings, workers: int, progress: Progress
 ) -> BuiltTensors:
     layout, filler = _prepare(tensor_input, settings, workers)
     arrays = _MemoryTarget(
@@ -215,7 +215,7 @@ def _write(
     replacement: Replacement,
     settings: TensorSettings,
     workers: int,
-    progress: EventProgress,
+    progress: Progress,
 ) -> dict[str, Any]:
     layout, filler = _prepare(tensor_input, settings, workers)
     out, draft = replacement.out, replacement.draft

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from collector.display import quoted
+from collector.display import Progress, quoted
 from collector.errors import UsageError
 from collector.stages.tensorize.check import ACCEPT, DATA, MASK
 from collector.stages.tensorize.events import (
@@ -27,8 +27,6 @@ from collector.stages.tensorize.events import (
 from collector.stages.tensorize.layout import TensorLayout, TensorPlan
 from collector.trajectory import Array
 from collector.trajectory.dtypes import BOOL, DType, holds
-
-EventProgress = Callable[[int, int | None], None]
 
 Losses = Counter[tuple[str, str]]  # by object, then "events", "constituents" or "overflows"
 
@@ -60,7 +58,7 @@ class ArrayFiller:
         } | {name: (np.dtype(dtype), ()) for name, dtype in events.extras.items()}
         self.event_bytes = sum(d.itemsize * math.prod(s) for d, s in self.arrays.values())
 
-    def run(self, target: ArrayTarget, workers: int, progress: EventProgress) -> dict[str, Any]:
+    def run(self, target: ArrayTarget, workers: int, progress: Progress) -> dict[str, Any]:
         """Fill the target, and return the report."""
         losses, accepted = Losses(), 0
         for done, lost, batch_accepted in self._outcomes(target, workers):

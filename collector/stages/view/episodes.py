@@ -25,7 +25,7 @@ import rerun.blueprint as rrb
 
 from collector.dataset.dataset import Dataset, selection_of
 from collector.dataset.windows import EpisodeWindows
-from collector.display import format_size, printable
+from collector.display import Progress, format_size, printable
 from collector.stages.episode_reader import LateAnnotations, read_episodes
 from collector.stages.source import Source
 from collector.stages.view import values
@@ -128,7 +128,7 @@ def view(
     ids: Collection[str] = (),
     reward: str = "reward",
     paced: bool = False,
-    progress: Callable[[int, int | None], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
 ) -> dict[str, int]:
     """Draw the episodes with these actors and ids, or all. `paced` waits for the viewer."""
     by_actor: defaultdict[str, _ActorCounts] = defaultdict(_ActorCounts)

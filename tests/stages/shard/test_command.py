@@ -130,7 +130,7 @@ def test_an_empty_source_gives_an_empty_dataset_and_says_so(tmp_path):
     (tmp_path / "in").mkdir()
     done = run("shard", tmp_path / "in", "--out", tmp_path / "out", "--index-format", "parquet")
     assert done.returncode == 0
-    assert done.stderr.endswith("the dataset is empty: the source had no trajectories\n")
+    assert done.stderr.endswith("the dataset is empty: no trajectory came from the source\n")
     assert list(ShardReader(tmp_path / "out").iterate_groups()) == []
     assert verify(tmp_path / "out") == []
 
