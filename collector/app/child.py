@@ -18,6 +18,7 @@ import anyio
 from collector.app.child_handle import Message, receive, send
 from collector.app.server import Server
 from collector.config import from_keywords
+from collector.display import counted
 from collector.errors import CollectorError, UsageError
 from collector.formats.folder.listing import RECORD
 from collector.storage.filesystem import LOCAL, Closable
@@ -25,9 +26,9 @@ from collector.transport.address import Address
 
 _LOCK = ".collector.lock"
 _LOOK_SECONDS = 0.1
-# A signal that ends the parent may have reached its workers too, and they are still flushing. They
-# get until they have all closed, or have been this long quiet, and no longer than that.
-_QUIET_SECONDS, _GRACE_SECONDS = 2.0, 10.0
+# A signal that ends the parent may have reached its workers too, and they may still be flushing.
+_QUIET_SECONDS = 2.0  # the drain waits until they have all closed, or have been silent this long
+_GRACE_SECONDS = 10.0  # but no longer than this
 
 log = logging.getLogger("collector")
 
@@ -46,7 +47,8 @@ class ChildCollector:
         with closing(self._wait_for_last_run()):
             self._server.run(self._obey_parent)
         left = [
-            f"{lane.name} has yet to take {len(lane.backlog)} ({lane.problem or 'it is too slow'})"
+            f"{lane.name} has yet to take {counted(len(lane.backlog), 'part')} "
+            f"({lane.problem or 'it is too slow'})"
             for lane in self._collector.lanes
             if lane.plan and lane.backlog
         ]

@@ -16,6 +16,7 @@ import collector
 from collector.app import logs
 from collector.app.wiring import make_listeners, make_policy
 from collector.config import Settings
+from collector.display import counted
 from collector.errors import CollectorError, UsageError
 from collector.host import Host, keep_freed_memory
 from collector.service import metrics
@@ -92,6 +93,8 @@ class Server:
                 tasks.cancel_scope.cancel()
         for number in _SIGNALS:  # a late one must not cost the report or the exit status
             signal.signal(number, signal.SIG_IGN)
+        if left := self.collector.undelivered:
+            log.info("stopped with %s left in the spool for the next start", counted(left, "part"))
         return self._report()
 
     async def _receive_signals(self, signals: AsyncIterator[int]) -> None:
@@ -108,25 +111,28 @@ class Server:
         await self.collector.running.wait()
         gc.freeze()  # what is loaded by now stays for good, so the garbage collector can skip it
         gc.set_threshold(_GC_ALLOCATIONS)
-        settings = self.settings
-        log.info(
-            "listening on %s; spool %s with %d pending; sinks %s; HTTP %s",
-            ", ".join(self._addresses()),
-            settings.spool,
-            self.collector.spool.quota.parts,
-            ", ".join(plan.name for plan in self.collector.policy.sinks),
-            settings.http,
-        )
+        self._log_start()
         while True:
             await self._reload_wanted.wait()
             error = await self._try_reload()
             self._reload["successes" if error is None else "failures"] += 1
             self._reload["last_error"] = error
 
+    def _log_start(self) -> None:
+        settings, held = self.settings, counted(self.collector.spool.quota.parts, "part")
+        log.info("listening on %s", ", ".join(self._addresses()))
+        log.info("the spool %s has %s to deliver", settings.spool, held)
+        for plan in self.collector.policy.sinks:
+            log.info("delivering to sink %s", plan.name)
+        if settings.http_address:
+            log.info("status and metrics are at http://%s", settings.http)
+
     async def _try_reload(self) -> str | None:
         """Returns what went wrong, if anything did."""
         outcome = "and the old settings stay in force"
         try:
+            if self.collector.state != "running":
+                raise UsageError(f"the collector is {self.collector.state}")
             settings = self._load()
             for name in _NEED_A_RESTART:
                 if getattr(settings, name) != getattr(self.settings, name):
@@ -134,7 +140,7 @@ class Server:
             with_keys = [each for each in self._listeners if isinstance(each, ZmqListener)]
             keys = [listener.read_keys() for listener in with_keys]
             await self.collector.reconfigure(make_policy(settings, self._host, self._sink_root))
-            outcome = "with the other settings applied"
+            outcome = "and only the keys stay as they were"
             logs.configure(settings.log_level, settings.log_format)
             self.settings = settings
             for listener, new in zip(with_keys, keys, strict=True):

@@ -36,7 +36,9 @@ def fetch(address: HostPort, route: str = "/status", key: str = "sinks") -> dict
             answer = json.loads(connection.getresponse().read(_MAX_BYTES))
     except OSError as error:
         cause = error.strerror or error
-        raise CollectorError(f"no collector answers at {host}:{port}: {cause}") from None
+        raise CollectorError(
+            f"no collector answers at {host}:{port} ({cause}): start one, or give its --http"
+        ) from None
     if not isinstance(answer, dict) or key not in answer:
         raise CollectorError(f"{host}:{port} is not a collector's --http address")
     return answer

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from collector.display import counted
 from collector.formats.folder.listing import KINDS
 from collector.host import Host
 from collector.limits import GIB
@@ -23,8 +24,9 @@ from collector.spool.upkeep import Upkeep
 from collector.tasks import raising_first_error
 from collector.transport.base import Listener
 
-# A drain first takes what is already on its way: until this long a lull, and no longer than that.
-_LULL_SECONDS, _LAST_ARRIVALS_SECONDS = 0.25, 1.0
+# A drain first takes the records that are already on their way.
+_LULL_SECONDS = 0.25  # it stops once none has come for this long
+_LAST_ARRIVALS_SECONDS = 1.0  # or after this long in all
 _CLOSING_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
@@ -125,7 +127,7 @@ class Collector:
 
     async def _drain_unless_hurried(self, tasks: asyncio.TaskGroup) -> None:
         self.state = "draining"
-        log.info("draining, for up to %g s", self.policy.drain_seconds)
+        log.info("draining: sinks get up to %g s for their backlogs", self.policy.drain_seconds)
         either = [tasks.create_task(self._drain()), tasks.create_task(self._hurry.wait())]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         for task in either:
@@ -167,7 +169,7 @@ class Collector:
 
     @property
     def undelivered(self) -> int:
-        """The most that any sink in the settings has yet to get."""
+        """The largest backlog of a sink that is in the settings, in parts."""
         return max((len(lane.backlog) for lane in self.lanes if lane.plan), default=0)
 
     def unready(self) -> str | None:
@@ -180,16 +182,17 @@ class Collector:
     def problems(self) -> list[str]:
         spool, lanes = self.spool, self.lanes
         found = [listener.problem for listener in self.ingest.listeners if self.state == "running"]
-        found += [
-            spool.problem,
-            *(f"{lane.name}: {why}" for lane in lanes if (why := lane.problem or lane.stall)),
-        ]
-        if spool.damaged_records:
-            found.append(f"damage in the spool cost {spool.damaged_records} parts")
+        found += [spool.problem, self._upkeep.problem]
+        found += [f"{lane.name}: {why}" for lane in lanes if (why := lane.problem)]
+        if damaged := spool.damaged_records:
+            found.append(f"damage in the spool cost {counted(damaged, 'part')}: check its disk")
         if letters := spool.dead_letters.count:
-            found.append(f"dead letters wait ({letters}): see `collector dead-letters list`")
+            found.append(
+                f"the spool holds {counted(letters, 'dead letter')}: "
+                "see `collector dead-letters list`"
+            )
         if self._checkpoint_lost:
-            found.append("the checkpoint was damaged, so sinks may have got repeats")
+            found.append("the spool's checkpoint was damaged, so sinks may get some parts twice")
         return list(filter(None, found))
 
     def status(self, *, actors: bool = True) -> dict[str, Any]:

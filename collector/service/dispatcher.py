@@ -1,11 +1,15 @@
 """Routing: which lanes get each stored record, and which give way when the spool is short."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
 
+from collector.display import counted
 from collector.service.lanes import Lanes
 from collector.spool.entry import Entry
 from collector.spool.store import Spool
+
+_SHORTAGE_LOG_SECONDS = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +22,7 @@ class Dispatcher:
 
     def __init__(self, spool: Spool, lanes: Lanes) -> None:
         self._spool, self._lanes = spool, lanes
+        self._shortage_logged = float("-inf")
 
     def has_sink(self, name: str) -> bool:
         return any(lane.name == name and not lane.is_removed for lane in self._lanes)
@@ -26,7 +31,8 @@ class Dispatcher:
         for lane in self._lanes:
             lane.offer(entries)
         if unowned := [entry for entry in entries if not entry.holders]:
-            log.error("%d replayed records are for a sink that has just been removed", len(unowned))
+            lost = counted(len(unowned), "replayed dead letter")
+            log.error("%s went nowhere, because the sink has just been removed", lost)
             self._spool.release(unowned)
         for lane in self._lanes:
             lane.skip_if_behind()
@@ -37,3 +43,14 @@ class Dispatcher:
         if all(lane.backlog.cost < little for lane in self._lanes if lane.required):
             for lane in self._lanes:
                 lane.make_room()
+        else:
+            self._log_shortage()
+
+    def _log_shortage(self) -> None:
+        """It is no warning, since a small spool is also a way to pace actors to their learner."""
+        now = asyncio.get_running_loop().time()
+        if now - self._shortage_logged > _SHORTAGE_LOG_SECONDS:
+            self._shortage_logged = now
+            lane = max(self._lanes, key=lambda lane: lane.backlog.cost)
+            message = "actors are waiting for room in the spool: sink %s has a backlog of %s"
+            log.info(message, lane.name, counted(len(lane.backlog), "part"))

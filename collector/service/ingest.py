@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from collector.display import quoted
 from collector.errors import BadMessage
-from collector.limits import KIB
 from collector.service.memory import IncomingMemory
+from collector.spool.cache import PART_OVERHEAD, RECORD_OVERHEAD
 from collector.spool.entry import route_to
 from collector.spool.store import Spool
 from collector.transport.base import Listener
@@ -20,7 +20,6 @@ from collector.transport.receiver import Link, Receiver
 from collector.wire.record import WireRecord, parse
 from collector.wire.subsets import subset
 
-_RECORD_BYTES, _PART_BYTES = 2 * KIB, 256  # what each takes in memory, however small it is
 # Other actors wait while one link's records are checked, so a flood of tiny ones comes in turns.
 # A link that is alone holds nobody up, and needs more to keep the disk busy.
 _MOST_RECORDS = 512
@@ -170,7 +169,7 @@ class Ingest(Receiver):
     def _free_slots(self, link: Link, window: int) -> int:
         """Each may be used for a record of its own. Those of a block come back when it arrives."""
         further_parts = link.received - link.freed - link.records_held
-        records = (window - further_parts * _PART_BYTES) // _RECORD_BYTES
+        records = (window - further_parts * PART_OVERHEAD) // RECORD_OVERHEAD
         if link.announces and len(self.links) > 1:
             records = min(records, _MOST_RECORDS)
         return records - link.records_held

@@ -1,15 +1,12 @@
 """A lane runs one sink: it is the sink's outbox, and the one place where failures are retried."""
 
 import asyncio
-import errno
 import logging
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from collector.display import printable, quoted
-from collector.errors import CollectorError, Unavailable
+from collector.errors import Unavailable
 from collector.ranking import Weights
 from collector.service.backlog import Backlog, Portion
 from collector.service.commits import Commits
@@ -21,6 +18,7 @@ from collector.service.lane_state import (
     LaneState,
 )
 from collector.service.readers import Readers
+from collector.service.sink_health import SinkHealth
 from collector.sinks.base import Key, Sink
 from collector.spool.checkpoint import SavedLane
 from collector.spool.entry import Entry, route_to
@@ -32,9 +30,6 @@ from collector.wire.record import WireRecord
 from collector.wire.subsets import subset
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
-_TRANSIENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO)
-_WARNING_SECONDS = 10.0
-_PATIENCE_SECONDS = 3.0  # before a wait is logged: every connection begins with a short one
 _STALL_SECONDS = 2.0  # a receiver that settles sooner than this is merely the slowest stage
 _GOODBYE_SECONDS = 0.25  # for a sink that holds nothing, to close in its own way
 _COMMIT_SECONDS = 2.0  # the end of a drain, in which a sink gets no more and only settles
@@ -56,11 +51,6 @@ class SinkPlan:
     settings: str = ""  # the sink is made anew when these change; they may hold secrets
 
 
-def _is_transient(error: BaseException) -> bool:
-    transient = isinstance(error, Unavailable | TimeoutError | ConnectionError)
-    return transient or (isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS)
-
-
 class Lane:
     """One sink's backlog, the sink itself, and the task that runs it.
 
@@ -70,8 +60,8 @@ class Lane:
     - A sink that fails is run again after a pause, for ever.
     - A sink that was given to `start` is closed exactly once, when its task has ended.
 
-    `state` says where the lane is in its life (`lane_state.py`). `health` is the word that users
-    see, for how its sink is doing.
+    `state` says where the lane is in its life (`lane_state.py`). `health` is what users are told
+    of its sink (`sink_health.py`).
     """
 
     def __init__(self, name: str, spool: Spool, weights: Weights) -> None:
@@ -82,8 +72,7 @@ class Lane:
         self.commits = Commits(spool)
         self.backlog = Backlog(spool, weights, self.commits.parts)
         self.readers = Readers()
-        self.health = "starting"
-        self.problem: str | None = None
+        self.health = SinkHealth()
         self._spool = spool
         self._task: asyncio.Task[None] | None = None
         self._last_serial = 0  # of the records that a removed sink is still owed
@@ -91,15 +80,10 @@ class Lane:
         self._arrival, self._state_changed, self._emptied = Wakeup(), Wakeup(), Wakeup()
         self._flush_through = 0  # the last serial that `flush` waits for, while it waits
         self._flush_progress = Wakeup()
-        self._last_error: str | None = None
-        self._totals: Counter[str] = Counter()
-        self._events: Counter[str] = Counter()  # the sink's own
         # The writers with deliveries that no durable checkpoint shows, each with the number of
         # snapshots taken before its latest.
         self._unsaved: dict[bytes, int] = {}
         self._snapshots = self._give_backs = 0
-        self._warned = float("-inf")
-        self._wait_warning: asyncio.TimerHandle | None = None
 
     # ---- its life ----
 
@@ -120,7 +104,7 @@ class Lane:
     ) -> None:
         """Take over a sink. `prepare`, if that is still to do, is retried like a delivery."""
         self.name, self.kind, self.plan = plan.name, plan.kind, plan
-        self.health, self.problem = "starting", None
+        self.health.note_start(plan.name)
         self._backoff.reset()
         self._change(LaneEvent.START)
         self._state_changed = Wakeup()
@@ -137,7 +121,7 @@ class Lane:
         self.remove()
         self.kind = saved.kind
         self._last_serial = self._last_serial if saved.until is None else saved.until
-        self.health, self.problem = "removed", "it is not in the settings"
+        self.health.note_absence(self.name)
 
     def restore(self) -> None:
         self._change(LaneEvent.RESTORE)
@@ -187,7 +171,7 @@ class Lane:
                     prepare = None
                 await sink.run(self)
                 if not self.finished:
-                    raise Unavailable("it stopped early")
+                    raise Unavailable("it ended with parts still to deliver")
             except Exception as error:
                 self.give_back()
                 self._note_failure(first_error(error))
@@ -203,19 +187,12 @@ class Lane:
 
     def _let_go_of_task(self) -> None:
         self._task, self.readers = None, Readers()
-        self._cancel_wait_warning()
+        self.health.cancel_wait_warning()
         self.give_back()
         self._change(LaneEvent.SINK_ENDED)
 
     def _note_failure(self, error: BaseException) -> None:
-        known = isinstance(error, CollectorError | OSError)
-        reason = printable(str(error) if known and str(error) else repr(error), 500)
-        if reason != self._last_error or not self._backoff.failures:
-            log.warning("sink %s: %s", self.name, reason, exc_info=None if known else error)
-        self.health = "retrying" if _is_transient(error) else "broken"
-        self.problem = self._last_error = reason
-        self._cancel_wait_warning()
-        self._totals["retries"] += 1
+        self.health.note_failure(error, is_first=not self._backoff.failures)
         self._flush_progress.set()
 
     # ---- its backlog ----
@@ -233,12 +210,12 @@ class Lane:
 
         Raises `Unavailable` if the sink fails meanwhile. One call at a time.
         """
-        self._flush_through, failures = self._spool.durable, self._totals["retries"]
+        self._flush_through, failures = self._spool.durable, self.health.failures
         self._arrival.set()
         try:
             while self._owes_flush():
-                if self._totals["retries"] > failures:
-                    raise Unavailable(f"the sink {self.name} fails: {self._last_error}")
+                if self.health.failures > failures:
+                    raise Unavailable(f"the sink {self.name} fails: {self.health.last_error}")
                 await self._flush_progress.wait()
         finally:
             self._flush_through = 0
@@ -271,9 +248,8 @@ class Lane:
 
     def _skip_down_to(self, cost: int, keep: int) -> None:
         if skipped := self.backlog.skip_down_to(cost, keep):
-            self._totals["skipped"] += skipped
+            self.health.note_skipped(skipped)
             self._flush_progress.set()
-            self._warn("is too far behind, and has skipped %d so far", self._totals["skipped"])
 
     def snapshot(self) -> tuple[SavedLane, Callable[[], None]]:
         """What a checkpoint keeps of it, and what to call once that is durable."""
@@ -289,39 +265,39 @@ class Lane:
         return SavedLane(serials, until, self.kind, settled_parts, commits), saved
 
     def status(self) -> dict[str, Any]:
-        stall, totals = self.stall, ("delivered", "retries", "skipped", "dead_letters")
+        stall, health = self._stall(), self.health
         return {
             "name": self.name,
-            "state": "stalled" if stall else self.health,
+            "state": "stalled" if stall else health.state,
             "required": self.required,
             "backlog": len(self.backlog),
             "backlog_bytes": self.backlog.cost,
             "unsent": self.backlog.ranking.count,
             "unacked": len(self.backlog) - self.backlog.ranking.count,
             "oldest_age": self._oldest_age(),
-            **{key: self._totals[key] for key in totals},
-            "problem": self.problem or stall,
-            "last_error": self._last_error,
-            "events": dict(self._events),
-            **self.readers.status(self._spool.host.now(), is_connected=self.health == "ok"),
+            "delivered": health.delivered,
+            "retries": health.failures,
+            "skipped": health.skipped,
+            "dead_letters": health.dead_letters,
+            "problem": health.problem or stall,
+            "last_error": health.last_error,
+            "events": dict(health.events),
+            **self.readers.status(self._spool.host.now(), is_connected=health.state == "ok"),
         }
 
     @property
-    def stall(self) -> str | None:
+    def problem(self) -> str | None:
+        return self.health.problem or self._stall()
+
+    def _stall(self) -> str | None:
         """Why actors wait for a receiver that is there, and has been sent everything."""
-        if self.health == "ok" and self._oldest_age() > _STALL_SECONDS and self.fills_spool:
+        if self.health.state == "ok" and self._oldest_age() > _STALL_SECONDS and self.fills_spool:
             return self.readers.why_spool_is_full(len(self.backlog))
         return None
 
     def _oldest_age(self) -> float:
         oldest = self.backlog.oldest
         return max(0.0, self._spool.host.now() - oldest.arrived) if oldest else 0.0
-
-    def _warn(self, message: str, *values: object) -> None:
-        now = asyncio.get_running_loop().time()
-        if now - self._warned > _WARNING_SECONDS:
-            self._warned = now
-            log.warning(f"sink %s {message}", self.name, *values)
 
     # ---- the outbox, as `sinks/base.py` describes it ----
 
@@ -388,7 +364,7 @@ class Lane:
             if settled := self._settle(key, parts):
                 count += settled
                 self._unsaved[key[0]] = self._snapshots
-        self._totals["delivered"] += count
+        self.health.delivered += count
         if count and self._backoff.failures:
             log.info("sink %s delivers again", self.name)
             self._backoff.reset()
@@ -404,8 +380,7 @@ class Lane:
             if whole:
                 letter = subset(whole, [portion.places[place : place + 1]])
                 await self._spool.dead_letters.write(self.name, reason, letter)
-                self._totals["dead_letters"] += 1
-                self._warn("made a dead letter of %s: %s", quoted(letter.id), reason)
+                self.health.note_dead_letter(letter.id, reason)
             if self.backlog.is_taken(portion):
                 self._settle(key, range(place, place + 1))
 
@@ -446,25 +421,10 @@ class Lane:
         self.readers.lag = lag
 
     def report(self, problem: str | None) -> None:
-        if problem is None and self._backoff.failures and self.backlog:
-            return  # reaching the destination is not yet delivering to it
-        if problem != self.problem:
-            if problem is None:
-                self._cancel_wait_warning()
-                log.info("sink %s is ready", self.name)
-            elif self._wait_warning is None:
-                later = asyncio.get_running_loop().call_later
-                self._wait_warning = later(_PATIENCE_SECONDS, self._warn_of_wait)
-        self.health, self.problem = "waiting" if problem else "ok", problem
-
-    def _warn_of_wait(self) -> None:
-        self._wait_warning = None
-        self._warn("is waiting: %s", self.problem)
-
-    def _cancel_wait_warning(self) -> None:
-        if self._wait_warning:
-            self._wait_warning.cancel()
-            self._wait_warning = None
+        if problem is not None:
+            self.health.note_wait(problem)
+        elif not (self._backoff.failures and self.backlog):  # else it has yet to deliver again
+            self.health.note_ready()
 
     def count(self, event: str, amount: int = 1) -> None:
-        self._events[event] += amount
+        self.health.events[event] += amount

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
+from collector.display import counted
 from collector.ranking import Weights
 from collector.service.lane import Lane, SinkPlan
 from collector.sinks.base import Sink
@@ -47,14 +48,20 @@ class Lanes:
             lane.commits.restore(saved[source].commits for source in sources[name])
             for entry, first_part in _owed_to(name, sources, recovered):
                 lane.backlog.add(entry, first_part)
-            count = len(lane.backlog)
             if name not in sinks:
                 lane.park(saved[name])
-                if count:
-                    kept = "they are kept for it while the spool has room"
-                    log.warning("sink %s is gone with %d undelivered; %s", name, count, kept)
-            elif count and sources[name] not in ([], [name]):
-                log.info("sink %s takes over %d from %s", name, count, ", ".join(sources[name]))
+                if lane.backlog:
+                    log.warning(
+                        "sink %s is not in the settings; its backlog of %s is kept while the "
+                        "spool has room",
+                        name,
+                        _parts_of(lane),
+                    )
+            elif lane.backlog and sources[name] not in ([], [name]):
+                earlier = ", ".join(sources[name])
+                log.info(
+                    "sink %s takes over a backlog of %s from %s", name, _parts_of(lane), earlier
+                )
         self._spool.release([entry for entry in recovered.entries if not entry.holders])
         for plan in plans:
             lanes[plan.name].start(plan, sinks[plan.name])
@@ -80,7 +87,7 @@ class Lanes:
         if removed:
             await self._let_replays_arrive()
         for lane in removed:
-            owed = f", once it has its last {len(lane.backlog)}" if lane.backlog else ""
+            owed = f", and still gets its backlog of {_parts_of(lane)}" if lane.backlog else ""
             log.info("sink %s is removed%s", lane.name, owed)
             lane.remove()
         for lane in self:
@@ -136,11 +143,14 @@ class Lanes:
             return self._add(plan.name)
         if lane in removed:
             removed.remove(lane)
+        change = "is back in the settings" if lane.is_removed else "has new settings"
         lane.restore()
         await lane.stop(_HANDOVER_SECONDS)
         if lane.name != plan.name:
             await self._let_replays_arrive()
-        log.info("sink %s is now %s, with its %d waiting", lane.name, plan.name, len(lane.backlog))
+            change = f"replaces {lane.name}"
+        kept = f", and gets its backlog of {_parts_of(lane)}" if lane.backlog else ""
+        log.info("sink %s %s%s", plan.name, change, kept)
         return lane
 
     async def _let_replays_arrive(self) -> None:
@@ -161,6 +171,10 @@ class Lanes:
     def _add(self, name: str) -> Lane:
         self._lanes.append(lane := Lane(name, self._spool, self._weights))
         return lane
+
+
+def _parts_of(lane: Lane) -> str:
+    return counted(len(lane.backlog), "part")
 
 
 def _sources_of_backlogs(

@@ -1,4 +1,4 @@
-"""How much may be on its way in: from when credit is given until the spool has synced it.
+"""Bounds the memory of incoming records, from when credit is given until they are synced.
 
 1. Each link has a window, the bytes that it may have on their way without asking. It starts small,
    and doubles whenever the sender runs into it. All windows together stay within one pool.

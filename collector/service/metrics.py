@@ -59,6 +59,8 @@ _BY_FEED = (
 
 
 class Metrics:
+    """The two histograms, and a Prometheus collector that reads the rest from `status`."""
+
     def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
         self._status = status
         self._registry = registry = CollectorRegistry()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from collector.display import counted
 from collector.transport.base import StreamLag
 from collector.wire.news import ReaderCounts
 
@@ -30,12 +31,12 @@ class Readers:
             return None
         members, scores, uncommitted = self.counts
         if 2 * uncommitted >= unacked:
-            cause = f"has not committed ({uncommitted}): commit more often"
+            cause, cure = f"has not committed {counted(uncommitted, 'part')}", "commit more often"
         elif members or scores:
             cause = (
-                f"holds in groups that lack members ({members}) or scores ({scores}): "
-                "check the actors and the judge, lower group_timeout"
+                f"holds incomplete groups ({members:,} without all members, {scores:,} unscored)"
             )
+            cure = "check the actors and the judge, lower group_timeout"
         else:
-            cause = f"was sent and has not acked ({unacked}): ack sooner"
-        return f"the spool is full of parts that its learner {cause}, or raise --spool-limit"
+            cause, cure = f"has not acked {counted(unacked, 'part')}", "ack sooner"
+        return f"the spool is full, because its learner {cause}: {cure}, or raise --spool-limit"

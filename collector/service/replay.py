@@ -26,17 +26,17 @@ async def replay(
     sink: str,
     timeout: float,
 ) -> None:
-    """A letter keeps its id under a new writer, and is deleted once it is back in the spool."""
-    writer, courier = random.randbytes(WRITER_BYTES), _OneAtATime(channel, random, sink)
-    courier.sender.open()
+    """Each part keeps its id under a new writer. Its letter is deleted once it is acknowledged."""
+    writer, link = random.randbytes(WRITER_BYTES), _OneAtATime(channel, random, sink)
+    link.sender.open()
     try:
         for seq, path in enumerate(paths, 1):  # one at a time, so that a kill repeats only one
             record = letters.read(path).record
             try:
                 async with asyncio.timeout(timeout):
-                    refusal = await courier.send(renumber(record, writer, seq))
+                    refusal = await link.send(renumber(record, writer, seq))
             except TimeoutError:
-                problem = courier.sender.problem or "its spool is full"
+                problem = link.sender.problem or "its spool is full"
                 raise FlushTimeout(
                     f"{destination} took nothing in {timeout:g} s: {problem}"
                 ) from None
@@ -44,7 +44,7 @@ async def replay(
                 raise Refused(f"{destination} refused trajectory {quoted(record.id)}: {refusal}")
             letters.remove(path)
     finally:
-        await courier.sender.close(writer)
+        await link.sender.close(writer)
 
 
 class _OneAtATime:

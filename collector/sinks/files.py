@@ -197,7 +197,7 @@ class FileSink:
             if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
                 self._warned.add(name)
                 _log.warning(
-                    "%s leaves out the large field %s: raise max-field-values, or use arrow:",
+                    "%s leaves out the large field %s: raise max-field-values, or write Arrow",
                     self._committer.directory,
                     quoted(name),
                 )

@@ -124,7 +124,10 @@ class _Delivery:
                 self._outbox.count("annotations_skipped", outcome.skipped_annotations)
             if not self._has_warned:
                 self._has_warned = True
-                log.warning("a ZMQ sink's receiver is too old, and gets no rollouts or annotations")
+                log.warning(
+                    "a ZMQ sink's receiver runs release 0.1.0, so it gets no rollouts or "
+                    "annotations: upgrade it"
+                )
         if outcome.refused:
             self._refused.extend(outcome.refused)
             self._refusal.set()

@@ -6,7 +6,8 @@ from collector.limits import KIB
 from collector.spool.entry import Entry
 from collector.wire.record import WireRecord
 
-_RECORD_BYTES, _PART_BYTES = 2 * KIB, 256  # what a parsed header takes
+# The memory that a parsed record takes beyond its bytes, and that each further part adds.
+RECORD_OVERHEAD, PART_OVERHEAD = 2 * KIB, 256
 
 
 class RecordCache:
@@ -30,4 +31,4 @@ class RecordCache:
 
 
 def _memory_of(entry: Entry) -> int:
-    return entry.size + _RECORD_BYTES + _PART_BYTES * (entry.count - 1)
+    return entry.size + RECORD_OVERHEAD + PART_OVERHEAD * (entry.count - 1)

@@ -21,7 +21,7 @@ VERSION = 2  # a letter has the version of its record
 FOLDER = "dead"
 _ENVELOPE = FileEnvelope(b"RLDEAD\0\0")
 _SUFFIX = ".letter"
-_BLOCK_BYTES = 4 * KIB
+_OVERHEAD_BYTES = 4 * KIB  # what a file may take on the disk beyond its size
 _RECOUNT_SECONDS, _LISTED_PER_SECOND = 1.0, 10_000  # a large folder lists slowly
 
 
@@ -42,18 +42,19 @@ class DeadLetters:
 
     def add(self, letter: Letter, limit: int) -> None:
         """Durably. Adding the same letter again changes nothing."""
-        if self._bytes is None or self._bytes > limit:  # a replay may have removed some
+        # A replay may have removed some letters, and a person the whole folder.
+        if self._bytes is None or self._bytes > limit or not self._fs.exists(self._folder):
             make_directories(self._fs, self._folder)
             self._bytes = sum(map(self._size, self.paths()))
         if self._bytes > limit:
-            full = f"dead letters fill their {format_size(limit)}: replay or delete them"
+            full = f"dead letters fill their limit of {format_size(limit)}: replay or delete them"
             raise OSError(errno.EFBIG, full)
         record = letter.record
         document = {"sink": letter.sink, "reason": letter.reason, "time": letter.time}
         data = _ENVELOPE.pack(record.version, document | {"record": record.data})
         name = f"{record.writer.hex()}-{record.seq:012}-{route_to(letter.sink):016x}{_SUFFIX}"
         replace_file(self._fs, self._folder / name, data)
-        self._bytes += len(data) + _BLOCK_BYTES
+        self._bytes += len(data) + _OVERHEAD_BYTES
 
     def paths(self) -> list[Path]:
         """Each writer's in order."""
@@ -74,7 +75,7 @@ class DeadLetters:
 
     def _size(self, path: Path) -> int:
         with suppress(FileNotFoundError), closing(self._fs.open(path, "read")) as file:
-            return file.size() + _BLOCK_BYTES
+            return file.size() + _OVERHEAD_BYTES
         return 0
 
 

@@ -35,7 +35,7 @@ def recover(fs: FileSystem, directory: Path) -> Recovered:
     try:
         state = Recovered(read_checkpoint(fs, directory) or Checkpoint())
     except DamagedData as error:
-        log.error("%s: all that the spool holds is delivered again, so sinks may repeat", error)
+        log.error("%s: sinks get all that the spool holds again, so expect repeats", error)
         state = Recovered(Checkpoint(), checkpoint_lost=True)
     checkpoint = state.checkpoint
     state.writers, state.last_serial = dict(checkpoint.writers), checkpoint.through

@@ -1,8 +1,9 @@
 """The layout of one file of the log, and the scan that reads it back.
 
     header   "RLSPOOL\\0"  version u32  check u32
-    entry    "RLSE"  size u32  serial u48  parts - 1 u16  arrived f64  route u64  check u64  |
-    record mark     an entry of size 0, written after each sync
+    entry    "RLSE"  size u32  serial u48  parts - 1 u16  arrived f64  route u64  check u64,
+             and then the record, of `size` bytes
+    mark     an entry of size 0, written after each sync
 
 An entry's check is seeded with its place, so bytes that merely look like an entry (inside a
 payload, say) never pass for one. The record carries its own checksum.

@@ -185,7 +185,7 @@ class Spool:
             except OSError as error:
                 self._is_writing = False
                 if not self.problem:
-                    log.error("cannot write the spool, and holds actors back: %s", error)
+                    log.error("cannot write the spool, so actors have to wait: %s", error)
                 self.problem = f"cannot write the spool: {error.strerror or error}"
                 self._upkeep_wanted.set()
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -29,11 +29,11 @@ class Upkeep:
 
     def __init__(self, spool: Spool, snapshot: Snapshot, forget_seconds: float) -> None:
         self.forget_seconds = forget_seconds
+        self.problem: str | None = None  # why the last checkpoint failed
         self._spool, self._snapshot = spool, snapshot
         self._checkpoints = CheckpointWriter(spool.host.fs, spool.directory)
         self._worker = spool.host.worker("checkpoint")
         self._turn = asyncio.Lock()
-        self._failing = False
 
     async def run(self) -> None:
         spool, loop = self._spool, asyncio.get_running_loop()
@@ -55,12 +55,17 @@ class Upkeep:
             async with self._turn:
                 await self._checkpoint(closing)
         except OSError as error:
-            if not self._failing:
-                log.error("cannot checkpoint the spool, and keeps trying: %s", error)
-            self._failing = True
+            if not self.problem:
+                log.error("cannot write the spool's checkpoint, and will keep trying: %s", error)
+            self.problem = (
+                "cannot write the spool's checkpoint, so no space is freed: "
+                f"{error.strerror or error}"
+            )
         else:
-            self._failing = False
-        return not self._failing
+            if self.problem:
+                log.info("the spool's checkpoint can be written again")
+            self.problem = None
+        return self.problem is None
 
     def close(self) -> None:
         self._worker.close()
@@ -110,11 +115,9 @@ class Upkeep:
         if spool.problem or waste < min(_WORTH_RECLAIMING_BYTES, spool.segment_bytes):
             return
         urgent = spool.is_short and waste > 2 * spool.segment_bytes
-        budget = spool.segment_bytes
+        budget, share = spool.segment_bytes, _SPARSE_WHEN_SHORT if urgent else _SPARSE
         for source in sorted(closed, key=lambda s: s.live_bytes / s.size):
-            if budget <= 0 or not self._is_sparse(
-                source, _SPARSE_WHEN_SHORT if urgent else _SPARSE
-            ):
+            if budget <= 0 or not self._is_sparse(source, share):
                 break
             # A sink is probably still on its way through a young one.
             if urgent or spool.is_old(source):

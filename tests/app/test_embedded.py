@@ -146,7 +146,9 @@ def test_a_second_run_adds_to_the_folder_and_delivers_what_the_first_left(tmp_pa
     sinks = [f"arrow:{tmp_path / 'arrow'}", learner := free_url()]
     server = collector.serve(tmp_path, sinks=sinks, drain_timeout=1)
     first = record()
-    left = rf"{learner} has yet to take 1 \(nothing is listening there\).*next collector\.serve"
+    left = (
+        rf"{learner} has yet to take 1 part \(nothing is listening there\).*next collector\.serve"
+    )
     with pytest.raises(CollectorError, match=left):
         server.close()
     server.close()

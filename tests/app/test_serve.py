@@ -124,7 +124,7 @@ def test_a_backlog_waits_for_a_sink_that_was_left_out(serve):
     publish(served.start().url, 2)
     assert {s["name"]: s["backlog"] for s in served.status()["sinks"]}[learner] == 3
     assert served.stop() == 0
-    assert "is gone with 3 undelivered" in served.log
+    assert "is not in the settings; its backlog of 3 parts" in served.log
     served.sinks = ["null", learner]
     served.start()
     with collector.subscribe(learner) as feed:

@@ -40,7 +40,7 @@ def test_it_shows_who_is_behind_and_why_in_80_columns(behind):
     assert all(line.isprintable() and cell_len(line) <= 80 for line in lines)
     assert "18 episodes, 180 steps" in lines[1]
     assert re.search(r"\nlearner +waiting +18 .*\n  nothing is listening", done.stdout)
-    actors = done.stdout.partition("SEEN\n")[2].splitlines()
+    actors = done.stdout.partition("SEEN\n")[2].partition("\n\nBACKLOG: ")[0].splitlines()
     assert len(actors) == 1 + len(ACTORS)
     assert re.match(r"flooder +[\d.]+ +5 +5 ", actors[0])
     assert {"[bold]x[/]", "\\x1b[2J", "new\\nline"} <= {line.split()[0] for line in actors}
@@ -50,7 +50,7 @@ def test_it_shows_who_is_behind_and_why_in_80_columns(behind):
 def test_a_screen_fits_however_large_the_numbers_and_however_much_is_wrong(behind, width, height):
     status = behind.status()
     status["actor_count"], status["links_held_back"] = 5000, 3
-    status["reload"]["last_error"] = "bad\x1b file " * 50
+    status["reload"]["last_error"] = "bad\x1b 漢字漢字 " * 50
     status["sinks"][0] |= {"delivered": 999_999_999_999, "dead_letters": 2, "last_error": "ENOSPC"}
     status["sinks"][1] |= {"backlog": 999_999, "backlog_bytes": 1023 << 20, "oldest_age": 3e6}
     status["actors"][0] |= {"held_back": True, "last_seen": None, "steps_per_second": 2.5e6}
@@ -59,15 +59,21 @@ def test_a_screen_fits_however_large_the_numbers_and_however_much_is_wrong(behin
     assert len(lines) <= height
     assert all(line.isprintable() and cell_len(line) <= width for line in lines)
     assert re.search(r"waiting +999,999 1023\.0 MiB +34d17h", text)
-    assert re.search(r"\(held back\) +2\.5M", text)
+    assert re.search(r"\(waiting\) +2\.5M", text)
     assert re.fullmatch(r"and 4,99\d more", lines[-1])
     for words in (
         "reload failed: bad",
-        "last error: ENOSPC",
-        "dead letters 2",
-        "3 actors are waiting, because the spool is full",
+        "last error was: ENOSPC",
+        "so far: 2 dead letters",
+        "3 actors are waiting, because their shares",
     ):
         assert words in text
+
+
+def test_a_long_problem_keeps_its_cause_unless_the_height_is_limited(behind):
+    status = behind.status()
+    status["sinks"][1]["problem"] = f"cannot write to {'/folder' * 40}: no space"
+    assert "no space" in render(status, 80).plain
 
 
 def test_json_has_the_ids_as_they_are_and_the_address_may_come_from_the_settings(behind):
@@ -118,7 +124,7 @@ def test_watch_follows_a_collector_on_a_terminal_and_outlives_it(serve):
             seen = seen[-100:] + os.read(screen, 4096)
 
     try:
-        read_until(b"none has published yet")
+        read_until(b"no actor has sent anything yet")
         with collector.Client(service.url, actor_id="walker-3") as client:
             client.publish({"reward": np.ones(10)})
         read_until(b"walker-3")

@@ -141,4 +141,4 @@ def test_a_moved_folder_does_not_inherit_the_backlog_of_an_absent_learner(serve)
     assert {sink["name"]: sink["backlog"] for sink in served.status()["sinks"]}.get(learner) == 20
     assert served.stop() == 0
     assert rows(served.folder / "new") == list(range(30))
-    assert "is gone with 20 undelivered" in served.log
+    assert "is not in the settings; its backlog of 20 parts" in served.log

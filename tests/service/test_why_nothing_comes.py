@@ -60,7 +60,7 @@ def test_no_learner_no_data_and_groups_that_wait_are_told_apart(serve):
         counts = {"waiting_for_members": 1, "waiting_for_scores": 1, "uncommitted": 4}
         wait_for(lambda: sink_of(served)["reader"] == counts)
         assert (
-            "sent and not acked: 7; awaiting a commit: 4; "
+            "parts sent and not acked: 7; parts awaiting a commit: 4; "
             "groups that lack members: 1; groups that lack scores: 1"
         ) in screen(served)
         found = scrape(served)
@@ -73,15 +73,15 @@ def test_no_learner_no_data_and_groups_that_wait_are_told_apart(serve):
     wait_for(lambda: sink_of(served)["reader"] is None)
     with collector.subscribe(url) as feed:
         feed.ack([feed.get(60) for _ in range(5)])
-        wait_for(lambda: not feed.get(0) and "no data: all that came is acked" in screen(served))
+        wait_for(lambda: not feed.get(0) and "have sent nothing new" in screen(served))
 
 
 @pytest.mark.parametrize(
     ("checkpointed", "require", "words"),
     [
-        (False, None, "was sent and has not acked"),
+        (False, None, "has not acked"),
         (True, None, "has not committed"),
-        (False, "reward", r"lack members \(0\) or scores \([1-9]"),
+        (False, "reward", r"0 without all members, [1-9]\d* unscored"),
     ],
 )
 def test_a_learner_that_fills_the_spool_is_a_problem(serve, checkpointed, require, words):
@@ -100,7 +100,8 @@ def test_a_learner_that_fills_the_spool_is_a_problem(serve, checkpointed, requir
 
         wait_for(is_stalled)
         assert (health(served)["status"], sink_of(served)["state"]) == ("degraded", "stalled")
-        assert screen(served).count("the spool is full of parts") == 1
+        assert screen(served).count("the spool is full, because its learner") == 1
+        wait_for(lambda: "waiting for room in the spool: sink learner has a" in served.log)
         found = scrape(served)
         assert [found[f"collector_sink_{key}", "learner"] for key in ("up", "stalled")] == [1, 1]
     with collector.subscribe(url) as feed, client:
@@ -130,6 +131,15 @@ def test_a_sink_warns_only_of_a_learner_that_stays_away(serve):
         served = serve(f"{url}?name=present", f"{free_url()}?name=absent")
         wait_for(lambda: "absent is waiting: nothing is listening there" in served.log)
         assert "present is waiting" not in served.log
+
+
+def test_a_warning_of_skips_does_not_hide_that_the_learner_is_away(serve):
+    served = serve(f"{free_url()}?name=viewer&best-effort", args=["--spool-limit", "4MiB"])
+    with collector.Client(served.url) as client:
+        for _ in range(12):
+            client.publish(NOISE)
+    wait_for(lambda: "viewer is too far behind" in served.log)
+    wait_for(lambda: "viewer is waiting: nothing is listening there" in served.log)
 
 
 def test_each_nats_name_has_its_lag(serve, broker):

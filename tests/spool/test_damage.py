@@ -1,6 +1,7 @@
 """Flipped bits in a spool: what they cost, and that `verify` finds each one."""
 
 import os
+import shutil
 
 import pytest
 
@@ -68,7 +69,7 @@ def test_a_flipped_byte_in_a_block_costs_that_block_and_its_parts_are_counted(tm
 
 def test_a_damaged_checkpoint_loses_nothing_and_is_reported(stopped):
     flip_bit(stopped.spool / checkpoint.NAME, 30)
-    delivers(stopped, SENT, "the checkpoint was damaged")
+    delivers(stopped, SENT, "checkpoint was damaged")
 
 
 def test_a_segment_that_is_cut_short_does_not_pass_for_an_unfinished_write(stopped):
@@ -132,3 +133,22 @@ def test_wherever_a_bit_flips_recovery_loses_one_record_at_most_and_counts_it(sp
         state = recover(LOCAL, spool)
         assert state.damaged_records <= 1, offset
         assert len(state.entries) + state.damaged_records == 3, offset
+
+
+def test_dead_letters_are_still_kept_after_their_folder_was_deleted(tmp_path):
+    letters, letter = DeadLetters(LOCAL, tmp_path), Letter("out", "why", 0.0, block(SENT[:1]))
+    letters.add(letter, 1 << 20)
+    shutil.rmtree(tmp_path / "dead")
+    letters.add(letter, 1 << 20)
+    assert len(letters.paths()) == 1
+
+
+def test_health_tells_of_a_checkpoint_that_cannot_be_written(serve):
+    server = serve("null")
+    in_the_way = server.spool / f".{checkpoint.NAME}.tmp"
+    in_the_way.mkdir()
+    with collector.Client(server.url) as client:
+        client.forward(SENT[0])
+    wait_for(lambda: "cannot write the spool's checkpoint" in str(server.status()["problems"]), 30)
+    in_the_way.rmdir()
+    wait_for(lambda: not server.status()["problems"])
