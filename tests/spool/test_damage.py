@@ -152,3 +152,10 @@ def test_health_tells_of_a_checkpoint_that_cannot_be_written(serve):
     wait_for(lambda: "cannot write the spool's checkpoint" in str(server.status()["problems"]), 30)
     in_the_way.rmdir()
     wait_for(lambda: not server.status()["problems"])
+
+
+def test_a_letter_that_goes_while_letters_are_listed_is_passed_over(stopped):
+    (folder := stopped.spool / "dead").mkdir()
+    (folder / "a.letter").symlink_to("gone")  # it is listed, and then cannot be opened
+    done = run("dead-letters", "list", stopped.spool)
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "count: 0")

@@ -13,13 +13,21 @@ if TYPE_CHECKING:
     from collector.spool.dead import DeadLetters
 
 app = typer.Typer()
-group = typer.Typer(help="List and replay the records that a sink could not take.")
+group = typer.Typer(
+    help="""List or resend the parts that a sink could not take.
+
+    A part that one sink can never take is kept as a file in the spool, called a dead letter, so
+    that the sink can go on.
+    """
+)
 app.add_typer(group, name="dead-letters")
 
 SpoolArgument = Annotated[
-    Path, typer.Argument(envvar="COLLECTOR_SPOOL", help="The collector's spool.")
+    Path, typer.Argument(envvar="COLLECTOR_SPOOL", help="The folder of the collector's spool.")
 ]
-OnlySink = Annotated[str | None, typer.Option("--sink", help="Only those of this sink.")]
+OnlySink = Annotated[
+    str | None, typer.Option("--sink", help="Take only the letters of the sink with this name.")
+]
 _DEFAULT_SPOOL = Path("data/spool")
 
 
@@ -40,6 +48,8 @@ def _read_letters(spool: Path, sink: str | None) -> "tuple[DeadLetters, list[dic
             warn(error)
             damaged += 1
             continue
+        except FileNotFoundError:  # replayed meanwhile
+            continue
         if sink in (None, letter.sink):
             record = letter.record
             when = datetime.fromtimestamp(letter.time, UTC).isoformat(timespec="seconds")
@@ -55,7 +65,15 @@ def _read_letters(spool: Path, sink: str | None) -> "tuple[DeadLetters, list[dic
 def list_(
     spool: SpoolArgument = _DEFAULT_SPOOL, sink: OnlySink = None, as_json: JsonFlag = False
 ) -> None:
-    """Show each dead letter, with its sink and the reason."""
+    """Show each dead letter, with its sink and the reason.
+
+    It only reads the spool, so the collector may be running. To discard a letter, delete the file
+    that is shown for it. The exit status is 1 if a letter is damaged.
+
+    \b
+    Example:
+      collector dead-letters list data/spool
+    """
     _, rows, damaged = _read_letters(spool, sink)
     show({"count": len(rows), "damaged": damaged, "dead_letters": rows}, as_json)
     raise typer.Exit(1 if damaged else 0)
@@ -65,14 +83,30 @@ def list_(
 def replay(
     spool: SpoolArgument = _DEFAULT_SPOOL,
     url: Annotated[
-        str | None, typer.Option(help="The running collector. [default: COLLECTOR_URL]")
+        str | None,
+        typer.Option(
+            help="Send to the collector at this address. "
+            "[default: COLLECTOR_URL, or tcp://127.0.0.1:7776]"
+        ),
     ] = None,
     sink: OnlySink = None,
-    to: Annotated[str | None, typer.Option(help="Another sink of that collector.")] = None,
-    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for each ack.")] = 30,
+    to: Annotated[
+        str | None, typer.Option(help="Give the letters to the sink with this name instead.")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Wait this many seconds for each ack.")
+    ] = 30,
     as_json: JsonFlag = False,
 ) -> None:
-    """Give dead letters to their sink again, and delete them. No other sink gets them twice."""
+    """Send dead letters to their sink again.
+
+    Run it once the cause is gone. Each letter goes through the running collector to the sink that
+    could not take it, and to no other. It is deleted when the collector has acknowledged it.
+
+    \b
+    Example:
+      collector dead-letters replay data/spool --url tcp://127.0.0.1:7776
+    """
     import asyncio
     from random import SystemRandom
 

@@ -18,12 +18,26 @@ app = typer.Typer()
 @app.command()
 def demo(
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="An empty folder. [default: a temporary one]")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Write to this new or empty folder. [default: a temporary one]"
+        ),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0.1, max=600, help="How long actors run.")] = 5,
+    seconds: Annotated[
+        float, typer.Option(min=0.1, max=600, help="Run the actors for this many seconds.")
+    ] = 5,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run actors through a collector, kill it, and check that nothing is lost."""
+    """Kill a busy collector, and show that nothing is lost.
+
+    It starts a collector, a learner and four actors on this machine. It kills the collector with
+    SIGKILL while the actors go on, and starts it again. At the end it checks that the learner, the
+    Arrow files and the CSV files each got every episode once, and exits with 1 if not.
+
+    \b
+    Example:
+      collector demo --out runs/demo
+    """
     from collector.app.demo import Demo
 
     if out and out.exists() and (not out.is_dir() or any(out.iterdir())):

@@ -12,12 +12,20 @@ app = typer.Typer()
 
 @app.command()
 def keygen(
-    name: Annotated[Path, typer.Argument(help="Writes NAME.key (secret) and NAME.pub.")] = Path(
-        "collector"
-    ),
+    name: Annotated[
+        Path, typer.Argument(help="The path of the two files, without their suffix.")
+    ] = Path("collector"),
     as_json: JsonFlag = False,
 ) -> None:
-    """Make a key pair for an encrypted, authenticated ZMQ connection."""
+    """Make a key pair for encrypted ZMQ connections.
+
+    It writes the secret key to NAME.key and the public key to NAME.pub. Keep the first with its
+    owner, and give the second to the other end of the connection.
+
+    \b
+    Example:
+      collector keygen keys/actor
+    """
     from collector.transport.keys import generate
 
     secret, public = generate(name.absolute())

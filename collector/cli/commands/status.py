@@ -16,21 +16,34 @@ app = typer.Typer()
 def status(
     http: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="The collector's --http. [default: 127.0.0.1:9464]"),
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Ask the collector that has this --http address. [default: 127.0.0.1:9464]",
+        ),
     ] = None,
     config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Take that address from these settings.")
+        Path | None, typer.Option(metavar="FILE", help="Take that address from this settings file.")
     ] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep refreshing until Ctrl-C.")] = False,
     interval: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The time between refreshes.")
+        float,
+        typer.Option(metavar="SECONDS", help="Wait this long between the refreshes of --watch."),
     ] = 1.0,
     ready: Annotated[
-        bool, typer.Option("--ready", help="Print nothing; exit with 1 unless actors can publish.")
+        bool,
+        typer.Option("--ready", help="Only check that actors can send, and exit with 1 if not."),
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a running collector's actors and sinks."""
+    """Show how a running collector is doing.
+
+    It prints how full the spool is, any problems, how far behind each sink is, and what each
+    actor has sent. With --watch it also waits through a restart of the collector.
+
+    \b
+    Example:
+      collector status --watch
+    """
     from collector.cli import monitor
     from collector.config import load
 
