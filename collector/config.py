@@ -108,7 +108,7 @@ class Settings(BaseSettings):
     def _check_spool(cls, value: Any) -> Any:
         if not isinstance(value, str | Path) or value == "" or "\0" in str(value):
             raise ValueError("it needs the path of a folder")
-        return os.path.expanduser(local_path(value, "it"))
+        return local_path(value, "it")
 
     @property
     def http_address(self) -> tuple[str, int] | None:

@@ -15,6 +15,7 @@ from collector.display import quoted
 from collector.errors import CollectorError, FlushTimeout, Refused, UsageError
 from collector.formats.folder.listing import RUN_LOCK
 from collector.storage.filesystem import LOCAL, Closable, lock_folder
+from collector.storage.object_store import is_url
 from collector.transport import background
 
 log = logging.getLogger("collector")
@@ -25,24 +26,44 @@ def serve(
 ) -> "EmbeddedCollector":
     """Start a collector in a child process, and return once it is ready.
 
-        with collector.serve("runs/a"):
-            with collector.Client() as client:
-                client.publish({"obs": obs, "action": action})
-        episodes = list(collector.read("runs/a"))
+    Until it is closed, it is the default collector of this process and of the processes that
+    this one starts, so a client needs no URL.
 
-    It keeps its spool in `folder`, and writes Arrow files there unless `sinks` names the sinks to
-    use instead. Any setting of `collector serve` is a keyword. Until it is closed, its private
-    address is the default URL of this process and of the processes that this one starts.
+    ```python
+    with collector.serve("runs/a"):
+        with collector.Client() as client:
+            client.publish({"reward": [0.0, 0.5, 1.0]})
+    episodes = list(collector.read("runs/a"))
+    ```
+
+    Args:
+        folder: The run's folder, which is made if it is missing. It gets the spool in `spool/`
+            and, by default, Arrow files in `arrow/`.
+        sinks: Where the data goes in place of those Arrow files, each written as for
+            `collector serve --sink`. Relative paths start at the working directory.
+        **settings: Any other setting of the command `collector serve`, such as
+            `spool_limit="1GiB"`. `COLLECTOR_*` variables and settings files are not read.
+
+    Returns:
+        The running collector. Use it in a `with` block, or call `close`. Otherwise it is closed
+            when the program exits.
+
+    Raises:
+        UsageError: A setting or a sink is invalid.
+        CollectorError: The folder cannot be written or is in use, or a port is taken.
     """
     return EmbeddedCollector(_absolute(folder), {"sinks": sinks} | settings)
 
 
 class EmbeddedCollector:
-    """A running collector, as `serve` returns it.
+    """A collector that runs in a child process, as `collector.serve` returns it.
 
-    - It drains on `close`, on leaving its block, when this process exits, and if this one dies.
-    - No signal reaches it, so on Ctrl-C or SIGTERM it is still there for the actors' last data.
-    - It belongs to the process that started it. A forked child only sends to it.
+    It drains, which means that it delivers what it still holds and then stops, when you call
+    `close`, when its `with` block ends, and when your program exits or dies. It ignores Ctrl-C and
+    SIGTERM, so that it is still there for the actors' last steps.
+
+    It belongs to the process that started it. A forked child can send to it, but cannot commit or
+    close it.
     """
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
@@ -59,19 +80,27 @@ class EmbeddedCollector:
 
     @property
     def url(self) -> str:
-        """Where actors publish. Only this user, on this machine, can reach it."""
+        """The `ipc://` address to which actors send. Only this user on this host can reach it."""
         return self._child.url
 
     @property
     def pid(self) -> int:
-        """The id of the child process."""
+        """The id of the collector's process."""
         return self._child.pid
 
     def commit(self, timeout: float | None = None) -> None:
-        """Flush this process's clients, and return once all that was acknowledged can be read.
+        """Wait until what has been recorded so far can be read from the files.
 
-        That is, from the Arrow and CSV sinks. Raises `FlushTimeout` after `timeout` seconds, and
-        `CollectorError` if such a sink fails or the collector has died.
+        It flushes this process's clients. Then it waits until each Arrow, CSV and S3 sink has
+        stored all that the collector has acknowledged. It does not wait for learners or NATS.
+
+        Args:
+            timeout: The most seconds to wait. `None` waits for as long as it takes.
+
+        Raises:
+            FlushTimeout: The time ran out.
+            CollectorError: The collector has died, or one of those sinks is failing, as on a full
+                disk. What was acknowledged is safe in the spool.
         """
         if os.getpid() != self._pid:
             raise UsageError("only the process that called collector.serve can commit")
@@ -88,10 +117,15 @@ class EmbeddedCollector:
             raise FlushTimeout(f"{self._folder} was not committed after {timeout:g} s")
 
     def close(self) -> None:
-        """Close this process's clients of it, and return once it has drained.
+        """Close this process's clients of the collector, and wait until it has drained.
 
-        Raises `CollectorError` if it died, or could not deliver everything. If this call is
-        interrupted, the collector still finishes its drain.
+        Their open episodes are stored as `interrupted`. If this call is itself interrupted, the
+        collector still finishes its drain.
+
+        Raises:
+            CollectorError: The collector has died, or could not deliver everything within
+                `drain_timeout`. What was acknowledged is safe in the spool, and the next
+                `collector.serve` on the same folder delivers it.
         """
         if os.getpid() != self._pid:
             return
@@ -124,10 +158,11 @@ class EmbeddedCollector:
             log.error("%s", error)
 
     def __enter__(self) -> Self:
+        """Return the collector itself. It is closed when the block ends."""
         return self
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        """Our error must not hide the program's own, but it explains a client's `Refused`."""
+        # Our error must not hide the program's own, but it explains a client's `Refused`.
         if failure is None or isinstance(failure, Refused):
             self.close()
         else:
@@ -141,7 +176,7 @@ def _absolute(folder: object) -> Path:
     text = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
     if not isinstance(text, str) or not text or "\0" in text:
         raise UsageError(f"collector.serve needs the path of a folder, not {quoted(folder)}")
-    if "://" in text:  # not shown: it may hold a secret
+    if is_url(text):  # not shown: it may hold a secret
         raise UsageError("collector.serve needs a folder: a URL goes in listen= or sinks=")
     return Path(os.path.abspath(os.path.expanduser(text)))
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from collector.errors import UsageError
 from collector.formats.folder.listing import is_folder
-from collector.storage.filesystem import STORE_SCHEMES
-from collector.storage.object_store import BucketUrl, is_url, scheme_of
+from collector.storage.object_store import STORE_SCHEMES, BucketUrl, is_url, scheme_of
 
 if TYPE_CHECKING:
     from collector.dataset.shard_files import Shard

@@ -80,8 +80,6 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 def _check_free(out: Path) -> None:
-    if str(out).partition("/")[0].endswith(":"):  # not shown: it may hold a secret
-        raise UsageError("--out takes a local folder, and not a URL")
     if not out.exists():
         return
     if not out.is_dir() or any(out.iterdir()):

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
-from collector.errors import CollectorError, UnsupportedSystem, UsageError
+from collector.errors import CollectorError, UnsupportedSystem
 
 try:
     import fcntl
@@ -23,8 +23,6 @@ except ModuleNotFoundError:  # whatever needs POSIX imports this module first
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 Mode: TypeAlias = Literal["read", "update", "create"]  # "create" empties a file that exists
-
-STORE_SCHEMES = ("s3", "gs", "az")  # of the URLs that `object_store.py` takes
 
 _FLAGS = {"read": os.O_RDONLY, "update": os.O_RDWR, "create": os.O_RDWR | os.O_CREAT | os.O_TRUNC}
 _MAX_VECTORS = 1024  # IOV_MAX
@@ -79,8 +77,6 @@ class FileSystem(Protocol):
 
 def make_directories(fs: FileSystem, path: Path) -> None:
     """Make a directory and its parents, durably."""
-    if scheme := next((name for name in STORE_SCHEMES if f"{name}:" in path.parts), None):
-        raise UsageError(f"this needs a local folder, and cannot write to {scheme}://")
     if not fs.exists(path.parent):
         make_directories(fs, path.parent)
     fs.make_directory(path)

@@ -18,12 +18,14 @@ from xxhash import xxh3_64_hexdigest
 
 from collector.display import quoted
 from collector.errors import CollectorError, Unavailable, UsageError, needs_extra
-from collector.storage.filesystem import STORE_SCHEMES, Buffer
+from collector.storage.filesystem import Buffer
 
+STORE_SCHEMES = ("s3", "gs", "az")
 TIMEOUT_SECONDS = 120.0
 
 _FORMS = "s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX"
-_SCHEMES = (*STORE_SCHEMES, "s3a", "gcs", "abfs", "abfss", "hf", "http", "https", "file")
+_OTHER_STORES = ("s3a", "gcs", "abfs", "abfss", "hf", "http", "https", "file")
+_SCHEMES = (*STORE_SCHEMES, *_OTHER_STORES, "tcp", "ipc", "nats")
 # A `Path` keeps only one of a URL's two slashes. A space, a quote or `arrow:` may be before it.
 _URL = re.compile(
     rf"[^/]{{0,32}}?\b([a-z][a-z0-9+.-]*(?=://)|{'|'.join(_SCHEMES)}):/", re.IGNORECASE

@@ -18,7 +18,8 @@ def decode_text(data: bytes, name: object) -> str:
 
     # The library rates how natural a sample of each reading looks, and so takes some short UTF-8
     # files for Windows-1252. Given no sample, it takes the first encoding in which all bytes are
-    # valid. Only UTF-16 without a byte-order mark needs the rating, to tell its byte order.
+    # valid. UTF-16 without a byte-order mark, which release 0.1.0 reads, is often valid UTF-8 too,
+    # and needs the rating to tell its byte order. No one set of arguments gets both right.
     is_wide = 0 in data[:4]
     match = from_bytes(
         data,

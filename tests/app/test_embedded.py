@@ -191,7 +191,7 @@ def test_a_bad_setting_is_raised_with_its_cause(tmp_path, monkeypatch, capfd, se
 
 
 def test_a_bad_folder_or_port_is_raised_and_leaves_the_folder_free(tmp_path):
-    for folder in (None, "", "a\0b", "nats://user:secret@127.0.0.1"):
+    for folder in (None, "", "a\0b", url := "nats://user:secret@127.0.0.1", Path(url)):
         with pytest.raises(UsageError, match=r"^collector\.serve needs[^@]*$"):
             collector.serve(folder)
     (tmp_path / "file").touch()

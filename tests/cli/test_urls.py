@@ -140,6 +140,13 @@ def test_a_command_refuses_a_url_that_it_cannot_use_and_never_shows_it(here, tmp
         assert ("a local" if command in _LOCAL_ONLY else "://") in line, command
 
 
+def test_a_learners_address_is_never_taken_for_an_output_folder(here, tmp_path):
+    folder = add(tmp_path / "0", 0)
+    for stage in ("shard", "export parquet"):
+        line = refusal(*stage.split(), folder, "--out", "tcp://127.0.0.1:1")
+        assert "needs a local path, and not a URL (tcp://)" in line
+
+
 def test_a_function_that_needs_a_local_path_says_so(here, tmp_path):
     folder = add(tmp_path / "0", 0)
     for use in (

@@ -45,7 +45,8 @@ def _above_the_highest(self, writer, seqs):
 
 
 def _above_the_folders_highest(self, writer, seqs):
-    return _above(self._writers.get(writer, Ranges()).highest, seqs, [range(len(seqs))])
+    highest = self._parts.by_writer.get(writer, Ranges()).highest
+    return _above(highest, seqs, [range(len(seqs))])
 
 
 def _settle_whole_blocks(self, key, parts=None):

@@ -78,9 +78,12 @@ def stored_ids(folder):
     return [part.id for part in read_files(committed_files(folder))]
 
 
-@pytest.mark.parametrize(("kind", "restart"), [("arrow", False), ("arrow", True), ("csv", True)])
-async def test_a_failure_at_any_disk_call_stores_each_part_once(tmp_path, kind, restart):
-    sent = [replace(simple(n, 80), final={}) if n % 2 else simple(n, 80) for n in range(4)]
+async def fail_each_disk_call(top, kind, restart, given, after_failure, after_recovery):
+    """Store `given()` again and again, each time in a new folder and with a later call failing.
+
+    `after_failure` gets the folder and the `seq` of each settled part, and `after_recovery` the
+    folder.
+    """
     for failing in itertools.count(1):
         countdown = 0
 
@@ -89,9 +92,9 @@ async def test_a_failure_at_any_disk_call_stores_each_part_once(tmp_path, kind, 
             if (countdown := countdown - 1) == 0:
                 raise OSError(errno.ENOSPC, "No space left on device")
 
-        folder = tmp_path / str(failing)
+        folder = top / str(failing)
         sink = make(folder, kind, Watched(fail), roll_bytes=3000)
-        outbox, countdown = MemoryOutbox(records(sent), closed=True), failing
+        outbox, countdown = MemoryOutbox(given(), closed=True), failing
         try:
             await sink.run(outbox)
         except OSError:
@@ -99,17 +102,30 @@ async def test_a_failure_at_any_disk_call_stores_each_part_once(tmp_path, kind, 
         else:
             sink.close()
             break
-        assert {sent[seq - 1].id for _, seq in outbox.settled} <= set(stored_ids(folder))
+        after_failure(folder, {seq for _, seq in outbox.settled})
         assert verify(folder) == []
         if not restart:
             await sink.run(outbox)
         sink.close()
         if restart:  # with a lane that had no time for a checkpoint
-            await store(folder, records(sent), kind, fs=Watched(fail))
-        assert stored_ids(folder) == [trajectory.id for trajectory in sent]
+            await store(folder, given(), kind, fs=Watched(fail))
+        after_recovery(folder)
         assert verify(folder) == []
-        assert not list(folder.glob(".*.tmp"))
+        assert not list(folder.rglob(".*.tmp"))
     assert failing > 40
+
+
+@pytest.mark.parametrize(("kind", "restart"), [("arrow", False), ("arrow", True), ("csv", True)])
+async def test_a_failure_at_any_disk_call_stores_each_part_once(tmp_path, kind, restart):
+    sent = [replace(simple(n, 80), final={}) if n % 2 else simple(n, 80) for n in range(4)]
+
+    def has_settled(folder, settled):
+        assert {sent[seq - 1].id for seq in settled} <= set(stored_ids(folder))
+
+    def has_all(folder):
+        assert stored_ids(folder) == [trajectory.id for trajectory in sent]
+
+    await fail_each_disk_call(tmp_path, kind, restart, lambda: records(sent), has_settled, has_all)
 
 
 async def test_a_folder_that_is_replaced_under_an_open_file_loses_nothing(tmp_path):

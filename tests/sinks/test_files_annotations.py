@@ -1,14 +1,12 @@
 """A file sink keeps annotations as it keeps parts: durably, and each once."""
 
-import errno
-import itertools
 import shutil
 
 import pytest
 
 from collector.dataset.annotations import rows_in
 from collector.dataset.check import verify
-from tests.sinks.test_files import Watched, make, store, stored_ids
+from tests.sinks.test_files import Watched, fail_each_disk_call, make, store, stored_ids
 from tests.support.folders import KINDS, annotation_files, annotations_in, flip_bit, listed
 from tests.support.outbox import MemoryOutbox, annotations, records
 from tests.support.trajectories import simple
@@ -33,35 +31,14 @@ SCORES = {"actor-0": {"reward": 1}, "actor-1": {"reward": 3}}
 
 @pytest.mark.parametrize(("kind", "restart"), [("arrow", False), ("arrow", True), ("csv", True)])
 async def test_a_failure_at_any_disk_call_stores_each_annotation_once(tmp_path, kind, restart):
-    for failing in itertools.count(1):
-        countdown = 0
+    def has_settled(folder, settled):
+        assert settled - {2, 3} <= set(stored_seqs(folder))
 
-        def fail(name, arguments):
-            nonlocal countdown
-            if (countdown := countdown - 1) == 0:
-                raise OSError(errno.ENOSPC, "No space left on device")
-
-        folder = tmp_path / str(failing)
-        sink = make(folder, kind, Watched(fail), roll_bytes=3000)
-        outbox, countdown = MemoryOutbox(scored_run(), closed=True), failing
-        try:
-            await sink.run(outbox)
-        except OSError:
-            outbox.give_back()
-        else:
-            sink.close()
-            break
-        assert {seq for _, seq in outbox.settled} - {2, 3} <= set(stored_seqs(folder))
-        assert verify(folder) == []
-        if not restart:
-            await sink.run(outbox)
-        sink.close()
-        if restart:  # with a lane that had no time for a checkpoint
-            await store(folder, scored_run(), kind, fs=Watched(fail))
+    def has_all(folder):
         assert (stored_seqs(folder), stored_ids(folder)) == ([1, 4, 5], list(SCORES))
-        assert (annotations_in(folder), verify(folder)) == (SCORES, [])
-        assert not list(folder.rglob(".*.tmp"))
-    assert failing > 40
+        assert annotations_in(folder) == SCORES
+
+    await fail_each_disk_call(tmp_path, kind, restart, scored_run, has_settled, has_all)
 
 
 @pytest.mark.parametrize("kind", KINDS)

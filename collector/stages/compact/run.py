@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from collector.dataset.annotations import rows_in
-from collector.dataset.locations import locate, shards_at
+from collector.dataset.locations import shards_at
 from collector.dataset.store import FileDeleted, ListedFile, Store, open_store
 from collector.display import Progress
 from collector.errors import CollectorError, UsageError
@@ -32,15 +32,14 @@ from collector.stages.compact.commits import (
 from collector.stages.compact.joining import JoiningReader
 from collector.stages.compact.parts import FolderParts, stop_if_deleted
 from collector.storage.filesystem import LOCAL, FileSystem, lock_folder
-from collector.storage.object_store import is_url
+from collector.storage.object_store import local_path
 
 
 def compact(
     folder: str | Path, drop: Collection[str] = (), progress: Progress = lambda done, total: None
 ) -> dict[str, Any]:
     """Compact a sink's folder, or a run's. Returns a report."""
-    if is_url(folder) or not isinstance(path := locate(folder), Path):  # it may hold a secret
-        raise UsageError("compact works on a local folder, and cannot work on a URL such as s3://")
+    path = local_path(folder, "compact")
     if path.is_file() or shards_at(path) is not None:
         raise UsageError(f"compact needs the folder of an Arrow or CSV sink, and {path} is not one")
     return Compaction(open_store(path), LOCAL, drop, progress).run()

@@ -260,7 +260,7 @@ def test_what_it_cannot_compact_is_refused(tmp_path):
     (file,) = committed_files(write(tmp_path / "in", [simple()]))
     collector.shard(tmp_path / "in", tmp_path / "shards")
     for target, reason in {
-        "s3://bucket/run": "local folder, and cannot work on a URL",
+        "s3://bucket/run": "needs a local path, and not a URL",
         file: "needs the folder of an Arrow or CSV sink",
         tmp_path / "shards": "needs the folder of an Arrow or CSV sink",
         tmp_path / "none": "does not exist",
