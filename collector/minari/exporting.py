@@ -47,6 +47,7 @@ class MinariReport:
     steps: int = 0
     interrupted: int = 0  # of those exported
     marked_truncated: int = 0  # had neither flag on their last step, and Minari wants one
+    annotations_left_out: int = 0  # the episodes that had some
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
 
 
@@ -168,6 +169,7 @@ class _MinariWriter:
             report.episodes += 1
             report.steps += len(episode)
             report.interrupted += episode.interrupted
+            report.annotations_left_out += bool(episode.annotations)
             self._progress(report.episodes + report.skipped.total())
 
     def _check_environment(self, environment: dict[str, Any]) -> None:

@@ -128,6 +128,17 @@ def test_interrupted_episodes_are_marked_truncated_or_skipped_and_counted():
     assert (report.episodes, report.interrupted, report.skipped) == (1, 0, {"interrupted": 1})
 
 
+def test_annotations_are_left_out_with_a_warning(tmp_path):
+    with collector.serve(tmp_path / "run"), collector.Client() as client:
+        client.forward(simple(0))
+        client.forward(simple(1))
+        client.annotate(simple(1), reward=1.0)
+    done = run("export", "minari", tmp_path / "run", "scored-v0", "--json")
+    report = json.loads(done.stdout)
+    assert (report["episodes"], report["annotations_left_out"]) == (2, 1)
+    assert done.stderr == "collector: warning: left out the annotations of 1 episode\n"
+
+
 def test_what_minari_cannot_hold_is_counted_by_reason(tmp_path):
     uneven, slashed = simple(3, steps=2), simple(4)
     uneven.steps["action"] = ragged([np.zeros(1), np.zeros(2)])

@@ -86,6 +86,8 @@ def export_to_minari(
         )
     show(vars(report), as_json)
     _warn_of_skipped(report.skipped, report.episodes)
+    if count := report.annotations_left_out:
+        warn(f"left out the annotations of {counted(count, 'episode')}")
 
 
 @exports.command("parquet")
