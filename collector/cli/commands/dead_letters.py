@@ -70,7 +70,6 @@ def list_(
     It only reads the spool, so the collector may be running. To discard a letter, delete the file
     that is shown for it. The exit status is 1 if a letter is damaged.
 
-    \b
     Example:
       collector dead-letters list data/spool
     """
@@ -103,7 +102,6 @@ def replay(
     Run it once the cause is gone. Each letter goes through the running collector to the sink that
     could not take it, and to no other. It is deleted when the collector has acknowledged it.
 
-    \b
     Example:
       collector dead-letters replay data/spool --url tcp://127.0.0.1:7776
     """

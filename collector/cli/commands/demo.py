@@ -34,7 +34,6 @@ def demo(
     SIGKILL while the actors go on, and starts it again. At the end it checks that the learner, the
     Arrow files and the CSV files each got every episode once, and exits with 1 if not.
 
-    \b
     Example:
       collector demo --out runs/demo
     """

@@ -22,7 +22,6 @@ def keygen(
     It writes the secret key to NAME.key and the public key to NAME.pub. Keep the first with its
     owner, and give the second to the other end of the connection.
 
-    \b
     Example:
       collector keygen keys/actor
     """

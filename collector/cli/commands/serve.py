@@ -97,7 +97,6 @@ def serve(
 
     Each setting can also come from a variable, such as COLLECTOR_SPOOL_LIMIT, or from the file.
 
-    \b
     Example:
       collector serve --sink arrow:data/arrow --sink tcp://127.0.0.1:7777
     """

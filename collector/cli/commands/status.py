@@ -40,7 +40,6 @@ def status(
     It prints how full the spool is, any problems, how far behind each sink is, and what each
     actor has sent. With --watch it also waits through a restart of the collector.
 
-    \b
     Example:
       collector status --watch
     """
