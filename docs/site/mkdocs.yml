@@ -95,6 +95,7 @@ nav:
       - docs/guarantees.md
       - docs/evidence.md
       - docs/performance.md
+      - CHANGELOG.md
   - Internals:
       - docs/architecture.md
       - CONTRIBUTING.md
