@@ -45,7 +45,7 @@ class Client(BaseClient):
         close_timeout: How many seconds `close` waits for the collector. It also applies when the
             process exits or gets SIGTERM. None waits for ever.
         part_bytes: An episode of more bytes than this, before compression, is sent in several
-            parts. `PART_BYTES` is 16 MiB.
+            parts. The default is 16 MiB.
         handle_sigterm: Whether SIGTERM closes the client before it ends the process. A program's
             own handler for that signal always takes precedence.
         flush_interval: Send the steps of open episodes at least once in this many seconds. If it is

@@ -20,7 +20,7 @@ def compact(
         list[str] | None,
         typer.Option(
             metavar="ID",
-            help="Remove the episode with this whole id, and its annotations. You can repeat this.",
+            help="Remove the episode with this whole id, and its annotations. You can repeat it.",
         ),
     ] = None,
     as_json: JsonFlag = False,

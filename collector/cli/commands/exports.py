@@ -69,8 +69,7 @@ def export_to_minari(
     as HDF5, and its images are stored exactly. This command needs the minari extra.
 
     Example:
-
-        collector export minari runs/a cartpole/ppo-v0
+      collector export minari runs/a cartpole/ppo-v0
     """
     from collector.dataset.dataset import Dataset
     from collector.minari.exporting import export_minari
@@ -98,7 +97,9 @@ def export_to_parquet(
     out: NewFolder,
     exclude: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Leave out this field, such as obs.front. Repeatable."),
+        typer.Option(
+            metavar="NAME", help="Leave out this field, such as obs.front. You can repeat it."
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -108,8 +109,7 @@ def export_to_parquet(
     with the same flags as in `collector ls`.
 
     Example:
-
-        collector export parquet runs/a --out tables/a --where 'reward>400'
+      collector export parquet runs/a --out tables/a --where 'reward>400'
     """
     from collector.dataset.dataset import Dataset
     from collector.stages.parquet.export import export_parquet
@@ -143,7 +143,7 @@ def export_to_lerobot(
             "--map",
             metavar="FIELD=FEATURE",
             help="Give a field this name in LeRobot, or leave the field out with FIELD=. Numbers "
-            "and vectors that get the same name are joined. Repeatable.",
+            "and vectors that get the same name are joined. You can repeat it.",
         ),
     ] = None,
     lossless: Annotated[
@@ -171,8 +171,7 @@ def export_to_lerobot(
     the episodes with the same flags as in `collector ls`. Cameras need the lerobot extra.
 
     Example:
-
-        collector export lerobot runs/arm --out datasets/arm --fps 30
+      collector export lerobot runs/arm --out datasets/arm --fps 30
     """
     from collector.dataset.dataset import Dataset
     from collector.lerobot.exporting import export_lerobot

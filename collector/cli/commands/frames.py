@@ -139,8 +139,9 @@ def frames(
     stores a few earlier frames for each sample, and collector.FrameCache reads them with no video
     decoding. Give either SOURCE and --field, or --samples and --videos.
 
-        collector frames data/arrow --field obs --out cache --size 84x84
-        collector frames --samples samples.csv --videos videos --out cache
+    Examples:
+      collector frames data/arrow --field obs --out cache --size 84x84
+      collector frames --samples samples.csv --videos videos --out cache
     """
     from collector.stages.frames.check import for_people
     from collector.stages.frames.settings import EpisodeSettings, VideoSettings

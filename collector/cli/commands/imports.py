@@ -105,8 +105,7 @@ def import_minari(
     again adds only what is missing. It needs the minari extra.
 
     Example:
-
-        collector import minari cartpole/ppo-v0 --out data/cartpole
+      collector import minari cartpole/ppo-v0 --out data/cartpole
     """
     from collector.minari.importing import MinariSource
 
@@ -126,8 +125,7 @@ def import_lerobot(
     the command again adds only what is missing. Cameras need the lerobot extra.
 
     Example:
-
-        collector import lerobot datasets/pusht --out data/pusht
+      collector import lerobot datasets/pusht --out data/pusht
     """
     from collector.lerobot.importing import LeRobotSource
 
@@ -147,8 +145,7 @@ def import_relayrl(
     again adds only what is missing.
 
     Example:
-
-        collector import relayrl runs/ --out data/imported
+      collector import relayrl runs/ --out data/imported
     """
     from collector.relayrl.importing import find_files, read_files
 
@@ -177,8 +174,7 @@ def import_folder(
     their ids, labels and annotations. Running the command again adds only what is missing.
 
     Example:
-
-        collector import folder runs/a --to tcp://127.0.0.1:7776
+      collector import folder runs/a --to tcp://127.0.0.1:7776
     """
     from collector.stages.importing.episodes import read_folder
 

@@ -113,7 +113,7 @@ def show(
         typer.Option(
             "--field",
             metavar="NAME",
-            help="Show only this field, and print its arrays. You can repeat this.",
+            help="Show only this field, and print its arrays. You can repeat it.",
         ),
     ] = None,
     as_json: JsonFlag = False,

@@ -93,7 +93,8 @@ def shard(
     Episodes that fit no complete group are set aside under side/. If --out already holds a dataset,
     the command adds only what is new.
 
-        collector shard data/arrow --out dataset
+    Example:
+      collector shard data/arrow --out dataset
     """
     from collector.stages.shard import shard as run
 

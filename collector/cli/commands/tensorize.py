@@ -94,7 +94,8 @@ def tensorize(
     SOURCE may also be Parquet, in which each row is an event: a file, a folder of part files, or a
     folder with a table for each object.
 
-        collector tensorize data/arrow --out tensors --size obs.enemies=8
+    Example:
+      collector tensorize data/arrow --out tensors --size obs.enemies=8
     """
     from collector.stages.tensorize.build import build, layout_of
     from collector.stages.tensorize.check import inspect

@@ -22,7 +22,9 @@ def view_command(
     source: Source,
     save: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE.rrd", help="Write the recording to this file. Repeatable."),
+        typer.Option(
+            metavar="FILE.rrd", help="Write the recording to this file. You can repeat it."
+        ),
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Let --save replace a file that exists.")
@@ -43,10 +45,11 @@ def view_command(
     ] = False,
     actor: Annotated[
         list[str] | None,
-        typer.Option(metavar="ID", help="Show only this actor's episodes. Repeatable."),
+        typer.Option(metavar="ID", help="Show only this actor's episodes. You can repeat it."),
     ] = None,
     episode: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Show only this episode. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="Show only this episode. You can repeat it."),
     ] = None,
     reward: Annotated[
         str,
@@ -64,8 +67,7 @@ def view_command(
     extra.
 
     Example:
-
-        collector view runs/a --spawn
+      collector view runs/a --spawn
     """
     if not (save or connect or spawn):
         raise UsageError("view needs --save FILE.rrd, --connect ADDRESS or --spawn")
@@ -75,7 +77,7 @@ def view_command(
     viewer_only = not (save or source.is_live)  # neither a file nor a collector waits for it
     episodes = open_source(source, episode or ())
     with ExitStack() as stack:
-        files = list(dict.fromkeys(path.expanduser().resolve() for path in save or ()))
+        files = list(dict.fromkeys(path.resolve() for path in save or ()))
         drafts = {
             f: stack.enter_context(replacing_file(f)) for f in files if overwrite and f.is_file()
         }

@@ -35,7 +35,7 @@ _log = logging.getLogger("collector")
 def _distinct(names: SavePath | Iterable[SavePath] | None) -> list[Path]:
     given = [names] if isinstance(names, str | os.PathLike) else names
     try:
-        paths = (local_path(name, "save").expanduser().resolve() for name in given or ())
+        paths = (local_path(name, "save").resolve() for name in given or ())
         return list(dict.fromkeys(paths))
     except UsageError:
         raise
