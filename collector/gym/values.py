@@ -111,7 +111,7 @@ def _graph_copier(space: spaces.Graph) -> Copier:
     return copy_graph
 
 
-def _one_of_copier(space: spaces.OneOf[Any]) -> Copier:
+def _one_of_copier(space: "spaces.OneOf[Any]") -> Copier:
     """The choices differ in type, so each has its own field, which is None unless it was chosen."""
     copiers = [copier(item) for item in space.spaces]
 
