@@ -147,6 +147,10 @@ def open_store(path: Path) -> Store:
         raise UsageError(f"{path} does not exist")
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder, or an .arrow or .csv file")
+    if (path / "meta/info.json").is_file():
+        raise UsageError(
+            f"{path} looks like a LeRobot dataset: run `collector import lerobot` on it"
+        )
     inner = (child for child in sorted(path.iterdir()) if (child / "_commit").exists())
     hint = next((f": did you mean {child}?" for child in inner), "")
     raise UsageError(f"{path} is not a folder of trajectories{hint}")

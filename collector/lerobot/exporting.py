@@ -5,7 +5,7 @@ becomes an episode of its own.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -18,6 +18,8 @@ from collector.dataset.dataset import Dataset, selection_of
 from collector.dataset.windows import EpisodeWindows
 from collector.display import Progress, quoted
 from collector.errors import UsageError
+from collector.lerobot.advice import advice_on
+from collector.lerobot.filling import with_every_frame
 from collector.lerobot.mapping import FeatureMap, map_features
 from collector.lerobot.names import TASK
 from collector.lerobot.survey import FieldSurvey
@@ -59,6 +61,7 @@ def export_lerobot(
     fill_frames: bool = False,
     skip_interrupted: bool = False,
     progress: Progress = lambda done, total: None,
+    warn: Callable[[str], None] = lambda message: None,
 ) -> LeRobotReport:
     """`out` appears whole, or not at all. `names` is `--map`. `progress` counts each step twice."""
     skipped: Counter[str] = Counter()
@@ -80,15 +83,13 @@ def export_lerobot(
             raise UsageError(f"there is no field to export: {quoted(mapping.left_out)}")
         report = _new_report(mapping, fps, skipped)
         videos = [feature.paths[0] for feature in mapping.features if feature.dtype == "video"]
-        cameras = {feature.paths[0] for feature in mapping.features if feature.is_camera}
+        written = {feature.paths[0] for feature in mapping.features}
         rate = Fraction(fps).limit_denominator(1001)
         with closing(LeRobotWriter(draft, mapping, rate)) as writer:
             for number, windows in source:
                 if found := kept.get(number):
                     copies = dict(found.copies)
-                    if filled := {path: form for path, form in found.filled if path in cameras}:
-                        from collector.lerobot.filling import with_every_frame  # it needs PyAV
-
+                    if filled := {path: form for path, form in found.filled if path in written}:
                         windows = with_every_frame(windows, filled)
                         report.frames_filled += sum(
                             survey.missing_images[number][p] for p in filled
@@ -102,6 +103,8 @@ def export_lerobot(
     positions = source.positions[list(kept)]
     report.interrupted = int(data.index["interrupted"].to_numpy()[np.unique(positions)].sum())
     report.split_at_gaps = int((np.bincount(source.positions) > 1)[np.unique(positions)].sum())
+    for message in advice_on(mapping.features):
+        warn(message)
     return report
 
 

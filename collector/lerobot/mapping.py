@@ -9,6 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +18,21 @@ from collector.display import quoted
 from collector.errors import UsageError
 from collector.lerobot.guessing import guess_names
 from collector.lerobot.names import TASK
-from collector.lerobot.survey import ABSENT, VARIES, FieldSurvey, HeldForm, SurveyedEpisode
+from collector.lerobot.survey import (
+    LACKING,
+    LEAST_CAMERA_SIDE,
+    VARIES,
+    FieldSurvey,
+    HeldForm,
+    SurveyedEpisode,
+)
 from collector.trajectory import FieldPath, path_name
 from collector.trajectory.dtypes import UINT8, DType
+from collector.trajectory.tree import branches
 from collector.video.form import LEAST_SIDE, ImageForm, is_image_shape
 
 LEFT_OUT_BY_MAP = "--map leaves it out"
 _FOR_A_POLICY = ("observation", "action")
-_LEAST_CAMERA_SIDE = 32  # a smaller array of bytes is more likely a board or a grid
 
 
 class FeaturePlan(NamedTuple):
@@ -34,6 +42,7 @@ class FeaturePlan(NamedTuple):
     paths: tuple[FieldPath, ...]
     dtype: str  # LeRobot's: that of numpy, or "string", "image" or "video"
     shape: tuple[int, ...]
+    is_png_for_its_size: bool = False  # a camera that would otherwise be video
 
     @property
     def is_camera(self) -> bool:
@@ -78,7 +87,7 @@ def map_features(survey: FieldSurvey, given: Mapping[str, str], lossless: bool) 
     for episode in kept:
         own = dict(episode.forms)
         for path in forms.keys() - left_out.keys():
-            if (form := own.get(path, ABSENT)) != forms[path]:
+            if (form := own.get(path, LACKING)) != forms[path]:
                 left_out[path] = form.problem or VARIES.problem
     paths_of: dict[str, list[FieldPath]] = defaultdict(list)
     for path, name in names.items():
@@ -103,8 +112,10 @@ def _chosen_names(paths: list[FieldPath], given: Mapping[str, str]) -> dict[Fiel
     for field in given:
         covered = [path for path in paths if f"{path_name(path)}.".startswith(f"{field}.")]
         if not covered:
-            known = sorted(map(path_name, paths))
-            raise UsageError(f"--map: there is no field {quoted(field)}, only {quoted(known)}")
+            known = [path_name(path) for path in (*paths, *branches(paths))]
+            nearest = get_close_matches(field, known, 1, cutoff=0)
+            hint = f"; the nearest is {quoted(nearest[0])}" if nearest else ""
+            raise UsageError(f"--map: there is no field {quoted(field)}{hint}")
         for path in covered:
             if len(field) > len(named_by.get(path, "")):
                 named_by[path] = field
@@ -128,7 +139,7 @@ def _misfit(
     """Why the episode must be left out, if a needed field differs from its usual form."""
     own = dict(episode.forms)
     for path, usual in forms.items():
-        if path in needed and (form := own.get(path, ABSENT)) != usual:
+        if path in needed and (form := own.get(path, LACKING)) != usual:
             return f"{quoted(path_name(path))}: {form.problem or 'it has another shape than most'}"
     return None
 
@@ -158,7 +169,7 @@ def _widened(dtype: DType) -> DType:
 def _is_camera(survey: FieldSurvey, path: FieldPath, form: HeldForm, name: str) -> bool:
     if not is_image_shape(form.shape) or survey.dtypes[path] != {UINT8}:
         return False
-    is_large = min(ImageForm("", form.shape).size) >= _LEAST_CAMERA_SIDE
+    is_large = min(ImageForm("", form.shape).size) >= LEAST_CAMERA_SIDE
     return is_large or path in survey.lossy or name.startswith("observation.image")
 
 
@@ -174,10 +185,10 @@ def _as_camera(
         return feature
     form = ImageForm("", feature.shape)
     is_grey = form.pixel_format == "gray"
-    is_video = (
-        all(side >= LEAST_SIDE and side % 2 == 0 for side in form.size)  # or it would be padded
-        and (path in survey.lossy or not is_grey)  # exact grey may be a mask, or depth
-        and all(path in dict(episode.copies) for episode in exact)
-    )
-    channels = 1 if is_grey and not is_video else 3
-    return feature._replace(dtype="video" if is_video else "image", shape=(*form.size, channels))
+    may_be_mask = is_grey and path not in survey.lossy  # or depth
+    suits_video = not may_be_mask and all(path in dict(episode.copies) for episode in exact)
+    needs_padding = any(side < LEAST_SIDE or side % 2 for side in form.size)
+    if suits_video and not needs_padding:
+        return feature._replace(dtype="video", shape=(*form.size, 3))
+    shape = (*form.size, 1 if is_grey else 3)
+    return feature._replace(dtype="image", shape=shape, is_png_for_its_size=suits_video)

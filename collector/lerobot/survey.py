@@ -13,13 +13,14 @@ import numpy as np
 
 from collector.lerobot.copying import CopyCheck, CopyPlan
 from collector.lerobot.names import LONGEST_VIDEO_SECONDS, ORIGIN, PLACE_FEATURES
-from collector.trajectory import FieldPath, LossyImages, Ragged, Trajectory, flatten
+from collector.trajectory import Array, FieldPath, LossyImages, Ragged, Trajectory, flatten
 from collector.trajectory.dtypes import DType
 from collector.trajectory.parts import is_column
 from collector.trajectory.ragged import Column
 from collector.video.form import ImageForm
 
 _MOST_DIMENSIONS = 5
+LEAST_CAMERA_SIDE = 32  # a smaller array is more likely a board, a grid or a pose
 
 
 class HeldForm(NamedTuple):
@@ -31,6 +32,7 @@ class HeldForm(NamedTuple):
 
 
 ABSENT = HeldForm(problem="it is absent on some steps")
+LACKING = HeldForm(problem="it is absent from a whole episode")
 _DROPS_FRAMES = HeldForm(problem="some steps have no image, and --fill-frames would fill them")
 VARIES = HeldForm(problem="its shape varies")
 Forms: TypeAlias = tuple[tuple[FieldPath, HeldForm], ...]
@@ -41,8 +43,38 @@ class SurveyedEpisode(NamedTuple):
 
     forms: Forms
     copies: tuple[tuple[FieldPath, CopyPlan], ...]  # the lossy fields that can be copied
-    filled: tuple[tuple[FieldPath, ImageForm], ...]  # the lossy fields that lack some images
+    filled: tuple[tuple[FieldPath, ImageForm], ...]  # those that lack some images. Exact: no codec
     has_final: bool
+
+
+@dataclass
+class _ImageCount:
+    """On how many steps of an episode a field has a value, and whether those are images."""
+
+    steps: int = 0
+    forms: set[ImageForm | None] = field(default_factory=set)  # None for what is no image
+    dtypes: set[DType] = field(default_factory=set)
+
+    def add(self, column: Column) -> None:
+        steps = len(column) if isinstance(column, np.ndarray) else int(column.present.sum())
+        if steps:
+            self.steps += steps
+            self.forms.add(column.form if isinstance(column, LossyImages) else _exact_form(column))
+            self.dtypes.add(column.dtype)
+
+    def only_form(self) -> ImageForm | None:
+        return next(iter(self.forms)) if len(self.forms) == 1 else None
+
+
+def _exact_form(column: Array | Ragged) -> ImageForm | None:
+    """If its values are images of one shape: colour, depth or masks, with any channels."""
+    if isinstance(column, Ragged):
+        shapes = column.shapes[column.present]
+        shape = tuple(shapes[0].tolist()) if (shapes == shapes[0]).all() else ()
+    else:
+        shape = column.shape[1:]
+    is_image = len(shape) in (2, 3) and min(shape) and sorted(shape)[-2] >= LEAST_CAMERA_SIDE
+    return ImageForm("", shape) if is_image and column.dtype.kind != "c" else None
 
 
 @dataclass
@@ -63,7 +95,7 @@ class FieldSurvey:
     def add(self, number: int, windows: Iterable[Trajectory]) -> None:
         forms: dict[FieldPath, HeldForm] = {}
         checks: dict[FieldPath, CopyCheck] = {}
-        images: Counter[tuple[FieldPath, ImageForm]] = Counter()
+        images: dict[FieldPath, _ImageCount] = defaultdict(_ImageCount)
         steps = 0
         for window in windows:
             columns = columns_of(window)
@@ -71,20 +103,25 @@ class FieldSurvey:
                 form = self._form_of(path, columns.get(path))
                 before = forms.get(path, ABSENT if steps else form)
                 forms[path] = form if form == before else _first_problem(before, form)
-                if isinstance(column := columns.get(path), LossyImages):
-                    images[path, column.form] += int(column.present.sum())
-                    if not steps:
-                        checks[path] = CopyCheck(column.form)
+            for path, column in columns.items():
+                images[path].add(column)
+                if isinstance(column, LossyImages) and not steps:
+                    checks[path] = CopyCheck(column.form)
             for path, check in checks.items():
                 check.add(columns.get(path))
             steps += len(window)
-        filled = {p: form for (p, form), n in images.items() if n and forms[p] == ABSENT}
-        for path, camera in filled.items():
-            forms[path] = HeldForm(camera.shape) if self.fill_frames else _DROPS_FRAMES
-            self.missing_images.setdefault(number, Counter())[path] = steps - images[path, camera]
-            self.dtypes[path].add(LossyImages.dtype)
-            self.lossy.add(path)
-            checks.pop(path, None)
+        filled: dict[FieldPath, ImageForm] = {}
+        for path, seen in images.items():
+            if not seen.steps:
+                forms[path] = LACKING
+            elif seen.steps < steps and (camera := seen.only_form()):
+                filled[path] = camera
+                forms[path] = HeldForm(camera.shape) if self.fill_frames else _DROPS_FRAMES
+                self.missing_images.setdefault(number, Counter())[path] = steps - seen.steps
+                self.dtypes[path] |= seen.dtypes
+                if camera.codec:
+                    self.lossy.add(path)
+                checks.pop(path, None)
         origin = origin_of(window)
         self.has_recorded |= origin is None
         if origin is not None:
@@ -95,6 +132,9 @@ class FieldSurvey:
         is_long = steps > LONGEST_VIDEO_SECONDS * (self.fps or (origin or {}).get("fps", 1))
         plans = {path: (check.plan(), check.has_lead) for path, check in checks.items()}
         copies = {p: plan for p, (plan, lead) in plans.items() if plan and not (lead and is_long)}
+        if self.fill_frames and not all(camera.codec for camera in filled.values()):
+            # Filling exact images cuts the windows anywhere, and reordered video cannot take that.
+            copies = {path: plan for path, plan in copies.items() if not plan.delay}
         found = SurveyedEpisode(
             tuple(forms.items()), tuple(copies.items()), tuple(filled.items()), bool(window.final)
         )

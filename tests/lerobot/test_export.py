@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 import subprocess
 import tracemalloc
 from dataclasses import replace
@@ -124,8 +125,8 @@ def test_the_command_prints_its_mapping_and_counts_what_it_leaves_out(tmp_path):
         "videos_copied: 2",
     ):
         assert f"{line}\n" in done.stdout
-    assert "left out: chat" in done.stderr
-    assert "1 of 3 episodes are not in the dataset" in done.stderr
+    assert "left out: chat (it holds JSON)" in done.stderr
+    assert "1 of 3 episodes are not in the dataset; the commonest cause: no steps" in done.stderr
     out = Exported(tmp_path / "out")
     assert out.shown() == out.column("action") == out.column("index") == list(range(20))
     assert out.column("observation.state") == [[t, 2 * t] for t in range(20)]
@@ -245,6 +246,7 @@ def test_vectors_with_one_name_are_joined_and_a_text_field_gives_each_steps_task
     [
         (["obs"], 30, "--map takes FIELD=FEATURE"),
         (["nope=x"], 30, "there is no field 'nope'"),
+        (["gird=x"], 30, "there is no field 'gird'; the nearest is 'grid'"),
         (["obs=a", "obs=b"], 30, "twice"),
         (["obs=index"], 30, "keeps the name index"),
         (["obs=../../x"], 30, "no slash"),
@@ -272,7 +274,7 @@ def test_an_episode_that_differs_in_an_observation_is_skipped_and_another_field_
         [played(0, note=np.ones(2)), played(1, 3), played(2.5), played(3, note=np.ones(2))]
     )
     assert out.report.skipped == {"'obs': it has another shape than most": 1}
-    assert out.report.fields_left_out == {"note": "it is absent on some steps"}
+    assert out.report.fields_left_out == {"note": "it is absent from a whole episode"}
     assert out.column("next.reward") == [0, 0, 2.5, 2.5, 3, 3]
     assert out.column("episode_index") == [0, 0, 1, 1, 2, 2]
 
@@ -436,6 +438,107 @@ def test_a_camera_that_drops_frames_is_not_filled_unasked(export):
     report = export(dropping("h264")).report
     assert "--fill-frames" in report.fields_left_out["obs.front"]
     assert report.frames_filled == 0
+
+
+def slow(image, values):
+    """One episode's parts, with `image` times each value. A part of only None lacks the field."""
+    parts, first = [], 0
+    for n, some in enumerate(values):
+        column = ragged([value and (image * value).astype(image.dtype) for value in some])
+        steps = {"obs": {"slow": column} if any(some) else {}, "action": np.ones(len(some))}
+        parts.append(episode(0, steps, part=n, first_step=first, last=n == len(values) - 1))
+        first += len(some)
+    return parts
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((32, 32), "u2"), ((32, 32, 1), "f4"), ((32, 32), "?"), ((32, 32, 4), "u1"), ((32, 32), "u1")],
+)
+def test_exact_images_are_filled_too(export, monkeypatch, shape, dtype, in_parts):
+    if in_parts:
+        monkeypatch.setattr("collector.dataset.windows._WHOLE_BYTES", 0)
+    image = np.random.default_rng(0).integers(9, size=shape).astype(dtype)
+    values = [[None], [None, 5, None], [None, None], [6, 7], [None]]
+    out = export(slow(image, values), fill_frames=True)
+    wanted = np.stack([(image * n).astype(dtype) for n in (0, 0, 5, 5, 5, 5, 6, 7, 7)])
+    again = join(parts_in(out.root)).steps[out.report.mapping["obs.slow"]]
+    assert_same(again.reshape(wanted.shape), wanted)
+    assert out.report.frames_filled == 6
+
+
+def test_a_rare_exact_image_is_filled_in_bounded_memory_beside_copied_video(export):
+    picture = np.kron(images([9])[0], np.ones((8, 8, 1), np.uint8))
+    steps = {"front": lossy_column(range(200)), "side": ragged([picture, *[None] * 199])}
+    tracemalloc.start()
+    try:
+        out = export([episode(0, steps)], fill_frames=True)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 200 * picture.nbytes / 2
+    assert out.shown() == list(range(200))
+    assert (out.report.frames_filled, out.report.videos_copied) == (199, 1)
+
+
+@pytest.mark.parametrize(
+    ("column", "fill", "why"),
+    [
+        ([np.ones((32, 32)), None], False, "--fill-frames would fill them"),
+        ([np.ones((4, 4)), None], True, "absent on some steps"),  # a pose is no image
+        ([np.ones((32, 32)), None, np.ones((32, 33))], True, "absent on some steps"),
+        ([np.ones((32, 32), complex), None], True, "absent on some steps"),
+    ],
+)
+def test_only_images_of_one_shape_are_filled_and_only_if_asked(export, column, fill, why):
+    steps = {"x": ragged(column), "action": np.ones(len(column))}
+    assert why in export([episode(0, steps)], fill_frames=fill).report.fields_left_out["x"]
+
+
+@pytest.mark.parametrize("dead", [{}, {"front": Ragged.absent(2)}])
+def test_an_episode_whose_camera_has_no_image_at_all_is_skipped_and_not_made_black(export, dead):
+    cameras = [{"front": lossy_column([1, 2])}, dead]
+    parts = [episode(n, {"action": np.ones(2), **each}) for n, each in enumerate(cameras)]
+    report = export(parts, fill_frames=True).report
+    assert report.skipped == {"'front': it is absent from a whole episode": 1}
+
+
+@pytest.mark.parametrize(
+    ("shape", "lossy", "lossless", "warns"),
+    [
+        ((33, 40, 3), True, False, True),
+        ((33, 40, 3), False, False, True),
+        ((8, 40, 3), True, True, True),
+        ((32, 40, 3), True, False, False),
+        ((33, 40, 3), False, True, False),  # an even one would be PNG too
+        ((33, 40), False, False, False),
+    ],
+)
+def test_a_camera_that_is_png_only_for_its_size_gets_a_warning(
+    export, shape, lossy, lossless, warns
+):
+    column, said = np.zeros((2, *shape), np.uint8), []
+    column = encode_images(encoder_for("front", "h264"), column) if lossy else column
+    steps = {"front": column, "state": np.ones((2, 2)), "action": np.ones(2)}
+    export([episode(0, steps)], lossless=lossless, warn=said.append)
+    assert [f"{shape[0]} x 40" in each and "even" in each for each in said] == [True] * warns
+
+
+def test_a_dataset_with_no_action_or_state_gets_a_warning_whose_flags_mend_it(tmp_path):
+    arms = {"left": np.ones((2, 2)), "right arm": np.zeros((2, 1))}
+    steps = {"obs": arms | {"grid": np.ones((2, 3, 3))}, "action": arms, "reward": np.ones(2)}
+    args = ["export", "lerobot", write(tmp_path / "data", [episode(0, steps)]), "--fps", 30]
+    warnings = run(*args, "--out", tmp_path / "a").stderr.splitlines()
+    flags = [flag for line in warnings for flag in shlex.split(line[line.index("--map") :])]
+    assert run(*args, "--out", tmp_path / "b", *flags).stderr == ""
+    out = Exported(tmp_path / "b")
+    assert out.column("action") == out.column("observation.state") == [[1, 1, 0]] * 2
+
+
+def test_a_reader_that_is_given_an_export_names_the_command_that_imports_it(export):
+    with pytest.raises(UsageError, match="collector import lerobot"):
+        collector.Dataset(export([episode(0, {"action": np.ones(2)})]).root)
 
 
 def test_the_episode_of_a_killed_actor_is_counted_and_can_be_closed_and_exported(tmp_path):

@@ -37,7 +37,11 @@ def _warn_of_unfinished(data: "Dataset") -> int:
 
 def _warn_of_skipped(by_reason: Counter[str], exported: int) -> None:
     if skipped := by_reason.total():
-        warn(f"{skipped} of {skipped + exported} episodes are not in the dataset")
+        ((cause, _),) = by_reason.most_common(1)
+        warn(
+            f"{skipped} of {skipped + exported} episodes are not in the dataset; "
+            f"the commonest cause: {printable(cause)}"
+        )
 
 
 @exports.command("minari")
@@ -156,8 +160,8 @@ def export_to_lerobot(
         bool,
         typer.Option(
             "--fill-frames",
-            help="On a step where a camera that is stored as video has no image, repeat its "
-            "latest image.",
+            help="On a step where a camera has no image, repeat its latest image. This covers "
+            "exact images too, such as depth and masks.",
         ),
     ] = False,
     skip_interrupted: Annotated[
@@ -179,6 +183,7 @@ def export_to_lerobot(
     from collector.lerobot.mapping import LEFT_OUT_BY_MAP
 
     names = parse_map(pairs or ())
+    advice: list[str] = []
     unfinished = _warn_of_unfinished(data := Dataset(paths))
     with progress("exporting") as update:
         report = export_lerobot(
@@ -190,8 +195,12 @@ def export_to_lerobot(
             fill_frames=fill_frames,
             skip_interrupted=skip_interrupted,
             progress=update,
+            warn=advice.append,
         )
     show(vars(report) | {"unfinished_left_out": unfinished}, as_json)
-    if unasked := [name for name, why in report.fields_left_out.items() if why != LEFT_OUT_BY_MAP]:
-        warn(f"these fields are left out: {printable(', '.join(unasked), 200)}")
+    for reason in sorted(set(report.fields_left_out.values()) - {LEFT_OUT_BY_MAP}):
+        fields = ", ".join(name for name, why in report.fields_left_out.items() if why == reason)
+        warn(f"these fields are left out: {printable(fields, 200)} ({reason})")
     _warn_of_skipped(report.skipped, report.episodes)
+    for message in advice:
+        warn(message)
