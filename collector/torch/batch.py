@@ -8,11 +8,11 @@ import torch
 
 from collector.errors import UsageError
 from collector.torch.padding import Tree, map_tensors, pad_steps, pad_values
-from collector.torch.samples import StepSample, collate_samples
+from collector.torch.samples import Fields, StepSample, collate_samples, unknown_field
 from collector.trajectory import Trajectory
 
 
-class Transition(Tree):
+class Transition(Fields):
     """One step's fields. `episode` has the labels of its episode, and no fields."""
 
     episode: Trajectory
@@ -76,8 +76,10 @@ class Batch:
         """Take a field: `batch["obs"]` is short for `batch.steps["obs"]`.
 
         Args:
-            name: The name of a top-level field.
+            name: The name of a top-level field. Take a nested one as in `batch["obs"]["front"]`.
         """
+        if name not in self.steps:
+            raise unknown_field(name, self.steps)
         return self.steps[name]
 
     def __contains__(self, name: str) -> bool:
@@ -138,9 +140,9 @@ def collate(items: Sequence[Any]) -> Batch | StepSample:
             f"collate takes trajectories, lists of them, or transitions, not {found or 'nothing'}"
         )
     lengths = torch.tensor([len(row) for row in rows])
-    longest = int(lengths.max())
-    steps, masks = pad_steps([row.steps for row in rows], lengths.tolist())
-    final, final_masks = pad_values([row.final for row in rows])
+    longest, labels = int(lengths.max()), _labels(rows)
+    steps, masks = pad_steps([row.steps for row in rows], lengths.tolist(), labels["ids"])
+    final, final_masks = pad_values([row.final for row in rows], labels["ids"])
     return Batch(
         steps=steps,
         masks=masks,
@@ -151,12 +153,13 @@ def collate(items: Sequence[Any]) -> Batch | StepSample:
         group_index=torch.tensor([index for index, group in enumerate(groups) for _ in group]),
         first_steps=[row.first_step for row in rows],
         last=[row.last for row in rows],
-        **_labels(rows),
+        **labels,
     )
 
 
 def _of_transitions(items: Sequence[Transition]) -> Batch:
-    steps, masks = pad_values(items)
+    labels = _labels([item.episode for item in items])
+    steps, masks = pad_values(items, labels["ids"])
     return Batch(
         steps=steps,
         masks=masks,
@@ -167,7 +170,7 @@ def _of_transitions(items: Sequence[Transition]) -> Batch:
         group_index=torch.arange(len(items)),
         first_steps=[item.episode.first_step + item.step for item in items],
         last=[item.step == len(item.episode) - 1 for item in items],
-        **_labels([item.episode for item in items]),
+        **labels,
     )
 
 

@@ -1,6 +1,7 @@
 """One field of several trajectories as one padded tensor, with its mask."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,21 @@ from collector.trajectory.tree import branches, clashes, common_blank, tuple_lik
 Tree = dict[str, Any]
 _LeavesByPath = Mapping[FieldPath, Any]
 
+FILTER_ONE_KIND = "filter the episodes, so that only one of these kinds is left"
 
-def pad_steps(trees: Sequence[Tree], lengths: Sequence[int]) -> tuple[Tree, Tree]:
-    """Time-major fields as tensors [batch, steps, ...], and their masks."""
-    values, masks = _pad([_with_images(flatten(tree)) for tree in trees], lengths)
+
+def pad_steps(
+    trees: Sequence[Tree], lengths: Sequence[int], ids: Sequence[str]
+) -> tuple[Tree, Tree]:
+    """Time-major fields as tensors [batch, steps, ...], and their masks. `ids` are for errors."""
+    values, masks = _pad([_with_images(flatten(tree)) for tree in trees], lengths, ids)
     return nested(values), nested(masks)
 
 
-def pad_values(trees: Sequence[Tree]) -> tuple[Tree, Tree]:
+def pad_values(trees: Sequence[Tree], ids: Sequence[str]) -> tuple[Tree, Tree]:
     """Fields with no time axis as tensors [batch, ...], and their masks."""
     columns = [{p: as_column(leaf, p) for p, leaf in flatten(tree).items()} for tree in trees]
-    padded = _pad(columns, [1] * len(trees))
+    padded = _pad(columns, [1] * len(trees), ids)
     values, masks = ({p: _only_step(x) for p, x in leaves.items()} for leaves in padded)
     return nested(values), nested(masks)
 
@@ -64,7 +69,7 @@ def nested(leaves: _LeavesByPath) -> Tree:
 
 
 def _pad(
-    items: Sequence[_LeavesByPath], lengths: Sequence[int]
+    items: Sequence[_LeavesByPath], lengths: Sequence[int], ids: Sequence[str]
 ) -> tuple[_LeavesByPath, _LeavesByPath]:
     items, steps = make_alike(items, lengths, _mixed_paths(items)), max(lengths)
     paths = dict.fromkeys(path for leaves in items for path in leaves)
@@ -82,8 +87,38 @@ def _pad(
         # An episode of no steps decides the type only if there is no other.
         columns = {row: column for row, column in columns.items() if len(column)} or columns
         columns = dict(zip(columns, with_empties_adapted(list(columns.values())), strict=True))
-        values[path], masks[path] = _pad_field(path, columns, (len(items), steps))
+        try:
+            values[path], masks[path] = _pad_field(path, columns, (len(items), steps))
+        except UsageError as error:
+            raise _naming_episodes(error, path, columns, ids) from None
     return values, masks
+
+
+def _naming_episodes(
+    error: UsageError, path: FieldPath, columns: Mapping[int, Column], ids: Sequence[str]
+) -> UsageError:
+    def pad(a: int, b: int) -> object:
+        steps = max(len(columns[a]), len(columns[b]))
+        return _pad_field(path, {0: columns[a], 1: columns[b]}, (2, steps))
+
+    ragged = {row: Ragged.of(column) for row, column in columns.items()}
+    forms = {row: (c.kind, c.shapes.shape[1], c.values.dtype) for row, c in ragged.items()}
+    pair = clashing_rows(forms, pad) or ()
+    named = " and ".join(quoted(ids[row]) for row in pair)
+    return UsageError(f"{error}, as in episodes {named}: {FILTER_ONE_KIND}") if pair else error
+
+
+def clashing_rows(
+    forms: Mapping[int, Hashable], join: Callable[[int, int], object]
+) -> tuple[int, int] | None:
+    """Two rows of a batch for which `join` raises `UsageError`. It tries one row of each form."""
+    firsts = {form: row for row, form in reversed(list(forms.items()))}
+    for pair in combinations(sorted(firsts.values()), 2):
+        try:
+            join(*pair)
+        except UsageError:
+            return pair
+    return None
 
 
 def _mixed_paths(items: Sequence[_LeavesByPath]) -> list[FieldPath]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from operator import getitem
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -11,13 +11,40 @@ from torch.utils.data._utils.collate import default_collate_fn_map  # `default_c
 
 from collector.display import quoted
 from collector.errors import UsageError
-from collector.torch.padding import Tree, dtype_of, map_tensors, nested
+from collector.torch.padding import (
+    FILTER_ONE_KIND,
+    Tree,
+    clashing_rows,
+    dtype_of,
+    map_tensors,
+    nested,
+)
 from collector.trajectory import Array, FieldPath, flatten, path_name
 from collector.trajectory.tensors import to_tensor
-from collector.trajectory.tree import branches
+from collector.trajectory.tree import NAMES, branches
 
 
-class StepSample(Tree):
+class UnknownField(UsageError, KeyError):
+    __str__ = UsageError.__str__  # KeyError's would put the message in quotes
+
+
+def unknown_field(name: object, fields: Tree) -> UnknownField:
+    leaves = [path for path in flatten(fields) if path[-1:] != (NAMES,)]
+    for path in (*leaves, *branches(leaves)):
+        if len(path) > 1 and path_name(path) == name:
+            keys = "".join(f"[{quoted(key)}]" for key in path)
+            return UnknownField(f"field {quoted(name)} is nested: take it with {keys}")
+    return UnknownField(f"there is no field {quoted(name)}: there are {quoted(list(fields))}")
+
+
+class Fields(Tree):
+    """A dict whose `KeyError` says what is there."""
+
+    def __missing__(self, name: object) -> NoReturn:
+        raise unknown_field(name, self)
+
+
+class StepSample(Fields):
     """The fields at one step, as arrays. Collated, the same for B steps, as tensors [B, ...]."""
 
     masks: Tree  # for each field, bools of its shape: false for padding and absent values
@@ -58,13 +85,34 @@ class Masked(NamedTuple):
     def has_numbers(self) -> bool:
         return isinstance(self.value, np.ndarray | np.generic)
 
+    @property
+    def form(self) -> tuple[bool, int]:
+        """Values can be stacked only if they agree on this."""
+        return self.has_numbers, np.ndim(self.mask)
+
+    def describe(self) -> str:
+        """Such as `float32[3]`, as `inspect` writes a field."""
+        if not self.has_numbers:
+            return "text, bytes or JSON"
+        return f"{self.value.dtype.name}{list(self.value.shape) or ''}"
+
+
+def mixed_field(path: FieldPath, *two: tuple[str, Masked]) -> UsageError:
+    """For two episodes, each with its value, that cannot be in one batch."""
+    found = ", and ".join(f"{value.describe()} in episode {name}" for name, value in two)
+    return UsageError(
+        f"field {quoted(path_name(path))} is {found}, and no batch can hold both: name only the "
+        f"other fields in fields=, or {FILTER_ONE_KIND}"
+    )
+
 
 def stack(path: FieldPath, rows: Sequence[Masked | None], model: Masked | None = None) -> Masked:
     """A field's values on a new first axis, padded. `model` gives the form if all are absent."""
     present = {n: row for n, row in enumerate(rows) if row and np.any(row.mask)}
     forms = list(present.values()) or [model or next(filter(None, rows))]
-    if len({(form.has_numbers, np.ndim(form.mask)) for form in forms}) > 1:
-        raise UsageError(f"field {quoted(path_name(path))} mixes kinds or numbers of dimensions")
+    if len(kinds := {each.form: each for each in forms}) > 1:
+        found = " and ".join(each.describe() for each in kinds.values())
+        raise UsageError(f"field {quoted(path_name(path))} mixes {found}")
     shapes = {np.shape(form.value) if form.has_numbers else form.mask.shape for form in forms}
     shape = tuple(map(max, zip(*shapes, strict=True)))
     mask_shape = shape if len(shapes) > 1 else np.broadcast_shapes(*{f.mask.shape for f in forms})
@@ -132,9 +180,25 @@ def collate_samples(samples: Sequence[StepSample], collate_fn_map: object = None
         column = [row.get(path) for row in rows]
         filled = [leaf if leaf and isinstance(leaf.mask, np.ndarray) else None for leaf in column]
         if path not in above or any(leaf and leaf.mask.any() for leaf in filled):
-            leaves[path] = stack(path, filled) if any(filled) else next(filter(None, column))
+            leaves[path] = (
+                _stack_samples(path, filled, samples) if any(filled) else next(filter(None, column))
+            )
     labels = (np.array([getattr(each, name) for each in samples]) for name in ("episode", "step"))
     return StackedSamples(leaves, *labels).collated()
+
+
+def _stack_samples(
+    path: FieldPath, rows: Sequence[Masked | None], samples: Sequence[StepSample]
+) -> Masked:
+    try:
+        return stack(path, rows)
+    except UsageError:
+        present = {n: row for n, row in enumerate(rows) if row and np.any(row.mask)}
+        forms = {n: (row.form, row.has_numbers and row.value.dtype) for n, row in present.items()}
+        if pair := clashing_rows(forms, lambda a, b: stack(path, [rows[a], rows[b]])):
+            named = ((f"number {samples[n].episode}", present[n]) for n in pair)
+            raise mixed_field(path, *named) from None
+        raise
 
 
 def _leaves_of(sample: StepSample) -> dict[FieldPath, Masked]:

@@ -49,11 +49,12 @@ class StepTable:
         }
         self.size = int(self._starts[-1]) * self._dtype.itemsize
         self.holds = np.zeros(len(lengths), bool)
+        self.differing: dict[FieldPath, None] = {}  # the fields that kept some stretch out
 
     @staticmethod
-    def suits(model: Leaves) -> bool:
-        arrays = [leaf for leaf in model.values() if not is_blank(leaf)]
-        return all(type(a) is np.ndarray for a in arrays) and any(a.nbytes for a in arrays)
+    def unsuitable(model: Leaves) -> list[FieldPath]:
+        """The fields that no table can hold."""
+        return [p for p, leaf in model.items() if not (is_blank(leaf) or type(leaf) is np.ndarray)]
 
     def fill(self, stretches: Iterable[Iterable[tuple[Leaves, Trajectory]]]) -> bool:
         """From each stretch's windows, with their chosen fields. False if there is no room."""
@@ -77,7 +78,9 @@ class StepTable:
     ) -> bool:
         file.seek(self._starts.item(number) * self._dtype.itemsize)
         for leaves, window in windows:
-            if len(window) and _form(leaves) != self._form:
+            if len(window) and (form := _form(leaves)) != self._form:
+                paths = (p for p in form | self._form if form.get(p) != self._form.get(p))
+                self.differing |= dict.fromkeys(paths)
                 return False
             rows = np.zeros(len(window) + window.last, self._dtype)
             for path, name in self._names.items() if len(window) else ():
@@ -86,6 +89,7 @@ class StepTable:
             for path, flags in self._has_final.items():
                 if (value := final.get(path)) is not None:
                     if _form({path: np.asarray(value)[None]})[path] != self._form[path]:
+                        self.differing[path] = None
                         return False
                     rows[self._names[path]][-1], flags[number] = value, True
             file.write(rows.view(np.uint8).data)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -13,7 +14,7 @@ import torch
 from collector.dataset.batches import ThreadBatches
 from collector.dataset.dataset import Stored
 from collector.dataset.windows import EpisodeWindows, sampled_step_bytes
-from collector.display import quoted
+from collector.display import format_size, printable, quoted
 from collector.errors import UsageError
 from collector.formats.arrow.elements import offsets as starts_of
 from collector.limits import GIB
@@ -24,6 +25,7 @@ from collector.torch.samples import (
     StepSample,
     as_sample,
     collate_samples,
+    mixed_field,
     stack,
 )
 from collector.torch.step_table import Leaves, StepTable
@@ -76,10 +78,13 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
             after the last step has the field's value in `final`, if there is one.
         fields: The fields to give besides those in `offsets`. With `None`, all are given.
         cache_bytes: The most bytes for the temporary file that makes random steps fast. If the
-            steps do not fit, each item is read from the stored files.
+            steps do not fit, each item is read from the stored files, and a warning says so. With
+            0 there is no file and no warning.
 
     Raises:
         UsageError: No episode has a field that is named, or some offsets are not whole numbers.
+            Or two episodes differ in a field so much that no batch can hold both. Without the
+            temporary file, only a batch that has both raises this.
     """
 
     def __init__(
@@ -162,7 +167,11 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
                     else None
                     for at in (offsets + step).tolist()
                 ]
-                leaves[path] = stack(path, values, here)
+                try:
+                    leaves[path] = stack(path, values, here)
+                except UsageError as error:
+                    where = f"in episode {quoted(window.id)}, with its steps and its final values"
+                    raise UsageError(f"{where}, {error}: take it without offsets") from None
         return as_sample(leaves, episode, start + step)
 
     def _window(self, stretch: int, steps: range) -> Trajectory:
@@ -198,22 +207,41 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
 
     @cached_property
     def _table(self) -> StepTable | None:
-        first = next(self._first_steps(), None)
-        if first is None or not StepTable.suits(model := self._choice.of(first)):
+        if not self._cache_bytes or (first := next(self._first_steps(), None)) is None:
+            return None
+        if paths := StepTable.unsuitable(model := self._choice.of(first)):
+            _warn_of_slow_batches(
+                f"the temporary file cannot hold {_listed(paths)}: it takes no text, bytes, JSON, "
+                "lossy images, or arrays that vary in shape or are sometimes absent"
+            )
             return None
         table = StepTable(model, self._choice.offsets, self._stretches.lengths)
-        fits = table.size <= self._cache_bytes
-        return table if fits and table.fill(self._every_window()) else None
+        if table.size > self._cache_bytes:
+            _warn_of_slow_batches(
+                f"the temporary file would take {format_size(table.size)}, so raise cache_bytes "
+                f"from {format_size(self._cache_bytes)} if TMPDIR has room"
+            )
+            return None
+        if not (table.size and table.fill(self._every_window())):
+            return None
+        if slow := len(np.unique(self._stretches.episodes[~table.holds])):
+            _warn_of_slow_batches(
+                f"{slow:,} of {len(self._episodes):,} episodes are not in the temporary file, as "
+                f"they differ from episode {quoted(first.id)} in {_listed(table.differing)}"
+            )
+        return table
 
     def _every_window(self) -> Iterator[Iterator[tuple[Leaves, Trajectory]]]:
         """For each stretch, the windows that go through it. A large one comes a part at a time."""
         episodes, _, lengths, _ = self._stretches
         is_small = lengths * sampled_step_bytes(self._episodes) <= large.LARGE_BYTES
         is_whole = is_small & (np.bincount(episodes)[episodes] == 1)
-        read = self._episodes.reader(episodes[is_whole])
+        read, forms = self._episodes.reader(episodes[is_whole]), _FieldForms()
         for stretch, episode in enumerate(episodes.tolist()):
             windows = [read(episode)] if is_whole[stretch] else self._by_parts(stretch)
-            yield ((self._choice.of(window), window) for window in windows)
+            yield (
+                (forms.checked(window.id, self._choice.of(window)), window) for window in windows
+            )
 
     def _by_parts(self, stretch: int) -> Iterator[Trajectory]:
         episode, start, length, _ = (column.item(stretch) for column in self._stretches)
@@ -227,6 +255,42 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
         if state.get("_table") and not StepTable.can_be_sent():
             del state["_table"]
         return state
+
+
+def _warn_of_slow_batches(cause: str) -> None:
+    cure = "Name only the fields that you need in fields=, or pass cache_bytes=0 to accept this"
+    log.warning("batches will be many times slower: %s. %s", cause, cure)
+
+
+def _listed(paths: Iterable[FieldPath]) -> str:
+    return printable(", ".join(f"field {quoted(path_name(path))}" for path in paths), 200)
+
+
+class _FieldForms:
+    """Refuses two episodes that no batch can hold, so that this does not come in mid-epoch."""
+
+    def __init__(self) -> None:
+        self._first: dict[FieldPath, tuple[str, Masked]] = {}
+
+    def checked(self, id: str, leaves: Leaves) -> Leaves:
+        for path, column in leaves.items():
+            if (value := _first_value(column)) is None:
+                continue
+            if path not in self._first:  # a copy, or it would keep its episode in memory
+                self._first[path] = quoted(id), deepcopy(value)
+            elif value.form != self._first[path][1].form:
+                raise mixed_field(path, self._first[path], (quoted(id), value))
+        return leaves
+
+
+def _first_value(column: Any) -> Masked | None:
+    """None if it has none, or if they are empty arrays, which fit any batch."""
+    if isinstance(column, np.ndarray):
+        return Masked.of_numbers(column[0, ...]) if column.size else None
+    if not isinstance(column, Ragged) or not column.present.any():
+        return None
+    value = _masked(column, column[int(column.present.argmax())])
+    return None if value.has_numbers and not value.value.size else value
 
 
 def _images_at(column: LossyImages, steps: Array) -> dict[int, Any]:

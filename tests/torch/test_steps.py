@@ -1,5 +1,6 @@
 import pickle
 import random
+import re
 import shutil
 import tempfile
 from dataclasses import replace
@@ -16,7 +17,14 @@ import collector
 from collector import Dataset, Trajectory, UsageError
 from collector.dataset.store import LocalStore
 from collector.stages.compact.run import compact
-from collector.torch import EpisodeDataset, GroupDataset, StepDataset, collate, steps
+from collector.torch import (
+    EpisodeDataset,
+    GroupDataset,
+    StepDataset,
+    TransitionDataset,
+    collate,
+    steps,
+)
 from collector.trajectory import flatten, large, split
 from collector.trajectory.tree import named_tuple
 from tests.support.folders import cut, write
@@ -215,3 +223,66 @@ def test_every_dataset_takes_a_filter_and_several_folders(tmp_path):
     assert [episode.id for episode in EpisodeDataset(odd)] == ["actor-1", "actor-3"]
     assert [[member.id[-1] for member in g] for g in GroupDataset(both)] == [["0", "2"], ["1", "3"]]
     assert (len(StepDataset(odd)), len(StepDataset(odd[:0], {"obs": [1]}))) == (10, 0)
+
+
+def with_fields(id, **fields):
+    return Trajectory(id=id, actor_id="a", steps=fields)
+
+
+@pytest.mark.parametrize(
+    ("odd", "shown"), [(np.zeros(2, "i8"), "int64"), (ragged(["a", "b"]), "text")]
+)
+def test_episodes_that_cannot_share_a_batch_are_named(tmp_path, odd, shown):
+    usual = with_fields("usual", action=np.zeros((2, 3), "f4"), t=np.arange(2))
+    write(tmp_path, [usual, with_fields("odd", action=odd, t=np.arange(2))])
+    message = rf"'action' is float32\[3\] in episode {{}}, and {shown}.* in episode {{}}.*fields="
+    with pytest.raises(UsageError, match=message.format("'usual'", "'odd'")):
+        StepDataset(tmp_path)
+    unread = StepDataset(tmp_path, cache_bytes=0)
+    with pytest.raises(UsageError, match=message.format("number 0", "number 1")):
+        unread[[0, 1, 2]]
+    with pytest.raises(UsageError, match=r"'action' mixes .* episodes 'usual' and 'odd'.*filter"):
+        collate(list(Dataset(tmp_path)))
+    assert StepDataset(tmp_path, fields=["t"])[[0, 3]]["t"].tolist() == [0, 1]
+
+
+def test_episodes_whose_dtypes_cannot_share_a_batch_are_named(tmp_path):
+    values = [np.array([1], "i1"), np.array([2**63 + 1], "u8"), np.array([-(2**62) - 1], "i8")]
+    write(tmp_path, [with_fields(str(n), x=x) for n, x in enumerate(values)])
+    with pytest.raises(UsageError, match=r"uint64 in episode number 1, and int64 in .* 2"):
+        StepDataset(tmp_path)[[1, 2]]
+
+
+def test_a_final_value_of_another_form_is_named(tmp_path):
+    write(tmp_path, [replace(cut(0, 2, last=True), final={"t": np.zeros(3)})])
+    with pytest.raises(UsageError, match=r"episode 'e'.*final.*int64 and float64\[3\]"):
+        StepDataset(tmp_path, {"t": [0, 1]})[1]
+
+
+@pytest.mark.parametrize(
+    ("ids", "options", "warning"),
+    [
+        (["text"], {}, "field 'said'.*fields="),
+        (["plain", "text"], {}, "1 of 2 episodes.*field 'said'.*fields="),
+        (["plain"], {"cache_bytes": 8}, "cache_bytes.*fields="),
+        (["plain", "text"], {"fields": ["t"]}, None),
+        (["text"], {"cache_bytes": 0}, None),
+    ],
+)
+def test_slow_batches_get_one_warning_with_the_cause(tmp_path, caplog, ids, options, warning):
+    t = np.arange(2)
+    write(tmp_path, [with_fields("plain", t=t), with_fields("text", t=t, said=ragged(["a", "b"]))])
+    StepDataset(Dataset(tmp_path).select(ids), **options)[[0, 1]]
+    assert len(caplog.messages) == bool(warning)
+    assert not warning or re.search(warning, caplog.messages[0])
+
+
+def test_a_dotted_name_says_how_to_reach_the_field(tmp_path):
+    episode = with_fields("e", obs={"cam": np.zeros(2)})
+    dataset = StepDataset(write(tmp_path, [episode]))
+    transition = next(iter(TransitionDataset(tmp_path)))
+    for batch in (dataset[0], dataset[[0, 1]], collate([episode]), transition):
+        with pytest.raises(KeyError, match=re.escape("['obs']['cam']")):
+            batch["obs.cam"]
+        with pytest.raises(KeyError, match=r"no field 'ob': there are \['obs'"):
+            batch["ob"]
