@@ -1,14 +1,16 @@
-"""The arguments by which `ls` and the exports choose and order episodes."""
+"""How `ls` and the exports choose and order episodes, and what they say of those left out."""
 
 import math
 import operator
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from collector.display import quoted
+from collector.cli.output import warn
+from collector.display import counted, quoted
 from collector.errors import UsageError
 from collector.limits import MAX_INTEGER
 
@@ -40,6 +42,8 @@ _COMPARISONS = {
     "=": operator.eq,
 }
 _CONDITION = re.compile(rf"([^<>=!]+)({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
+_SECOND_CONDITION = re.compile(r"(\band|\bor|[&|,;])\s*\w+\s*(!=|[<>=])", re.IGNORECASE)
+_ONE_CONDITION = "Each --where takes one condition: repeat --where for episodes that meet several"
 
 
 @dataclass
@@ -92,6 +96,8 @@ class EpisodeChoice:
         import pyarrow as pa
         import pyarrow.compute as pc
 
+        for text in self.where or ():
+            _warn_of_second_condition(data, text)
         for condition in self._conditions:
             data = data.filter(condition)
         if self._sort is None:
@@ -103,18 +109,42 @@ class EpisodeChoice:
         return data._take(order.to_numpy())[: self.limit]
 
 
+def warn_of_unfinished(data: "Dataset") -> int:
+    """Returns their number. A killed actor leaves such an episode, and no `Dataset` has it."""
+    from collector.dataset.dataset import selection_of
+
+    if count := selection_of(data).count_unfinished():
+        warn(
+            f"left out {counted(count, 'unfinished episode')}, of an actor that was killed or "
+            "still runs: `collector import folder PATH --unfinished --out NEW` copies a folder "
+            "with such episodes, marked as interrupted"
+        )
+    return count
+
+
+def _warn_of_second_condition(data: "Dataset", text: str) -> None:
+    """Only a warning, and only if no episode has the value: a task may well have such a name."""
+    import pyarrow.compute as pc
+
+    column, _, value = _parse(text)
+    if _SECOND_CONDITION.search(value) and not len(data.filter(pc.field(column) == value)):
+        warn(f"no episode has the {column} {quoted(value)}. {_ONE_CONDITION}")
+
+
 def _column(flag: str, name: str) -> str:
-    from collector.dataset.tables import INDEX
+    from collector.dataset.tables import INDEX, OTHER_KEYS
 
     folded = name.strip().lower()
     if (column := _HEADINGS.get(folded, folded)) not in INDEX.names:
-        raise UsageError(f"{flag}: {quoted(name)} is none of the columns {', '.join(INDEX.names)}")
+        raise UsageError(
+            f"{flag}: {quoted(name)} is none of the columns {', '.join(INDEX.names)}, which are "
+            f"all that the index has. {OTHER_KEYS}"
+        )
     return column
 
 
-def _condition(text: str) -> Any:
-    import pyarrow.compute as pc
-
+def _parse(text: str) -> tuple[str, Callable[[Any, Any], Any], str]:
+    """A condition's column, comparison and value."""
     flag = f"--where {quoted(text)}"
     if not (match := _CONDITION.fullmatch(text)):
         raise UsageError(
@@ -124,7 +154,14 @@ def _condition(text: str) -> Any:
     value = match[3].strip()
     if len(value) > 1 and value[0] == value[-1] in "'\"":
         value = value[1:-1]
-    passes = compare(pc.field(column), _value(flag, column, value))
+    return column, compare, value
+
+
+def _condition(text: str) -> Any:
+    import pyarrow.compute as pc
+
+    column, compare, value = _parse(text)
+    passes = compare(pc.field(column), _value(f"--where {quoted(text)}", column, value))
     return passes | pc.field(column).is_null() if compare is operator.ne else passes
 
 
@@ -150,4 +187,5 @@ def _value(flag: str, column: str, text: str) -> Any:
             return text.encode().decode()
     except ValueError:
         pass
-    raise UsageError(f"{flag}: {column} is {wanted}, and {quoted(text)} is not")
+    hint = f". {_ONE_CONDITION}" if _SECOND_CONDITION.search(text) else ""
+    raise UsageError(f"{flag}: {column} is {wanted}, and {quoted(text)} is not{hint}")

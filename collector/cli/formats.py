@@ -76,7 +76,8 @@ def check_for(path: Path) -> tuple[Check, Path]:
         return check, path
     if (inner := sink_folder(path)) != path:
         return check_for(inner)
+    from collector.dataset.store import did_you_mean
+
     inside = sorted(path.iterdir())[:100] if path.is_dir() else []
-    known = [str(child) for child in inside if child.is_dir() and _find(child)]
-    hint = f": did you mean {' or '.join(known[:4])}?" if known else ""
+    hint = did_you_mean([child for child in inside if child.is_dir() and _find(sink_folder(child))])
     raise UsageError(f"{path} is not a folder or file that collector writes{hint}")

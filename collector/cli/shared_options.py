@@ -14,7 +14,7 @@ from collector.stages.source import EPISODE_TIMEOUT, IDLE_TIMEOUT, Source
 from collector.storage.object_store import local_path
 
 _HELP = (
-    "Where the episodes come from: a folder of trajectories or shards, an s3:// URL, or the "
+    "Where the episodes come from: one folder of trajectories or shards, an s3:// URL, or the "
     "tcp://, ipc:// or nats:// URL of a live feed."
 )
 

@@ -15,7 +15,7 @@ from collector.dataset.folder_source import FolderSource
 from collector.dataset.locations import Location
 from collector.dataset.selection import Selection
 from collector.dataset.store import LocalStore, refuse_annotations
-from collector.dataset.tables import INDEX
+from collector.dataset.tables import INDEX, OTHER_KEYS
 from collector.display import printable, quoted
 from collector.errors import UsageError
 from collector.formats.folder.reader import is_data_file
@@ -24,6 +24,7 @@ from collector.trajectory.arguments import whole_number
 
 Stored: TypeAlias = "Location | Dataset | Sequence[Location | Dataset]"
 
+NEEDS_WHOLE_ID = "needs the whole id, which `collector ls --json` prints"
 _POSITION = "collector:position"
 
 
@@ -157,7 +158,7 @@ class Dataset:
             cause = printable(str(error).partition("\n")[0].partition(" in id:")[0], 200)
             raise UsageError(
                 f"cannot filter by {printable(condition, 200)}: {cause}. "
-                f"The index has {', '.join(INDEX.names)}"
+                f"The index has {', '.join(INDEX.names)}. {OTHER_KEYS}"
             ) from None
         return self._take(np.sort(passed[_POSITION].to_numpy()))
 
@@ -188,7 +189,8 @@ class Dataset:
         if not isinstance(id := _plain(id), str):
             raise UsageError(f"an episode's id is text, and not {quoted(id)}")
         if (position := self._episodes.find(id)) is None:
-            raise UnknownEpisode(f"{self!r} has no episode {quoted(id)}")
+            hint = f": this {NEEDS_WHOLE_ID}" if looks_shortened(id) else ""
+            raise UnknownEpisode(f"{self!r} has no episode {quoted(id)}{hint}")
         return position
 
     def _take(self, positions: Array) -> "Dataset":
@@ -198,6 +200,11 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"Dataset({printable(self._episodes.name)}: {len(self):,} episodes)"
+
+
+def looks_shortened(id: str) -> bool:
+    """As `collector ls` cuts a long id, and `collector show` takes it."""
+    return "…" in id or "..." in id
 
 
 def _plain(id: object) -> object:

@@ -15,6 +15,8 @@ from collector.formats.base import ReadAt
 from collector.formats.folder.journal import Journal, intact_journal
 from collector.formats.folder.listing import (
     ANNOTATIONS,
+    KINDS,
+    RECORD,
     FileName,
     committed_names,
     is_folder,
@@ -24,6 +26,8 @@ from collector.formats.folder.reader import StoredFile, is_data_file
 from collector.storage.filesystem import LOCAL
 
 log = logging.getLogger("collector")
+
+_SUGGESTED_FOLDERS = 4
 
 
 class FileDeleted(CollectorError):
@@ -151,9 +155,21 @@ def open_store(path: Path) -> Store:
         raise UsageError(
             f"{path} looks like a LeRobot dataset: run `collector import lerobot` on it"
         )
-    inner = (child for child in sorted(path.iterdir()) if (child / "_commit").exists())
-    hint = next((f": did you mean {child}?" for child in inner), "")
+    hint = did_you_mean([child for child in sorted(path.iterdir()) if _has_commits(child)])
     raise UsageError(f"{path} is not a folder of trajectories{hint}")
+
+
+def did_you_mean(folders: Sequence[Path]) -> str:
+    """The end of an error about the folder that holds these. It is empty if there are none."""
+    names = [str(folder) for folder in folders[:_SUGGESTED_FOLDERS]]
+    if len(folders) > _SUGGESTED_FOLDERS:
+        names.append("another folder there")
+    return f": did you mean {' or '.join(names)}?" if names else ""
+
+
+def _has_commits(folder: Path) -> bool:
+    """Whether it is a sink's folder or a run's. One that may not be read is neither."""
+    return any(os.path.exists(folder / inner / RECORD) for inner in ("", *KINDS))
 
 
 def refuse_annotations(path: Path) -> None:

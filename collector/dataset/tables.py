@@ -22,6 +22,11 @@ INDEX = pa.schema(
 )
 LABELS = INDEX.append(pa.field("group_size", pa.int64()))  # what every source has of each episode
 
+OTHER_KEYS = (  # for whoever names a column that the index lacks
+    "Of annotations and metadata, only a number named reward enters it. To choose by another key, "
+    "give Dataset.filter a bool for each episode, as docs/datasets.md shows"
+)
+
 _ROWS_AT_ONCE = 16_384
 
 

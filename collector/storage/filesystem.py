@@ -94,16 +94,20 @@ def read_file(fs: FileSystem, path: Path) -> bytes:
         return file.read(0, file.size())
 
 
+class FolderInUse(CollectorError):
+    """Another writer holds a folder's lock."""
+
+
 def lock_folder(fs: FileSystem, lock: Path, *, if_taken: str | None) -> Closable:
     """Make the folder of the file `lock`, and be its only writer until the result is closed.
 
-    If another process has it, raises `CollectorError(if_taken)`; or, given None, waits for it.
+    If another process has it, raises `FolderInUse(if_taken)`; or, given None, waits for it.
     """
     make_directories(fs, lock.parent)
     try:
         return fs.lock(lock, wait=if_taken is None)
     except BlockingIOError:
-        raise CollectorError(if_taken) from None
+        raise FolderInUse(if_taken) from None
 
 
 class _LocalFile:

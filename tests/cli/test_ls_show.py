@@ -18,7 +18,7 @@ from collector.dataset.episodes import episodes
 from collector.dataset.store import LocalStore, open_store
 from collector.trajectory import split
 from collector.trajectory.json_values import pack_json
-from tests.support.commands import output, refusal
+from tests.support.commands import call, output, refusal
 from tests.support.folders import annotate, committed_files, cut, flip_bit, write
 from tests.support.processes import run
 from tests.support.random_folders import random_parts, store
@@ -91,6 +91,8 @@ def test_ls_filters_and_sorts(folder, args, numbers):
     [
         ("ls --sort rewrad", "'rewrad' is none of the columns id, actor_id"),
         ("ls --where score>3", "'score' is none of the columns"),
+        ("ls --sort score", "only a number named reward enters it"),
+        ("ls --where reward>1&length<3", "repeat --where"),
         ("ls --where reward", "a shell needs the quotes"),
         ("ls --where reward>0,5", "reward is a number, and '0,5' is not"),
         ("ls --where length>99999999999999999999", "length is a whole number"),
@@ -108,6 +110,53 @@ def test_ls_filters_and_sorts(folder, args, numbers):
 def test_bad_arguments_get_one_line(folder, args, cause):
     command, *rest = args.split()
     assert cause in refusal(command, folder, *rest)
+
+
+@pytest.mark.parametrize(
+    ("condition", "count", "warns"),
+    [
+        ("task_id=push and length<10", 0, True),
+        ("task_id!=push, steps < 10", 2, True),
+        ("task_id=sort and length<3", 1, False),
+        ("task_id=push and pull", 0, False),
+    ],
+)
+def test_two_conditions_in_one_where_get_a_warning(tmp_path, condition, count, warns):
+    write(tmp_path, [scored(0, 1, task_id="push"), scored(1, 1, task_id="sort and length<3")])
+    done = call("ls", tmp_path, "--json", "--where", condition)
+    assert (len(json.loads(done.stdout)), "repeat --where" in done.stderr) == (count, warns)
+
+
+def test_ls_says_that_unfinished_episodes_are_left_out(tmp_path, folder):
+    write(tmp_path, [cut(0, 3)])
+    for flags, printed in (([], "0 episodes, 0 steps\n"), (["--json"], "[\n]\n")):
+        done = call("ls", tmp_path, *flags)
+        assert (done.returncode, done.stdout) == (0, printed)
+        assert "left out 1 unfinished episode" in done.stderr
+        assert "--unfinished" in done.stderr
+    assert call("ls", folder).stderr == ""
+
+
+def test_show_takes_several_folders(tmp_path, folder):
+    write(tmp_path, [simple()])
+    for id in ("actor-0", f"{WRITER}-2"):
+        assert json.loads(output("show", folder, tmp_path, id, "--json"))["id"] == id
+    assert "a folder and then an episode's id" in refusal("show", folder)
+
+
+@pytest.mark.parametrize("command", ["ls", "inspect"])
+def test_a_folder_of_runs_suggests_each_run(tmp_path, command):
+    for inner in ("imported", "served/arrow", "tables/csv"):
+        write(tmp_path / inner, [simple()], "csv" if "csv" in inner else "arrow")
+    runs = " or ".join(str(tmp_path / name) for name in ("imported", "served", "tables"))
+    assert f"did you mean {runs}?" in refusal(command, tmp_path)
+
+
+def test_inspect_says_that_left_out_fields_are_about_csv(tmp_path, folder):
+    image = Trajectory(id="e", actor_id="a", steps={"image": np.zeros((1, 999, 999), np.uint8)})
+    assert "\nleft_out_of_csv: image\n" in output("inspect", write(tmp_path, [image], "csv"))
+    assert "left_out" not in output("inspect", folder)
+    assert json.loads(output("inspect", folder, "--json"))["left_out"] == []
 
 
 def test_ls_has_the_columns_that_there_is_room_for(tmp_path):

@@ -142,6 +142,9 @@ def test_different_episodes_with_one_id_are_refused_by_name(tmp_path):
     [
         (lambda data: data.get("nope"), "has no episode 'nope'"),
         (lambda data: data.select(["actor-0", "no\npe"]), r"has no episode 'no\\npe'"),
+        (lambda data: data.get("...r-0"), "has no episode .*whole id.*collector ls --json"),
+        (lambda data: data.window("a…-0", 0, 1), "has no episode .*whole id"),
+        (lambda data: data.filter(pc.field("score") > 0), "only a number named reward enters it"),
         (lambda data: data.get(3), "id is text, and not 3"),
         (lambda data: data["actor-0"], "`get` takes an id"),
         (lambda data: data.window("actor-0", 6, 1), "has 5 steps, so none starts at 6"),

@@ -14,7 +14,7 @@ app = typer.Typer()
 @app.command()
 def compact(
     folder: Annotated[
-        str, typer.Argument(help="A run's folder, or the folder of an Arrow or CSV sink.")
+        str, typer.Argument(help="One run's folder, or the folder of an Arrow or CSV sink.")
     ],
     drop: Annotated[
         list[str] | None,
@@ -34,6 +34,7 @@ def compact(
     Example:
       collector compact runs/a
     """
+    from collector.dataset.dataset import NEEDS_WHOLE_ID, looks_shortened
     from collector.stages.compact.run import compact as run
 
     with progress("compacting") as update:
@@ -41,6 +42,10 @@ def compact(
     show(report, as_json)
     if unknown := report["not_found"]:
         message = f"--drop: {folder} has no episode {quoted(unknown)}; the rest is done"
-        if any(mark in id for id in unknown for mark in ("…", "...", "#")):
-            message += ". Give ids as `collector ls --json` does, but without a remainder's #PART"
+        if any(map(looks_shortened, unknown)):
+            message += f". --drop {NEEDS_WHOLE_ID}"
+        if any("#" in id for id in unknown):
+            message += (
+                ". Late steps, listed as ID#2, go with their episode: give the id before the #"
+            )
         raise UsageError(message)

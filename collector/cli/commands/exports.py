@@ -2,17 +2,14 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from collector.cli.choosing import EpisodeChoice, Paths
+from collector.cli.choosing import EpisodeChoice, Paths, warn_of_unfinished
 from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.shared_options import takes_options
 from collector.display import counted, printable
-
-if TYPE_CHECKING:
-    from collector.dataset.dataset import Dataset
 
 app = typer.Typer()
 exports = typer.Typer(rich_markup_mode=None)
@@ -21,18 +18,6 @@ app.add_typer(exports, name="export", help="Write stored episodes in another too
 NewFolder = Annotated[
     Path, typer.Option(metavar="DIR", help="Write to this folder, which must be new or empty.")
 ]
-
-
-def _warn_of_unfinished(data: "Dataset") -> int:
-    """Returns their number. A killed actor leaves such an episode, and no export has it."""
-    from collector.dataset.dataset import selection_of
-
-    if count := selection_of(data).count_unfinished():
-        warn(
-            f"left out {counted(count, 'unfinished episode')}, of an actor that was killed or "
-            "still runs: `collector import folder --unfinished` closes such episodes as interrupted"
-        )
-    return count
 
 
 def _warn_of_skipped(by_reason: Counter[str], exported: int) -> None:
@@ -78,7 +63,7 @@ def export_to_minari(
     from collector.dataset.dataset import Dataset
     from collector.minari.exporting import export_minari
 
-    _warn_of_unfinished(data := Dataset(source))
+    warn_of_unfinished(data := Dataset(source))
     with progress("exporting") as update:
         report = export_minari(
             data,
@@ -118,7 +103,7 @@ def export_to_parquet(
     from collector.dataset.dataset import Dataset
     from collector.stages.parquet.export import export_parquet
 
-    _warn_of_unfinished(data := Dataset(paths))
+    warn_of_unfinished(data := Dataset(paths))
     with progress("exporting") as update:
         report = export_parquet(choice.of(data), out, exclude or (), update)
     show(report._asdict(), as_json)
@@ -184,7 +169,7 @@ def export_to_lerobot(
 
     names = parse_map(pairs or ())
     advice: list[str] = []
-    unfinished = _warn_of_unfinished(data := Dataset(paths))
+    unfinished = warn_of_unfinished(data := Dataset(paths))
     with progress("exporting") as update:
         report = export_lerobot(
             choice.of(data),

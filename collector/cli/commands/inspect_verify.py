@@ -16,7 +16,7 @@ from collector.errors import UsageError
 app = typer.Typer()
 
 StoredPath = Annotated[
-    str, typer.Argument(help="A folder, file or s3:// URL that collector wrote.")
+    str, typer.Argument(help="One folder, file or s3:// URL that collector wrote.")
 ]
 
 _SHOWN_GROUPS = 20
@@ -73,6 +73,8 @@ def _draw_contact_sheet(path: StoredAt, picture: Path) -> None:
 
 def _for_people(report: dict[str, object]) -> dict[str, object]:
     shown = dict(report)
+    if too_large := shown.pop("left_out", None):  # fields that a CSV sink does not store
+        shown["left_out_of_csv"] = too_large
     if isinstance(size := report.get("bytes"), int):
         shown["bytes"] = f"{size} ({format_size(size)})"
     for key in ("returns", "lengths"):

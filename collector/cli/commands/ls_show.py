@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from collector.cli.choosing import EpisodeChoice, Paths
+from collector.cli.choosing import EpisodeChoice, Paths, warn_of_unfinished
 from collector.cli.output import JsonFlag
 from collector.cli.shared_options import takes_options
 from collector.display import counted, printable, quoted
@@ -42,6 +42,7 @@ def ls(
 
     chosen = choice.of(data := Dataset(paths))
     _print(_json_list(chosen) if as_json else _listing(chosen, len(data)))
+    warn_of_unfinished(data)
 
 
 def _print(lines: Iterable[str]) -> None:
@@ -96,7 +97,11 @@ def _minute(time_ns: int) -> str:
 
 @app.command()
 def show(
-    path: Annotated[str, typer.Argument(help="A folder of episodes, an s3:// URL, or shards.")],
+    *,
+    path: Annotated[  # optional, or a missing ID would be reported as a missing PATH
+        list[str] | None,
+        typer.Argument(metavar="PATH", help="Folders of episodes, s3:// URLs, or shards."),
+    ] = None,
     id: Annotated[
         str,
         typer.Argument(help="The episode's whole id, or its start and end with ... between them."),
@@ -132,6 +137,8 @@ def show(
     from collector.cli.shown_episode import ShownEpisode
     from collector.dataset.dataset import Dataset
 
+    if not path:
+        raise UsageError("show needs a folder and then an episode's id, which `collector ls` lists")
     chosen = None if steps is None else _slice(steps)
     data = Dataset(path)
     episode = ShownEpisode(data.select(_whole_id(data, path, id)), chosen, fields or ())
@@ -145,7 +152,7 @@ def _slice(text: str) -> slice:
     return slice(start, stop if match[2] or start is None else start + 1 or None)
 
 
-def _whole_id(data: "Dataset", path: str, given: str) -> str:
+def _whole_id(data: "Dataset", paths: list[str], given: str) -> str:
     """The id that `ls` printed as `given`."""
     if given in data:
         return given
@@ -164,5 +171,6 @@ def _whole_id(data: "Dataset", path: str, given: str) -> str:
         )
     if not found:
         hint = "" if cut else ": give a whole id, or its start and end with ... between them"
-        raise UsageError(f"{printable(path)} has no episode {quoted(given)}{hint}")
+        where = f"{printable(' and '.join(paths), 200)} {'has' if len(paths) == 1 else 'have'}"
+        raise UsageError(f"{where} no episode {quoted(given)}{hint}")
     return found[0]

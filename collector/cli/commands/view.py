@@ -49,15 +49,18 @@ def view_command(
     ] = None,
     episode: Annotated[
         list[str] | None,
-        typer.Option(metavar="ID", help="Show only this episode. You can repeat it."),
+        typer.Option(
+            metavar="ID", help="Show only the episode with this whole id. You can repeat it."
+        ),
     ] = None,
     reward: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="FIELD",
-            help="Sum this field to get the return. Name a nested one as in info.score.",
+            help="Sum this field of the steps to get the return. Name a nested one as in "
+            "info.score. By default, the return is the one that `collector ls` shows.",
         ),
-    ] = "reward",
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show episodes and their returns in Rerun.
@@ -71,9 +74,12 @@ def view_command(
     """
     if not (save or connect or spawn):
         raise UsageError("view needs --save FILE.rrd, --connect ADDRESS or --spawn")
+    from collector.dataset.dataset import NEEDS_WHOLE_ID, looks_shortened
     from collector.stages.view import open_source, view
     from collector.stages.view.recording import Recording
 
+    if source.waits and any(map(looks_shortened, episode or ())):  # a stored source refuses it
+        warn(f"--episode {NEEDS_WHOLE_ID}")
     viewer_only = not (save or source.is_live)  # neither a file nor a collector waits for it
     episodes = open_source(source, episode or ())
     with ExitStack() as stack:
@@ -106,7 +112,10 @@ def view_command(
     if report["filtered_out"] and not report["episodes"]:
         warn("no episode matches --actor")
     if report["episodes"] and not report["returns"]:
-        warn(f"no returns are shown, as no episode has numbers in {quoted(reward)}: pass --reward")
+        warn(
+            f"no returns are shown, as no episode has numbers in {quoted(reward or 'reward')}. "
+            "--reward names a field of the steps to sum, and annotations are under /annotations"
+        )
     show(report | {"viewer_missed_bytes": recording.dropped_bytes}, as_json)
     if viewer_only and recording.dropped_bytes:
         raise typer.Exit(1)

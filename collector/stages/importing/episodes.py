@@ -30,6 +30,7 @@ from collector.formats.folder.listing import sink_folder
 from collector.formats.folder.writer import FILE_BYTES, FolderWriter
 from collector.limits import KIB, PART_BYTES
 from collector.stages.importing.log import ImportLog, default_path, key_of, key_of_annotation
+from collector.storage.filesystem import FolderInUse
 from collector.trajectory import LossyImages, Ragged, Trajectory, flatten, split
 from collector.trajectory.annotations import Annotation
 from collector.trajectory.coverage import Coverage
@@ -144,7 +145,13 @@ class ToFolder:
 
     def __init__(self, path: Path) -> None:
         path = sink_folder(path)  # files at the top of a run's folder would hide its sink's
-        self._writer = FolderWriter(path)
+        try:
+            self._writer = FolderWriter(path)
+        except FolderInUse as error:
+            raise FolderInUse(
+                f"{error}. If that is a collector, send the episodes to it with --to URL in place "
+                "of --out. Otherwise wait for it to end, or use another folder"
+            ) from None
         self._pending = False
         self._db = scratch_database()
         try:

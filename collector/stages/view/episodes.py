@@ -1,6 +1,6 @@
 """`collector view`: choosing the episodes, and where each goes in the recording.
 
-    /returns/ACTOR           the sum of the rewards, at an episode's last step
+    /returns/ACTOR           an episode's return, at its last step
     /episodes/ACTOR          its id and labels as text, at its first step
     /steps/ACTOR/FIELD...    every field
     /final/ACTOR/FIELD...    what was passed to `end`, at its last step
@@ -35,6 +35,8 @@ from collector.trajectory import Array, Column, Ragged, Trajectory, flatten, pat
 from collector.trajectory.large import AnyEpisode, labels_of, parts_of
 from collector.trajectory.parts import concatenate, is_column
 from collector.trajectory.ragged import as_column, json_as_text
+from collector.trajectory.reward import KEY as REWARD
+from collector.trajectory.reward import reward_of, stated_reward
 
 _DESCRIBED = ("id", "actor_id", "policy_version", "group_id", "task_id", "metadata", "annotations")
 
@@ -64,6 +66,15 @@ class _ActorCounts:
     step: int = 0
     episode: int = 0
     returns: int = 0
+
+
+@dataclass(slots=True)
+class _Drawn:
+    """What an episode's later annotations need."""
+
+    actor: str
+    last: Mapping[str, int]  # the times of its last step
+    total: Any = None  # the return that is shown
 
 
 class ViewLayout:
@@ -126,15 +137,18 @@ def view(
     *,
     actors: Collection[str] = (),
     ids: Collection[str] = (),
-    reward: str = "reward",
+    reward: str | None = None,
     paced: bool = False,
     progress: Progress = lambda done, total: None,
 ) -> dict[str, int]:
-    """Draw the episodes with these actors and ids, or all. `paced` waits for the viewer."""
+    """Draw the episodes with these actors and ids, or all. `paced` waits for the viewer.
+
+    A return is the sum of the field `reward`, or with None the same number as in the index.
+    """
     by_actor: defaultdict[str, _ActorCounts] = defaultdict(_ActorCounts)
     layout = ViewLayout()
     seen = 0
-    places: OrderedDict[str, tuple[str, Mapping[str, int]]] = OrderedDict()
+    places: OrderedDict[str, _Drawn] = OrderedDict()
     for given in episodes:
         if isinstance(given, LateAnnotations):
             item: Trajectory | LateAnnotations = given
@@ -143,12 +157,15 @@ def view(
             progress(seen := seen + 1, None)
             if (actors and item.actor_id not in actors) or (ids and item.id not in ids):
                 continue
-            last = _draw(recording, layout, given, by_actor[item.actor_id], reward, paced)
-            places[item.id] = item.actor_id, last
+            places[item.id] = _draw(
+                recording, layout, given, by_actor[item.actor_id], reward, paced
+            )
             if len(places) > _REMEMBERED_PLACES:
                 places.popitem(last=False)
-        if item.id in places:
-            _draw_annotations(recording, layout, item.annotations, *places[item.id])
+        if drawn := places.get(item.id):
+            _draw_annotations(recording, layout, item.annotations, drawn.actor, drawn.last)
+            if reward is None and (late := stated_reward(item.annotations, None)) != drawn.total:
+                _draw_return(recording, drawn, late, by_actor[drawn.actor])
             if blueprint := layout.changed():
                 recording.stream.send_blueprint(blueprint)
             if paced:
@@ -168,32 +185,40 @@ def _draw(
     layout: ViewLayout,
     given: AnyEpisode,
     counts: _ActorCounts,
-    reward: str,
+    reward: str | None,
     paced: bool,
-) -> Mapping[str, int]:
-    """Returns the times of its last step."""
+) -> _Drawn:
     episode = labels_of(given)
     actor = episode.actor_id
     first = {"step": counts.step, "episode": counts.episode}
     last = first | {"step": counts.step + max(len(episode) - 1, 0)}
     _draw_value(recording, entity_path(["episodes", actor]), _describe(episode), first)
-    rewards = []
+    rewards, summed = [], REWARD if reward is None else reward
     for part in parts_of(given):
-        rewards.append(_draw_part(recording, layout, part, counts, reward))
+        rewards.append(_draw_part(recording, layout, part, counts, summed))
         counts.step += len(part)
         if not part.last:  # or Rerun would hold all that its outputs have not taken yet
             recording.flush()
             if paced:
                 recording.wait_for_viewer()
-    if (total := _total(concatenate(rewards).steps.get(reward))) is not None:
-        _draw_value(recording, entity_path(["returns", actor]), total, last)
-        counts.returns += 1
+    steps = concatenate(rewards).steps
+    total = (
+        reward_of(replace(episode, steps=steps)) if reward is None else _total(steps.get(reward))
+    )
+    _draw_return(recording, drawn := _Drawn(actor, last), total, counts)
     for field, value in flatten(episode.final).items():
         if is_column(column := as_column(value, field)):
             path = entity_path(["final", actor, *field])
             _draw_value(recording, path, json_as_text(column)[0], last)
     counts.episode += 1
-    return last
+    return drawn
+
+
+def _draw_return(recording: Recording, drawn: _Drawn, total: Any, counts: _ActorCounts) -> None:
+    if total is not None:
+        _draw_value(recording, entity_path(["returns", drawn.actor]), np.array(total), drawn.last)
+        counts.returns += drawn.total is None
+        drawn.total = total
 
 
 def _draw_part(

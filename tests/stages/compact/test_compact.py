@@ -206,7 +206,9 @@ def test_shard_resumes_with_only_what_is_new(tmp_path):
 def test_a_shortened_id_drops_nothing_and_is_explained(tmp_path):
     result = run("compact", commit_each(tmp_path, [simple(0), simple(1)]), "--drop", "a...-1")
     assert (result.returncode, len(Dataset(tmp_path))) == (2, 2)
-    assert "Give ids as `collector ls --json` does" in result.stderr
+    assert "whole id, which `collector ls --json` prints" in result.stderr
+    assert "#" not in result.stderr
+    assert "the id before the #" in run("compact", tmp_path, "--drop", "actor-1#2").stderr
 
 
 def test_drop_removes_episodes_and_their_annotations(tmp_path):

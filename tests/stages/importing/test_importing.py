@@ -160,3 +160,12 @@ def test_an_import_into_a_runs_folder_does_not_hide_what_its_sink_records(tmp_pa
     write(sink, [played("later")])
     found = {episode.id: episode.interrupted for episode in collector.read(tmp_path)}
     assert found == {"killed": True, "later": False}
+
+
+def test_a_folder_that_is_being_written_suggests_sending_to_its_collector(tmp_path):
+    source = stored(tmp_path / "in", [simple()])
+    with FolderWriter(tmp_path / "live"):
+        done = run("import", "folder", source, "--out", tmp_path / "live")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "in use by another writer" in done.stderr
+    assert "--to URL" in done.stderr

@@ -11,10 +11,12 @@ from rerun.chunk import RrdReader
 
 import collector
 from collector.formats.folder.writer import FolderWriter
+from collector.stages.episode_reader import LateAnnotations
 from collector.stages.source import Source
 from collector.stages.view import open_source, view
 from collector.stages.view.recording import Recording
 from collector.trajectory import Ragged, Trajectory
+from tests.support.commands import call
 from tests.support.folders import annotate
 from tests.support.processes import COMMAND, free_port, free_url, run, wait_for
 from tests.support.recordings import pixels, rows, scalars, stuck_viewer, tensor, texts, viewer
@@ -149,6 +151,7 @@ def test_mistakes_get_one_line_and_leave_the_file_alone(folder, file):
         ((folder, "--save", file), "exists"),
         ((folder / "nowhere", "--save", file, "--overwrite"), "nowhere"),
         ((folder, "--save", file, "--overwrite", "--episode", "nope"), "has no episode 'nope'"),
+        ((folder, "--save", file, "--overwrite", "--episode", "...-2"), "whole id"),
     ]:
         done = run("view", *args)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
@@ -247,3 +250,36 @@ def test_an_annotation_that_comes_later_is_drawn_at_its_episode(folder, file):
 
     found = draw(file, scored_afterwards())
     assert scalars(found["/annotations/a/reward"], "step") == [(2, 5)]
+
+
+def test_the_returns_are_those_of_the_index_unless_a_field_is_named(tmp_path, file):
+    paid, unpaid = {"reward": np.array([1.5])}, {"obs": np.zeros(1)}
+    stored = [
+        Trajectory(id="0", actor_id="a", steps=paid),
+        Trajectory(id="1", actor_id="a", steps=unpaid),
+        Trajectory(id="2", actor_id="a", steps=paid, metadata={"reward": 3}),
+        Trajectory(id="3", actor_id="a", steps=paid, final={"reward": np.float64(4)}),
+        Trajectory(id="4", actor_id="a", steps=paid),
+    ]
+    folder = annotate(write(tmp_path / "data", stored), {"0": {"reward": 77}, "1": {"reward": 2}})
+
+    def returns(*options):
+        assert call("view", folder, "--save", file, "--overwrite", *options).stderr == ""
+        return [value for _, value in scalars(rows(file)["/returns/a"], "episode")]
+
+    assert returns() == collector.Dataset(folder).index["reward"].to_pylist() == [77, 2, 3, 4, 1.5]
+    assert returns("--episode", "1") == [2]
+    assert returns("--reward", "reward") == [1.5] * 4
+
+
+def test_a_reward_that_comes_later_is_drawn_as_the_return_once(file):
+    episode = Trajectory(id="e", actor_id="a", steps={"obs": np.zeros(2)})
+    late = [LateAnnotations("e", {"reward": 5}), LateAnnotations("e", {"reward": 5, "why": "tidy"})]
+    with closing(Recording("test", save=file)) as recording:
+        assert view([episode, *late], recording)["returns"] == 1
+    assert scalars(rows(file)["/returns/a"], "step") == [(1, 5)]
+
+
+def test_a_shortened_id_is_explained_before_view_waits_for_it(folder, file):
+    options = ("--follow", "--idle-timeout", 0.1, "--episode", "...-2")
+    assert "whole id" in run("view", folder, "--save", file, *options).stderr.splitlines()[0]
