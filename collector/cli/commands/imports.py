@@ -11,6 +11,7 @@ import typer
 from collector.cli.output import JsonFlag, progress, show, warn
 from collector.cli.shared_options import takes_options
 from collector.errors import CollectorError, UsageError
+from collector.storage.object_store import local_path
 
 if TYPE_CHECKING:
     from collector.stages.importing.episodes import ImportItem
@@ -27,7 +28,7 @@ class ImportJob:
     """The options that every `import` subcommand takes, and the import that they ask for."""
 
     out: Annotated[
-        Path | None,
+        str | None,  # as a `Path`, a collector's URL would be refused with no word of --to
         typer.Option(metavar="DIR", help="Add the episodes to this folder, as Arrow files."),
     ] = None
     to: Annotated[
@@ -64,6 +65,8 @@ class ImportJob:
             raise UsageError("--out takes a folder; a URL goes after --to")
         if str(self.out).startswith(("arrow:", "csv:")):
             raise UsageError("--out takes a folder with no sink's prefix, and writes Arrow there")
+        if self.out is not None:
+            local_path(self.out, "out")  # before any input is opened
         if self.ledger is not None and self.ledger.is_dir():
             raise UsageError(f"--ledger takes a file, and {self.ledger} is a folder")
         if not self.timeout > 0:
@@ -73,7 +76,7 @@ class ImportJob:
         from collector.stages.importing.episodes import ToCollector, ToFolder, import_episodes
 
         destination = (
-            ToFolder(self.out)
+            ToFolder(local_path(self.out, "out"))
             if self.out is not None
             else ToCollector(
                 str(self.to), ledger=self.ledger, again=self.again, timeout=self.timeout
