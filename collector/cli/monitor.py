@@ -1,6 +1,8 @@
 """Asks a running collector for its status, once or until Ctrl-C."""
 
+import errno
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -15,6 +17,7 @@ from collector.cli.dashboard import render
 from collector.display import printable
 from collector.errors import CollectorError
 from collector.limits import MIB
+from collector.transport.self_connection import is_self_connection
 
 HostPort: TypeAlias = tuple[str, int]
 
@@ -32,6 +35,9 @@ def fetch(address: HostPort, route: str = "/status", key: str = "sinks") -> dict
             suppress(HTTPException, ValueError, RecursionError),
             closing(HTTPConnection(host, port, timeout=_TIMEOUT_SECONDS)) as connection,
         ):
+            connection.connect()
+            if is_self_connection(connection.sock.fileno()):
+                raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
             connection.request("GET", route)
             answer = json.loads(connection.getresponse().read(_MAX_BYTES))
     except OSError as error:

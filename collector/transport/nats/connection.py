@@ -5,6 +5,7 @@ cancelled when that is lost, and starts again on the next.
 """
 
 import asyncio
+import errno
 import json
 import logging
 import os
@@ -40,6 +41,7 @@ from collector.transport.address import Address, is_host_name
 from collector.transport.base import Denied
 from collector.transport.nats.options import BrokerOptions
 from collector.transport.nats.security import load_security
+from collector.transport.self_connection import is_self_connection
 from collector.wire.chunks import PREFIX_BYTES
 
 log = logging.getLogger("collector.nats")
@@ -72,6 +74,14 @@ class _NatsClient(Client):
     def has_dead_task(self) -> bool:
         """Whether it has stopped reading or writing. Its `flush` then succeeds with no ping."""
         return any(task is None or task.done() for task in (self._reading_task, self._flusher_task))
+
+    async def _process_connect_init(self) -> None:
+        # nats-py calls this as soon as its socket has connected.
+        transport = self._transport._bare_io_writer.transport  # type: ignore[union-attr]
+        if is_self_connection(transport.get_extra_info("socket").fileno()):
+            transport.abort()
+            raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
+        await super()._process_connect_init()
 
     async def _close(self, status: int, do_cbs: bool = True) -> None:
         # nats-py writes what is queued even to a broken socket, and then fails to end its tasks.

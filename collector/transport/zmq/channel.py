@@ -17,6 +17,7 @@ from collector.limits import MIB
 from collector.storage.filesystem import Buffer
 from collector.transport.address import Address, is_host_name
 from collector.transport.base import Denied, Ended
+from collector.transport.self_connection import is_self_connection
 from collector.transport.zmq.keyring import Keyring
 from collector.transport.zmq.sockets import Pump, endpoint, look_up, make_socket, payload
 
@@ -30,6 +31,7 @@ _FAILED = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
+_WATCHED = _FAILED | zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 _ABSENT = "nothing is listening there"
 _ENDED = Ended("the collector that collector.serve started there has ended")
 
@@ -96,17 +98,22 @@ class ZmqChannel:
         socket.handshake_ivl = 0  # a frozen peer is not a wrong key
         socket.sndhwm = _QUEUED_FRAMES
         socket.maxmsgsize = _MAX_REPLY_BYTES
+        target = endpoint(self._target)
         if secret := self._keyring.secret:
             socket.curve_secretkey, socket.curve_serverkey = secret, self._keyring.server
             socket.curve_publickey = zmq.curve_public(secret)
+            # With keys, ZMQ closes a connection to itself before we can, which leaves the port in
+            # TIME_WAIT. Given a source, here "any", it sets SO_REUSEADDR, so a listener may bind.
+            if not self._target.path:
+                target = target.replace("://", "://[*]:0;", 1)
         self._pumps = [Pump(socket, lambda parts: self._on_frame(payload(parts[-1])))]
         try:
-            events = _FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+            events = _WATCHED
             if private_folder:  # each failed try then starts over, and looks for the folder again
                 events |= zmq.EVENT_CONNECT_RETRIED
             monitor = socket.get_monitor_socket(events, f"inproc://{os.urandom(8).hex()}")
             self._pumps.append(Pump(monitor, self._on_event))
-            socket.connect(endpoint(self._target))
+            socket.connect(target)
         except zmq.ZMQError as error:
             self._disconnect(0)
             raise CollectorError(f"cannot connect to {self._address}: {error.strerror}") from None
@@ -124,7 +131,12 @@ class ZmqChannel:
             pump.close(linger)
 
     def _on_event(self, parts: list[zmq.Frame]) -> None:
-        event = parse_monitor_message([part.bytes for part in parts])["event"]
+        message = parse_monitor_message([part.bytes for part in parts])
+        event = message["event"]
+        if event == zmq.EVENT_CONNECTED:
+            if is_self_connection(message["value"]):
+                self._start_over(_RECONNECT_MS / 1000)
+            return
         keyring = self._keyring
         # The socket may have waited long for this peer, with keys that were replaced meanwhile.
         outdated = keyring.read_again()
