@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
@@ -36,7 +36,22 @@ async def _wait_for_room() -> None:
         await _until(room)
 
 
-class AsyncEpisode(WarnsOfNewAttributes):
+class _NeedsAsyncWith:
+    """Python's own error for a plain `with` does not say what to write."""
+
+    __slots__ = ()
+
+    if not TYPE_CHECKING:  # or a type checker would allow a plain `with`
+
+        def __enter__(self, *_: object) -> None:
+            raise TypeError(
+                f"{type(self).__name__} needs `async with`; a plain `with` is for collector.Client"
+            )
+
+        __exit__ = __enter__
+
+
+class AsyncEpisode(WarnsOfNewAttributes, _NeedsAsyncWith):
     """`Episode`, awaited. A call that is cancelled while it waits has recorded its data."""
 
     id: str
@@ -81,7 +96,7 @@ class AsyncEpisode(WarnsOfNewAttributes):
         await _wait_for_room()
 
 
-class AsyncVector(WithLabels):
+class AsyncVector(WithLabels, _NeedsAsyncWith):
     """`Vector`, awaited. A call that is cancelled while it waits has recorded its data."""
 
     __slots__ = ("_vector",)
@@ -130,7 +145,7 @@ class AsyncVector(WithLabels):
         await self.close()
 
 
-class AsyncClient(BaseClient):
+class AsyncClient(BaseClient, _NeedsAsyncWith):
     """`Client` for an actor that runs on asyncio or trio. It takes the same arguments.
 
     ```python

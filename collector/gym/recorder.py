@@ -130,6 +130,7 @@ class Recorder:
         self.metadata = {**environment, **(metadata or {})}
         pack_metadata(self.metadata)  # refuse it now, and not in the middle of a run
         self.infos = [infos] if isinstance(infos, str) else infos
+        self._unseen_keys: list[str] | None = None  # of those in `infos`; None until an info comes
         self.left_out = LeftOut()
         self._owns_client = not isinstance(client, Client)
         self.client = client if isinstance(client, Client) else Client(client, lossy=lossy)
@@ -142,6 +143,8 @@ class Recorder:
         if self.infos is not True:
             given = info if isinstance(info, Mapping) else {}
             info = {key: given[key] for key in self.infos if key in given}
+            if self._unseen_keys != []:
+                self._unseen_keys = [k for k in self._unseen_keys or self.infos if k not in info]
         try:
             return {"obs": obs, "info": copy_tree(("info",), info, self.left_out.note)}
         except InvalidValue as error:  # it is no dict
@@ -170,6 +173,13 @@ class Recorder:
         finally:
             if self._owns_client:
                 self.client.close()
+        if unseen := self._unseen_keys:
+            self._unseen_keys = []
+            warnings.warn(
+                f"infos lists {', '.join(map(quoted, unseen))}, which no info had: check the "
+                "spelling, or pass infos=True to record every key",
+                stacklevel=3,
+            )
 
 
 class EnvRecorder:

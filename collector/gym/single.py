@@ -7,6 +7,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from collector.client.blocking import Client
+from collector.display import quoted
 from collector.errors import UsageError
 from collector.gym.recorder import (
     AUTORESET,
@@ -59,6 +60,10 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], RecordingWrapper):
         metadata: Mapping[str, Any] | None = None,
         lossy: Mapping[str, str] | None = None,
     ) -> None:
+        if isinstance(env, str):
+            raise UsageError(
+                f"Record takes an environment, not its id: pass gymnasium.make({quoted(env)})"
+            )
         if not isinstance(env, gymnasium.Env):
             raise UsageError(
                 f"Record takes a gymnasium.Env, not {type(env).__name__}; "

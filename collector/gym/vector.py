@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from collector.client.blocking import Client
+from collector.display import quoted
 from collector.errors import CollectorError, UsageError
 from collector.gym.arrays import ArrayRecorder
 from collector.gym.infos import final_obs_of, split_infos, take_final_info
@@ -73,6 +74,11 @@ class RecordVector(VectorWrapper, RecordingWrapper):
         metadata: Mapping[str, Any] | None = None,
         lossy: Mapping[str, str] | None = None,
     ) -> None:
+        if isinstance(envs, str):
+            raise UsageError(
+                "RecordVector takes a vector environment, not an id: "
+                f"pass gymnasium.make_vec({quoted(envs)}, num_envs)"
+            )
         if not isinstance(envs, VectorEnv):
             raise UsageError(
                 f"RecordVector takes a gymnasium.vector.VectorEnv, not {type(envs).__name__}; "

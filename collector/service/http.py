@@ -1,5 +1,6 @@
 """Just enough HTTP for probes and scrapes: GET or HEAD of a fixed route, one to a connection."""
 
+import errno
 import json
 import logging
 import os
@@ -53,6 +54,8 @@ class HttpServer:
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None) or 0
             cause = os.strerror(number) if number > 0 else "the host is unknown"
+            if number == errno.EADDRINUSE:
+                cause += ". Is a collector already running? For a second one, choose another --http"
             raise CollectorError(f"cannot serve HTTP on {host}:{port}: {cause}") from None
         async with bound, anyio.create_task_group() as tasks:
             for listener in bound.listeners:  # one for each address of the host

@@ -17,6 +17,8 @@ from collector.trajectory.tree import NAMES, FieldPath, branches, nest
 
 Leaves = Mapping[FieldPath, Any]
 
+_OF_PYTHON_NUMBERS = frozenset(map(np.dtype, (np.bool_, np.int64, np.float64)))
+
 
 def has_values(leaf: object) -> TypeGuard[Column]:
     """False for a blank, and for a column that is None on every step."""
@@ -45,8 +47,15 @@ def plain_value(path: FieldPath, leaves: Leaves) -> Any:
 
 
 def _as_given(leaf: Any) -> Any:
-    """Only a field that was given no array can turn into JSON, so its arrays were lists."""
-    return leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf
+    """An episode's field turns into JSON only if it was given no array, so its arrays were lists.
+
+    A dtype that Python's numbers do not have shows that the list held numpy's, and must survive.
+    """
+    if not isinstance(leaf, np.ndarray):
+        return leaf.tolist() if isinstance(leaf, np.generic) else leaf
+    if leaf.dtype in _OF_PYTHON_NUMBERS or not leaf.ndim or not leaf.size:
+        return leaf.tolist()
+    return list(leaf) if leaf.ndim > 1 else leaf
 
 
 def make_alike(

@@ -1,7 +1,7 @@
 """The column for every field that one rectangular array cannot hold."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -142,6 +142,17 @@ class Ragged(Sequence[Any]):
 
     def __repr__(self) -> str:
         return f"Ragged({self.dtype if self.kind == 'array' else self.kind}, {len(self)} steps)"
+
+    if not TYPE_CHECKING:  # or a type checker would allow any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            message = f"'Ragged' object has no attribute {name!r}"
+            if not name.startswith("_") and hasattr(np.ndarray, name):
+                message += (
+                    ": this field is not one array. Use .shapes for each step's shape, .values "
+                    "for all the elements, or .tolist() for each step's value"
+                )
+            raise AttributeError(message)
 
 
 Column: TypeAlias = Array | Ragged | LossyImages

@@ -277,8 +277,10 @@ def test_each_mistake_at_start_gets_one_line(serve, tmp_path):
     served = serve("null", args=["--listen", f"ipc://{tmp_path}/s"])
     (tmp_path / "file").write_text("precious")
     cases = [
-        (1, "already in use", ["--listen", served.url]),
+        (1, "--listen", ["--listen", served.url]),
         (1, "already in use", ["--listen", f"ipc://{tmp_path}/s"]),
+        (1, "--listen", ["--listen", f"ipc://{tmp_path}/s"]),
+        (1, "already running", ["--http", served.http]),
         (1, "not a socket", ["--listen", f"ipc://{tmp_path}/file"]),
         (1, served.http, ["--http", served.http]),
         (1, "locked", ["--spool", served.spool]),

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -298,3 +299,12 @@ async def test_the_async_client_waits_without_blocking_its_loop(serve):
         served = serve("arrow:out", url=url)
         sent = await acting
     assert {t.id: len(t) for t in stored(served)} == dict(zip(sent, (30, 1), strict=True))
+
+
+def test_a_plain_with_on_what_is_async_says_async_with():
+    client = AsyncClient(free_url())
+    for thing in (client, client.episode(), client.vector(2)):
+        with pytest.raises(TypeError, match=f"{type(thing).__name__} needs `async with`"), thing:
+            pass
+    with suppress(FlushTimeout):
+        asyncio.run(client.close(0))

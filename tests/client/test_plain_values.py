@@ -162,6 +162,41 @@ def test_a_field_that_changes_its_form_comes_back_equal(wire, values, part_bytes
 
 
 @in_parts
+@pytest.mark.parametrize("dtype", ["u1", "i4", "f2", "f4", "c8"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_arrays_in_a_list_keep_their_dtype_when_the_field_becomes_json(
+    wire, dtype, order, part_bytes
+):
+    small, large = np.ones((4, 4, 3), dtype), np.ones((5, 4, 3), dtype)
+    values = [[small, small], [], [small], [small, large]][::order]
+    assert_same(wire.record(values, part_bytes=part_bytes), values)
+    nested = [{"crops": [small]}, "none"][::order]
+    assert_same(wire.record(nested, part_bytes=part_bytes), nested)
+    wire.client(part_bytes=part_bytes).publish({"x": values})
+    assert_same(wire.episode().steps["x"], values)
+
+
+@in_parts
+def test_a_list_of_numpy_numbers_keeps_its_dtype_when_the_field_becomes_json(wire, part_bytes):
+    got = wire.record([[f32(0.1), f32(2)], "text"], part_bytes=part_bytes)
+    assert_same(got, [np.array([0.1, 2], f32), "text"])
+
+
+def test_a_tuple_is_padded_to_its_longest_as_in_release_0_1_0(wire):
+    got = wire.record([(1, 2), (1, 2, 3)])
+    assert [at_step(got, t) for t in range(2)] == [(1, 2, None), (1, 2, 3)]
+
+
+@pytest.mark.parametrize("name", ["shape", "sum"])
+def test_a_ragged_that_is_taken_for_an_array_says_what_it_has(wire, name):
+    column = wire.record([[1], [2, 3]])
+    with pytest.raises(AttributeError, match=rf"'{name}'.*\.shapes.*\.values.*\.tolist\(\)"):
+        getattr(column, name)
+    assert not hasattr(column, name)
+    assert pickle.loads(pickle.dumps(column)) == column
+
+
+@in_parts
 def test_only_the_argument_that_changes_its_form_becomes_json(wire, part_bytes):
     calls = [{"name": "add", "args": {"n": 1, "x": 1}}, {"name": "say", "args": {"n": 2, "x": "a"}}]
     got = wire.record(calls, part_bytes=part_bytes)

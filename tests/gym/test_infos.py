@@ -223,3 +223,21 @@ def test_a_vector_warns_once_for_all_its_environments(receiver, mode):
     assert (len(warned), envs.left_out) == (1, {"info.bad": 2 * (2 + resets)})
     finals = [episode.final["info"] for episode in receiver.episodes()]
     assert finals == [{"position": "Long", "tags": ["a"], "4": 2}] * 2
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_a_listed_key_that_never_came_is_warned_of_once(receiver, is_vector):
+    tells, keys = Tells([{}, {"prob": 1}, {}]), ["porb", "prob"]
+    if is_vector:
+        env = RecordVector(SyncVectorEnv([lambda: tells]), receiver.client, infos=keys)
+    else:
+        env = Record(tells, receiver.client, infos=keys)
+    env.reset()
+    env.step(env.action_space.sample())
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        env.close()
+        env.close()
+        Record(tells, receiver.client, infos=keys).close()  # it has had no info at all
+    [message] = [str(warning.message) for warning in warned]
+    assert "'porb'" in message
+    assert "'prob'" not in message

@@ -145,6 +145,7 @@ def test_an_episode_that_misses_a_step_is_interrupted_before_it(receiver):
     assert (len(episode), episode.interrupted, episode.final["obs"][0]) == (1, True, 1)
 
 
+@pytest.mark.filterwarnings("ignore:infos lists .never.")
 def test_only_the_named_infos_are_recorded(receiver):
     with Record(Dice(), receiver.client, infos=["left", "never"]) as env:
         play(env, 0, [0])
@@ -169,6 +170,10 @@ def test_the_wrong_thing_is_refused_when_wrapping(receiver):
         Record(gymnasium.vector.SyncVectorEnv([Dice]), receiver.client)
     with pytest.raises(collector.UsageError, match="takes Record"):
         RecordVector(Dice(), receiver.client)
+    with pytest.raises(collector.UsageError, match=r"gymnasium.make\('CartPole-v1'\)"):
+        Record("CartPole-v1", receiver.client)
+    with pytest.raises(collector.UsageError, match=r"gymnasium.make_vec\('CartPole-v1', "):
+        RecordVector("CartPole-v1", receiver.client)
     with pytest.raises(collector.UsageError, match="or a URL"):
         Record(Dice(), 7776)
     with pytest.raises(collector.UsageError, match="infos is True, False or a list of keys, not 1"):

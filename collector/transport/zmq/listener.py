@@ -1,5 +1,6 @@
 """The binding end, and its check of client keys."""
 
+import errno
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
@@ -14,7 +15,7 @@ from collector.storage.filesystem import Buffer
 from collector.transport import keys
 from collector.transport.address import Address
 from collector.transport.base import Peer
-from collector.transport.zmq.port import Port
+from collector.transport.zmq.port import IN_USE, Port
 from collector.transport.zmq.sockets import Pump, make_socket, payload
 from collector.wire.frame import MAX_FRAME_BYTES
 from collector.wire.link import refusal
@@ -82,7 +83,8 @@ class ZmqListener:
         try:
             self._open()
         except (zmq.ZMQError, OSError) as error:
-            raise CollectorError(f"cannot listen on {self.address}: {error.strerror}") from None
+            cause = IN_USE if error.errno == errno.EADDRINUSE else error.strerror
+            raise CollectorError(f"cannot listen on {self.address}: {cause}") from None
 
     def send(self, peer: Peer, frame: bytes) -> None:
         if self._router:

@@ -18,6 +18,10 @@ from collector.transport.forks import ForkGuard
 from collector.transport.zmq.sockets import endpoint, look_up
 
 _BACKLOG = 4096
+IN_USE = (
+    "Address already in use. Is a collector or a learner already running there? For a second one, "
+    "choose another address (`collector serve` takes --listen)"
+)
 
 
 class Port:
@@ -54,7 +58,7 @@ def _claim_path(text: str, stack: ExitStack) -> tuple[int, Any]:
     if path.exists() and not path.is_socket():
         raise FileExistsError(0, "the path exists and is not a socket")
     # Only the lock tells a dead listener's socket file from a live one's.
-    lock, taken = Path(f"{path}.lock"), f"cannot listen on ipc://{text}: Address already in use"
+    lock, taken = Path(f"{path}.lock"), f"cannot listen on ipc://{text}: {IN_USE}"
     stack.enter_context(closing(lock_folder(LOCAL, lock, if_taken=taken)))
     path.unlink(missing_ok=True)
     return socket.AF_UNIX, text
