@@ -21,6 +21,7 @@ from collector.config import from_keywords
 from collector.display import counted
 from collector.errors import CollectorError, UsageError
 from collector.formats.folder.listing import RECORD
+from collector.service.lane import Lane
 from collector.storage.filesystem import LOCAL, Closable
 from collector.transport.address import Address
 
@@ -29,6 +30,8 @@ _LOOK_SECONDS = 0.1
 # A signal that ends the parent may have reached its workers too, and they may still be flushing.
 _QUIET_SECONDS = 2.0  # the drain waits until they have all closed, or have been silent this long
 _GRACE_SECONDS = 10.0  # but no longer than this
+_LAST_ACKS_SECONDS = 1.0  # for the acks that a failed learner had already sent
+_PATIENCE_SECONDS = 2.0  # after which a drain says what it is waiting for
 
 log = logging.getLogger("collector")
 
@@ -41,23 +44,27 @@ class ChildCollector:
         self._folder = Path(start["folder"])
         self._server = _make_server(self._folder, start["url"], start["settings"])
         self._collector = self._server.collector
+        self._first_feeds: list[str] = start["feeds"]
+        self._causes: dict[Lane, str] = {}  # why a learner holds parts, as it last said
 
     def run(self) -> str | None:
         """Returns what is wrong, if the drain left data."""
         with closing(self._wait_for_last_run()):
             self._server.run(self._obey_parent)
-        left = [
-            f"{lane.name} has yet to take {counted(len(lane.backlog), 'part')} "
-            f"({lane.problem or 'it is too slow'})"
-            for lane in self._collector.lanes
-            if lane.plan and lane.backlog
-        ]
+        left = list(map(self._describe_backlog, self._lanes_with_backlog()))
         if not left:
             return None
         return (
             f"the collector for {self._folder} stopped with parts undelivered: {'; '.join(left)}. "
             "They are safe: the next collector.serve on that folder delivers them"
         )
+
+    def _lanes_with_backlog(self) -> list[Lane]:
+        return [lane for lane in self._collector.lanes if lane.plan and lane.backlog]
+
+    def _describe_backlog(self, lane: Lane) -> str:
+        cause = lane.health.problem or self._causes.get(lane, "it is too slow")
+        return f"{lane.name} has yet to take {counted(len(lane.backlog), 'part')} ({cause})"
 
     def _wait_for_last_run(self) -> Closable:
         """Our parent has the folder. So whoever holds this lock has no parent left, and drains."""
@@ -70,12 +77,37 @@ class ChildCollector:
     async def _obey_parent(self) -> None:
         await self._collector.running.wait()
         send(self._parent, {"answers": 0})
-        async with anyio.create_task_group() as commits:
+        async with anyio.create_task_group() as tasks:
             while (request := await self._next_request()) and "commit" in request:
-                commits.start_soon(self._commit, request["commit"])
-            commits.start_soon(self._commit, 0)  # so that the files need not wait for the workers
+                tasks.start_soon(self._commit, request["commit"])
+            tasks.start_soon(self._commit, 0)  # so that the files need not wait for the workers
             await self._let_workers_finish()
+            tasks.start_soon(self._keep_noting_causes)
+            await self._stop_sinks(request["ended_feeds"] if request else self._first_feeds)
             self._server.stop()
+            await anyio.sleep(_PATIENCE_SECONDS)
+            self._say_what_is_awaited()
+
+    def _say_what_is_awaited(self) -> None:
+        """Of learners only. Files are not stuck, and a sink with a problem logs that itself."""
+        seconds = self._server.settings.drain_timeout
+        for lane in self._lanes_with_backlog():
+            if lane.has_sink and lane in self._causes:
+                backlog = self._describe_backlog(lane)
+                log.warning("waiting up to %g s (drain_timeout): %s", seconds, backlog)
+
+    async def _keep_noting_causes(self) -> None:
+        """A lane forgets its learner's counts when its sink ends, which is before we report."""
+        while True:
+            for lane in self._lanes_with_backlog():
+                if found := lane.readers.cause_and_cure(len(lane.backlog)):
+                    self._causes[lane] = f"it {found[0]}"
+            await anyio.sleep(_LOOK_SECONDS)
+
+    async def _stop_sinks(self, names: list[str]) -> None:
+        """Their learners have failed with the parent, so a drain would wait for them in vain."""
+        for lane in [lane for lane in self._collector.lanes if lane.name in names]:
+            await lane.stop(_LAST_ACKS_SECONDS)
 
     async def _next_request(self) -> Message | None:
         """None if the parent is gone.

@@ -2,11 +2,14 @@
 
 They exchange JSON objects over a socket, which is the child's standard input:
 
-| the parent sends                      | the child answers                              |
-| ------------------------------------- | ---------------------------------------------- |
-| `folder`, `url`, `parent`, `settings` | `{"answers": 0}`, once it is ready             |
-| `{"commit": N}`                       | `{"answers": N}`, with an `error` if it failed |
-| `{"stop": true}`                      | nothing                                        |
+| the parent sends                               | the child answers                              |
+| ---------------------------------------------- | ---------------------------------------------- |
+| `folder`, `url`, `parent`, `settings`, `feeds` | `{"answers": 0}`, once it is ready             |
+| `{"commit": N}`                                | `{"answers": N}`, with an `error` if it failed |
+| `{"stop": true, "ended_feeds": [...]}`         | nothing                                        |
+
+The drain does not wait for the addresses in `ended_feeds`. If the parent dies, it does not wait for
+those in `feeds`, which are the parent's own.
 
 The child's last message is `{"failure": ...}`: null after a full drain, or else the reason.
 """
@@ -26,6 +29,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from collector.errors import CollectorError, UsageError
+from collector.feed.addresses import own_feeds
 from collector.processes import start_module
 from collector.transport.address import PRIVATE_PREFIX
 
@@ -75,7 +79,7 @@ class ChildHandle:
             on_failure.callback(self._process.kill)  # it has acknowledged nothing yet
             threading.Thread(target=self._watch, name="collector-child", daemon=True).start()
             start = {"folder": folder, "url": self.url, "parent": os.getpid(), "settings": settings}
-            self._ask(0, start)
+            self._ask(0, start | {"feeds": own_feeds()})
             if failure := self.failure:
                 raise failure
             self._is_serving = True
@@ -91,9 +95,10 @@ class ChildHandle:
             raise CollectorError(answer["error"])
         return answer is not None
 
-    def stop(self) -> None:
+    def stop(self, *, has_failed: bool) -> None:
+        """If the program has failed, so have the learners in it."""
         self._is_serving = False
-        send(self._connection, {"stop": True})
+        send(self._connection, {"stop": True, "ended_feeds": own_feeds() if has_failed else []})
 
     def wait(self) -> None:
         """Until the child has ended."""

@@ -62,6 +62,9 @@ class EmbeddedCollector:
     `close`, when its `with` block ends, and when your program exits or dies. It ignores Ctrl-C and
     SIGTERM, so that it is still there for the actors' last steps.
 
+    If the block ends with an exception, the drain does not wait for a feed of this same process.
+    What that feed has not acked stays in the spool for the next run.
+
     It belongs to the process that started it. A forked child can send to it, but cannot commit or
     close it.
     """
@@ -69,10 +72,11 @@ class EmbeddedCollector:
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         self._folder, self._pid = folder, os.getpid()
         self._has_reported = False  # its failure, which only the first `close` raises
+        self._block_has_failed = False
         with ExitStack() as stack:
             stack.enter_context(closing(_lock(folder)))
             self._child = ChildHandle(folder, settings)
-            stack.callback(self._child.stop)
+            stack.callback(lambda: self._child.stop(has_failed=self._block_has_failed))
             stack.callback(background.at_exit(self._close_or_log, last=True))
             default_url.begin(self.url)
             stack.callback(default_url.end, self.url)
@@ -162,6 +166,7 @@ class EmbeddedCollector:
         return self
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
+        self._block_has_failed = isinstance(failure, Exception | KeyboardInterrupt)
         # Our error must not hide the program's own, but it explains a client's `Refused`.
         if failure is None or isinstance(failure, Refused):
             self.close()

@@ -160,13 +160,18 @@ class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[UnitKey, HeldEpisode]
                 self._finish(unit)
 
     def _is_scored(self, annotations: list[Annotation]) -> bool:
-        return not self.require.difference(*[annotation.values for annotation in annotations])
+        return not self._missing_keys(annotations)
+
+    def _missing_keys(self, annotations: list[Annotation]) -> frozenset[str]:
+        return self.require.difference(*[annotation.values for annotation in annotations])
 
     def _finish(self, unit: Unit, skip: str | None = None) -> None:
         self.waiting -= len(unit.names)
         for episode in unit.episodes:
             for part in episode.parts:
                 self._payloads.release(part.payload)
+            if episode.id in unit.unscored:
+                unit.missing_keys |= self._missing_keys(episode.annotations)
         unit.episodes = [episode for episode in unit.episodes if episode.id not in unit.unscored]
         unit.skip = skip or (None if unit.episodes else "unscored")
         self._ready.add(unit)

@@ -245,6 +245,10 @@ class Checkpoints:
         if taken or refused:
             self._inlet.update(list(map(_OWN, taken)), (), [(t[0], why) for t, why in refused])
 
+    def discard(self, tickets: Sequence[_Ticket]) -> None:
+        """Ack these at once. The learner would never get them, whatever state it resumed from."""
+        self._inlet.update((), list(map(_OWN, tickets)), ())
+
     async def close(self) -> None:
         try:
             await self._inlet.close()

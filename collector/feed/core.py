@@ -102,7 +102,8 @@ class FeedCore:
     def policy_version(self) -> int | None:
         """The version of the learner's policy, which `max_lag` counts back from. You set it.
 
-        While it is `None`, the feed uses the highest version among the data that was made earlier.
+        While it is `None`, the feed guesses. An item is then stale if an actor had already recorded
+        with a version more than `max_lag` above the item's own, by the time the item was recorded.
         """
         return self._staleness.policy_version
 
@@ -266,7 +267,7 @@ class FeedCore:
             ):
                 inbox.ack((mark.writer, mark.seq))
                 inbox.stats.stale += 1
-                self._staleness.note_skip(f"a rollout of {quoted(mark.actor_id)}", self._max_lag)
+                self._staleness.note_skip("a rollout of", mark.actor_id, self._max_lag)
                 continue
             try:
                 rollout = assemble_rollout(mark, whole.records())

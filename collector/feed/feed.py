@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 import anyio
 
 from collector.errors import UsageError
+from collector.feed.addresses import note_feed
 from collector.feed.asynchronous import AsyncFeed
 from collector.feed.checkpoints import COMMIT_SECONDS
 from collector.feed.core import FeedCore, Take
@@ -91,6 +92,8 @@ def subscribe(
     inlet = _inlet(address, name, worker, workers)
     feed = Feed(inlet, max_lag, workers=workers, checkpointed=checkpointed, resume=resume)
     feed._cancel_exit = background.at_exit(feed.close)
+    if address.scheme != "nats":
+        note_feed(str(address))
     return feed
 
 

@@ -9,7 +9,6 @@ import threading
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-from collector.display import quoted
 from collector.feed.handover import Waker
 from collector.feed.inbox import Inbox, TakenPart
 from collector.feed.payloads import RECORD_OVERHEAD_BYTES, own_copy
@@ -134,7 +133,7 @@ class FreshParts:
             self._inbox.ack(part_key)
         self._inbox.stats.stale += len(parts)
         noun = "episode" if key[0] else "group"
-        self._staleness.note_skip(f"{noun} {quoted(key[1])}", self._max_lag)
+        self._staleness.note_skip(noun, key[1], self._max_lag)
 
     def _plan_wake(self) -> None:
         """A learner that waits must come back for what becomes overdue."""

@@ -66,6 +66,7 @@ class RolloutTally(Tally):
         super().__init__()
         self.waiting_parts = self.waiting_bytes = 0
         self.whole: list[WholeRollout] = []
+        self.discarded: list[Any] = []  # tickets to ack, for which no checkpoint has to wait
 
     def count_unused(self, record: WireRecord, count: int, why: str) -> None:
         self.stats.unused += count
@@ -92,6 +93,7 @@ class Matcher(WriterTickets):
     def __init__(self, tally: RolloutTally) -> None:
         super().__init__(tally)
         self.waiting_bytes = 0
+        self.has_had_mark = False
         self.unwanted = Ranges()  # in no rollout, by a mark; they need not have come yet
         self._waiting: dict[int, WireRecord] = {}
         self._records: OrderedDict[WireRecord, _WaitingRecord] = OrderedDict()  # oldest first
@@ -142,21 +144,22 @@ class Matcher(WriterTickets):
             env_of = dict(zip(record.seqs, envs, strict=True))
             ordinary = [seq for seq in new if env_of[seq] is None]
             self._tally.count_unused(record, len(ordinary), "they were not recorded for a rollout")
-            self.settle(ordinary)
+            self._discard(ordinary)
             new = [seq for seq in new if env_of[seq] is not None]
         if new:
             self._start_waiting(own_copy(record), new, now)
             self._drop(among(self.unwanted, new), "they came after their mark was settled")
 
     def _add_mark(self, record: WireRecord, now: float) -> None:
+        self.has_had_mark = True
         try:
             runs = _checked_runs(record)
         except BadMessage as error:
             self.refuse(record, str(error))
             return
         if not record.steps:
-            self._release(runs, "their recorder put them in no rollout")
-            self.settle([record.seq])
+            unused = self._release(runs, "their recorder put them in no rollout")
+            self._discard([*unused, record.seq])
             return
         self._start_waiting(record := own_copy(record), [record.seq], now)
         self._advance(_OpenMark(record, _named_by(record)), [])
@@ -184,24 +187,41 @@ class Matcher(WriterTickets):
             f"incomplete: {why}", f"gave up a rollout of actor {quoted(mark.actor_id)}: {why}"
         )
         self._stop_waiting([mark.seq])
-        self._release(_checked_runs(mark), "their rollout is incomplete")
-        self.settle([mark.seq])
+        self.settle([*self._release(_checked_runs(mark), "their rollout is incomplete"), mark.seq])
 
-    def _release(self, runs: list[tuple[int, int]], why: str) -> None:
-        """These parts are in no rollout, whether they are waiting or are yet to come."""
+    def _release(self, runs: list[tuple[int, int]], why: str) -> list[int]:
+        """These parts are in no rollout, whether they are waiting or are yet to come.
+
+        Returns those that were waiting, for the caller to settle.
+        """
         for run in runs:
             self.unwanted.add(*run)
         if _count(runs) < len(self._waiting):
             seqs = list(filter(self._waiting.__contains__, _numbers(runs)))
         else:
             seqs = list(filter(Ranges(runs).__contains__, self._waiting))
-        self._drop([seq for seq in seqs if not self._waiting[seq].is_mark], why)
+        seqs = [seq for seq in seqs if not self._waiting[seq].is_mark]
+        self._note_unused(seqs, why)
+        return seqs
 
     def _drop(self, seqs: list[int], why: str) -> None:
         if seqs:
+            self._note_unused(seqs, why)
+            self.settle(seqs)
+
+    def _note_unused(self, seqs: list[int], why: str) -> None:
+        if seqs:
             self._tally.count_unused(self._waiting[seqs[0]], len(seqs), why)
             self._stop_waiting(seqs)
-            self.settle(seqs)
+
+    def _discard(self, seqs: list[int]) -> None:
+        """Settle what its own recorder has put in no rollout.
+
+        No restart can make a rollout of it, so it need not be kept until a commit. And a learner
+        could not commit a vector's closing parts, which come after its last rollout.
+        """
+        self._tally.discarded += self.forget(seqs)
+        self.settled.add_all(sorted(seqs))
 
     def _start_waiting(self, record: WireRecord, seqs: Collection[int], now: float) -> None:
         self._waiting |= dict.fromkeys(seqs, record)

@@ -42,7 +42,8 @@ class Rollout:
         active: Bools of [T, N]: whether that environment took a step.
         final: The final values of the episodes that ended. Each field has a row for each true in
             `done`, in row-major order. A field that only some of those episodes have is a `Ragged`,
-            with `None` for the others. A field that none of them has is left out.
+            with `None` for the others. A field that none of them has is left out. If no episode
+            ended, it has the fields that the vector has been given as `final` so far, with no rows.
         next: The keywords that were passed to `end_rollout`, each of [N, ...].
         policy_version: The policy version of the first step.
         actor_id: The actor that recorded it.
@@ -96,7 +97,8 @@ def assemble_rollout(mark: WireRecord, records: Sequence[WireRecord]) -> Rollout
         limit = format_size(MAX_ROLLOUT_BYTES)
         raise BadMessage(f"its arrays take {format_size(size)}; the limit is {limit}", "too_large")
     places = _Places(records, active, endings)
-    if not len(endings) and not final_types:  # plain records then name no final fields
+    if not (len(endings) or final_types) and all(record.block is None for record in records):
+        # Unlike a block, a plain record names its final fields only if it has them. So guess.
         final_types = step_types
     steps, final = _zeros(step_types, done.size), _zeros(final_types, len(endings))
     given = {path: np.zeros(len(endings), bool) for path in final}

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from collector.display import format_size, quoted
+from collector.feed.checkpoints import Checkpoints
 from collector.feed.gatherer import REMEMBERED_RUNS, Gatherer
 from collector.feed.handover import Waker, drain
 from collector.feed.inlet import Inlet
@@ -25,6 +26,7 @@ MAX_HELD_PARTS = 2_000_000
 PART_SECONDS = 3600.0  # for a part to get its mark, which is as long as a rollout may take to play
 MARK_SECONDS = 300.0  # for a mark to get its parts, which were sent before it
 _STALL_SECONDS = 30.0  # without any record, while parts wait
+_FIRST_MARK_SECONDS = 60.0  # for which a writer may send parts before its lack of a mark is logged
 _SWEEP_SECONDS = 5.0
 
 
@@ -41,6 +43,10 @@ class RolloutInbox(Gatherer[WholeRollout, Matcher]):
         self._clock = self._last_arrival = 0.0
 
     # ---- on any thread ----
+
+    @property
+    def waiting_parts(self) -> int:
+        return self._tally.waiting_parts
 
     def take(self, waker: Waker | None = None) -> WholeRollout | None:
         """The next rollout. If there is none, `waker` is called once when that may have changed."""
@@ -60,6 +66,15 @@ class RolloutInbox(Gatherer[WholeRollout, Matcher]):
         return True
 
     # ---- on the I/O thread ----
+
+    def report(self) -> None:
+        super().report()
+        if tickets := self._tally.discarded:
+            self._tally.discarded = []
+            if isinstance(self._inlet, Checkpoints):
+                self._inlet.discard(tickets)
+            else:
+                self._inlet.update((), tickets, ())
 
     def _new_writer(self) -> Matcher:
         return Matcher(self._tally)
@@ -139,6 +154,10 @@ class RolloutInbox(Gatherer[WholeRollout, Matcher]):
         for matcher in matchers.values():
             if matcher.waiting_parts and self._clock - self._last_arrival >= _STALL_SECONDS:
                 self._warn_of_stall(matcher)
+            elif not matcher.has_had_mark and matcher.has_waited_since(
+                self._clock - _FIRST_MARK_SECONDS
+            ):
+                self._warn_of_no_mark(matcher)
             matcher.give_up_marks(
                 self._clock - MARK_SECONDS, f"its parts did not come in {MARK_SECONDS:g} s"
             )
@@ -152,8 +171,15 @@ class RolloutInbox(Gatherer[WholeRollout, Matcher]):
         self._tally.warn_once(
             "stall",
             f"{size} of actor {actor} wait for the rest of their rollout, and nothing has come "
-            f"for {_STALL_SECONDS:g} s. If `collector status` shows actors held back, their "
-            "rollouts need a higher --spool-limit",
+            f"for {_STALL_SECONDS:g} s. Check that the actor runs and calls end_rollout. If "
+            "`collector status` shows actors held back, their rollouts need a higher --spool-limit",
+        )
+
+    def _warn_of_no_mark(self, matcher: Matcher) -> None:
+        self._tally.warn_once(
+            "no mark",
+            f"actor {quoted(matcher.waiting_actor)} has sent steps for {_FIRST_MARK_SECONDS:g} s, "
+            "and no rollout yet: the feed gives one only once the actor calls end_rollout",
         )
 
     def _let_go(self) -> None:

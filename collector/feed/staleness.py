@@ -3,15 +3,13 @@
 A unit is stale only if its newest step is, so no step of the current policy is ever skipped.
 """
 
-import logging
 import threading
 from bisect import bisect_left, bisect_right
 
+from collector.feed.skips import SkipLog
 from collector.wire.record import WireRecord
 
 _REMEMBERED_VERSIONS = 4096
-
-log = logging.getLogger(__name__)
 
 
 def newest_versions(record: WireRecord) -> list[int | None]:
@@ -33,7 +31,7 @@ class Staleness:
         # When each new highest version was first made. Both lists rise.
         self._times: list[int] = []
         self._versions: list[int] = []
-        self._has_logged = False
+        self._skips = SkipLog()
 
     def is_stale(self, version: int | None, created_ns: int, max_lag: int) -> bool:
         if version is None:
@@ -42,15 +40,8 @@ class Staleness:
             current = self._guess(version, created_ns)
         return current - version > max_lag
 
-    def note_skip(self, what: str, max_lag: int) -> None:
-        if not self._has_logged:
-            self._has_logged = True
-            log.warning(
-                "skipped %s: it is more than max_lag=%d versions behind. "
-                "Further skips are only counted, in feed.stats.stale",
-                what,
-                max_lag,
-            )
+    def note_skip(self, noun: str, id: str, max_lag: int) -> None:
+        self._skips.note("stale", noun, id, f"it is more than max_lag={max_lag} versions behind")
 
     def _guess(self, version: int, created_ns: int) -> int:
         with self._lock:

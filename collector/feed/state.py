@@ -52,6 +52,9 @@ def _as_lists(parts: PartSet) -> dict[str, list[list[int]]]:
 
 def parse_state(state: object, reader: str) -> FeedState:
     """Raises `UsageError` unless it is a state of that reader."""
+    if isinstance(state, dict) and not _looks_like_state(state):
+        for key in (key for key, value in state.items() if _looks_like_state(value)):
+            raise _not_a_state(f"pass only the feed's state, which is under {quoted(key)} in it")
     if isinstance(state, dict) and type(found := state.get("version")) is int and found > VERSION:
         raise NewerFormat("the feed's state", found, VERSION)
     try:
@@ -72,6 +75,10 @@ def parse_state(state: object, reader: str) -> FeedState:
             raise _not_a_state("a run ends before it starts")
         sources[bytes.fromhex(source)] = PartSet(runs)
     return FeedState(reader, document.commit, sources)
+
+
+def _looks_like_state(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() >= _Document.model_fields.keys()
 
 
 def _not_a_state(why: str) -> UsageError:

@@ -19,6 +19,7 @@ from collector.feed.handover import Waker, drain
 from collector.feed.inlet import Inlet
 from collector.feed.pace import Pace
 from collector.feed.payloads import Payloads
+from collector.feed.skips import SkipLog
 from collector.feed.staleness import Staleness
 from collector.feed.tickets import Tally, WriterTickets
 from collector.feed.units import Group, PartId, Unit, held_parts
@@ -33,10 +34,6 @@ MAX_WAITING_PARTS = 500_000  # with annotations; about 600 MB of Python objects 
 MAX_HELD_PARTS = 500_000
 _LEAST_READY, _MOST_READY = 2, 1024
 _LEAST_SWEEP_SECONDS, _MOST_SWEEP_SECONDS = 0.01, 1.0
-_SKIPS = {
-    "incomplete": "its other members did not come in time. keep_short=True gives such groups",
-    "unscored": "it did not get the required annotations in time",
-}
 
 
 class UnitInbox(Gatherer[Unit, WriterTickets]):
@@ -56,7 +53,7 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
         # What was acked or skipped; or refused, with the reason.
         self._verdicts: deque[tuple[Unit, str | None]] = deque()
         self._taken: deque[None] = deque()  # an entry for each unit taken since the last report
-        self._pace = Pace()
+        self._pace, self._skips = Pace(), SkipLog()
         self._swept = self._away_seconds = 0.0
 
     # ---- on any thread ----
@@ -83,10 +80,10 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
         refusal = None
         if skip := unit.skip:
             setattr(self.stats, skip, getattr(self.stats, skip) + 1)
-            self._tally.warn_once(skip, f"skipped {self.noun} {quoted(unit.id)}: {_SKIPS[skip]}")
+            self._skips.note(skip, self.noun, unit.id, _why_skipped(unit))
         elif max_lag is not None and staleness.is_stale(*unit.newest(), max_lag):
             self.stats.stale += 1
-            staleness.note_skip(f"{self.noun} {quoted(unit.id)}", max_lag)
+            staleness.note_skip(self.noun, unit.id, max_lag)
         else:
             try:
                 episodes = [episode.decoded(self._payloads.load) for episode in unit.episodes]
@@ -94,7 +91,7 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
             except DamagedData as error:
                 refusal = printable(str(error))
                 self.stats.refused += 1
-                self._tally.warn_once("refused", f"refused {self.noun} {quoted(unit.id)}: {error}")
+                self._skips.note("refused", self.noun, unit.id, f"it was refused: {refusal}")
         self._verdicts.append((unit, refusal))
         return None
 
@@ -229,3 +226,13 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
         self.assembler = UnitAssembler(
             self._payloads, self._on_ready, self._on_unused, by_group=old.by_group
         )
+
+
+def _why_skipped(unit: Unit) -> str:
+    if unit.skip == "incomplete":
+        return "its other members did not come in time. keep_short=True gives such groups"
+    keys = " and ".join(map(quoted, sorted(unit.missing_keys)))
+    return (
+        f"the annotation {keys} did not come in time. Check that the judge runs and uses that "
+        "key. If it is slow or has a backlog, raise group_timeout"
+    )

@@ -100,6 +100,7 @@ class Unit:
     ids: list[str] = field(default_factory=list)  # of all its members
     names: list[PartId] = field(default_factory=list)  # of all its parts and annotations
     unscored: set[str] = field(default_factory=set)  # the members that lack what is required
+    missing_keys: frozenset[str] = frozenset()  # what those still lacked when it became ready
     skip: str | None = None  # "incomplete" or "unscored", if it is not to be given
 
     def newest(self) -> tuple[int | None, int]:

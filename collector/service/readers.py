@@ -26,17 +26,22 @@ class Readers:
         }
 
     def why_spool_is_full(self, unacked: int) -> str | None:
-        """With the likeliest cause among the peer's counts. None if the sink has no peer."""
+        """None if the sink has no peer."""
+        if (found := self.cause_and_cure(unacked)) is None:
+            return None
+        cause, cure = found
+        return f"the spool is full, because its learner {cause}: {cure}, or raise --spool-limit"
+
+    def cause_and_cure(self, unacked: int) -> tuple[str, str] | None:
+        """The likeliest reason, by its counts, why the peer holds parts. None if there is none."""
         if self.counts is None:
             return None
         members, scores, uncommitted = self.counts
         if 2 * uncommitted >= unacked:
-            cause, cure = f"has not committed {counted(uncommitted, 'part')}", "commit more often"
-        elif members or scores:
-            cause = (
-                f"holds incomplete groups ({members:,} without all members, {scores:,} unscored)"
+            return f"has not committed {counted(uncommitted, 'part')}", "commit more often"
+        if members or scores:
+            return (
+                f"holds incomplete groups ({members:,} without all members, {scores:,} unscored)",
+                "check the actors and the judge, lower group_timeout",
             )
-            cure = "check the actors and the judge, lower group_timeout"
-        else:
-            cause, cure = f"has not acked {counted(unacked, 'part')}", "ack sooner"
-        return f"the spool is full, because its learner {cause}: {cure}, or raise --spool-limit"
+        return f"has not acked {counted(unacked, 'part')}", "ack sooner"

@@ -160,6 +160,51 @@ def test_a_second_run_adds_to_the_folder_and_delivers_what_the_first_left(tmp_pa
     assert ids(tmp_path) == [first, second]
 
 
+@pytest.mark.parametrize("cause", ["acked", "committed"])
+def test_a_drain_says_what_the_learner_has_not_done(tmp_path, capfd, cause):
+    with collector.subscribe(learner := free_url(), checkpointed=True) as feed:
+        server = collector.serve(tmp_path, sinks=learner, drain_timeout=4)
+        record()
+        part = feed.get(60)
+        if cause == "committed":
+            feed.ack(part)
+        with pytest.raises(CollectorError, match=rf"\(it has not {cause} 1 part\)"):
+            server.close()
+    assert f"waiting up to 4 s (drain_timeout): {learner} has yet to" in capfd.readouterr().err
+
+
+def test_a_learner_that_has_committed_every_rollout_leaves_the_block_cleanly(tmp_path):
+    with (
+        collector.subscribe(learner := free_url(), checkpointed=True) as feed,
+        collector.serve(tmp_path, sinks=learner, drain_timeout=20),
+        collector.Client() as client,
+        client.vector(4) as envs,
+    ):
+        envs.step({"obs": np.zeros(4)}, done=np.zeros(4, bool))
+        envs.end_rollout()
+        feed.ack(next(feed.rollouts(60)))
+        assert feed.commit(feed.state_dict(), 60)
+
+
+def test_after_an_exception_the_drain_waits_only_for_other_processes(
+    tmp_path, serve, caplog, capfd
+):
+    relay = serve(f"arrow:{tmp_path / 'far'}")
+    sinks = [learner := free_url(), relay.url]
+    with collector.subscribe(learner) as feed:
+        server = collector.serve(tmp_path / "run", sinks=sinks, drain_timeout=60)
+        sent = record()
+        with pytest.raises(KeyError), server:
+            raise KeyError(feed.get(60).id)
+    assert f"(drain_timeout): {learner}" not in capfd.readouterr().err
+    assert f"{learner} has yet to take 1 part (it has not acked 1 part)." in caplog.text
+    assert relay.stop() == 0
+    assert ids(tmp_path / "far") == [sent]
+    with collector.subscribe(learner) as feed, collector.serve(tmp_path / "run", sinks=sinks[:1]):
+        feed.ack(part := feed.get(60))
+    assert part.id == sent
+
+
 def test_two_at_once_on_one_folder_are_refused_and_the_first_goes_on(tmp_path, serve):
     with collector.serve(tmp_path / "a"):
         with pytest.raises(CollectorError, match=r"a is in use by another collector\.serve"):

@@ -187,6 +187,19 @@ def test_data_that_is_left_is_logged_when_nothing_can_be_raised(start, ending):
     assert program.errors.count("stopped with parts undelivered") == 1
 
 
+def test_the_drain_does_not_wait_for_a_learner_that_died_with_the_parent(start):
+    program = start(f"""
+        feed = collector.subscribe(url := "{free_url()}")
+        server = collector.serve("run", sinks=["arrow:run/arrow", url], drain_timeout=600)
+        with collector.Client(actor_id="parent") as client:
+            client.publish({{"reward": [1.0]}})
+        announce(server)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    assert program.stored() == [("parent", False)]
+    assert "has yet to take 1 part" in program.errors
+
+
 def test_a_worker_that_outlives_the_block_is_told_and_does_not_wait(start):
     program = start("""
         def work():

@@ -6,12 +6,12 @@ to plant in it, with commas between them.
 """
 
 import itertools
+import logging
 import os
 import sys
 import time
 from pathlib import Path
 
-from collector.feed.unit_inbox import UnitInbox
 from collector.torch import LiveGroupDataset
 from examples.grpo import trainer
 from tests.chaos.roles import write_journal
@@ -22,15 +22,15 @@ def main():
     folder, life, faults, *arguments = sys.argv[1:]
     folder, faults = Path(folder), faults.split(",")
     journal = folder / f"rank-{os.environ['RANK']}"
-    update, save, judge = trainer.update, trainer.save, UnitInbox._judge
+    update, save = trainer.update, trainer.save
     saved = trainer.load(Path(arguments[1]))
     versions = itertools.count(saved.get("version", 0))
     skipped = saved.get("skipped_groups", "").split()
 
-    def noted_judge(inbox, unit, *rest):  # a feed counts its skips, and names only the first
-        if (group := judge(inbox, unit, *rest)) is None:
-            skipped.append(unit.id)
-        return group
+    def note_skip(record):
+        if record.levelno == logging.DEBUG:
+            skipped.append(record.args[1])
+        return record.levelno > logging.DEBUG
 
     def noted_update(model, optimizer, batch):
         groups = " ".join(map(":".join, batch_digests(batch).items()))
@@ -59,6 +59,8 @@ def main():
             return state
 
     trainer.update, trainer.save, trainer.LiveGroupDataset = noted_update, held_save, PlantedDataset
-    UnitInbox._judge = noted_judge
+    skips = logging.getLogger("collector.feed.skips")
+    skips.setLevel(logging.DEBUG)
+    skips.addFilter(note_skip)
     sys.argv[1:] = arguments
     trainer.main()

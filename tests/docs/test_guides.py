@@ -55,6 +55,26 @@ def test_ppo_learns_from_every_episode_that_is_stored(follow):
     assert Image.open("curve.png").format == "PNG"
 
 
+def test_ppo_run_again_after_a_crash_trains_only_on_its_own_rollouts(tmp_path):
+    watched_update = """
+import os
+
+def update(rollout):
+    print("trained on", rollout.policy_version, flush=True)
+    if rollout.policy_version == 1:
+        exec(os.environ.get("CRASH", ""))
+"""
+    with shell_in(tmp_path) as shell:
+        files = shell.files("ppo.md")
+        (tmp_path / "actor.py").write_text(files["actor.py"].replace("2048", "8"))
+        (tmp_path / "train.py").write_text(files["train.py"].replace("range(24)", "range(3)"))
+        (tmp_path / "ppo.py").write_text(files["ppo.py"] + watched_update)
+        assert "ZeroDivisionError" in shell.type("! CRASH=1/0 python train.py")[1]
+        assert "Killed" in shell.type("CRASH='os.kill(os.getpid(), 9)' python train.py")[0]
+        printed, _ = shell.type("python train.py")
+    assert re.findall(r"trained on (\d)", printed) == ["0", "1", "2"]
+
+
 def test_the_killed_trainer_ends_with_each_group_once(follow):
     printed = follow("language-models.md")
     prompts = [f"prompt-{number}" for number in range(8)]

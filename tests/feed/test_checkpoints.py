@@ -295,6 +295,14 @@ def test_a_state_that_is_not_this_feeds_is_named(change, error, words):
         collector.subscribe(url, checkpointed=True, resume=state)
 
 
+@pytest.mark.parametrize("rest", [{"model": []}, {"version": 7}])
+def test_a_whole_checkpoint_in_place_of_its_state_gets_a_hint(rest):
+    with collector.subscribe(url := free_url(), checkpointed=True) as feed:
+        saved = rest | {"feed": feed.state_dict()}
+    with pytest.raises(collector.UsageError, match=r"pass only the feed's state.* under 'feed'"):
+        collector.subscribe(url, checkpointed=True, resume=saved)
+
+
 def test_checkpoint_calls_need_checkpointed():
     feed = collector.subscribe(url := free_url())
     with feed, pytest.raises(collector.UsageError, match="checkpointed=True"):

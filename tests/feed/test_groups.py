@@ -100,6 +100,34 @@ def test_short_and_unscored_groups_are_skipped_counted_and_logged(hand, caplog):
         assert words in caplog.text
 
 
+def test_the_warning_of_an_unscored_group_names_the_missing_keys_and_the_cure(hand, caplog):
+    hand.send(*(group := members("g")))
+    hand.score(*group, correct=1)
+    hand.wait_for_stat("unscored", 1, require=["correct", "style"], group_timeout=0.05)
+    assert "the annotation 'style' did not come" in caplog.text
+    assert "raise group_timeout" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["incomplete", "unscored", "stale"])
+def test_every_skip_is_logged_for_an_audit_and_a_warning_comes_again_with_the_count(
+    hand, kind, caplog, monkeypatch
+):
+    caplog.set_level("DEBUG", "collector.feed.skips")
+    hand.feed.policy_version = 5
+    options = {"max_lag": 1, "group_timeout": 0.05, "require": ["reward"] * (kind == "unscored")}
+    for count, name in enumerate("abc", 1):
+        if name == "c":
+            monkeypatch.setattr("collector.feed.skips._WARNING_SECONDS", 0)
+        hand.send(*members(name, policy_version=0)[kind == "incomplete" :])
+        hand.wait_for_stat(kind, count, **options)
+    logged = [(each.levelname, each.getMessage()) for each in caplog.records]
+    audit = [text for level, text in logged if level == "DEBUG"]
+    assert audit == [f"skipped group '{name}': {kind}" for name in "abc"]
+    first, again = [text for level, text in logged if level == "WARNING"]
+    assert first.startswith("skipped group 'a': ")
+    assert again.startswith("skipped group 'c' (3 like it so far): ")
+
+
 def test_keep_short_gives_the_members_that_are_ready(hand):
     short, unscored, hopeless = members("short"), members("unscored"), members("hopeless")
     hand.send(*short[:2], *unscored, *hopeless)

@@ -52,6 +52,42 @@ def test_a_rollout_whose_rest_does_not_come_is_warned_of(monkeypatch, caplog, re
     client.flush()
     wait_for(lambda: "of actor 'sim' wait for the rest of their rollout" in caplog.text)
     assert "--spool-limit" in caplog.text
+    assert "end_rollout" in caplog.text
+
+
+def test_an_actor_that_keeps_stepping_and_never_ends_a_rollout_is_named(
+    monkeypatch, caplog, request
+):
+    monkeypatch.setattr("collector.feed.rollout_inbox._SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr("collector.feed.rollout_inbox._FIRST_MARK_SECONDS", 0.1)
+    client, feed, _ = request.getfixturevalue("learning")
+    step(envs := client.vector(4), 3)
+    client.flush()
+    wait_for(lambda: feed.problem == "4 parts wait for an actor to call end_rollout")
+    wait_for(lambda: "actor 'sim' has sent steps" in caplog.text)
+    envs.end_rollout()
+    feed.ack(next(feed.rollouts(60)))
+    assert feed.problem is None
+
+
+@pytest.mark.parametrize("transport", ["zmq", "nats"])
+def test_what_is_in_no_rollout_needs_no_commit(serve, request, transport):
+    url = free_url() if transport == "zmq" else request.getfixturevalue("broker").url
+    served = serve(url)
+    with collector.Client(served.url) as client, client.vector(4) as envs:
+        step(envs, 2)
+        envs.end_rollout()
+        client.publish({"x": [1]})
+        step(envs, 1)
+    with collector.subscribe(url, name="learner", checkpointed=True) as feed:
+        next(feed.rollouts(60))
+        wait_for(lambda: feed.stats.unused == 5)
+        assert feed.stats.uncommitted == 0
+    with collector.subscribe(url, name="learner", checkpointed=True) as feed:
+        feed.ack(rollout := next(feed.rollouts(60)))  # again, since it was not committed
+        assert rollout.done.shape == (2, 4)
+        assert feed.commit(feed.state_dict(), 60)
+    assert served.stop() == 0
 
 
 def test_a_stream_of_plain_records_gets_no_mark_from_a_vector_without_rollouts(serve, broker):

@@ -240,8 +240,10 @@ def test_max_lag_skips_whole_rollouts_by_their_newest_step(rng):
         assert (feed.stats.stale, feed.stats.unused) == (2, 0)
 
 
-def test_with_no_ending_final_has_the_step_fields_with_no_rows(inlet, rng):
-    inlet.send(*HandWriter().play(made_up(rng, ending=0)).records)
+def test_with_no_ending_plain_records_give_final_the_step_fields_with_no_rows(inlet, rng):
+    played = HandWriter().play(made_up(rng, ending=0))
+    (parts,) = played.blocks
+    inlet.send(*[parse(as_version_1(parts, place)) for place in range(parts.count)], played.mark)
     assert ready(inlet)[0].final["obs"]["eyes"][0].shape == (0, 3)
 
 

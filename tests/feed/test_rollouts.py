@@ -69,6 +69,18 @@ def test_a_rollout_in_which_nothing_ends_has_the_final_fields_with_no_rows(serve
     assert (rollout.next, rollout.policy_version) == ({}, None)
 
 
+def test_final_has_no_field_that_the_actor_did_not_pass(serve):
+    served = serve(url := free_url())
+    with collector.Client(served.url) as client, client.vector(2) as envs:
+        for final in (None, {"last": np.ones(2)}, None):
+            envs.step({"obs": np.arange(2)}, done=np.full(2, bool(final)), final=final)
+            envs.end_rollout()
+    with collector.subscribe(url) as feed:
+        finals = [next(feed.rollouts(60)).final for _ in range(3)]
+    rows = [{name: len(rows) for name, rows in final.items()} for final in finals]
+    assert rows == [{}, {"last": 2}, {"last": 0}]
+
+
 def test_frames_that_travel_as_changed_words_come_back(serve):
     served = serve(url := free_url())
     frames = np.zeros((24, 3, 84, 84), np.uint8) + np.random.default_rng(0).integers(

@@ -82,10 +82,17 @@ class Shell:
         assert status == 0, f"`{command}` ended with status {status}:\n{err.read_text()}"
         return out.read_text(), err.read_text()
 
+    def _blocks(self, page):
+        return _BLOCK.findall(self._with_free_ports((GUIDES / page).read_text()))
+
+    def files(self, page):
+        """The text of each file that the guide shows, by its name."""
+        blocks = [block for _, _, block in self._blocks(page)]
+        return {name[1]: block for block in blocks if (name := _FILE_NAME.match(block))}
+
     def follow(self, page):
         """Yields each `Command` of the guide once it has run."""
-        text = self._with_free_ports((GUIDES / page).read_text())
-        for numbers_vary, language, block in _BLOCK.findall(text):
+        for numbers_vary, language, block in self._blocks(page):
             if name := _FILE_NAME.match(block):
                 (self.folder / name[1]).write_text(block)
             elif language == "console":
