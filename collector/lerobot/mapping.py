@@ -9,7 +9,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +27,7 @@ from collector.lerobot.survey import (
 )
 from collector.trajectory import FieldPath, path_name
 from collector.trajectory.dtypes import UINT8, DType
-from collector.trajectory.tree import branches
+from collector.trajectory.name_choice import nearest_hint
 from collector.video.form import LEAST_SIDE, ImageForm, is_image_shape
 
 LEFT_OUT_BY_MAP = "--map leaves it out"
@@ -112,9 +111,7 @@ def _chosen_names(paths: list[FieldPath], given: Mapping[str, str]) -> dict[Fiel
     for field in given:
         covered = [path for path in paths if f"{path_name(path)}.".startswith(f"{field}.")]
         if not covered:
-            known = [path_name(path) for path in (*paths, *branches(paths))]
-            nearest = get_close_matches(field, known, 1, cutoff=0)
-            hint = f"; the nearest is {quoted(nearest[0])}" if nearest else ""
+            hint = nearest_hint(field, paths)
             raise UsageError(f"--map: there is no field {quoted(field)}{hint}")
         for path in covered:
             if len(field) > len(named_by.get(path, "")):

@@ -40,7 +40,7 @@ from collector.trajectory import (
     path_name,
 )
 from collector.trajectory.arguments import whole_number
-from collector.trajectory.name_choice import covering_names
+from collector.trajectory.name_choice import covering_names, nearest_hint
 from collector.trajectory.tree import NAMES, is_blank
 
 log = logging.getLogger("collector")
@@ -196,7 +196,9 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
                 return
         if unseen and seen:
             names = sorted(path_name(path) for path in seen if path[-1] != NAMES)
-            raise UsageError(f"there is no field {quoted(min(unseen))}: there are {quoted(names)}")
+            name = min(unseen)
+            hint = nearest_hint(name, (path for path in seen if path[-1] != NAMES))
+            raise UsageError(f"there is no field {quoted(name)}: there are {quoted(names)}{hint}")
 
     def _searched(self, unseen: set[str]) -> Iterator[Trajectory]:
         """Where most fields are found at once, and then everywhere, since a field may be rare."""

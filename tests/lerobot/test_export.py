@@ -330,6 +330,18 @@ def test_reordered_video_from_an_import_is_copied_unless_it_is_cut(
     assert out.report.mapping == {name: name for name in ("observation.state", "action", CAMERA)}
 
 
+def test_reordered_video_stays_in_order_beside_an_exact_camera_that_is_filled(
+    export, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("collector.lerobot.filling._VALUES_AT_ONCE", 3 * 32 * 32)
+    parts = parts_in(write_dataset(tmp_path / "in", "v2.1"))
+    for part in parts:
+        part.steps["depth"] = ragged([np.ones((32, 32)), *[None] * (len(part) - 1)])
+    out = export(parts, fill_frames=True)
+    assert out.shown(CAMERA) == list(range(sum(LENGTHS)))
+    assert out.report.frames_filled == sum(LENGTHS) - len(parts)
+
+
 def test_the_public_dataset_survives_export_and_import(export, real_data, no_encoding):
     no_encoding()
     before = parts_in(real_data / "lerobot/g1_v30")
