@@ -45,6 +45,15 @@ groups:
         annotations:
           summary: "The learner of {{ $labels.sink }} holds its acks, and actors wait for it."
 
+      # Every collector on a stream reports its feeds. Allow more than the time between two commits,
+      # and than the longest episode.
+      - alert: CollectorFeedBehind
+        expr: max by (sink, name) (collector_feed_lag_seconds) > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The NATS learner {{ $labels.name }} is {{ $value | humanizeDuration }} behind."
+
       - alert: CollectorDeadLetters
         expr: increase(collector_sink_dead_letters_total[15m]) > 0
         labels: {severity: warning}

@@ -108,7 +108,9 @@ def _sink(sink: Status, width: int, note: _Note) -> Iterator[Text]:
     if sink["problem"]:
         yield from note("  ", sink["problem"], style)
     elif sink["last_error"]:
-        yield from note("  ", f"its last error was: {sink['last_error']}", "dim")
+        age = sink.get("last_error_age")  # release 0.1.0 does not say
+        when = "" if age is None else f", {_duration(age)} ago,"
+        yield from note("  ", f"its last error{when} was: {sink['last_error']}", "dim")
     if sink.get("reader") and not sink["problem"]:
         yield from note("  ", _what_waits(sink), "dim")
     for feed in sink.get("feeds", ()):

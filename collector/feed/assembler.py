@@ -7,10 +7,12 @@ and none stands in another's way. A group's id is free again once the group has 
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 
+from collector.feed.blockage import Incomplete
 from collector.feed.payloads import Payloads
 from collector.feed.units import HeldEpisode, HeldPart, PartId, Unit, UnitKey
 from collector.trajectory.annotations import Annotation
@@ -26,6 +28,10 @@ REMEMBERED_EPISODES = 50_000  # that were given, and whose repeats are dropped; 
 class _EarlyAnnotations:
     since: float
     items: list[Annotation] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[PartId]:
+        return [(each.writer, each.seq) for each in self.items]
 
 
 @dataclass(slots=True)
@@ -119,8 +125,7 @@ class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[UnitKey, HeldEpisode]
             self._add_episode(episode)
         self.close_idle(groups_since)
         while (unit := next(iter(self._unscored), None)) and unit.since <= groups_since:
-            del self._unscored[unit]
-            self._finish(unit, None if self.keep_short else "unscored")
+            self._give_up_scores(unit)
         for _ in range(len(self._early)):
             id, early = next(iter(self._early.items()))
             if early.since > groups_since:
@@ -136,6 +141,36 @@ class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[UnitKey, HeldEpisode]
         stages += self._open.values(), self._groups.values(), self._early.values()
         since = min(next(iter(stage)).since for stage in stages if stage)
         self.expire(now, since, since)
+
+    def incomplete(self, now: float) -> Iterator[Incomplete]:
+        """All that waits, each of which can be given up as by its timeout.
+
+        A whole unit that waits for its scores is left out. A slow judge keeps a stream full as a
+        matter of course, and its scores do come.
+        """
+        self._now = now
+        for id, episode in self._open.items():
+            parts, early = episode.parts.values(), self._early.get(id)
+            names = [part.name for part in parts] + (early.names if early else [])
+            lacks_start = all(part.part or part.first_step for part in parts)
+            yield Incomplete(names, partial(self._give_up_episode, id), lacks_start)
+        for name, unit in self._groups.items():
+            yield Incomplete(unit.names, partial(self.close, name))
+        for unit in self._unscored:
+            if unit.is_cut_short:
+                yield Incomplete(unit.names, partial(self._give_up_scores, unit))
+        for id, early in self._early.items():
+            if id not in self._open:
+                drop = partial(self._drop_annotations, id, "their episode did not come")
+                yield Incomplete(early.names, drop, lacks_start=True)
+
+    def _give_up_episode(self, id: str) -> None:
+        if episode := self.give_up(id):
+            self._add_episode(episode)
+
+    def _give_up_scores(self, unit: Unit) -> None:
+        del self._unscored[unit]
+        self._finish(unit, None if self.keep_short else "unscored")
 
     def _add_episode(self, episode: HeldEpisode) -> None:
         last, plan = episode.parts[-1], episode.plan
@@ -189,7 +224,7 @@ class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[UnitKey, HeldEpisode]
         self._on_unused([part.name for part in parts], why and f"skipped parts: {why}")
 
     def _drop_annotations(self, id: str, why: str) -> None:
-        names = [(each.writer, each.seq) for each in self._early.pop(id).items]
+        names = self._early.pop(id).names
         self.waiting -= len(names)
         hint = "With several workers, pass group_id= to annotate() beside an episode's id"
         self._on_unused(names, why and f"skipped annotations: {why}. {hint}")
@@ -259,7 +294,7 @@ class UnitAssembler(Joiner[HeldPart, HeldEpisode], Grouper[UnitKey, HeldEpisode]
         unit.names += [part.name for part in member.parts]
         if early := self._early.pop(member.id, None):
             member.annotations += early.items
-            unit.names += [(each.writer, each.seq) for each in early.items]
+            unit.names += early.names
         self._members[member.id] = unit, member.annotations
         if self.require and not self._is_scored(member.annotations):
             unit.unscored.add(member.id)

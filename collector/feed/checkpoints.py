@@ -23,6 +23,7 @@ from typing import Any, TypeAlias
 
 from collector.display import counted
 from collector.errors import CollectorError, UsageError
+from collector.feed.blockage import Blockage
 from collector.feed.inlet import Arrival, CommitInlet
 from collector.feed.state import FeedState
 from collector.trajectory.ranges import runs_of
@@ -230,6 +231,13 @@ class Checkpoints:
     @property
     def unreadable(self) -> int:
         return self._inlet.unreadable
+
+    @property
+    def blockage(self) -> Blockage | None:
+        return self._inlet.blockage
+
+    def message_of(self, ticket: _Ticket) -> int:
+        return self._inlet.message_of(ticket[0])
 
     def open(self, deliver: Callable[[Sequence[Arrival]], None]) -> None:
         self._deliver = deliver

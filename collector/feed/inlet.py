@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from collector.feed.blockage import Blockage
 from collector.wire.news import FeedCommit, ReaderCounts
 from collector.wire.part_set import Run
 from collector.wire.record import WireRecord
@@ -28,8 +29,15 @@ class Inlet(Protocol):
         """The spool or stream, in words, that takes no more until this feed lets go of some."""
 
     @property
+    def blockage(self) -> Blockage | None:
+        """Set while a stream is full. The feed may then be holding what keeps it so."""
+
+    @property
     def unreadable(self) -> int:
         """How many messages it has skipped, because they were damaged or too new."""
+
+    def message_of(self, ticket: Any) -> int:
+        """The number of the first message in a stream that the part needs; 0 without a stream."""
 
     def open(self, deliver: Callable[[Sequence[Arrival]], None]) -> None:
         """Start delivering, with a bounded number of bytes delivered and not yet taken."""

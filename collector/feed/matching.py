@@ -119,7 +119,15 @@ class Matcher(WriterTickets):
 
     def give_up_oldest(self, why: str) -> None:
         """Settle what waits of the oldest record."""
-        record = next(iter(self._records))
+        self.give_up_record(next(iter(self._records)), why)
+
+    def waiting_records(self) -> Iterator[tuple[WireRecord, list[int]]]:
+        """Each with the `seq` of its parts that wait."""
+        for record in self._records:
+            yield record, [seq for seq in record.seqs if self._waiting.get(seq) is record]
+
+    def give_up_record(self, record: WireRecord, why: str) -> None:
+        """Settle what still waits of it, if anything."""
         if record.is_mark:
             needed = next(seq for seq, mark in self._marks.items() if mark.record is record)
             self._give_up(self._marks.pop(needed).record, why)

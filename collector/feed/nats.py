@@ -31,6 +31,7 @@ from collector.errors import (
     Unavailable,
     UsageError,
 )
+from collector.feed.blockage import Blockage
 from collector.feed.inlet import Arrival, CommitObserver
 from collector.feed.nats_records import PartitionReader, StreamRecords, StreamTicket
 from collector.limits import MIB
@@ -65,6 +66,7 @@ _PULL_BYTES = 8 * MIB  # asked for at once, by all consumers together
 _WORTH_SKIPPING = 256  # acknowledged messages in a row, for which a new consumer pays
 _SAVE_SECONDS = 0.02  # between saves, so that acks share them
 _FULL_SHARE = 0.9  # of a stream, past which a large record may find no room
+_MOVED_SHARE = 1 / 8  # of a full stream, which shows that it is not stuck if so much more came
 _BROKER = bytes(SOURCE_BYTES)  # the only source
 
 
@@ -100,7 +102,8 @@ class NatsInlet:
         self._closing = False
         self._task: BackgroundTask | None = None
         self.reader_counts: Callable[[], ReaderCounts] = ReaderCounts  # a broker is not told them
-        self.full_store: str | None = None
+        self.blockage: Blockage | None = None
+        self._stuck: tuple[Blockage, float] | None = None  # as it was first seen, and when
         self.reader = f"stream {self._stream}, name {self._name}, worker {worker} of {workers}"
         self.committer: CommitObserver | None = None
         self._commits = CommitStore(self._name, worker, workers)
@@ -111,8 +114,16 @@ class NatsInlet:
         return any(r.consumer is None or r.consumer.pending or r.whole for r in self._readers)
 
     @property
+    def full_store(self) -> str | None:
+        return blockage.store if (blockage := self.blockage) else None
+
+    @property
     def unreadable(self) -> int:
         return self._records.unreadable
+
+    def message_of(self, ticket: StreamTicket) -> int:
+        _, end = ticket[0].chunks.spans[0]
+        return end - 1
 
     def source_of(self, ticket: StreamTicket) -> bytes:
         return _BROKER
@@ -159,6 +170,7 @@ class NatsInlet:
         if problem != self.problem:
             log.warning("the feed is waiting: %s", problem)
         self.problem = problem
+        self.blockage = self._stuck = None
 
     async def _work(self, connection: Connection) -> None:
         stream = await self._await_stream(connection)
@@ -300,9 +312,26 @@ class NatsInlet:
             if consumer.idle and await self._next_stored(connection, reader) is not None:
                 return
             if consumer.idle and reader is self._readers[0]:
-                now = await find_stream(connection, self._stream)
-                is_full = now is not None and now.used_bytes > _FULL_SHARE * now.max_bytes
-                self.full_store = f"the stream {self._stream}" if is_full else None
+                self.blockage = await self._look_for_blockage(connection)
+
+    async def _look_for_blockage(self, connection: Connection) -> Blockage | None:
+        stream, oldest = await find_stream(connection, self._stream), None
+        if stream and (
+            stream.used_bytes > _FULL_SHARE * stream.max_bytes
+            or stream.free_bytes < self._records.largest_bytes
+        ):
+            oldest = await next_stored(connection, self._stream, ALL, max(stream.first_seq, 1))
+        if stream is None or oldest is None:
+            self._stuck = None
+            return None
+        now, size = time.monotonic(), stream.used_bytes // self._workers
+        seen = Blockage(f"the stream {self._stream}", oldest.seq, stream.last_seq, size, 0)
+        first, since = self._stuck or (seen, now)
+        has_moved = seen.newest - first.newest > _MOVED_SHARE * (seen.newest - seen.oldest)
+        if has_moved or seen.oldest != first.oldest:
+            first, since = seen, now
+        self._stuck = first, since
+        return seen._replace(seconds=now - since)
 
     async def _take(
         self, connection: Connection, reader: PartitionReader, messages: list[StoredMessage]
@@ -335,7 +364,7 @@ class NatsInlet:
 
     def _hand_over(self, records: list[Arrival]) -> None:
         if records and not self._closing:
-            self.full_store = None
+            self.blockage = None
             self._deliver(records)
         if self._records.waiting_bytes >= _WAITING_BYTES or self._closing:
             self._room.clear()

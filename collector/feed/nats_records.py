@@ -75,6 +75,7 @@ class StreamRecords:
 
     def __init__(self, stream: str, on_change: Callable[[Position], None]) -> None:
         self.waiting_bytes = 0  # of the records that the feed has, and the learner has yet to take
+        self.largest_bytes = 0  # of a record so far
         self.unreadable = 0  # messages that were damaged, or too new
         self._skipped = 0  # those, and the parts that the feed refused
         self._stream, self._on_change = stream, on_change
@@ -161,6 +162,7 @@ class StreamRecords:
         if done:
             record = subset(record, runs_of(places))
         given = _GivenRecord(position, chunks, seq, message.size, len(places), unsettled)
+        self.largest_bytes = max(self.largest_bytes, given.size)
         self.waiting_bytes += given.size + len(places) * _PART_OVERHEAD
         return [(record, list(zip(repeat(given), places)))]
 

@@ -5,10 +5,12 @@ A part that no mark has named may still be in a rollout, so it is given up only 
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from collector.display import format_size, quoted
+from collector.feed.blockage import Incomplete
 from collector.feed.checkpoints import Checkpoints
 from collector.feed.gatherer import REMEMBERED_RUNS, Gatherer
 from collector.feed.handover import Waker, drain
@@ -181,6 +183,12 @@ class RolloutInbox(Gatherer[WholeRollout, Matcher]):
             f"actor {quoted(matcher.waiting_actor)} has sent steps for {_FIRST_MARK_SECONDS:g} s, "
             "and no rollout yet: the feed gives one only once the actor calls end_rollout",
         )
+
+    def _incomplete(self) -> Iterable[Incomplete]:
+        for writer, matcher in self._writers.items():
+            for record, seqs in matcher.waiting_records():
+                give_up = partial(matcher.give_up_record, record, "the stream was full")
+                yield Incomplete([(writer, seq) for seq in seqs], give_up)
 
     def _let_go(self) -> None:
         super()._let_go()

@@ -33,6 +33,8 @@ class WriterTickets:
 
     def __init__(self, tally: Tally) -> None:
         self.settled = Ranges()
+        self.last_message = 0  # its number in a stream
+        self.heard_at = 0  # the bytes that the feed had gathered by then, from all writers
         self._tally = tally
         self._tickets: dict[int, Any] = {}  # of the unsettled
         self._repeats: dict[int, list[Any]] = {}  # the further tickets of those
@@ -40,6 +42,10 @@ class WriterTickets:
     @property
     def is_idle(self) -> bool:
         return not self._tickets
+
+    def ticket(self, seq: int) -> Any:
+        """The first that an unsettled part came with."""
+        return self._tickets[seq]
 
     def note_arrival(self, record: WireRecord, tickets: Sequence[Any]) -> dict[int, Any]:
         """Deals with the repeats. Returns the other parts."""

@@ -14,6 +14,7 @@ from typing import Any
 from collector.display import printable, quoted
 from collector.errors import DamagedData
 from collector.feed.assembler import UnitAssembler
+from collector.feed.blockage import Incomplete
 from collector.feed.gatherer import REMEMBERED_RUNS, Gatherer
 from collector.feed.handover import Waker, drain
 from collector.feed.inlet import Inlet
@@ -218,6 +219,9 @@ class UnitInbox(Gatherer[Unit, WriterTickets]):
         if self._loop.time() - self._swept >= _MOST_SWEEP_SECONDS:
             self._swept = self._loop.time()
             limit_runs([writer.settled for writer in self._writers.values()], REMEMBERED_RUNS)
+
+    def _incomplete(self) -> Iterable[Incomplete]:
+        return self.assembler.incomplete(self._now())
 
     def _let_go(self) -> None:
         super()._let_go()

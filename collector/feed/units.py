@@ -103,6 +103,12 @@ class Unit:
     missing_keys: frozenset[str] = frozenset()  # what those still lacked when it became ready
     skip: str | None = None  # "incomplete" or "unscored", if it is not to be given
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the feed has given up on a member, or on some steps of one."""
+        size, members, *_ = self.state
+        return members < (size or 0) or any(episode.given_up for episode in self.episodes)
+
     def newest(self) -> tuple[int | None, int]:
         """The highest policy version of its steps, and when its last part was made."""
         parts = [part for episode in self.episodes for part in episode.parts]

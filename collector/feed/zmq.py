@@ -35,6 +35,7 @@ class ZmqInlet(Receiver):
     """Gives credit as the learner takes parts, and settles each part when the learner acks it."""
 
     reader = "ZMQ"
+    blockage = None
 
     def __init__(self, listener: Listener) -> None:
         super().__init__([listener])
@@ -63,6 +64,9 @@ class ZmqInlet(Receiver):
     @property
     def unreadable(self) -> int:
         return 0  # a link refuses such a message, and its sender keeps it
+
+    def message_of(self, ticket: _LinkTicket) -> int:
+        return 0
 
     def source_of(self, ticket: _LinkTicket) -> bytes:
         return _source_of(ticket[0])

@@ -281,6 +281,7 @@ class Lane:
             "dead_letters": health.dead_letters,
             "problem": health.problem or stall,
             "last_error": health.last_error,
+            "last_error_age": health.last_error_age,
             "events": dict(health.events),
             **self.readers.status(self._spool.host.now(), is_connected=health.state == "ok"),
         }

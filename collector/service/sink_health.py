@@ -30,11 +30,19 @@ class SinkHealth:
         self.state = "starting"
         self.problem: str | None = None
         self.last_error: str | None = None
+        self._failed_at: float | None = None
         self.delivered = self.failures = self.skipped = self.dead_letters = 0
         self.events: Counter[str] = Counter()  # the sink's own
         self._name = ""
         self._warned: dict[str, float] = {}  # when each kind of warning was last logged
         self._wait_warning: asyncio.TimerHandle | None = None
+
+    @property
+    def last_error_age(self) -> float | None:
+        """In seconds."""
+        if self._failed_at is None:
+            return None
+        return asyncio.get_running_loop().time() - self._failed_at
 
     def note_start(self, name: str) -> None:
         self._name, self.state, self.problem = name, "starting", None
@@ -67,6 +75,7 @@ class SinkHealth:
             )
         self.state = "retrying" if _is_transient(error) else "broken"
         self.problem = self.last_error = reason
+        self._failed_at = asyncio.get_running_loop().time()
         self.failures += 1
         self.cancel_wait_warning()
 

@@ -36,11 +36,12 @@ from collector.transport.nats.connection import (
     Work,
     status_of,
 )
+from collector.transport.nats.consumer import next_stored
 from collector.transport.nats.creation import ensure_stream
 from collector.transport.nats.lag import measure_lag
-from collector.transport.nats.positions import Positions
+from collector.transport.nats.positions import Positions, names_that_need
 from collector.transport.nats.stream import Stream, StreamOptions, checked
-from collector.transport.nats.subjects import partition_of
+from collector.transport.nats.subjects import ALL, partition_of
 from collector.wire.chunks import cut
 from collector.wire.record import BLOCK_VERSION, WireRecord, has_legal_header_size
 from collector.wire.subsets import as_version_1, subset
@@ -51,9 +52,10 @@ _STORED_OVERHEAD = 256  # at most, for each message: our prefix, subject, header
 _SLICE_BYTES = 4 * MIB  # with 16 partitions, the block of each then fits one chunk
 _SLICE_PARTS = 4096
 _TURN_SECONDS = 0.005  # of making records, after which the loop's other work gets a turn
+_NAMES_SHOWN = 4  # of those that keep a stream full
 _LAG_SECONDS = 2.0  # at least, between looks at the readers' positions
 _LAG_SHARE = 0.05  # of the time, at most
-_LAG_RETRY_SECONDS = 30.0
+_LAG_DENIED_SECONDS = 30.0  # after a look that was refused, which the broker logs each time
 
 _Share: TypeAlias = tuple[Key, range]  # some parts of a record that was taken
 
@@ -136,7 +138,8 @@ class _LagWatch:
         except CollectorError as error:
             log.debug("cannot tell the lag in the stream %s: %s", self._stream, error)
             outbox.note_lag(StreamLag())
-            self._due = asyncio.get_running_loop().time() + _LAG_RETRY_SECONDS
+            pause = _LAG_SECONDS if isinstance(error, Unavailable) else _LAG_DENIED_SECONDS
+            self._due = asyncio.get_running_loop().time() + pause
 
 
 class _StreamFull(Unavailable):
@@ -298,11 +301,25 @@ class _Publisher:
             self._outbox.count("reclaimed", await Positions(self._connection, stream).reclaim())
             stream = await ensure_stream(self._connection, self._settings)
         if needed > stream.free_bytes:
-            raise _StreamFull(
-                f"the stream {stream.name} is full ({format_size(stream.max_bytes)}): "
-                "raise max-bytes, purge it, or let ?reclaim free what was acknowledged"
-            )
+            size, cure = format_size(stream.max_bytes), await self._cure(stream)
+            raise _StreamFull(f"the stream {stream.name} is full ({size}){cure}")
         return stream.free_bytes
+
+    async def _cure(self, stream: Stream) -> str:
+        if not self._settings.reclaim:
+            return ": raise max-bytes, purge it, or add ?reclaim to free what was acknowledged"
+        found = await Positions(self._connection, stream).load(verify=False)
+        if not found:
+            return ", and no feed has connected to ack it: start a learner, or raise max-bytes"
+        oldest = await next_stored(self._connection, stream.name, ALL, max(stream.first_seq, 1))
+        if oldest is None or not (names := names_that_need(found, oldest)):
+            return ": raise max-bytes"  # room has just been made
+        feeds = ("feed " if len(names) == 1 else "feeds ") + ", ".join(names[:_NAMES_SHOWN])
+        return (
+            f", and reclaim waits for the {feeds} to ack the oldest message, in partition "
+            f"{oldest.partition}: restart a learner or worker that is down, remove a name that is "
+            "no longer used, or raise max-bytes"
+        )
 
     async def _wait_for_room(self) -> None:
         while len(self._in_flight) >= self._window or self._in_flight_bytes >= _WINDOW_BYTES:

@@ -53,7 +53,12 @@ class Address:
             raise UsageError(f"{shown} is not tcp://HOST:PORT, ipc://PATH or nats://HOST:PORT")
         if scheme == "ipc":
             return cls(scheme, path=rest, options=options)
-        credentials, _, hosts = rest.removesuffix("/").rpartition("@")
+        credentials, _, hosts = _with_credentials_once(rest).removesuffix("/").rpartition("@")
+        if scheme == "nats" and ",nats://" in credentials:
+            raise UsageError(
+                f"{shown}: the servers of a cluster share one login, so write it once, as in "
+                "nats://USER:PASSWORD@HOST1,HOST2"
+            )
         servers = tuple(
             _server(host.removeprefix(f"{scheme}://"), scheme, shown) for host in hosts.split(",")
         )
@@ -92,6 +97,12 @@ def is_host_name(host: str) -> bool:
     except ValueError:
         return True
     return False
+
+
+def _with_credentials_once(servers: str) -> str:
+    """Other NATS clients repeat them for each server, as in `nats://u:p@a,nats://u:p@b`."""
+    credentials, at, hosts = servers.partition("@")
+    return credentials + at + re.sub(f",(nats://)?{re.escape(credentials)}@", ",", hosts)
 
 
 def _server(text: str, scheme: str, shown: str) -> tuple[str, int]:

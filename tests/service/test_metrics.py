@@ -83,8 +83,11 @@ def test_duplicates_and_refusals_are_counted_apart(serve):
     assert refusals == {"malformed": 1, "corrupt": 1}
 
 
-def test_alerts_and_the_manual_name_the_metrics_that_exist(serve):
-    families = list(text_string_to_metric_families(serve("null").get("/metrics")[1]))
+def test_alerts_and_the_manual_name_the_metrics_that_exist(serve, broker):
+    served = serve(broker.url)
+    with collector.subscribe(broker.url):  # or the lag of feeds has no samples
+        wait_for(lambda: served.status()["sinks"][0]["feeds"])
+    families = list(text_string_to_metric_families(served.get("/metrics")[1]))
     samples = {sample.name for family in families for sample in family.samples}
     (group,) = yaml.safe_load((ROOT / "deploy" / "alerts.yml").read_text())["groups"]
     for rule in group["rules"]:

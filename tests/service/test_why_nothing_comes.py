@@ -11,9 +11,10 @@ from collector.cli.dashboard import render
 from collector.sinks import nats
 from collector.transport.address import Address
 from collector.transport.nats import lag
+from collector.transport.nats.stream import no_leader
 from tests.service.test_metrics import scrape
 from tests.support.groups import groups, member
-from tests.support.jetstream import noise, store
+from tests.support.jetstream import noise, noisy_part, store
 from tests.support.nats import Broker
 from tests.support.outbox import MemoryOutbox, running, until
 from tests.support.processes import free_url, wait_for
@@ -191,3 +192,49 @@ async def test_a_sink_that_may_not_see_the_positions_delivers_all_the_same(tmp_p
             outbox.put([noise(0)])
             await until(lambda: outbox.settled)
         assert not outbox.lag.names
+
+
+async def test_the_lag_is_soon_back_after_a_look_that_got_no_answer(broker, monkeypatch):
+    monkeypatch.setattr(nats, "_LAG_SECONDS", 0.01)
+    monkeypatch.setattr(nats, "_LAG_DENIED_SECONDS", 3600)
+    await store(broker.url, [noise(0)])
+    async with collector.subscribe(broker.url) as feed:
+        assert await feed.get(60)
+    failures = [no_leader("trajectories")]
+
+    async def measure(*arguments):
+        if failures:
+            raise failures.pop()
+        return await lag.measure_lag(*arguments)
+
+    monkeypatch.setattr(nats, "measure_lag", measure)
+    async with running(nats.NatsSink(Address.parse(broker.url)), outbox := MemoryOutbox()):
+        await until(lambda: outbox.lag.names)
+
+
+def test_a_dead_worker_puts_no_other_name_behind(serve, broker):
+    served = serve(f"{broker.url}?format=2&reclaim&max-bytes=1MiB&partitions=2")
+    with (
+        collector.subscribe(broker.url, name="judge") as judge,
+        collector.subscribe(broker.url, name="train", workers=2) as train,
+    ):
+        wait_for(lambda: len(sink_of(served)["feeds"]) == 2)
+        forward(served, [noisy_part(n, 50_000) for n in range(80)])
+
+        def only_train_is_behind():
+            for feed in (judge, train):
+                feed.ack(list(feed.episodes(timeout=0.1)))
+            return re.search("the feed train to ack.*judge has acked everything", screen(served))
+
+        wait_for(only_train_is_behind)
+
+
+def test_an_error_that_has_passed_is_shown_with_its_age(serve, broker):
+    broker.kill()
+    served = serve(broker.url)
+    wait_for(lambda: sink_of(served)["last_error"])
+    broker.start()
+    wait_for(lambda: sink_of(served)["state"] == "ok")
+    age = sink_of(served)["last_error_age"]
+    assert 0 < age < sink_of(served)["last_error_age"] < 600
+    assert re.search(r"its last error, [\dm.]+s ago, was: no broker", screen(served))

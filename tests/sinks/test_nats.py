@@ -43,7 +43,7 @@ async def test_the_default_size_shrinks_to_a_small_broker_and_a_chosen_one_does_
         ({"max_msgs_per_subject": 5}, "", "max_msgs_per_subject"),
         ({"subjects": ["orders.*"]}, "", "does not have the subjects"),
         ({}, "?partitions=4", "has 1 partitions"),
-        ({}, "?replicas=3", "replicas=1"),
+        ({}, "?replicas=3", "replicas=1.*stream edit trajectories --replicas=3"),
     ],
 )
 async def test_an_unfit_stream_gets_nothing(broker, config, options, complaint):
@@ -122,6 +122,23 @@ async def test_a_record_larger_than_the_whole_stream_is_a_dead_letter(broker):
     [((_, seq), reason)] = backlog.rejected.items()
     assert (seq, broker.stored()) == (1, 1)
     assert "max-bytes" in reason
+
+
+async def test_a_full_stream_says_what_would_free_it(broker):
+    url = f"{broker.url}?max-bytes=1MiB&partitions=2"
+    backlog = Backlog([noise(n, 100 * KIB) for n in range(30)])
+
+    async def refill(options, words):
+        with pytest.raises(Unavailable, match=f"is full.*{words}"):
+            await backlog.drain_into(url + options)
+
+    await refill("", r"add \?reclaim")
+    await refill("&reclaim", "no feed has connected")
+    async with Reader(url, "judge") as judge, Reader(url, "train", 0, 2) as train:
+        await judge.through("t9")
+        await until(lambda: train.ids and not train.inlet.is_behind)
+        judge.ack(), train.ack()
+    await refill("&reclaim", "waits for the feed train to ack the oldest message, in partition 1")
 
 
 async def test_reclaim_frees_only_what_every_name_has_acknowledged(broker):

@@ -18,7 +18,7 @@ class HandInlet:
     """Keeps the state of each ticket, and checks the rules of `Inlet`."""
 
     def __init__(self):
-        self.problem = self.full_store = None
+        self.problem = self.full_store = self.blockage = None
         self.unreadable = 0
         self.is_behind = False
         self.states = {}
@@ -27,6 +27,9 @@ class HandInlet:
 
     def open(self, deliver):
         self._deliver = deliver
+
+    def message_of(self, ticket):
+        return ticket[2]
 
     def update(self, taken, acked, refused):
         self.reasons += [reason for _, reason in refused]

@@ -249,3 +249,16 @@ def test_no_secret_leaves_an_address(url):
 
 def test_a_cluster_may_repeat_its_scheme():
     assert Address.parse("nats://a:1,nats://b") == Address.parse("nats://a:1,b:4222")
+
+
+@pytest.mark.parametrize("between", [",nats://u:p%2C@", ",u:p%2C@", ",nats://"])
+def test_a_cluster_may_repeat_its_credentials(between):
+    address = Address.parse("nats://u:p%2C@" + between.join("abc"))
+    assert address == Address.parse("nats://u:p%2C@a,b,c")
+
+
+@pytest.mark.parametrize("first", ["", "u:hunter2@", "hunter2@"])
+def test_a_cluster_with_several_credentials_is_refused(first):
+    with pytest.raises(collector.UsageError, match="nats://USER:PASSWORD@HOST1,HOST2") as error:
+        Address.parse(f"nats://{first}a,nats://v:hunter2@b")
+    assert "hunter2" not in str(error.value)

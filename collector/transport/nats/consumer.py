@@ -36,6 +36,10 @@ class StoredMessage(NamedTuple):
     data: bytes
     headers: bytes = b""
 
+    @property
+    def partition(self) -> str:
+        return self.subject.rpartition(".")[2]
+
 
 async def stored_message(
     connection: Connection, stream: str, **which: object

@@ -186,5 +186,9 @@ def _why_unusable(stream: Stream, settings: StreamOptions) -> str | None:
     if settings.partitions not in (None, stream.partitions):
         return f"has {stream.partitions} partitions, and the URL asks for {settings.partitions}"
     if (settings.replicas or 1) > config["num_replicas"]:
-        return f"has replicas={config['num_replicas']}, and the URL asks for {settings.replicas}"
+        return (
+            f"has replicas={config['num_replicas']}, and the URL asks for {settings.replicas}: "
+            f"take that option out, or run `nats stream edit {stream.name} "
+            f"--replicas={settings.replicas}`, and the same for {positions_stream(stream.name)}"
+        )
     return None

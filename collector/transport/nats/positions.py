@@ -31,7 +31,7 @@ from collector.errors import DamagedData, NewerFormat, Unavailable
 from collector.storage.envelope import Envelope
 from collector.trajectory.ranges import Ranges
 from collector.transport.nats.connection import HEADER_BYTES, RETRY_SECONDS, Connection, log
-from collector.transport.nats.consumer import end_of_known, stored_message
+from collector.transport.nats.consumer import StoredMessage, end_of_known, stored_message
 from collector.transport.nats.creation import ensure_positions_stream
 from collector.transport.nats.stream import NO_SPACE, Stream, checked, code_of
 from collector.transport.nats.subjects import ALL, COMMITS, position_subject, positions_stream
@@ -243,3 +243,8 @@ def position_in(found: Mapping[tuple[str, str], Position], name: str, partition:
     merged = Position(partition, done, max((position.newest_ns for position in known), default=0))
     merged.take_over_parts(known)
     return merged
+
+
+def names_that_need(found: Mapping[tuple[str, str], Position], message: StoredMessage) -> list[str]:
+    names = sorted({name for name, _ in found})
+    return [n for n in names if message.seq not in position_in(found, n, message.partition).done]
