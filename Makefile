@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BASE := .venv/base
 DEV := .venv/dev
+LOWEST := .venv/lowest
 RUN := PATH="$(CURDIR)/$(DEV)/bin:$$PATH:$(CURDIR)/.tools/nats/usr/sbin"
 
 # `make test-nats NATS=2.10`, and likewise `chaos` and `bench`, take nats-server from another Debian
@@ -20,7 +21,7 @@ NATS_TESTS := $(wildcard tests/test_nats*.py tests/*/test_nats*.py) tests/transp
 QUICK_TESTS := tests/test_layout.py tests/test_ranking.py tests/wire tests/client/test_values.py \
 	tests/spool tests/simulation/test_stories.py tests/compatibility/test_interface.py
 
-.PHONY: demo check test docs pictures test-nats test-newer-nats lint broker minio bench simulate chaos chaos-s3 fuzz soak cartpole lerobot bench-lerobot image validate constraints
+.PHONY: demo check test docs pictures test-lowest test-nats test-newer-nats lint broker minio bench simulate chaos chaos-s3 fuzz soak cartpole lerobot bench-lerobot image validate constraints
 
 demo: $(BASE)/ready
 	$(BASE)/bin/collector demo
@@ -31,6 +32,9 @@ check: lint
 
 test: lint docs broker
 	$(RUN) pytest -n auto --maxprocesses 4 --dist worksteal
+
+test-lowest: $(LOWEST)/ready
+	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal $(QUICK_TESTS)
 
 test-nats: $(DEV)/ready broker
 	$(RUN) pytest -n auto --maxprocesses 4 --dist worksteal $(NATS_TESTS)
@@ -112,6 +116,15 @@ $(BASE)/ready: pyproject.toml constraints.txt
 $(DEV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(DEV)
 	$(DEV)/bin/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Without Minari, which needs a newer numpy than we do.
+$(LOWEST)/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) tests/support/lowest.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/constraints.txt \
+		-e '.[torch,rerun,sb3,pettingzoo,lerobot,s3]' \
+		hypothesis jsonschema pytest pytest-asyncio pytest-timeout pytest-xdist zstandard
 	touch $@
 
 # Pins what is in the development environment, after you have upgraded something there.
