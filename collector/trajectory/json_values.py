@@ -104,4 +104,7 @@ def unpack_values(entry: Mapping[str, Any], dtype: DType) -> Array:
     """The values that `pack_array` was given, which may yet need their shape."""
     if "base64" in entry:
         return np.frombuffer(bytearray(b64decode(entry["base64"])), dtype)
-    return np.array(entry["values"], dtype)
+    values: Array = np.array(entry["values"], dtype)
+    if dtype.kind in "iu" and values.tolist() != entry["values"]:  # numpy 1 wraps them round
+        raise OverflowError(f"an array has numbers that {dtype} cannot hold")
+    return values
