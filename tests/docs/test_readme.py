@@ -129,6 +129,7 @@ def test_the_datasets_page_queries_and_samples(tmp_path, monkeypatch):
     write(
         Path("runs/a/arrow"), [simple(n, steps=10 + n, metadata={"reward": n}) for n in range(12)]
     )
-    exec("\n".join(blocks_of("docs/datasets.md")[:2]), names := {})
+    exec("\n".join(blocks_of("docs/datasets.md")[:3]), names := {})
     assert (names["episode"].id, names["window"].first_step) == ("actor-11", 2)
     assert names["exist"].shape[:2] == (21, 8)
+    assert (len(names["passed"]), len(names["top"])) == (0, 10)
