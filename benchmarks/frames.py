@@ -23,6 +23,7 @@ from pathlib import Path
 import av
 import numpy as np
 from av.video.reformatter import Interpolation
+from numpy.typing import ArrayLike
 
 from benchmarks.environments import python_with
 from collector.stages.frames import FrameCache
@@ -97,28 +98,35 @@ def run_cache(video: Path, times: list[float], out: Path, watch: bool = False) -
         return pool.submit(build_cache, video, times, out, watch).result()
 
 
-def run_decord(python: Path, video: Path, times: list[float], mode: str, cache: Path) -> float:
-    last = video.with_name("last.npy")
-    request = json.dumps([str(video), mode, frames_of(times), *SETTINGS.size, str(last)])
+def run_decord(python: Path, video: Path, times: list[float], mode: str) -> float:
+    last, wanted = video.with_name("last.npy"), frames_of(times)
+    request = json.dumps([str(video), mode, wanted, *SETTINGS.size, str(last)])
     output = subprocess.check_output([python, "-c", DECORD], input=request.encode())
-    # Its scaler is another, so the pixels are near ours; a neighbouring frame would be far off.
-    ours = FrameCache(cache)[-1]["rgb"].transpose(0, 2, 3, 1)
-    if (difference := np.abs(np.load(last).astype(int) - ours).mean()) > 5:
-        sys.exit(f"decord's frames differ from the cache's by {difference:.1f} on average")
+    # Its scaler is another, so its pixels differ. They must still be nearest to the right frames.
+    candidates = np.array(wanted[-1]) + np.array([[-1], [0], [1]])
+    plain, theirs = decode_plainly(video, candidates), np.load(last).astype(int)
+    before, same, after = (np.abs(theirs - [plain[n] for n in row]).mean() for row in candidates)
+    if same >= min(before, after):
+        sys.exit(f"decord gave other frames than {wanted[-1]}")
     return float(output)
 
 
-def check(video: Path, times: list[float], out: Path) -> None:
-    """Every slot equals the frame that a plain full decode gives."""
-    wanted, (height, width) = frames_of(times), SETTINGS.size
-    needed = set(np.ravel(wanted))
+def decode_plainly(video: Path, numbers: ArrayLike) -> dict[int, np.ndarray]:
+    """Those frames at the cache's size, from a full decode."""
+    needed, (height, width) = set(np.ravel(numbers)), SETTINGS.size
     scaling = Interpolation.AREA | Interpolation.FULL_CHR_H_INT
     with av.open(str(video)) as container:
-        plain = {
+        return {
             number: frame.reformat(width, height, "rgb24", interpolation=scaling).to_ndarray()
             for number, frame in enumerate(container.decode(video=0))
             if number in needed
         }
+
+
+def check(video: Path, times: list[float], out: Path) -> None:
+    """Every slot equals the frame that a plain full decode gives."""
+    wanted = frames_of(times)
+    plain = decode_plainly(video, wanted)
     for sample, numbers in zip(FrameCache(out), wanted, strict=True):
         if not np.array_equal(sample["rgb"].transpose(0, 2, 3, 1), [plain[n] for n in numbers]):
             sys.exit(f"the cache has the wrong pixels for frames {numbers}")
@@ -135,7 +143,7 @@ def measure(folder: Path, tiny: bool) -> None:
         runs.setdefault("collector frames", []).append(run_cache(video, times, out)[0])
         for mode, name in {"batch": "in one sorted batch", "sample": "sample by sample"}.items():
             if peer:
-                theirs = run_decord(peer, video, times, mode, out)
+                theirs = run_decord(peer, video, times, mode)
                 runs.setdefault(f"decord, {name}", []).append(theirs)
     check(video, times, out)
     ours = statistics.median(runs["collector frames"])
