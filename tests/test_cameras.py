@@ -177,7 +177,7 @@ def test_step_dataset_gives_each_steps_images_also_beside_exact_ones(folder, tmp
             assert shown(images) == [t + n if t % 100 + n >= 0 else 0 for n in (-5, -1, 0)]
 
 
-def test_a_slower_camera_is_masked_where_it_has_no_image(tmp_path):
+def test_a_slower_camera_is_masked_where_it_has_no_image(tmp_path, caplog):
     want = [None, None, 2, None, 4, None]
     with collector.serve(tmp_path), collector.Client(lossy={"front": "h264"}, part_bytes=7000) as c:
         c.publish({"front": [number and numbered(number) for number in want]})
@@ -185,6 +185,7 @@ def test_a_slower_camera_is_masked_where_it_has_no_image(tmp_path):
     assert (episode.steps["front"].codec, shown(episode.steps["front"])) == ("h264", want)
     whole = collector.torch.collate([episode])
     steps = collector.torch.StepDataset(tmp_path)[list(range(6))]
+    assert "slower" not in caplog.text
     for images, masks in [
         (whole["front"][0], whole.masks["front"][0]),
         (steps["front"], steps.masks["front"]),

@@ -212,10 +212,12 @@ class StepDataset(torch.utils.data.Dataset[StepSample]):
         if not self._cache_bytes or (first := next(self._first_steps(), None)) is None:
             return None
         if paths := StepTable.unsuitable(model := self._choice.of(first)):
-            _warn_of_slow_batches(
-                f"the temporary file cannot hold {_listed(paths)}: it takes no text, bytes, JSON, "
-                "lossy images, or arrays that vary in shape or are sometimes absent"
-            )
+            # Whoever trains on video means to decode it, and would gain nothing by the advice.
+            if not any(isinstance(model[path], LossyImages) for path in paths):
+                _warn_of_slow_batches(
+                    f"the temporary file cannot hold {_listed(paths)}: it takes no text, bytes, "
+                    "JSON, or arrays that vary in shape or are sometimes absent"
+                )
             return None
         table = StepTable(model, self._choice.offsets, self._stretches.lengths)
         if table.size > self._cache_bytes:
