@@ -55,7 +55,8 @@ def as_version_1(record: WireRecord, index: int) -> Buffer:
     own = {**plain_schema_keys(block.schema_bytes(index)), "buffers": entries}
     header = block.labels(index) | own | _metadata_of(block, index)
     # Sorted, so that the bytes are the same however the block was cut, and a broker sees a repeat.
-    return assemble(dict(sorted(header.items())), body)
+    # An unknown key, which is passed on, need not be text.
+    return assemble({key: header[key] for key in sorted(header, key=str)}, body)
 
 
 def _metadata_of(block: Block, index: int) -> dict[str, Any]:

@@ -1,9 +1,13 @@
 """The fuzz targets under seeded Hypothesis: sound examples with a few edits, and plain noise."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from collector.errors import DamagedData
+from collector.formats.csv.columns import CsvColumns
 from collector.spool import segment
 from collector.wire.codec import encode
 from tests.fuzz.targets import TARGETS
@@ -42,3 +46,10 @@ def test_an_entry_that_runs_past_its_segment_is_torn_even_if_a_whole_record_foll
     entry = segment.entry(1, segment.HEADER_BYTES, len(record) + 1, 1, 0.0, 0)
     scan = segment.scan(1, segment.header() + entry + record)
     assert (scan.found, scan.end) == ([], segment.HEADER_BYTES)
+
+
+@pytest.mark.parametrize("shape", [[10**18], [-1, 10**18], [4097], [2.5], ["2"]])
+def test_a_csv_file_cannot_ask_for_more_columns_than_a_sink_writes(shape):
+    plan = {"fields": [["steps", ["obs"], "float32", len(shape)]], "forms": [shape]}
+    with pytest.raises(DamagedData, match="impossible shapes"):
+        CsvColumns.parse(json.dumps(plan).encode())

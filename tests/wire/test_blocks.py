@@ -13,7 +13,7 @@ from collector.trajectory.ranges import runs_of
 from collector.wire.codec import columns_of, decode, encode
 from collector.wire.record import parse
 from collector.wire.subsets import as_version_1, subset
-from tests.support.blocks import block_bytes, vector_block
+from tests.support.blocks import HEADER, block_bytes, vector_block
 from tests.support.outbox import block
 from tests.support.trajectories import assert_same, every_kind, simple, trajectories
 
@@ -90,6 +90,11 @@ def test_an_unknown_key_stays_with_its_part():
     record = parse(block_bytes(later=[1, None, "x"], shared=2.5))
     headers = [parse(as_version_1(subset(record, [range(1, 3)]), n)).header for n in range(2)]
     assert [(each.get("later"), each["shared"]) for each in headers] == [(None, 2.5), ("x", 2.5)]
+
+
+def test_an_unknown_key_need_not_be_text(monkeypatch):
+    monkeypatch.setitem(HEADER, b"later", 1)
+    assert parse(as_version_1(parse(block_bytes()), 0)).header[b"later"] == 1
 
 
 RAGGED_FINAL = msgpack.packb([["final", ["x"], "bytes", None]])

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_hexdigest
 
+from collector.errors import DamagedData
 from collector.formats.arrow import elements
 from collector.formats.csv import cells
 from collector.formats.rows import STRINGS, FileField, FileSchema
@@ -25,6 +26,7 @@ Form: TypeAlias = tuple[int, ...] | Literal["list", "out"]
 LEADING = ("id", "actor_id", "step")
 PART_COLUMNS = (*LABEL_NAMES, "part", "last", "interrupted")  # the same on all of a part's rows
 TRAILING = (*PART_COLUMNS, "metadata", "part_info", "file_info")
+MAX_SPREAD_TOTAL = 4096  # elements of all of a file's arrays that get a column each
 _BYTES_PREFIX = "hex:"
 
 
@@ -51,6 +53,10 @@ class CsvColumns:
     def parse(cls, text: bytes) -> "CsvColumns":
         plan = json.loads(text)
         forms = [form if form in ("list", "out") else tuple(form) for form in plan["forms"]]
+        shapes = [form for form in forms if isinstance(form, tuple) and form]
+        are_sizes = all(type(size) is int and size >= 0 for shape in shapes for size in shape)
+        if not are_sizes or sum(map(prod, shapes)) > MAX_SPREAD_TOTAL:
+            raise DamagedData("it lists impossible shapes for its columns")
         return cls(FileSchema.parse(plan["fields"]), tuple(forms))
 
 

@@ -23,6 +23,7 @@ from collector.formats.arrow import elements
 from collector.formats.base import ByteRange, Head, ReadAt
 from collector.formats.csv import cells
 from collector.formats.csv.columns import (
+    MAX_SPREAD_TOTAL,
     PART_COLUMNS,
     CsvColumns,
     Form,
@@ -41,7 +42,6 @@ from collector.trajectory.ragged import stored_values
 FIELD_VALUES = 4096  # in one step; above it a field, such as an image, is left out
 STRING_BYTES_PER_VALUE = 8  # so text is kept up to about what a spreadsheet's cell holds
 MAX_SPREAD = 512  # elements of a field that get a column each
-MAX_SPREAD_TOTAL = 4096
 MAX_SHAPES = 4  # a field that shows more is one of varying length, and must not make a file each
 MAX_TEXT_BYTES = GIB  # of one part
 
