@@ -18,6 +18,12 @@ class UsageError(CollectorError, ValueError):
     """
 
 
+class UnknownKey(UsageError, KeyError):
+    """There is no episode, group or field of that name."""
+
+    __str__ = UsageError.__str__  # KeyError's would put the message in quotes
+
+
 class InvalidValue(UsageError, TypeError):
     """A value cannot be recorded. The call that passed it had no effect.
 

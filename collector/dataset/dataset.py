@@ -17,7 +17,7 @@ from collector.dataset.selection import Selection
 from collector.dataset.store import LocalStore, refuse_annotations
 from collector.dataset.tables import INDEX, OTHER_KEYS
 from collector.display import printable, quoted
-from collector.errors import UsageError
+from collector.errors import UnknownKey, UsageError
 from collector.formats.folder.reader import is_data_file
 from collector.trajectory import Array, Trajectory
 from collector.trajectory.arguments import whole_number
@@ -26,10 +26,6 @@ Stored: TypeAlias = "Location | Dataset | Sequence[Location | Dataset]"
 
 NEEDS_WHOLE_ID = "needs the whole id, which `collector ls --json` prints"
 _POSITION = "collector:position"
-
-
-class UnknownEpisode(UsageError, KeyError):
-    __str__ = UsageError.__str__  # KeyError's would put the message in quotes
 
 
 class Dataset:
@@ -190,7 +186,7 @@ class Dataset:
             raise UsageError(f"an episode's id is text, and not {quoted(id)}")
         if (position := self._episodes.find(id)) is None:
             hint = f": this {NEEDS_WHOLE_ID}" if looks_shortened(id) else ""
-            raise UnknownEpisode(f"{self!r} has no episode {quoted(id)}{hint}")
+            raise UnknownKey(f"{self!r} has no episode {quoted(id)}{hint}")
         return position
 
     def _take(self, positions: Array) -> "Dataset":

@@ -13,16 +13,12 @@ from xxhash import xxh3_128_hexdigest
 
 from collector.dataset.shard_files import ListedShard, LoneShard, Shard, ShardSet
 from collector.display import quoted
-from collector.errors import UsageError
+from collector.errors import UnknownKey, UsageError
 from collector.formats.shards import manifest
 from collector.formats.shards.index import IndexRow, group_key
 from collector.storage.atomic import current
 from collector.storage.object_store import local_path
 from collector.trajectory import Array, Trajectory
-
-
-class UnknownGroup(UsageError, KeyError):
-    __str__ = UsageError.__str__  # KeyError's would put the message in quotes
 
 
 def manifest_of(path: Path) -> Path | None:
@@ -147,7 +143,7 @@ class ShardReader:
             KeyError: The dataset has no such group. The error is also a `UsageError`.
         """
         if group_id not in self._positions:
-            raise UnknownGroup(f"{self._path} has no group {quoted(group_id)}")
+            raise UnknownKey(f"{self._path} has no group {quoted(group_id)}")
         return self.group_at(self._positions[group_id])
 
     def group_at(self, position: int) -> list[Trajectory]:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map  # `default_collate` documents it
 
 from collector.display import quoted
-from collector.errors import UsageError
+from collector.errors import UnknownKey, UsageError
 from collector.torch.padding import (
     FILTER_ONE_KIND,
     Tree,
@@ -24,17 +24,13 @@ from collector.trajectory.tensors import to_tensor
 from collector.trajectory.tree import NAMES, branches
 
 
-class UnknownField(UsageError, KeyError):
-    __str__ = UsageError.__str__  # KeyError's would put the message in quotes
-
-
-def unknown_field(name: object, fields: Tree) -> UnknownField:
+def unknown_field(name: object, fields: Tree) -> UnknownKey:
     leaves = [path for path in flatten(fields) if path[-1:] != (NAMES,)]
     for path in (*leaves, *branches(leaves)):
         if len(path) > 1 and path_name(path) == name:
             keys = "".join(f"[{quoted(key)}]" for key in path)
-            return UnknownField(f"field {quoted(name)} is nested: take it with {keys}")
-    return UnknownField(f"there is no field {quoted(name)}: there are {quoted(list(fields))}")
+            return UnknownKey(f"field {quoted(name)} is nested: take it with {keys}")
+    return UnknownKey(f"there is no field {quoted(name)}: there are {quoted(list(fields))}")
 
 
 class Fields(Tree):
