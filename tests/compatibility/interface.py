@@ -7,6 +7,7 @@ import typer.main
 
 import collector
 from collector.app.embedded import EmbeddedCollector
+from collector.cli.help import every_command
 from collector.cli.main import build
 from collector.client.budget import ClientStats
 from collector.client.episode import Episode
@@ -71,12 +72,12 @@ def _names(module):
             yield from _members(name, value)
 
 
-def _commands(path, command):
-    for each in command.params:
-        yield f"{path} {' '.join([*each.opts, *each.secondary_opts])}"
-    for name, child in sorted(getattr(command, "commands", {}).items()):
-        yield f"{path} {name}"
-        yield from _commands(f"{path} {name}", child)
+def _commands(root):
+    for path, command in sorted(every_command(root)):
+        if command is not root:
+            yield f"$ {path}"
+        for each in command.params:
+            yield f"$ {path} {' '.join([*each.opts, *each.secondary_opts])}"
 
 
 def describe():
@@ -85,7 +86,7 @@ def describe():
     for kind in _RETURNED:
         yield from _members(kind.__name__, kind)
     yield from (f"shard option {name}" for name in ShardOptions.__annotations__)
-    yield from _commands("$ collector", typer.main.get_command(build()))
+    yield from _commands(typer.main.get_command(build()))
     yield from (f"setting {name}" for name in Settings.model_fields)
 
 

@@ -16,9 +16,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support.pages import ROOT
 from tests.support.processes import free_port
 
-ROOT = Path(__file__).parents[2]
 GUIDES = ROOT / "docs/guides"
 COLUMNS = 88
 
