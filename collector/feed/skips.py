@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 from collector.display import quoted
+from collector.throttle import Throttle
 
 _WARNING_SECONDS = 60.0  # between two warnings of one kind
 
@@ -16,13 +17,12 @@ class SkipLog:
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
-        self._warned: dict[str, float] = {}  # when
+        self._warnings = Throttle(_WARNING_SECONDS)
 
     def note(self, kind: str, noun: str, id: str, why: str) -> None:
         log.debug("skipped %s %r: %s", noun, id, kind)  # the whole id, which `quoted` may cut
         self._counts[kind] += 1
-        now = time.monotonic()
-        if now - self._warned.get(kind, float("-inf")) >= _WARNING_SECONDS:
-            self._warned[kind], count = now, self._counts[kind]
+        if self._warnings.lets_through(time.monotonic(), kind):
+            count = self._counts[kind]
             so_far = f" ({count:,} like it so far)" if count > 1 else ""
             log.warning("skipped %s %s%s: %s", noun, quoted(id), so_far, why)

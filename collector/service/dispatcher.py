@@ -8,6 +8,7 @@ from collector.display import counted
 from collector.service.lanes import Lanes
 from collector.spool.entry import Entry
 from collector.spool.store import Spool
+from collector.throttle import Throttle
 
 _SHORTAGE_LOG_SECONDS = 60.0
 
@@ -22,7 +23,7 @@ class Dispatcher:
 
     def __init__(self, spool: Spool, lanes: Lanes) -> None:
         self._spool, self._lanes = spool, lanes
-        self._shortage_logged = float("-inf")
+        self._shortage_logs = Throttle(_SHORTAGE_LOG_SECONDS)
 
     def has_sink(self, name: str) -> bool:
         return any(lane.name == name and not lane.is_removed for lane in self._lanes)
@@ -48,9 +49,7 @@ class Dispatcher:
 
     def _log_shortage(self) -> None:
         """It is no warning, since a small spool is also a way to pace actors to their learner."""
-        now = asyncio.get_running_loop().time()
-        if now - self._shortage_logged > _SHORTAGE_LOG_SECONDS:
-            self._shortage_logged = now
+        if self._shortage_logs.lets_through(asyncio.get_running_loop().time()):
             lane = max(self._lanes, key=lambda lane: lane.backlog.cost)
             message = "actors are waiting for room in the spool: sink %s has a backlog of %s"
             log.info(message, lane.name, counted(len(lane.backlog), "part"))

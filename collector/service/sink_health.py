@@ -7,6 +7,7 @@ from collections import Counter
 
 from collector.display import counted, printable, quoted
 from collector.errors import CollectorError, Unavailable
+from collector.throttle import Throttle
 
 _TRANSIENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO)
 _WARNING_SECONDS = 10.0  # between two warnings of one kind
@@ -34,7 +35,7 @@ class SinkHealth:
         self.delivered = self.failures = self.skipped = self.dead_letters = 0
         self.events: Counter[str] = Counter()  # the sink's own
         self._name = ""
-        self._warned: dict[str, float] = {}  # when each kind of warning was last logged
+        self._warnings = Throttle(_WARNING_SECONDS)
         self._wait_warning: asyncio.TimerHandle | None = None
 
     @property
@@ -98,7 +99,5 @@ class SinkHealth:
         self._warn("sink %s is waiting: %s", self.problem)
 
     def _warn(self, message: str, *values: object) -> None:
-        now = asyncio.get_running_loop().time()
-        if now - self._warned.get(message, float("-inf")) > _WARNING_SECONDS:
-            self._warned[message] = now
+        if self._warnings.lets_through(asyncio.get_running_loop().time(), message):
             log.warning(message, self._name, *values)

@@ -102,9 +102,14 @@ def mixed_field(path: FieldPath, *two: tuple[str, Masked]) -> UsageError:
     )
 
 
+def _present(rows: Sequence[Masked | None]) -> dict[int, Masked]:
+    """The rows that have a value, by their numbers."""
+    return {n: row for n, row in enumerate(rows) if row and np.any(row.mask)}
+
+
 def stack(path: FieldPath, rows: Sequence[Masked | None], model: Masked | None = None) -> Masked:
     """A field's values on a new first axis, padded. `model` gives the form if all are absent."""
-    present = {n: row for n, row in enumerate(rows) if row and np.any(row.mask)}
+    present = _present(rows)
     forms = list(present.values()) or [model or next(filter(None, rows))]
     if len(kinds := {each.form: each for each in forms}) > 1:
         found = " and ".join(each.describe() for each in kinds.values())
@@ -189,7 +194,7 @@ def _stack_samples(
     try:
         return stack(path, rows)
     except UsageError:
-        present = {n: row for n, row in enumerate(rows) if row and np.any(row.mask)}
+        present = _present(rows)
         forms = {n: (row.form, row.has_numbers and row.value.dtype) for n, row in present.items()}
         if pair := clashing_rows(forms, lambda a, b: stack(path, [rows[a], rows[b]])):
             named = ((f"number {samples[n].episode}", present[n]) for n in pair)

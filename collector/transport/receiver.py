@@ -13,6 +13,7 @@ from functools import partial
 
 from collector.errors import BadMessage
 from collector.storage.filesystem import Buffer
+from collector.throttle import Throttle
 from collector.transport.base import Listener, Peer
 from collector.wire.frame import FrameHead, parse_frame, part_counts
 from collector.wire.link import ReceivingEnd, refusal
@@ -55,7 +56,7 @@ class Receiver(ABC):
         self.links: dict[tuple[Listener, Peer], Link] = {}
         self.refusals: Counter[str] = Counter()
         self._owed: dict[Link, None] = {}  # an ack each
-        self._warned = float("-inf")
+        self._warnings = Throttle(_WARNING_SECONDS)
         self._sweeper: asyncio.TimerHandle | None = None
 
     @abstractmethod
@@ -100,8 +101,7 @@ class Receiver(ABC):
 
     def note_refusal(self, error: BadMessage) -> None:
         self.refusals[error.code] += 1
-        if self._loop.time() - self._warned > _WARNING_SECONDS:
-            self._warned = self._loop.time()
+        if self._warnings.lets_through(self._loop.time()):
             log.warning("refused a message (%d so far): %s", self.refusals.total(), error)
 
     def _send_acks(self) -> None:

@@ -1,8 +1,10 @@
 """`episodes` and `groups`, on records that the test hands to the feed."""
 
 import errno
+import time
 from dataclasses import replace
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -117,7 +119,8 @@ def test_every_skip_is_logged_for_an_audit_and_a_warning_comes_again_with_the_co
     options = {"max_lag": 1, "group_timeout": 0.05, "require": ["reward"] * (kind == "unscored")}
     for count, name in enumerate("abc", 1):
         if name == "c":
-            monkeypatch.setattr("collector.feed.skips._WARNING_SECONDS", 0)
+            later = SimpleNamespace(monotonic=lambda: time.monotonic() + 60)
+            monkeypatch.setattr("collector.feed.skips.time", later)
         hand.send(*members(name, policy_version=0)[kind == "incomplete" :])
         hand.wait_for_stat(kind, count, **options)
     logged = [(each.levelname, each.getMessage()) for each in caplog.records]
