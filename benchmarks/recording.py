@@ -5,6 +5,7 @@ episode at a time, in turn, with a real collector behind the client.
 """
 
 import argparse
+import os
 import statistics
 import struct
 import tempfile
@@ -113,6 +114,7 @@ def main() -> None:
                     report(client, "Breakout", "Breakout", bare_pixels, record_pixels, 50)
         finally:
             service.kill()
+    os.sync()  # or the spool's syncs would wait behind what others left unsynced
     p50, p99 = pipeline.run(Case("small", False, 5 if tiny else 500), "zmq", pause=0.01).latency_ms
     print(f"\nPublish to learner, at 100 episodes a second: p50 {p50:.1f} ms, p99 {p99:.1f} ms")
 
