@@ -130,7 +130,7 @@ class Session:
         if not self.admits(size):
             self.budget.add((), dropped=1, dropped_steps=sum(p[0]["length"] for p in parts))
         elif self.courier.submit(parts, (self._unless_closing,)):
-            self.wait_for_room(size)
+            self.wait_for_room(size, len(parts))
         else:
             self.refuse_closed()
 
@@ -160,17 +160,16 @@ class Session:
             )
         return False
 
-    def wait_for_room(self, size: int) -> None:
-        """After keeping `size` bytes: wait until the budget holds them, or holds little else."""
+    def wait_for_room(self, size: int, parts: int = 1) -> None:
+        """After keeping `size` bytes in `parts` parts: wait until they fit, or are all it holds."""
         budget = self.budget
         if budget.free_bytes() < 0 and size and self._options.on_full == "block":
             self.courier.wake()
-            self._wait(budget.when(lambda: budget.fits(0) or self._waits_in_vain(size)))
+            self._wait(budget.when(lambda: budget.fits(0) or self._waits_in_vain(parts)))
 
-    def _waits_in_vain(self, size: int) -> bool:
+    def _waits_in_vain(self, own_parts: int) -> bool:
         """Whether only this call's own parts are waiting, or their collector is gone for good."""
-        is_alone = self.budget.unsettled <= 1 + 2 * (size // self.part_bytes)
-        return is_alone or isinstance(self.budget.problem, Ended)
+        return self.budget.unsettled <= own_parts or isinstance(self.budget.problem, Ended)
 
     def spare_bytes(self) -> int:
         """What one episode may set aside for steps that it has yet to take."""

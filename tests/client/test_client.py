@@ -107,6 +107,40 @@ def test_a_full_budget_blocks_until_the_collector_comes(serve):
     assert [t.id for t in stored(served)] == sent
 
 
+@pytest.mark.parametrize("way", ["publish", "step", "final", "vector"])
+def test_steps_larger_than_the_budget_and_a_part_leave_one_at_a_time(serve, way):
+    url, held = free_url(), []
+
+    def record():
+        episode, envs = client.episode(), client.vector(1)
+        for _ in range(8):
+            if way == "publish":
+                client.publish({"x": NOISE})
+            elif way == "step":
+                episode.step(x=NOISE)
+            elif way == "final":
+                client.episode().end(x=NOISE)
+            else:
+                envs.step({"x": NOISE}, done=[True])
+            held.append(client.stats.held_bytes)
+
+    with Client(url, budget_bytes=4 * KIB, part_bytes=KIB) as client, ThreadPoolExecutor() as pool:
+        recording = pool.submit(record)
+        wait_for(lambda: client.stats.sent >= 2)
+        serve("null", url=url)
+        recording.result(60)
+    assert max(held) < 2 * NOISE.nbytes
+
+
+def test_an_episode_larger_than_the_budget_does_not_wait_for_its_own_parts(serve):
+    url = free_url()
+    with Client(url, budget_bytes=4 * KIB, part_bytes=KIB) as client:
+        client.publish({"x": NOISE.repeat(5, 0)})
+        assert (client.stats.sent, client.stats.acknowledged) == (5, 0)
+        served = serve("arrow:out", url=url)
+    assert [len(t) for t in stored(served)] == [5]
+
+
 def test_raise_keeps_nothing_of_the_call_that_raised(serve):
     url = free_url()
     with Client(url, budget_bytes=50 * KIB, on_full="raise") as client:

@@ -30,7 +30,7 @@ _HARM = {
 }
 
 
-@pytest.mark.parametrize("seed", [*SEEDS, 1301, 1955, 2683])
+@pytest.mark.parametrize("seed", [*SEEDS, 1301, 1955, 2683, 9049])
 def test_the_promises_hold(seed):
     assert any(sent.acknowledged for sent in World(seed).run().sent.values())
 
