@@ -117,5 +117,5 @@ def view_command(
             "--reward names a field of the steps to sum, and annotations are under /annotations"
         )
     show(report | {"viewer_missed_bytes": recording.dropped_bytes}, as_json)
-    if viewer_only and recording.dropped_bytes:
+    if viewer_only and recording.viewer_missed_data:
         raise typer.Exit(1)

@@ -102,6 +102,7 @@ class Recording:
         self._viewer = ViewerSender(url, self.stream, self._buffer) if url else None
         self._memory_bytes, self._viewer_timeout = memory_bytes, viewer_timeout
         self._warn = warn
+        self.viewer_missed_data = False  # known once it is closed
         self._unbuffered_bytes = 0  # bytes logged since the last piece, roughly
         self._buffering = threading.Lock()
         self._closed = threading.Event()
@@ -163,10 +164,12 @@ class Recording:
         finally:
             self.stream.disconnect()
             if self._viewer:
-                self._viewer.close(self._viewer_timeout)
-        if self._viewer and self.dropped_bytes:
+                saw_end = self._viewer.close(self._viewer_timeout)
+                self.viewer_missed_data = bool(self.dropped_bytes) or not saw_end
+        if self.viewer_missed_data:
             size = format_size(self.dropped_bytes)
-            self._warn(f"the viewer at {self._viewer} is absent or too slow, and missed {size}")
+            missed = f"missed {size}" if self.dropped_bytes else "may have missed the end"
+            self._warn(f"the viewer at {self._viewer} is absent or too slow, and {missed}")
 
     def _check_open(self) -> None:
         if os.getpid() != self._pid:

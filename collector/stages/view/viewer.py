@@ -169,13 +169,18 @@ class ViewerSender:
             self._started.wait(_START_SECONDS) and self._buffer.wait(size, idle_timeout)
         )
 
-    def close(self, idle_timeout: float) -> None:
-        """Deliver the rest, for as long as the viewer takes any."""
+    def close(self, idle_timeout: float) -> bool:
+        """Deliver the rest, for as long as the viewer takes any. False if it never saw the end.
+
+        Rerun calls a piece delivered once the connection holds it, even if a stuck viewer never
+        reads it. Only the child's disconnecting waits for the viewer itself.
+        """
         try:
             if self.wait(0, idle_timeout):
                 self._socket.shutdown(socket.SHUT_WR)
                 with suppress(subprocess.TimeoutExpired):
-                    self._child.wait(idle_timeout)
+                    return self._child.wait(idle_timeout) == 0
+            return False
         finally:
             self._buffer.close()
             self._child.kill()

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -30,7 +31,9 @@ def test_a_viewer_that_takes_nothing_holds_up_neither_the_file_nor_the_exit(tmp_
         # The pipes close only when the child that holds the connection has gone too.
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
-    assert "is absent or too slow, and missed 30" in done.stderr
+    missed = re.search(r"is absent or too slow, and missed ([\d.]+) MiB", done.stderr)
+    # The connection to a stuck viewer may take the first piece, which has at most nine images.
+    assert (290 if kind == "stuck" else 300) <= float(missed[1]) < 310
     counts = dict.fromkeys(["/images/noise", "/metrics/step"], 0)
     for chunk in RrdReader(file).store().stream():  # `store` needs the footer
         if chunk.entity_path in counts:
@@ -60,6 +63,26 @@ def test_a_viewer_may_come_late_and_come_again(tmp_path):
             assert scalars(wait_for(lambda: seen().get("/metrics/early"))) == [(0, 1)]
         with viewer(port, tmp_path / "second.rrd") as seen:
             wait_for(lambda: logger.log("late", 2) or "/metrics/late" in seen())
+
+
+def test_a_stuck_viewer_is_warned_of_though_its_connection_took_everything(caplog):
+    with stuck_viewer() as address, RerunLogger(connect=address) as logger:
+        logger.log("loss", 1)
+    assert "is absent or too slow" in caplog.text
+
+
+@pytest.mark.parametrize("leaves_first", [False, True])
+def test_a_viewer_that_got_everything_is_not_warned_of(tmp_path, caplog, leaves_first):
+    port = free_port()
+    with viewer(port, tmp_path / "seen.rrd") as seen:
+        logger = RerunLogger(connect=f"127.0.0.1:{port}", viewer_timeout=60)
+        logger.log("loss", 1)
+        logger.flush()
+        wait_for(lambda: "/metrics/loss" in seen())
+        if not leaves_first:
+            logger.close()
+    logger.close()
+    assert "missed" not in caplog.text
 
 
 def test_the_connection_ends_with_a_killed_program():
