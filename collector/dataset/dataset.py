@@ -149,7 +149,7 @@ class Dataset:
             return self._take(np.flatnonzero(self._mask(condition)))
         numbered = self.index.append_column(_POSITION, pa.array(np.arange(len(self))))
         try:
-            passed = numbered.filter(condition)
+            passed = _rows_that_meet(condition, numbered)
         except pa.ArrowException as error:
             cause = printable(str(error).partition("\n")[0].partition(" in id:")[0], 200)
             raise UsageError(
@@ -234,3 +234,12 @@ def _as_data_file(path: Stored) -> Path | None:
     if not isinstance(path, str | PathLike):
         return None
     return file if is_data_file(file := Path(expanduser(path)).absolute()) else None
+
+
+def _rows_that_meet(condition: pc.Expression, table: pa.Table) -> pa.Table:
+    """`Table.filter` uses pyarrow's threads, which abort Python if they free its memory at exit."""
+    from pyarrow import acero  # slow to import
+
+    source = acero.Declaration("table_source", acero.TableSourceNodeOptions(table))
+    plan = acero.Declaration("filter", acero.FilterNodeOptions(condition), [source])
+    return plan.to_table(use_threads=False)

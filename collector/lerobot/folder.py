@@ -211,7 +211,8 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
     """Whatever fails to read inside the block raises `DamagedData`."""
     try:
         with (
-            open(path, "rb") as source,
+            # With a Python file, pyarrow's threads can abort the process as it exits.
+            pa.OSFile(os.fsencode(path)) as source,
             pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True) as file,
         ):
             yield file

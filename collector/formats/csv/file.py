@@ -241,8 +241,11 @@ class CsvDecoder:
 
     def _table(self, where: ByteRange, columns: list[str]) -> pa.Table:
         data, names = checksums.read_checked(self._read, where), self._csv_columns.header
+        # A thread always reads ahead, and would abort Python if it freed our bytes at exit.
+        copy = pa.BufferOutputStream()
+        copy.write(data)
         return pyarrow.csv.read_csv(
-            pa.BufferReader(data),
+            pa.BufferReader(copy.getvalue()),
             pyarrow.csv.ReadOptions(
                 column_names=names, block_size=len(data) + 1, use_threads=False
             ),
